@@ -1,0 +1,144 @@
+// Package store is the contract between the server and its database.
+//
+// A store holds no rules. It loads rows, and commits them if their versions
+// are unchanged. Records are opaque to it; the other columns exist only
+// because some query needs them.
+package store
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+var (
+	// ErrStandby means that the database is a standby, whose "not found" cannot be trusted.
+	ErrStandby = errors.New("the database is a standby")
+	// ErrNewerSchema means that a newer release has migrated the database beyond this one's reach.
+	ErrNewerSchema = errors.New("the database is from a newer release")
+	// ErrTaken means that another writer reached a journal position first.
+	ErrTaken = errors.New("the journal position is taken")
+)
+
+// Store is safe for concurrent use. A method that returns nil has synced its
+// writes to disk; one that returns any error but ErrTaken may still have committed.
+type Store interface {
+	// Now is the database's time, carried forward from the last Ping. It does no I/O.
+	Now() time.Time
+	// Ping checks that the database answers and is no standby, and sets the clock.
+	Ping(ctx context.Context) error
+	// Writers is how many concurrent Commits the engine makes good use of.
+	Writers() int
+
+	// Load returns the rows that exist, in any order.
+	Load(ctx context.Context, keys []Key) ([]Row, error)
+	// Versions is Load without the records and results.
+	Versions(ctx context.Context, keys []Key) (map[Key]int64, error)
+	// Commit applies each write whose expected version still holds, and reports
+	// which did. A key appears at most once.
+	Commit(ctx context.Context, writes []Write) ([]bool, error)
+	// Due returns up to limit keys whose DueAt is not after now, earliest first.
+	Due(ctx context.Context, now time.Time, limit int) ([]Key, error)
+	// List returns the rows that match, without their results.
+	List(ctx context.Context, query Query) ([]Row, error)
+	// Backlog counts the rows that have an InspectAt, by step.
+	Backlog(ctx context.Context) ([]Backlog, error)
+	// Settlements reads a step's feed after a position. Positions rise in commit
+	// order, so a reader that resumes misses nothing.
+	Settlements(ctx context.Context, step string, after uint64, limit int) ([]Entry, error)
+
+	// Append adds all the entries or, with ErrTaken, none.
+	Append(ctx context.Context, entries []Entry) error
+	// Read returns up to limit entries of a journal after a position, in order.
+	Read(ctx context.Context, journal string, after uint64, limit int) ([]Entry, error)
+	// Last returns a journal's newest entry, or the zero Entry if it has none.
+	Last(ctx context.Context, journal string) (Entry, error)
+
+	// Close releases the connections.
+	Close() error
+}
+
+// Key is a hash of an operation's identity.
+type Key [16]byte
+
+// Row is one stored operation. Times are kept to the microsecond.
+type Row struct {
+	Key       Key
+	Version   int64
+	CreatedAt time.Time
+	// DueAt is when the sweeper must look at the row. Zero: never.
+	DueAt time.Time
+	// Record is the serialized operation.
+	Record []byte
+	// Result is the serialized result, or nil.
+	Result []byte
+}
+
+// Write creates, changes or deletes one row.
+type Write struct {
+	Row
+	// Expected is the version that must be stored. 0: there must be no row.
+	Expected int64
+	// Delete removes the row, with its terms and settlements.
+	Delete bool
+	// KeepResult leaves the stored result as it is, whatever Result holds.
+	KeepResult bool
+
+	// Step and Scope, like CreatedAt, never change. Scope is a hash.
+	Step  string
+	Scope int64
+	// State is the number of a retryledger.v1.State.
+	State int32
+	// Findings has bit n set for each kind n of finding in the record.
+	Findings int32
+	// InspectAt is when a verifier may next take a turn. Zero unless the row is uncertain.
+	InspectAt time.Time
+	// Terms are the hashes by which the row can be searched. Most rows have none.
+	Terms []int64
+
+	// Settlements are added to the step's feed if, and as, the write is applied.
+	Settlements [][]byte
+}
+
+// Query selects rows in the order of (CreatedAt, Key). Zero fields match everything.
+type Query struct {
+	Step   string
+	Scope  *int64
+	States []int32
+	// Findings matches rows that share a bit with it.
+	Findings int32
+	Term     *int64
+	// From is inclusive and Before exclusive.
+	From, Before time.Time
+	// InspectBy matches uncertain rows whose InspectAt is not after it.
+	InspectBy time.Time
+
+	Descending bool
+	// After is the last row of the previous page.
+	After *Cursor
+	Limit int
+}
+
+// Cursor is a row's place in a listing.
+type Cursor struct {
+	CreatedAt time.Time
+	Key       Key
+}
+
+// Backlog is one step's uncertain operations.
+type Backlog struct {
+	Step   string
+	Count  int64
+	Oldest time.Time
+}
+
+// Entry is one item of an append-only sequence. The agreements, each thread and
+// the tokens are journals, whose writers choose the next position: two that
+// decided on the same view cannot both succeed.
+type Entry struct {
+	// Journal names the sequence. For a settlement it is the step.
+	Journal string
+	// Position counts from 1.
+	Position uint64
+	Data     []byte
+}

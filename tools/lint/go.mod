@@ -1,0 +1,3 @@
+module github.com/retryledger/retryledger/tools/lint
+
+go 1.26.0
