@@ -1,0 +1,324 @@
+package registry
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/duration"
+)
+
+const (
+	maxList      = 64
+	maxNote      = 2000
+	maxFieldPath = 255
+	maxDuration  = 3650 * duration.Day
+	// An operation's record lists every attempt.
+	maxLoggedAttempts = 500
+
+	fingerprintScheme = "v1"
+)
+
+// Normalize returns a copy of a with every default filled in, every value in
+// its canonical form, and the fields that the server sets cleared. For an
+// agreement that cannot work it returns Problems, all of them at once.
+func Normalize(a *pb.Agreement) (*pb.Agreement, error) {
+	if a == nil {
+		return nil, Problems{{Message: "the agreement is missing"}}
+	}
+	d := newDraft(proto.CloneOf(a))
+	if err := CheckStep(a.GetStep()); err != nil {
+		d.refuse("step", "step: %v", err)
+	}
+	for _, m := range []proto.Message{a, a.GetBackoff(), a.GetRetryOn(), a.GetNotAppliedOn(), a.GetKeepLog(), a.GetRepeatable()} {
+		if len(m.ProtoReflect().GetUnknown()) > 0 {
+			d.refuse("", "the agreement sets a field that this release does not know; upgrade the server first")
+			break
+		}
+	}
+	if d.normalize(); len(d.problems) > 0 {
+		return nil, d.problems
+	}
+	return d.a, nil
+}
+
+// draft is an agreement on its way through the checks.
+type draft struct {
+	a        *pb.Agreement
+	problems Problems
+	// broken fields have been reported, and take no part in further checks.
+	broken map[string]bool
+	// defaulted fields were not given.
+	defaulted map[string]bool
+	// line is the step's line, and lines are its fields', if it is from a file.
+	line  int
+	lines map[string]int
+}
+
+func newDraft(a *pb.Agreement) *draft {
+	return &draft{a: a, broken: map[string]bool{}, defaulted: map[string]bool{}, lines: map[string]int{}}
+}
+
+// report adds a problem with the first of the fields, on the line of the first
+// that was written.
+func (d *draft) report(fields []string, format string, args ...any) {
+	p := Problem{Line: d.line, Step: d.a.GetStep(), Field: fields[0], Message: fmt.Sprintf(format, args...)}
+	if i := slices.IndexFunc(fields, func(f string) bool { return d.lines[f] > 0 }); i >= 0 {
+		p.Line = d.lines[fields[i]]
+	}
+	d.problems = append(d.problems, p)
+}
+
+// refuse reports a field whose own value is wrong.
+func (d *draft) refuse(field, format string, args ...any) {
+	d.broken[field] = true
+	d.report([]string{field}, format, args...)
+}
+
+func (d *draft) sound(fields ...string) bool {
+	return !slices.ContainsFunc(fields, func(f string) bool { return d.broken[f] })
+}
+
+func (d *draft) normalize() {
+	d.a.Revision, d.a.Retired, d.a.Author, d.a.CreatedAt = 0, false, "", nil
+	d.normalizeParties()
+	d.normalizeBinding()
+	d.normalizeStatuses()
+	d.normalizeChoices()
+	d.normalizeTimes()
+	d.normalizeNote()
+	d.checkRoles()
+	d.checkTimes()
+}
+
+func (d *draft) normalizeParties() {
+	a := d.a
+	if a.Sender = strings.TrimSpace(a.GetSender()); a.GetSender() != Anyone {
+		d.checkService("sender", a.GetSender(), `the service that calls, or "*" for callers with no SDK`)
+	}
+	a.Receiver = strings.TrimSpace(a.GetReceiver())
+	d.checkService("receiver", a.GetReceiver(), "the service that does the work")
+	a.Passive = d.canonicalList("passive", a.GetPassive(), func(name string) (string, error) {
+		return name, CheckName(name)
+	})
+
+	if a.Parent = strings.TrimSpace(a.GetParent()); a.GetParent() == "" {
+		return
+	}
+	check := CheckStep
+	if !strings.Contains(a.GetParent(), "/") {
+		check = CheckName
+	}
+	if err := check(a.GetParent()); err != nil {
+		d.refuse("parent", "parent: %v", err)
+	} else if CheckName(a.GetParent()) == nil {
+		a.Parent = Workflow(a.GetStep()) + "/" + a.GetParent()
+	}
+}
+
+func (d *draft) checkService(field, name, meaning string) {
+	switch err := CheckName(name); {
+	case d.broken[field]:
+	case name == "":
+		d.refuse(field, "%s is required: %s", field, meaning)
+	case err != nil:
+		d.refuse(field, "%s: %v", field, err)
+	}
+}
+
+// canonicalList converts each item and drops repeats.
+func (d *draft) canonicalList(field string, items []string, canonical func(string) (string, error)) []string {
+	if len(items) > maxList {
+		d.refuse(field, "%s has %d entries; the limit is %d", field, len(items), maxList)
+		return nil
+	}
+	var list []string
+	for _, item := range items {
+		if value, err := canonical(strings.TrimSpace(item)); err != nil {
+			d.refuse(field, "%s: %v", field, err)
+		} else if !slices.Contains(list, value) {
+			list = append(list, value)
+		}
+	}
+	return list
+}
+
+func (d *draft) normalizeBinding() {
+	a := d.a
+	switch {
+	case a.GetGrpc() != "":
+		method, err := canonicalMethod(a.GetGrpc())
+		if err != nil {
+			d.refuse("grpc", "grpc: %s %v", quote(a.GetGrpc()), err)
+			break
+		}
+		a.Binding = &pb.Agreement_Grpc{Grpc: method}
+	case a.GetHttp() != "":
+		pattern, err := canonicalPattern(a.GetHttp())
+		if err != nil {
+			d.refuse("http", "http: %s %v", quote(a.GetHttp()), err)
+			break
+		}
+		a.Binding = &pb.Agreement_Http{Http: pattern}
+	case !a.GetFunction():
+		if d.sound("grpc", "http", "function") {
+			d.refuse("binding", `a binding is required: grpc (a method), http (a pattern) or "function: true"`)
+		}
+		d.broken["binding"] = true
+	}
+
+	if a.IdField = strings.TrimSpace(a.GetIdField()); a.GetIdField() != "" {
+		if _, err := checkFieldPath(a.GetIdField()); err != nil {
+			d.refuse("id_field", "id_field: %v", err)
+		}
+	}
+	a.IgnoreFields = d.canonicalList("ignore_fields", a.GetIgnoreFields(), checkFieldPath)
+}
+
+var fieldPath = regexp.MustCompile(`^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$`)
+
+func checkFieldPath(path string) (string, error) {
+	if len(path) > maxFieldPath || !fieldPath.MatchString(path) {
+		return "", fmt.Errorf("%s is not a field path of up to %d characters, such as request_id or meta.sent_at", quote(path), maxFieldPath)
+	}
+	return path, nil
+}
+
+func (d *draft) normalizeStatuses() {
+	if d.broken["binding"] {
+		return // the protocol is not known
+	}
+	canonical := canonicalCode
+	retryOn, notAppliedOn := []string{"UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED"}, []string{}
+	if d.a.GetHttp() != "" {
+		canonical = canonicalHTTPStatus
+		retryOn, notAppliedOn = []string{"408", "409", "425", "429", "502", "503", "504"}, []string{"401", "403", "408", "425", "429"}
+	}
+	statuses := func(field string, given *pb.Statuses, names []string) *pb.Statuses {
+		if given != nil {
+			names = given.GetNames()
+		}
+		return &pb.Statuses{Names: d.canonicalList(field, names, func(name string) (string, error) {
+			status, err := canonical(name)
+			if err != nil {
+				return "", fmt.Errorf("%s %w", quote(name), err)
+			}
+			return status, nil
+		})}
+	}
+	d.a.RetryOn = statuses("retry_on", d.a.GetRetryOn(), retryOn)
+	d.a.NotAppliedOn = statuses("not_applied_on", d.a.GetNotAppliedOn(), notAppliedOn)
+}
+
+func (d *draft) normalizeChoices() {
+	a := d.a
+	switch a.GetOwner() {
+	case pb.Owner_OWNER_SENDER, pb.Owner_OWNER_RECEIVER:
+	case pb.Owner_OWNER_UNSPECIFIED:
+		a.Owner = pb.Owner_OWNER_SENDER
+	default:
+		d.refuse("owner", "owner: %d is not known; it must be the sender or the receiver", a.GetOwner())
+	}
+	switch a.GetMode() {
+	case pb.Mode_MODE_ENFORCE, pb.Mode_MODE_OBSERVE:
+	case pb.Mode_MODE_UNSPECIFIED:
+		a.Mode = pb.Mode_MODE_ENFORCE
+	default:
+		d.refuse("mode", "mode: %d is not known; it must be enforce or observe", a.GetMode())
+	}
+	if a.GetMaxAttempts() == 0 {
+		a.MaxAttempts, d.defaulted["max_attempts"] = 3, true
+	}
+	if a.GetMaxRounds() == 0 {
+		a.MaxRounds, d.defaulted["max_rounds"] = 10, true
+		if a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+			a.MaxRounds = 1
+		}
+	}
+	if a.StoreResult == nil {
+		a.StoreResult = new(true)
+	}
+	if scheme := strings.TrimSpace(a.GetFingerprintScheme()); scheme != "" && !strings.EqualFold(scheme, fingerprintScheme) {
+		d.refuse("fingerprint_scheme", "fingerprint_scheme: %s is not known; the only one is %s", quote(scheme), fingerprintScheme)
+	}
+	a.FingerprintScheme = fingerprintScheme
+}
+
+func (d *draft) normalizeTimes() {
+	const least = time.Millisecond
+	a := d.a
+	a.AttemptTimeout = d.length("attempt_timeout", a.GetAttemptTimeout(), least, 2*time.Second)
+	a.Backoff = &pb.Backoff{
+		Initial: d.length("backoff.initial", a.GetBackoff().GetInitial(), 0, 100*time.Millisecond),
+		Max:     d.length("backoff.max", a.GetBackoff().GetMax(), 0, time.Second),
+	}
+	a.Budget = d.length("budget", a.GetBudget(), least, 10*time.Second)
+	a.Cooldown = d.length("cooldown", a.GetCooldown(), 0, 30*time.Second)
+	a.Lease = d.length("lease", a.GetLease(), least, 15*time.Second)
+	a.RunTimeout = d.length("run_timeout", a.GetRunTimeout(), least, time.Minute)
+	a.KeepResult = d.length("keep_result", a.GetKeepResult(), least, duration.Day)
+	if !a.GetKeepLog().GetForever() {
+		a.KeepLog = period(d.length("keep_log", a.GetKeepLog().GetDuration(), least, 35*duration.Day))
+	}
+	if window := a.GetRepeatable().GetDuration(); window != nil {
+		a.Repeatable = period(d.length("repeatable", window, least, 0))
+	} else if !a.GetRepeatable().GetForever() {
+		a.Repeatable = nil
+	}
+}
+
+func period(d *durationpb.Duration) *pb.Period {
+	return &pb.Period{Length: &pb.Period_Duration{Duration: d}}
+}
+
+// length checks a duration, or supplies its default.
+func (d *draft) length(field string, given *durationpb.Duration, least, fallback time.Duration) *durationpb.Duration {
+	switch length := given.AsDuration(); {
+	case given == nil:
+		d.defaulted[field] = true
+		return durationpb.New(fallback)
+	case !given.IsValid():
+		d.refuse(field, "%s is not a valid duration", field)
+	case length < least:
+		d.refuse(field, "%s (%s) must be at least %s", field, duration.Format(length), duration.Format(least))
+	case length > maxDuration:
+		d.refuse(field, "%s must be at most 10 years (%s)", field, duration.Format(maxDuration))
+	}
+	return durationpb.New(given.AsDuration())
+}
+
+func (d *draft) normalizeNote() {
+	note, err := cleanText(d.a.GetNote(), maxNote)
+	if err != nil {
+		d.refuse("note", "note %v", err)
+	}
+	d.a.Note = note
+}
+
+// cleanText trims free text and makes its line ends LF. It refuses the
+// characters that could rewrite what a terminal or a page shows around it.
+func cleanText(text string, limit int) (string, error) {
+	text = strings.TrimSpace(strings.ReplaceAll(text, "\r\n", "\n"))
+	if len(text) > limit {
+		return "", fmt.Errorf("is %d bytes long; the limit is %d", len(text), limit)
+	}
+	if !utf8.ValidString(text) {
+		return "", errors.New("is not valid UTF-8")
+	}
+	for _, r := range text {
+		reorders := '\u202a' <= r && r <= '\u202e' || '\u2066' <= r && r <= '\u2069'
+		if reorders || unicode.IsControl(r) && r != '\n' && r != '\t' {
+			return "", fmt.Errorf("holds the control character %U", r)
+		}
+	}
+	return text, nil
+}
