@@ -1,0 +1,94 @@
+// Package ident checks and hashes the names of operations. The SDK and the
+// ledger share it, so that both refuse the same input in the same words.
+package ident
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"strings"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
+
+const (
+	// MaxLength bounds an ID, a scope and a reference's value.
+	MaxLength = 255
+
+	maxReferenceName = 32
+)
+
+// CheckID says why id cannot name an operation.
+func CheckID(id string) error {
+	switch {
+	case id == "":
+		return errors.New("the operation ID is missing")
+	case strings.TrimSpace(id) == "":
+		return errors.New("the operation ID is blank")
+	case id[0] == ' ' || id[len(id)-1] == ' ':
+		// Headers lose such spaces in transit, which would merge two IDs.
+		return errors.New("the operation ID starts or ends with a space")
+	}
+	return CheckText("the operation ID", id)
+}
+
+// CheckText says why text is not short, printable ASCII. It never quotes the text.
+func CheckText(what, text string) error {
+	if len(text) > MaxLength {
+		return fmt.Errorf("%s is %d bytes long, over the limit of %d", what, len(text), MaxLength)
+	}
+	for i := range len(text) {
+		if c := text[i]; c < ' ' || c > '~' {
+			return fmt.Errorf("%s must be printable ASCII, but byte %d is 0x%02x", what, i+1, c)
+		}
+	}
+	return nil
+}
+
+// CheckReference says why ref cannot be stored.
+func CheckReference(ref *pb.Reference) error {
+	name := ref.GetName()
+	if name == "" || len(name) > maxReferenceName || strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789_-.") != "" {
+		return fmt.Errorf(`a reference's name must be 1 to %d of a-z, 0-9, "_", "-" and "."`, maxReferenceName)
+	}
+	if ref.GetValue() == "" {
+		return fmt.Errorf("reference %s has no value", name)
+	}
+	return CheckText("reference "+name, ref.GetValue())
+}
+
+// Sum hashes parts, each behind its length, so that no two lists hash alike.
+func Sum(parts ...string) [sha256.Size]byte {
+	buf := make([]byte, 0, 256)
+	for _, part := range parts {
+		buf = binary.BigEndian.AppendUint32(buf, uint32(len(part)))
+		buf = append(buf, part...)
+	}
+	return sha256.Sum256(buf)
+}
+
+// Hash is the key of an operation's row.
+func Hash(key *pb.OperationKey) [16]byte {
+	sum := Sum("operation", key.GetStep(), key.GetScope(), key.GetId())
+	return [16]byte(sum[:])
+}
+
+// DerivedKey is the idempotency key passed to an external receiver. Two steps
+// or tenants that share an ID must not share a key there.
+func DerivedKey(key *pb.OperationKey) string {
+	sum := Sum("external", key.GetStep(), key.GetScope(), key.GetId())
+	return hex.EncodeToString(sum[:16])
+}
+
+// ChildID is the ID of a call made from parent's handler.
+func ChildID(parent *pb.OperationKey, step, name string) string {
+	sum := Sum("child", parent.GetStep(), parent.GetScope(), parent.GetId(), step, name)
+	return "child-" + hex.EncodeToString(sum[:16])
+}
+
+// SameKey reports whether a and b name one operation.
+func SameKey(a, b *pb.OperationKey) bool {
+	return a.GetStep() == b.GetStep() && a.GetScope() == b.GetScope() && a.GetId() == b.GetId()
+}

@@ -1,0 +1,46 @@
+package ledger
+
+import (
+	"slices"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// Party reports whether the agreement names the service.
+func Party(a *pb.Agreement, service string) bool {
+	return service != registry.Anyone &&
+		(service == a.GetSender() || service == a.GetReceiver() || slices.Contains(a.GetPassive(), service))
+}
+
+// claimant is the service that claims and completes.
+func claimant(a *pb.Agreement) string {
+	if a.GetExternal() {
+		return a.GetSender()
+	}
+	return a.GetReceiver()
+}
+
+// owner is the one service that may retry.
+func owner(a *pb.Agreement) string {
+	if receiverOwns(a) {
+		return a.GetReceiver()
+	}
+	return a.GetSender()
+}
+
+func receiverOwns(a *pb.Agreement) bool { return a.GetOwner() == pb.Owner_OWNER_RECEIVER }
+
+// open reports whether callers bring only an ID, and no permit.
+func open(a *pb.Agreement) bool { return a.GetSender() == registry.Anyone }
+
+func observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
+
+func repeatable(a *pb.Agreement) bool { return a.GetRepeatable() != nil }
+
+// retryable reports whether the owner tries again after a status. An attempt
+// that ended without one, or without any reply, always counts.
+func retryable(a *pb.Agreement, status string) bool {
+	return status == "" || status == "TIMEOUT" || status == "DISCONNECTED" ||
+		slices.Contains(a.GetRetryOn().GetNames(), status)
+}

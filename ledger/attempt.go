@@ -1,0 +1,271 @@
+package ledger
+
+import (
+	"bytes"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/permit"
+)
+
+// recordAttempt logs what the asker saw, then lets the recorded state answer.
+func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.Permit) (*pb.Answer, error) {
+	sending := req.Intent == pb.Intent_INTENT_SEND
+	if d.unseen && !sending {
+		return d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNKNOWN_OPERATION), nil
+	}
+	if err := d.admit(); err != nil {
+		return nil, err
+	}
+	if err := d.logEnding(req); err != nil {
+		return nil, err
+	}
+	known := d.knownFingerprint(req.Service)
+	if answer := d.stale(req.Revision, known, req.Fingerprint); answer != nil {
+		return answer, nil
+	}
+	if slices.Contains(d.agreement.GetPassive(), req.Service) && sending {
+		return d.forward(req, forward), nil
+	}
+	if sending && req.Fingerprint == nil {
+		return nil, badRequest("only a passive hop forwards a permit")
+	}
+
+	// A request that has had its permit is a repeat after a lost reply, not a retry.
+	var granted *pb.Attempt
+	if i := slices.IndexFunc(d.op.Attempts, func(a *pb.Attempt) bool { return bytes.Equal(a.Token, req.Token) }); i >= 0 {
+		granted = d.op.Attempts[i]
+	}
+	opening := sending && req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil
+	passive := sending && granted == nil && !opening && req.Service != owner(d.agreement)
+	conflict := differs(known, req.Fingerprint)
+	if passive {
+		d.logFinding(pb.FindingKind_FINDING_KIND_PASSIVE_RETRY, req.Service, lastAttempt(d.op).GetNumber(), req.Token)
+	}
+	if conflict {
+		d.logFinding(pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED, req.Service, 0, req.Token)
+	}
+
+	switch {
+	case observed(d.agreement):
+		return d.observeAttempt(req, granted), nil
+	case conflict:
+		return d.deny(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
+	case settled(d.op):
+		return d.stored(), nil
+	case opening && !d.op.Cancelled:
+		return d.openRound(req), nil
+	case passive:
+		return d.refuse(pb.Reason_REASON_PASSIVE_RETRY), nil
+	case sending && granted != nil && granted.Arrivals == 0 && !void(d.op, granted) && d.attemptOpen():
+		return d.send(granted), nil
+	}
+	return d.proceed(req, sending && granted == nil), nil
+}
+
+// knownFingerprint is the service's own earlier view of the request. The two
+// sides are never compared, as schemas and gateways differ between them.
+func (d *decision) knownFingerprint(service string) *pb.Fingerprint {
+	switch service {
+	case d.agreement.GetSender():
+		return d.op.SenderFingerprint
+	case d.agreement.GetReceiver():
+		return d.op.ReceiverFingerprint
+	}
+	return nil
+}
+
+// proceed answers the owner, or a party that only watches, on an operation that has begun.
+func (d *decision) proceed(req *pb.RecordAttemptRequest, maySend bool) *pb.Answer {
+	owns := req.Service == owner(d.agreement)
+	if start, ok := d.nextRound(); ok && maySend && req.Round == 0 && req.Ending == nil && d.passed(start) {
+		return d.openRound(req)
+	}
+	// Only a call that took part in the round may end it for everybody.
+	if req.Intent == pb.Intent_INTENT_GIVE_UP && owns && roundOpen(d.op) && req.Round == uint32(len(d.op.Rounds)) && !d.attemptOpen() {
+		d.endRound(pb.StopReason_STOP_REASON_GAVE_UP)
+	}
+
+	switch {
+	case d.op.State == pb.State_STATE_NOT_APPLIED:
+		return d.stopped()
+	case d.op.State == pb.State_STATE_PROCESSING:
+		return d.wait(req, findClaim(d.op, running).GetLeaseUntil().AsTime())
+	case d.attemptOpen():
+		return d.wait(req, lastAttempt(d.op).GetDeadline().AsTime())
+	case d.op.State == pb.State_STATE_UNCERTAIN && !d.canRepeat():
+		if lastClaim(d.op).GetVerifier() {
+			return d.wait(req, d.now.Add(d.agreement.GetBudget().AsDuration()))
+		}
+		d.endRound(pb.StopReason_STOP_REASON_UNCERTAIN)
+		return d.stopped()
+	case !roundOpen(d.op):
+		return d.stopped()
+	case !owns:
+		return d.wait(req, roundDeadline(last(d.op.Rounds), d.agreement))
+	}
+
+	start, stop := d.nextAttempt(d.limit(req))
+	switch {
+	case stop != pb.StopReason_STOP_REASON_UNSPECIFIED:
+		d.endRound(stop)
+		return d.stopped()
+	case !d.passed(start) || !maySend:
+		return d.wait(req, start)
+	}
+	return d.issue(req)
+}
+
+// limit is when the open round's budget, or the caller's own time, runs out.
+func (d *decision) limit(req *pb.RecordAttemptRequest) time.Time {
+	limit := roundDeadline(last(d.op.Rounds), d.agreement)
+	if req.TimeLeft != nil {
+		limit = earliest(limit, d.now.Add(req.TimeLeft.AsDuration()))
+	}
+	return limit
+}
+
+// wait answers WAIT while the caller has time, and then uncertain.
+func (d *decision) wait(req *pb.RecordAttemptRequest, until time.Time) *pb.Answer {
+	if req.Intent != pb.Intent_INTENT_GIVE_UP {
+		return d.waitUntil(until)
+	}
+	if !d.op.Escalated {
+		// The caller leaves without an outcome, so the feed owes it one.
+		d.touch()
+		d.op.Escalated = true
+	}
+	return d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
+}
+
+// stopped answers when no attempt follows in this round.
+func (d *decision) stopped() *pb.Answer {
+	answer := d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
+	if d.op.State == pb.State_STATE_NOT_APPLIED {
+		answer.Decision, answer.Reason = pb.Decision_DECISION_NOT_APPLIED, pb.Reason_REASON_STOPPED
+	}
+	if d.op.Cancelled {
+		answer.Reason = pb.Reason_REASON_CANCELLED
+	}
+	if start, ok := d.nextRound(); ok {
+		answer.Duration = d.until(start)
+	}
+	return answer
+}
+
+func (d *decision) openRound(req *pb.RecordAttemptRequest) *pb.Answer {
+	d.op.Rounds = append(d.op.Rounds, &pb.Round{StartedAt: d.stamp})
+	if d.op.State == pb.State_STATE_NOT_APPLIED {
+		d.enter(pb.State_STATE_PENDING)
+	}
+	return d.issue(req)
+}
+
+// issue logs an attempt before it leaves, and voids every earlier permit.
+func (d *decision) issue(req *pb.RecordAttemptRequest) *pb.Answer {
+	d.voidPermits()
+	if req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil {
+		d.op.SenderFingerprint, d.op.Parent = req.Fingerprint, req.Parent
+	}
+	d.refer(req.References)
+	deadline := d.now.Add(d.agreement.GetAttemptTimeout().AsDuration())
+	if roundOpen(d.op) {
+		deadline = earliest(deadline, roundDeadline(last(d.op.Rounds), d.agreement))
+	}
+	attempt := d.logAttempt(req.Service, req.Fingerprint, req.TraceId)
+	attempt.Token, attempt.Nonce, attempt.Deadline = req.Token, bytes.Clone(d.random[:16]), timestamppb.New(deadline)
+	return d.send(attempt)
+}
+
+func (d *decision) send(attempt *pb.Attempt) *pb.Answer {
+	answer := d.answer(pb.Decision_DECISION_SEND)
+	answer.Attempt, answer.Duration = attempt.Number, d.until(attempt.GetDeadline().AsTime())
+	answer.Permit = permit.Permit{Key: d.op.Key, Revision: d.op.Revision, Attempt: attempt.Number, Nonce: attempt.Nonce}.String()
+	return answer
+}
+
+// observeAttempt logs every send and stands in the way of none.
+func (d *decision) observeAttempt(req *pb.RecordAttemptRequest, granted *pb.Attempt) *pb.Answer {
+	switch {
+	case req.Intent != pb.Intent_INTENT_SEND:
+		return d.answer(pb.Decision_DECISION_RECORDED)
+	case granted != nil:
+		return d.send(granted)
+	}
+	d.makeRoom()
+	return d.issue(req)
+}
+
+// logEnding records a sender's word on its own attempt, once.
+func (d *decision) logEnding(req *pb.RecordAttemptRequest) error {
+	ending := req.Ending
+	if ending == nil {
+		return nil
+	}
+	p, err := permit.Parse(ending.Permit)
+	attempt := issued(d.op, &p)
+	if err != nil || attempt.GetLayer() != req.Service {
+		return badRequest("ending.permit was not issued to %s for this operation", req.Service)
+	}
+	if attempt.End != nil {
+		return nil
+	}
+	d.touch()
+	attempt.End = attemptEnd(d.op, d.agreement, attempt, d.now, pb.Witness_WITNESS_SENDER)
+	attempt.End.Status, attempt.End.RetryAfter, attempt.End.NoRetry = ending.Status, ending.RetryAfter, ending.NoRetry
+
+	switch {
+	case ending.BareSuccess && attempt.Arrivals == 0:
+		receiver := d.agreement.GetReceiver()
+		d.logFinding(pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER, receiver, attempt.Number, req.Token)
+		if d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_FAILED {
+			d.logFinding(pb.FindingKind_FINDING_KIND_CONTRADICTION, receiver, attempt.Number, req.Token)
+		}
+		if !settled(d.op) {
+			d.settle(pb.State_STATE_COMPLETED, ending.Result, ending.ResultTooLarge)
+		}
+	case receiverOwns(d.agreement) && lastClaim(d.op) == nil:
+		// The owner never saw the request, so nobody can retry it.
+		d.endRound(pb.StopReason_STOP_REASON_NEVER_CLAIMED)
+	}
+	return nil
+}
+
+// forward lets a passive hop pass each live permit on once.
+func (d *decision) forward(req *pb.RecordAttemptRequest, p *permit.Permit) *pb.Answer {
+	attempt := issued(d.op, p)
+	i := slices.IndexFunc(attempt.GetForwards(), func(f *pb.Forward) bool { return f.Layer == req.Service })
+	var refusal pb.Reason
+	switch {
+	case attempt == nil && p != nil:
+		refusal = pb.Reason_REASON_NO_PERMIT
+		d.logFinding(pb.FindingKind_FINDING_KIND_NO_PERMIT, req.Service, 0, req.Token)
+	case attempt == nil || i >= 0 && !bytes.Equal(attempt.Forwards[i].Token, req.Token):
+		refusal = pb.Reason_REASON_PASSIVE_RETRY
+		d.logFinding(pb.FindingKind_FINDING_KIND_PASSIVE_RETRY, req.Service, attempt.GetNumber(), req.Token)
+	case void(d.op, attempt):
+		refusal = pb.Reason_REASON_VOID_PERMIT
+		d.logFinding(pb.FindingKind_FINDING_KIND_LATE_ARRIVAL, attempt.Layer, attempt.Number, req.Token)
+	case i < 0:
+		d.touch()
+		attempt.Forwards = append(attempt.Forwards, &pb.Forward{Layer: req.Service, Time: d.stamp, Token: req.Token})
+	}
+
+	switch {
+	case observed(d.agreement):
+		answer := d.answer(pb.Decision_DECISION_SEND)
+		answer.Permit = req.ForwardPermit
+		return answer
+	case attempt == nil:
+		// No fingerprint is compared here, so only a real permit earns the stored outcome.
+		return d.refuse(refusal)
+	case settled(d.op):
+		return d.stored()
+	case refusal != pb.Reason_REASON_UNSPECIFIED:
+		return d.refuse(refusal)
+	}
+	return d.send(attempt)
+}

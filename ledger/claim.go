@@ -1,0 +1,150 @@
+package ledger
+
+import (
+	"bytes"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/permit"
+)
+
+// claim decides whether a request that has arrived may run.
+func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, error) {
+	if err := d.admit(); err != nil {
+		return nil, err
+	}
+	if open(d.agreement) && p != nil {
+		// Anyone can call such a step, and a made-up permit could name another's scope.
+		return d.refuse(pb.Reason_REASON_NO_PERMIT), nil
+	}
+	own := claimedWith(d.op, req.Token)
+	attempt := issued(d.op, p)
+	refusal := pb.Reason_REASON_CLAIM_LOST
+	if own == nil {
+		refusal = d.checkPermit(req, attempt)
+	}
+	enforced := !observed(d.agreement)
+	if refusal == pb.Reason_REASON_NO_PERMIT && enforced {
+		return d.refuse(refusal), nil
+	}
+	if answer := d.stale(req.Revision, d.op.ReceiverFingerprint, req.Fingerprint); answer != nil {
+		return answer, nil
+	}
+	if differs(d.op.ReceiverFingerprint, req.Fingerprint) && (own == nil || enforced) {
+		d.logFinding(pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED, attempt.GetLayer(), attempt.GetNumber(), req.Token)
+		if enforced {
+			return d.deny(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
+		}
+	}
+	switch {
+	case own != nil && (!enforced || running(own.Claim) && !settled(d.op)):
+		return d.granted(own), nil
+	case !enforced && refusal == pb.Reason_REASON_USED_PERMIT:
+		return d.grant(req, nil), nil
+	case !enforced:
+		return d.grant(req, attempt), nil
+	}
+
+	doubtful := d.op.State == pb.State_STATE_UNCERTAIN && !d.canRepeat()
+	free := !settled(d.op) && d.op.State != pb.State_STATE_PROCESSING && !doubtful && !d.op.Cancelled
+	if free && refusal == pb.Reason_REASON_UNSPECIFIED {
+		if attempt != nil || d.makeRoom() {
+			return d.grant(req, attempt), nil
+		}
+		refusal = pb.Reason_REASON_STOPPED
+	}
+
+	if open(d.agreement) {
+		attempt = lastAttempt(d.op)
+	}
+	if own == nil {
+		d.logArrival(attempt, req.Token)
+	}
+	switch {
+	case settled(d.op):
+		return d.stored(), nil
+	case d.op.State == pb.State_STATE_PROCESSING:
+		answer := d.deny(pb.Decision_DECISION_IN_PROGRESS, pb.Reason_REASON_IN_PROGRESS)
+		answer.Duration = d.until(findClaim(d.op, running).GetLeaseUntil().AsTime())
+		return answer, nil
+	case doubtful:
+		return d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN), nil
+	case d.op.Cancelled:
+		return d.refuse(pb.Reason_REASON_CANCELLED), nil
+	}
+	return d.refuse(refusal), nil
+}
+
+// checkPermit logs a permit that cannot claim, and says why it cannot.
+func (d *decision) checkPermit(req *pb.ClaimRequest, attempt *pb.Attempt) pb.Reason {
+	switch {
+	case open(d.agreement):
+	case attempt == nil:
+		d.logFinding(pb.FindingKind_FINDING_KIND_NO_PERMIT, req.ResentBy, 0, req.Token)
+		return pb.Reason_REASON_NO_PERMIT
+	case attempt.Arrivals > 0 && !bytes.Equal(attempt.ArrivalTokens[0], req.Token):
+		d.logFinding(pb.FindingKind_FINDING_KIND_UNDECLARED_RETRY, req.ResentBy, attempt.Number, req.Token)
+		return pb.Reason_REASON_USED_PERMIT
+	case void(d.op, attempt):
+		if attempt.Arrivals == 0 {
+			d.logFinding(pb.FindingKind_FINDING_KIND_LATE_ARRIVAL, attempt.Layer, attempt.Number, req.Token)
+		}
+		return pb.Reason_REASON_VOID_PERMIT
+	}
+	return pb.Reason_REASON_UNSPECIFIED
+}
+
+// grant gives the claim to attempt or, for an arrival without one, to a new attempt.
+func (d *decision) grant(req *pb.ClaimRequest, attempt *pb.Attempt) *pb.Answer {
+	d.outdate()
+	if attempt == nil {
+		d.makeRoom()
+		attempt = d.logAttempt(req.ResentBy, req.Fingerprint, req.TraceId)
+	}
+	d.logArrival(attempt, req.Token)
+	d.refer(req.References)
+	if d.op.ReceiverFingerprint == nil {
+		d.op.ReceiverFingerprint = req.Fingerprint
+	}
+	attempt.Claim = &pb.Claim{Token: req.Token, Instance: req.Instance, Verifier: req.Verifier, GrantedAt: d.stamp}
+	d.extend(attempt.Claim)
+	if !settled(d.op) {
+		d.enter(pb.State_STATE_PROCESSING)
+	}
+	return d.granted(attempt)
+}
+
+func (d *decision) extend(c *pb.Claim) {
+	d.touch()
+	c.LeaseUntil = timestamppb.New(earliest(d.now.Add(d.agreement.GetLease().AsDuration()), runDeadline(c, d.agreement)))
+}
+
+func (d *decision) granted(attempt *pb.Attempt) *pb.Answer {
+	answer := d.answer(pb.Decision_DECISION_GRANTED)
+	answer.Attempt, answer.Duration = attempt.Number, d.until(attempt.Claim.GetLeaseUntil().AsTime())
+	return answer
+}
+
+// renew extends a lease that still stands. One that has lapsed is gone for
+// good, since a verifier may already be looking.
+func (d *decision) renew(req *pb.RenewRequest) *pb.Answer {
+	attempt := claimedWith(d.op, req.ClaimToken)
+	if attempt == nil {
+		return d.refuse(pb.Reason_REASON_CLAIM_LOST)
+	}
+	c := attempt.Claim
+	if !bytes.Equal(c.RenewalToken, req.Token) && (running(c) || c.Lapsed) {
+		d.touch()
+		c.RenewalToken = req.Token
+		if c.Lapsed {
+			c.LateRenewals++
+		} else {
+			d.extend(c)
+		}
+	}
+	if !running(c) {
+		return d.refuse(pb.Reason_REASON_CLAIM_LOST)
+	}
+	return d.granted(attempt)
+}

@@ -1,0 +1,99 @@
+package ledger
+
+import (
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
+
+// complete logs a claim's report, and acts on it as far as the other claims allow.
+func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
+	attempt := claimedWith(d.op, req.ClaimToken)
+	if attempt == nil {
+		return d.refuse(pb.Reason_REASON_CLAIM_LOST)
+	}
+	c := attempt.Claim
+	r := report(c, req.Outcome)
+	if r == nil {
+		first := firstReport(c) == nil
+		denied := c.Denied || released(c) || report(c, pb.Outcome_OUTCOME_FAILED) != nil
+		r = &pb.Report{Time: d.stamp, Outcome: req.Outcome, Status: req.Status, Explicit: req.Explicit, RetryAfter: req.RetryAfter}
+		c.Reports = append(c.Reports, r)
+		d.touch()
+		d.refer(req.References)
+		switch {
+		case req.Outcome == pb.Outcome_OUTCOME_COMPLETED:
+			r.Decisive = d.reportEffect(attempt, req, denied)
+		case first && !denied:
+			r.Decisive = d.reportOther(c, req)
+		}
+	}
+
+	var answer *pb.Answer
+	nothingApplied := d.op.State == pb.State_STATE_PENDING || d.op.State == pb.State_STATE_NOT_APPLIED
+	switch {
+	case r.Decisive || observed(d.agreement):
+		answer = d.answer(pb.Decision_DECISION_RECORDED)
+	case settled(d.op):
+		answer = d.stored()
+	case req.Outcome == pb.Outcome_OUTCOME_UNCERTAIN, req.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED && nothingApplied:
+		answer = d.answer(pb.Decision_DECISION_RECORDED)
+	default:
+		answer = d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
+	}
+	answer.Attempt = attempt.Number
+	return answer
+}
+
+// reportEffect acts on a success, and reports whether it settled the operation.
+func (d *decision) reportEffect(attempt *pb.Attempt, req *pb.CompleteRequest, denied bool) bool {
+	d.outdate()
+	if denied {
+		d.logFinding(pb.FindingKind_FINDING_KIND_CONTRADICTION, req.Service, attempt.Number, req.ClaimToken)
+		d.voidPermits()
+	}
+	if settled(d.op) {
+		return false
+	}
+	// A superseded claim cannot disturb a newer one. After a contradiction, a newer
+	// claim in doubt may mean two effects, and a person must see that.
+	if !observed(d.agreement) && (findClaim(d.op, running) != nil || denied && d.otherInDoubt(attempt.Claim)) {
+		return false
+	}
+	d.settle(pb.State_STATE_COMPLETED, req.Result, req.ResultTooLarge)
+	return true
+}
+
+// reportOther acts on a claim's first report when that is no success, and
+// reports whether it settled the operation.
+func (d *decision) reportOther(c *pb.Claim, req *pb.CompleteRequest) bool {
+	d.outdate()
+	if settled(d.op) || findClaim(d.op, running) != nil {
+		return false
+	}
+	// A rejection may only mean that an earlier claim has applied, unless the handler vouches for all of them.
+	alone := !d.otherInDoubt(c)
+	forAll := req.Explicit && repeatable(d.agreement) && c == lastClaim(d.op) && findClaim(d.op, applied) == nil
+	switch {
+	case req.Outcome == pb.Outcome_OUTCOME_FAILED && (alone || forAll):
+		d.denyClaims(c)
+		d.settle(pb.State_STATE_FAILED, req.Result, req.ResultTooLarge)
+		return true
+	case req.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED && alone:
+		d.reopen()
+	default:
+		d.enter(pb.State_STATE_UNCERTAIN)
+	}
+	return false
+}
+
+func (d *decision) otherInDoubt(c *pb.Claim) bool {
+	return findClaim(d.op, func(other *pb.Claim) bool { return other != c && inDoubt(other) }) != nil
+}
+
+// denyClaims marks every claim in doubt, but one, as having applied nothing.
+func (d *decision) denyClaims(except *pb.Claim) {
+	for _, c := range claims(d.op) {
+		if c != except && inDoubt(c) {
+			c.Denied = true
+		}
+	}
+}

@@ -1,0 +1,240 @@
+package ledger
+
+import (
+	"bytes"
+	"encoding/binary"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
+
+// First versions stay under 15 digits, which JSON and spreadsheets keep exact.
+const firstVersions = 1 << 46
+
+// decision is a private copy of one record, while one command changes it.
+type decision struct {
+	op        *pb.Operation
+	result    *pb.Result
+	agreement *pb.Agreement
+	now       time.Time
+	// stamp is now, shared by every field that this decision sets.
+	stamp  *timestamppb.Timestamp
+	random [24]byte
+
+	// unseen means that op is a blank, which is stored only if it changes.
+	unseen  bool
+	changed bool
+}
+
+// begin copies the record and applies what its deadlines imply.
+func begin(r Record, a *pb.Agreement, key *pb.OperationKey, at Moment) (*decision, error) {
+	if reader := r.Operation.GetMinReader(); reader > format {
+		return nil, errorf(pb.Reason_REASON_NEWER_RECORD,
+			"the operation needs record format %d, and this server knows %d: upgrade it", reader, format)
+	}
+	d := &decision{result: r.Result, agreement: a, now: clock(r.Operation, at.Now), random: at.Random}
+	d.stamp = timestamppb.New(d.now)
+	if r.Operation != nil {
+		d.op = proto.CloneOf(r.Operation)
+		d.advance()
+		return d, nil
+	}
+	d.unseen = true
+	d.op = &pb.Operation{
+		Key:        key,
+		Revision:   a.GetRevision(),
+		MinReader:  format,
+		Version:    int64(binary.BigEndian.Uint64(at.Random[16:]) % firstVersions),
+		State:      pb.State_STATE_PENDING,
+		CreatedAt:  d.stamp,
+		StateSince: d.stamp,
+	}
+	return d, nil
+}
+
+// clock keeps a record's log in order when two servers read the time slightly apart.
+func clock(op *pb.Operation, now time.Time) time.Time {
+	now = now.Truncate(time.Microsecond)
+	if op == nil {
+		return now
+	}
+	return latest(now, op.GetUpdatedAt().AsTime())
+}
+
+// record is the copy if it changed, and otherwise the original.
+func (d *decision) record(original Record) Record {
+	if !d.changed {
+		return original
+	}
+	return Record{Operation: d.op, Result: d.result}
+}
+
+// touch makes this decision a write.
+func (d *decision) touch() {
+	if !d.changed {
+		d.changed = true
+		d.op.Version++
+		d.op.UpdatedAt = d.stamp
+	}
+}
+
+// outdate makes this decision a write that earlier looks at the world did not see.
+func (d *decision) outdate() {
+	d.touch()
+	d.op.EvidenceVersion = d.op.Version
+}
+
+func (d *decision) enter(state pb.State) {
+	if d.op.State == state {
+		return
+	}
+	d.touch()
+	d.op.State, d.op.StateSince = state, d.stamp
+	if state == pb.State_STATE_UNCERTAIN {
+		d.op.Escalated, d.op.Inspection = true, nil
+		if instance := lastClaim(d.op).GetInstance(); instance != "" {
+			d.refer([]*pb.Reference{{Name: "instance", Value: instance}})
+		}
+	}
+}
+
+// settle makes the operation COMPLETED or FAILED, for good.
+func (d *decision) settle(state pb.State, result *pb.Result, tooLarge bool) {
+	d.outdate()
+	d.enter(state)
+	d.endRound(pb.StopReason_STOP_REASON_SETTLED)
+	switch {
+	case d.op.Erasure != nil:
+		d.op.Body = pb.Body_BODY_ERASED
+	case !d.agreement.GetStoreResult() || observed(d.agreement):
+		d.op.Body = pb.Body_BODY_NOT_STORED
+	case tooLarge:
+		d.op.Body = pb.Body_BODY_TOO_LARGE
+	case result == nil:
+		d.op.Body = pb.Body_BODY_NOT_STORED
+	default:
+		d.op.Body, d.result = pb.Body_BODY_STORED, result
+	}
+}
+
+// reopen returns the operation to PENDING, on evidence that no claim applied.
+func (d *decision) reopen() {
+	d.enter(pb.State_STATE_PENDING)
+	if roundEnded(d.op) {
+		d.seal()
+	}
+}
+
+// seal voids every permit, which is what makes NOT_APPLIED certain.
+func (d *decision) seal() {
+	d.voidPermits()
+	d.enter(pb.State_STATE_NOT_APPLIED)
+}
+
+func (d *decision) voidPermits() {
+	d.outdate()
+	d.op.VoidThrough = lastAttempt(d.op).GetNumber()
+}
+
+// admit refuses to open an operation on a retired step.
+func (d *decision) admit() error {
+	if d.unseen && d.agreement.GetRetired() {
+		return errorf(pb.Reason_REASON_RETIRED, "step %s is retired and takes no new operations", d.agreement.GetStep())
+	}
+	return nil
+}
+
+// stale answers an asker who used other rules, or another key, than the operation's.
+func (d *decision) stale(revision uint32, known, given *pb.Fingerprint) *pb.Answer {
+	otherKey := known != nil && given != nil && known.GetKeyId() != given.GetKeyId()
+	if revision == d.op.Revision && !otherKey {
+		return nil
+	}
+	answer := d.answer(pb.Decision_DECISION_STALE)
+	answer.Agreement = d.agreement
+	if otherKey {
+		answer.KeyId = proto.String(known.GetKeyId())
+	}
+	return answer
+}
+
+func differs(known, given *pb.Fingerprint) bool {
+	return known != nil && given != nil &&
+		(known.GetScheme() != given.GetScheme() || !bytes.Equal(known.GetDigest(), given.GetDigest()))
+}
+
+// answer describes the operation as it now stands, so it comes after every change.
+func (d *decision) answer(decision pb.Decision) *pb.Answer {
+	answer := &pb.Answer{Decision: decision}
+	if d.unseen && !d.changed {
+		return answer
+	}
+	answer.State, answer.Version = d.op.State, d.op.Version
+	answer.Attempt = lastAttempt(d.op).GetNumber()
+	if round := last(d.op.Rounds); round != nil {
+		answer.Round, answer.StopReason = uint32(len(d.op.Rounds)), round.GetStopReason()
+		if round.GetEndedAt() == nil {
+			answer.RemainingBudget = d.until(roundDeadline(round, d.agreement))
+		}
+	}
+	return answer
+}
+
+func (d *decision) deny(decision pb.Decision, reason pb.Reason) *pb.Answer {
+	answer := d.answer(decision)
+	answer.Reason = reason
+	return answer
+}
+
+func (d *decision) refuse(reason pb.Reason) *pb.Answer {
+	return d.deny(pb.Decision_DECISION_REFUSED, reason)
+}
+
+func (d *decision) stored() *pb.Answer {
+	answer := d.answer(pb.Decision_DECISION_STORED)
+	answer.Result, answer.Body = d.result, d.op.Body
+	return answer
+}
+
+func (d *decision) waitUntil(t time.Time) *pb.Answer {
+	answer := d.answer(pb.Decision_DECISION_WAIT)
+	answer.Duration = d.until(t)
+	return answer
+}
+
+func (d *decision) until(t time.Time) *durationpb.Duration {
+	return durationpb.New(max(t.Sub(d.now), 0))
+}
+
+func (d *decision) passed(t time.Time) bool { return !d.now.Before(t) }
+
+func unknown(key *pb.OperationKey) error {
+	return errorf(pb.Reason_REASON_UNKNOWN_OPERATION,
+		"step %s has no operation with this ID and scope; that does not prove that nothing applied", key.GetStep())
+}
+
+func latest(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
+	}
+	return a
+}
+
+// earliest takes the zero time for never.
+func earliest(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
+
+func last[T any](list []*T) *T {
+	if len(list) == 0 {
+		return nil
+	}
+	return list[len(list)-1]
+}

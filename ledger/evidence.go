@@ -1,0 +1,128 @@
+package ledger
+
+import (
+	"bytes"
+	"iter"
+	"slices"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/permit"
+)
+
+// This file reads a record: what its attempts and claims prove, and what they leave open.
+
+func settled(op *pb.Operation) bool {
+	return op.GetState() == pb.State_STATE_COMPLETED || op.GetState() == pb.State_STATE_FAILED
+}
+
+func lastAttempt(op *pb.Operation) *pb.Attempt { return last(op.GetAttempts()) }
+
+// claims yields each claim with its attempt, oldest first.
+func claims(op *pb.Operation) iter.Seq2[*pb.Attempt, *pb.Claim] {
+	return func(yield func(*pb.Attempt, *pb.Claim) bool) {
+		for _, attempt := range op.GetAttempts() {
+			if attempt.Claim != nil && !yield(attempt, attempt.Claim) {
+				return
+			}
+		}
+	}
+}
+
+// findClaim returns the newest claim that matches, or nil.
+func findClaim(op *pb.Operation, match func(*pb.Claim) bool) *pb.Claim {
+	return findClaimed(op, match).GetClaim()
+}
+
+func findClaimed(op *pb.Operation, match func(*pb.Claim) bool) *pb.Attempt {
+	for _, attempt := range slices.Backward(op.GetAttempts()) {
+		if attempt.Claim != nil && match(attempt.Claim) {
+			return attempt
+		}
+	}
+	return nil
+}
+
+func lastClaim(op *pb.Operation) *pb.Claim {
+	return findClaim(op, func(*pb.Claim) bool { return true })
+}
+
+func claimedWith(op *pb.Operation, token []byte) *pb.Attempt {
+	return findClaimed(op, func(c *pb.Claim) bool { return bytes.Equal(c.Token, token) })
+}
+
+// issued returns the attempt that p was issued for, or nil if it never was.
+func issued(op *pb.Operation, p *permit.Permit) *pb.Attempt {
+	if p == nil || len(p.Nonce) == 0 || !ident.SameKey(p.Key, op.GetKey()) {
+		return nil
+	}
+	for _, attempt := range op.GetAttempts() {
+		if attempt.Number == p.Attempt && bytes.Equal(attempt.Nonce, p.Nonce) {
+			return attempt
+		}
+	}
+	return nil
+}
+
+// void reports whether the attempt's permit can no longer claim.
+func void(op *pb.Operation, attempt *pb.Attempt) bool {
+	return attempt.GetNumber() <= op.GetVoidThrough()
+}
+
+// running reports whether a claim still holds its lease.
+func running(c *pb.Claim) bool { return c != nil && len(c.Reports) == 0 && !c.Lapsed }
+
+// firstReport is the word that binds a claim. Only an effect can follow it.
+func firstReport(c *pb.Claim) *pb.Report {
+	if len(c.GetReports()) == 0 {
+		return nil
+	}
+	return c.Reports[0]
+}
+
+func report(c *pb.Claim, outcome pb.Outcome) *pb.Report {
+	for _, r := range c.GetReports() {
+		if r.Outcome == outcome {
+			return r
+		}
+	}
+	return nil
+}
+
+func applied(c *pb.Claim) bool { return report(c, pb.Outcome_OUTCOME_COMPLETED) != nil }
+
+func released(c *pb.Claim) bool {
+	return firstReport(c).GetOutcome() == pb.Outcome_OUTCOME_NOT_APPLIED && !applied(c)
+}
+
+// inDoubt reports whether there is no evidence that a claim applied nothing.
+// A lapsed lease is not evidence: the claimant may be paused, not dead.
+func inDoubt(c *pb.Claim) bool { return applied(c) || !released(c) && !c.Denied }
+
+// over reports whether a claim's work can do nothing more.
+func over(c *pb.Claim, a *pb.Agreement) bool {
+	switch firstReport(c).GetOutcome() {
+	case pb.Outcome_OUTCOME_UNSPECIFIED:
+		return c.Overdue
+	case pb.Outcome_OUTCOME_UNCERTAIN:
+		// The handler has returned, but a request that it sent on may yet land.
+		return c.Overdue || !a.GetExternal() && !repeatable(a)
+	default:
+		return true
+	}
+}
+
+func runDeadline(c *pb.Claim, a *pb.Agreement) time.Time {
+	return c.GetGrantedAt().AsTime().Add(a.GetRunTimeout().AsDuration())
+}
+
+// canRepeat reports whether a claim granted now would end inside the repeatable window.
+func (d *decision) canRepeat() bool {
+	window := d.agreement.GetRepeatable()
+	if window == nil || len(d.op.Attempts) == 0 {
+		return false
+	}
+	end := d.op.Attempts[0].GetStartedAt().AsTime().Add(window.GetDuration().AsDuration())
+	return window.GetForever() || !d.now.Add(d.agreement.GetRunTimeout().AsDuration()).After(end)
+}
