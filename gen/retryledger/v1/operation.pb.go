@@ -1368,7 +1368,9 @@ type Report struct {
 	// The handler said so itself; it was not inferred from the status.
 	Explicit bool `protobuf:"varint,4,opt,name=explicit,proto3" json:"explicit,omitempty"`
 	// The pause that the handler asked for.
-	RetryAfter    *durationpb.Duration `protobuf:"bytes,5,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
+	RetryAfter *durationpb.Duration `protobuf:"bytes,5,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
+	// This report settled the operation.
+	Decisive      bool `protobuf:"varint,6,opt,name=decisive,proto3" json:"decisive,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1436,6 +1438,13 @@ func (x *Report) GetRetryAfter() *durationpb.Duration {
 		return x.RetryAfter
 	}
 	return nil
+}
+
+func (x *Report) GetDecisive() bool {
+	if x != nil {
+		return x.Decisive
+	}
+	return false
 }
 
 // Finding is a logged breach. Repeats are counted, not appended.
@@ -2046,14 +2055,15 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\rlate_renewals\x18\t \x01(\rR\flateRenewals\x12\x14\n" +
 	"\x05token\x18\n" +
 	" \x01(\fR\x05token\x12#\n" +
-	"\rrenewal_token\x18\v \x01(\fR\frenewalToken\"\xdb\x01\n" +
+	"\rrenewal_token\x18\v \x01(\fR\frenewalToken\"\xf7\x01\n" +
 	"\x06Report\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x121\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x17.retryledger.v1.OutcomeR\aoutcome\x12\x16\n" +
 	"\x06status\x18\x03 \x01(\tR\x06status\x12\x1a\n" +
 	"\bexplicit\x18\x04 \x01(\bR\bexplicit\x12:\n" +
 	"\vretry_after\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter\"\x84\x02\n" +
+	"retryAfter\x12\x1a\n" +
+	"\bdecisive\x18\x06 \x01(\bR\bdecisive\"\x84\x02\n" +
 	"\aFinding\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.retryledger.v1.FindingKindR\x04kind\x12\x14\n" +
 	"\x05layer\x18\x02 \x01(\tR\x05layer\x12\x18\n" +
