@@ -101,7 +101,9 @@ var (
 	}{
 		{regexp.MustCompile(`^ *\t\s*[^\s#]`), "indent with spaces, not tabs"},
 		{regexp.MustCompile(`^[^#"']*[:\[,-]\s+\*\s*($|[#,\]}])`), `write "*" with its quotes`},
-		{regexp.MustCompile(`^ *\x{a0}`), "indent with plain spaces, not no-break spaces"},
+		{regexp.MustCompile(`(^ *|:)\x{a0}`), "use plain spaces, not no-break spaces"},
+		{regexp.MustCompile("^\\s*```"), "remove the Markdown fence"},
+		{regexp.MustCompile(`^\s*/[/*]`), "a comment starts with # in YAML, and JSON has none"},
 		{regexp.MustCompile(`^\s*\w+:\s+[^\s"'\[{&|>#][^#]*:\s`), "put quotes around a value that holds a colon"},
 	}
 )
@@ -110,9 +112,9 @@ func yamlFault(text string, err error) *Fault {
 	m := yamlError.FindStringSubmatch(err.Error())
 	at, _ := strconv.Atoi(m[1]) // no line is 0
 	fault := &Fault{Line: at, Message: fmt.Sprintf("not valid YAML: %.200s", m[2])}
-	// The library often names the line where the enclosing value began.
+	// The library often names a line near the cause.
 	lines := strings.Split(text, "\n")
-	for i := max(at-1, 0); i < min(at+2, len(lines)); i++ {
+	for i := max(at-3, 0); i < min(at+2, len(lines)); i++ {
 		for _, slip := range slips {
 			if slip.line.MatchString(lines[i]) {
 				return &Fault{Line: i + 1, Message: fault.Message + "; " + slip.hint}
