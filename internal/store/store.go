@@ -22,10 +22,12 @@ var (
 
 // Store is safe for concurrent use. A method that returns nil has synced its
 // writes to disk; one that returns any error but ErrTaken may still have committed.
+// A limit of zero means no limit.
 type Store interface {
 	// Now is the database's time, carried forward from the last Ping. It does no I/O.
 	Now() time.Time
-	// Ping checks that the database answers and is no standby, and sets the clock.
+	// Ping checks that the database answers, is no standby and still admits this
+	// release, and sets the clock.
 	Ping(ctx context.Context) error
 	// Writers is how many concurrent Commits the engine makes good use of.
 	Writers() int
@@ -84,7 +86,8 @@ type Write struct {
 	// KeepResult leaves the stored result as it is, whatever Result holds.
 	KeepResult bool
 
-	// Step and Scope, like CreatedAt, never change. Scope is a hash.
+	// Step and Scope, like CreatedAt, never change. Scope is a hash, or 0 for
+	// the empty scope, which spares those rows an index.
 	Step  string
 	Scope int64
 	// State is the number of a retryledger.v1.State.

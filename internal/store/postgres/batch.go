@@ -1,0 +1,81 @@
+package postgres
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/retryledger/retryledger/internal/store"
+)
+
+// A prelude is the first statement of a batch. It asks whether the database is
+// a standby, and makes settings that end with the transaction.
+type prelude string
+
+const (
+	// Every level of synchronous_commit but "off" syncs, and is the operator's choice.
+	durable = `CASE WHEN current_setting('synchronous_commit') = 'off'
+		THEN set_config('synchronous_commit', 'on', true) END`
+
+	// forKeys is for statements that say "key = ANY(...)". It leaves the planner
+	// one plan, the primary key and then a hash join, so a plan made for an empty
+	// table is right for a full one, and is made once. Citus has no generic plans.
+	forKeys prelude = `SELECT pg_is_in_recovery(), ` + durable + `,
+		set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+		set_config('enable_nestloop', 'off', true), set_config('enable_mergejoin', 'off', true),
+		CASE WHEN current_setting('citus.version', true) IS NULL
+			THEN set_config('plan_cache_mode', 'force_generic_plan', true) END`
+
+	// forRanges plans each time, since the best index depends on the arguments.
+	forRanges prelude = `SELECT pg_is_in_recovery(), ` + durable + `,
+		set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
+		set_config('plan_cache_mode', 'force_custom_plan', true)`
+)
+
+var errStandby = fmt.Errorf("%w, which may not have seen the latest claims; connect to the primary", store.ErrStandby)
+
+func newBatch(first prelude) *pgx.Batch {
+	batch := &pgx.Batch{}
+	batch.Queue(string(first)).Query(func(rows pgx.Rows) error {
+		var standby bool
+		if rows.Next() {
+			fields := make([]any, len(rows.FieldDescriptions()))
+			fields[0] = &standby
+			if err := rows.Scan(fields...); err != nil {
+				return err
+			}
+		}
+		if standby {
+			return errStandby
+		}
+		return rows.Err()
+	})
+	return batch
+}
+
+// SQLSTATE codes.
+const (
+	uniqueViolation      = "23505"
+	serializationFailure = "40001"
+	deadlockDetected     = "40P01"
+)
+
+func hasCode(err error, code string) bool {
+	e, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && e.Code == code
+}
+
+const maxTries = 10
+
+// retryAborted repeats a transaction that PostgreSQL says it rolled back in
+// favour of another. After any other error it may have committed.
+func retryAborted(transaction func() error) error {
+	for try := 1; ; try++ {
+		err := transaction()
+		if aborted := hasCode(err, deadlockDetected) || hasCode(err, serializationFailure); !aborted || try == maxTries {
+			return err
+		}
+	}
+}

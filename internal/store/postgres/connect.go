@@ -1,0 +1,109 @@
+package postgres
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+const (
+	defaultPoolSize       = 10
+	defaultConnectTimeout = 10 * time.Second
+)
+
+var errMalformedURL = errors.New("the URL is malformed, and is not shown because it may hold a password: " +
+	"write postgres://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode any of @ / ? # % & in a value, such as %40 for @")
+
+func connect(ctx context.Context, rawURL string) (*pgxpool.Pool, error) {
+	config, err := parseURL(rawURL)
+	if err != nil {
+		return nil, err
+	}
+	if !strings.Contains(rawURL, "pool_max_conns=") {
+		config.MaxConns = defaultPoolSize
+	}
+	conn := config.ConnConfig
+	if conn.ConnectTimeout == 0 {
+		conn.ConnectTimeout = defaultConnectTimeout
+	}
+	if conn.RuntimeParams["application_name"] == "" {
+		conn.RuntimeParams["application_name"] = "retryledger"
+	}
+	if conn.ValidateConnect == nil {
+		conn.ValidateConnect = refuseStandby
+	}
+	pooled, err := behindPooler(ctx, conn)
+	if err != nil {
+		return nil, err
+	}
+	if pooled || conn.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement {
+		// Still one round trip and binary arguments, but nothing stays prepared.
+		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	}
+	return pgxpool.NewWithConfig(context.WithoutCancel(ctx), config)
+}
+
+// refuseStandby makes pgx go on to the URL's next host, if it has one.
+func refuseStandby(ctx context.Context, conn *pgconn.PgConn) error {
+	result := conn.ExecParams(ctx, "SELECT 1 WHERE pg_is_in_recovery()", nil, nil, nil, nil).Read()
+	if len(result.Rows) > 0 {
+		return errStandby
+	}
+	return result.Err
+}
+
+// behindPooler relies on a pooler making up the process ID that it announces,
+// since no one process will serve the client.
+func behindPooler(ctx context.Context, config *pgx.ConnConfig) (bool, error) {
+	conn, err := pgx.ConnectConfig(ctx, config)
+	if err != nil {
+		return false, err
+	}
+	defer conn.Close(ctx)
+	var pid uint32
+	err = conn.QueryRow(ctx, "SELECT pg_backend_pid()", pgx.QueryExecModeExec).Scan(&pid)
+	return pid != conn.PgConn().PID(), err
+}
+
+// parseURL never lets a piece of the password into an error. In a malformed URL
+// a parser may take such a piece for the host or the database, and later quote it.
+func parseURL(raw string) (*pgxpool.Config, error) {
+	_, rest, isURL := strings.Cut(raw, "://")
+	if !isURL {
+		return nil, errMalformedURL
+	}
+	if at := strings.LastIndexByte(rest, '@'); at >= 0 && strings.ContainsAny(rest[:at], "@/?") {
+		return nil, errMalformedURL
+	}
+	config, err := pgxpool.ParseConfig(raw)
+	if err != nil {
+		return nil, explainURL(raw)
+	}
+	return config, nil
+}
+
+// explainURL gives pgx's complaint only if it also holds without the secrets.
+func explainURL(raw string) error {
+	u, err := url.Parse(raw)
+	if err != nil {
+		return errMalformedURL
+	}
+	settings := u.Query()
+	settings.Del("password")
+	settings.Del("sslpassword")
+	u.User, u.RawQuery, u.Fragment = nil, settings.Encode(), ""
+	_, err = pgxpool.ParseConfig(u.String())
+	complaint, ok := errors.AsType[*pgconn.ParseConfigError](err)
+	if !ok {
+		return errMalformedURL
+	}
+	complaint.ConnString = "postgres://..."
+	return fmt.Errorf("the URL has a bad setting: %w", complaint)
+}

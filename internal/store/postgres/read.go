@@ -1,0 +1,143 @@
+package postgres
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/store/statement"
+)
+
+const (
+	byKeys         = ` FROM retryledger_operations WHERE key = ANY ($1::uuid[])`
+	selectRows     = `SELECT ` + statement.RowColumns + `, result` + byKeys
+	selectVersions = `SELECT key, version` + byKeys
+)
+
+var dialect = statement.Dialect{
+	From: func(path statement.Path) string {
+		if path.Ordered {
+			return "retryledger_operations"
+		}
+		// OFFSET hides the order from the planner. It would walk the time index
+		// to save a sort, in the hope of meeting enough matches early.
+		return "(SELECT * FROM retryledger_operations WHERE " + path.Where + " OFFSET 0) AS matches"
+	},
+	HasTerm: "terms @> ARRAY[%s::text]",
+	Term:    func(term int64) any { return termText(term) },
+	Time:    func(t time.Time) any { return t },
+	Key:     func(key store.Key) any { return uuid(key) },
+}
+
+// query runs one read and scans its rows.
+func query[T any](ctx context.Context, s *Store, first prelude, sql string, args []any, scan pgx.RowToFunc[T]) (all []T, err error) {
+	err = retryAborted(func() error {
+		batch := newBatch(first)
+		batch.Queue(sql, args...).Query(func(rows pgx.Rows) (err error) {
+			all, err = pgx.AppendRows([]T(nil), rows, scan)
+			return err
+		})
+		return s.send(ctx, batch)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return all, nil
+}
+
+// Load implements store.Store.
+func (s *Store) Load(ctx context.Context, keys []store.Key) ([]store.Row, error) {
+	return query(ctx, s, forKeys, selectRows, []any{column(keys, uuid)}, func(r pgx.CollectableRow) (row store.Row, err error) {
+		err = r.Scan(append(rowFields(&row), &row.Result)...)
+		return row, err
+	})
+}
+
+// Versions implements store.Store.
+func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]int64, error) {
+	found, err := query(ctx, s, forKeys, selectVersions, []any{column(keys, uuid)}, func(r pgx.CollectableRow) (row store.Row, err error) {
+		err = r.Scan((*keyColumn)(&row.Key), &row.Version)
+		return row, err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return statement.Versions(found), nil
+}
+
+// Due implements store.Store.
+func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key, error) {
+	return query(ctx, s, forRanges, statement.Due, []any{now, statement.Limit(limit)}, func(r pgx.CollectableRow) (key store.Key, err error) {
+		err = r.Scan((*keyColumn)(&key))
+		return key, err
+	})
+}
+
+// List implements store.Store.
+func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
+	sql, args := dialect.List(q)
+	return query(ctx, s, forRanges, sql, args, func(r pgx.CollectableRow) (row store.Row, err error) {
+		err = r.Scan(rowFields(&row)...)
+		return row, err
+	})
+}
+
+// Backlog implements store.Store.
+func (s *Store) Backlog(ctx context.Context) ([]store.Backlog, error) {
+	return query(ctx, s, forRanges, statement.Backlog, nil, func(r pgx.CollectableRow) (b store.Backlog, err error) {
+		var step []byte
+		err = r.Scan(&step, &b.Count, (*timeColumn)(&b.Oldest))
+		b.Step = string(step)
+		return b, err
+	})
+}
+
+// Settlements implements store.Store.
+func (s *Store) Settlements(ctx context.Context, step string, after uint64, limit int) ([]store.Entry, error) {
+	return s.entries(ctx, statement.Settlements, step, statement.After(after), statement.Limit(limit))
+}
+
+// Read implements store.Store.
+func (s *Store) Read(ctx context.Context, journal string, after uint64, limit int) ([]store.Entry, error) {
+	return s.entries(ctx, statement.Read, journal, statement.After(after), statement.Limit(limit))
+}
+
+// Last implements store.Store.
+func (s *Store) Last(ctx context.Context, journal string) (store.Entry, error) {
+	entries, err := s.entries(ctx, statement.Last, journal)
+	if len(entries) == 0 {
+		return store.Entry{}, err
+	}
+	return entries[0], nil
+}
+
+func (s *Store) entries(ctx context.Context, sql, journal string, rest ...any) ([]store.Entry, error) {
+	return query(ctx, s, forRanges, sql, append([]any{[]byte(journal)}, rest...), func(r pgx.CollectableRow) (store.Entry, error) {
+		entry := store.Entry{Journal: journal}
+		err := r.Scan(&entry.Position, &entry.Data)
+		return entry, err
+	})
+}
+
+// rowFields are the destinations of statement.RowColumns.
+func rowFields(row *store.Row) []any {
+	return []any{(*keyColumn)(&row.Key), &row.Version, (*timeColumn)(&row.CreatedAt), (*timeColumn)(&row.DueAt), &row.Record}
+}
+
+type keyColumn store.Key
+
+func (k *keyColumn) ScanUUID(v pgtype.UUID) error {
+	*k = v.Bytes
+	return nil
+}
+
+// timeColumn reads a time in UTC, and the zero time for NULL.
+type timeColumn time.Time
+
+func (t *timeColumn) ScanTimestamptz(v pgtype.Timestamptz) error {
+	*t = timeColumn(v.Time.UTC())
+	return nil
+}
