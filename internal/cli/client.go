@@ -1,0 +1,233 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
+
+const (
+	defaultServer = "127.0.0.1:7411"
+	// maxReplyBytes leaves room for a full page of operations with long logs.
+	maxReplyBytes = 64 << 20
+)
+
+// clientFlags say how to reach a server and whom to act as.
+type clientFlags struct {
+	server           string
+	token, tokenFile string
+	tls, insecure    bool
+	ca, cert, key    string
+	timeout          time.Duration
+}
+
+// addClientFlags gives cmd and its subcommands the flags that reach a server.
+func addClientFlags(cmd *cobra.Command) *clientFlags {
+	f := new(clientFlags)
+	flags := cmd.PersistentFlags()
+	flags.StringVar(&f.server, "server", "", "the server's `HOST:PORT` (default $RETRYLEDGER_SERVER, or "+defaultServer+")")
+	flags.StringVar(&f.token, "token", "", "access `TOKEN` (default $RETRYLEDGER_TOKEN)")
+	flags.StringVar(&f.tokenFile, "token-file", "", "read the access token from `FILE`")
+	flags.BoolVar(&f.tls, "tls", false, "connect with TLS (implied by the other --tls flags)")
+	flags.StringVar(&f.ca, "tls-ca", "", "trust the authorities in this PEM `FILE` instead of the system's")
+	flags.StringVar(&f.cert, "tls-cert", "", "client certificate, a PEM `FILE`")
+	flags.StringVar(&f.key, "tls-key", "", "the client certificate's key, a PEM `FILE`")
+	flags.BoolVar(&f.insecure, "insecure", false, "allow a token to be sent to another machine without TLS")
+	flags.DurationVar(&f.timeout, "timeout", time.Minute, "longest wait for one answer from the server")
+	return f
+}
+
+// address is the server to reach: from the flag, the environment or the default.
+func (f *clientFlags) address() string {
+	return cmp.Or(f.server, strings.TrimSpace(os.Getenv("RETRYLEDGER_SERVER")), defaultServer)
+}
+
+// transport returns the connection's credentials and the token, if there is
+// one. It refuses to let a token leave this machine unencrypted by accident.
+func (f *clientFlags) transport() (credentials.TransportCredentials, string, error) {
+	host, _, err := net.SplitHostPort(f.address())
+	if err != nil || strings.Contains(f.address(), "/") {
+		return nil, "", wrongCall("the server's address must be HOST:PORT, such as %s, not %q", defaultServer, f.address())
+	}
+	token, err := f.readToken()
+	if err != nil {
+		return nil, "", err
+	}
+	if f.tls || f.ca != "" || f.cert != "" || f.key != "" {
+		config, err := f.tlsConfig()
+		if err != nil {
+			return nil, "", err
+		}
+		return credentials.NewTLS(config), token, nil
+	}
+	local := host == "" || strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback()
+	if token != "" && !local && !f.insecure {
+		return nil, "", wrongCall("the token would travel to %s unencrypted: add --tls, or --insecure if the network is trusted", f.address())
+	}
+	return insecure.NewCredentials(), token, nil
+}
+
+func (f *clientFlags) readToken() (string, error) {
+	token := cmp.Or(f.token, os.Getenv("RETRYLEDGER_TOKEN"))
+	if f.tokenFile != "" {
+		if f.token != "" {
+			return "", wrongCall("give --token or --token-file, not both")
+		}
+		data, err := os.ReadFile(f.tokenFile)
+		if err != nil {
+			return "", fmt.Errorf("--token-file: %w", err)
+		}
+		if token = strings.TrimPrefix(string(data), "\ufeff"); strings.TrimSpace(token) == "" {
+			return "", fmt.Errorf("--token-file: %s is empty", f.tokenFile)
+		}
+	}
+	token = strings.TrimSpace(token)
+	if strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return "", errors.New("the token must be one word of printable ASCII")
+	}
+	return token, nil
+}
+
+func (f *clientFlags) tlsConfig() (*tls.Config, error) {
+	config := &tls.Config{MinVersion: tls.VersionTLS12}
+	if (f.cert == "") != (f.key == "") {
+		return nil, wrongCall("--tls-cert and --tls-key go together")
+	}
+	if f.cert != "" {
+		pair, err := tls.LoadX509KeyPair(f.cert, f.key)
+		if err != nil {
+			return nil, fmt.Errorf("--tls-cert and --tls-key: %w", err)
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	if f.ca != "" {
+		data, err := os.ReadFile(f.ca)
+		if err != nil {
+			return nil, fmt.Errorf("--tls-ca: %w", err)
+		}
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(data) {
+			return nil, fmt.Errorf("--tls-ca: %s holds no PEM certificate", f.ca)
+		}
+	}
+	return config, nil
+}
+
+// client is a connection to a server. The errors of its unary calls read as
+// sentences and keep their gRPC status.
+type client struct {
+	*grpc.ClientConn
+	ledger   pb.LedgerClient
+	registry pb.RegistryClient
+}
+
+// dial prepares a connection, which the caller closes. The first call finds
+// out whether the server is there.
+func (f *clientFlags) dial() (*client, error) {
+	if f.timeout <= 0 {
+		return nil, wrongCall("--timeout must be above zero")
+	}
+	creds, token, err := f.transport()
+	if err != nil {
+		return nil, err
+	}
+	options := []grpc.DialOption{
+		grpc.WithTransportCredentials(creds),
+		grpc.WithUnaryInterceptor(f.intercept),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReplyBytes)),
+	}
+	if token != "" {
+		options = append(options, grpc.WithPerRPCCredentials(bearer(token)))
+	}
+	conn, err := grpc.NewClient("passthrough:///"+f.address(), options...)
+	if err != nil {
+		return nil, fmt.Errorf("connect to %s: %w", f.address(), err)
+	}
+	return &client{conn, pb.NewLedgerClient(conn), pb.NewRegistryClient(conn)}, nil
+}
+
+// connected makes a command's RunE from a function that needs a server.
+func (f *clientFlags) connected(run func(*cobra.Command, *client, []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		c, err := f.dial()
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		return run(cmd, c, args)
+	}
+}
+
+func (f *clientFlags) intercept(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	ctx, cancel := context.WithTimeout(ctx, f.timeout)
+	defer cancel()
+	err := invoke(ctx, method, req, reply, conn, opts...)
+	if err == nil {
+		return nil
+	}
+	st := status.Convert(err)
+	return callError{st, f.describe(st)}
+}
+
+func (f *clientFlags) describe(st *status.Status) string {
+	switch st.Code() {
+	case codes.Unavailable:
+		if !strings.HasPrefix(st.Message(), "connection error") {
+			return fmt.Sprintf("the server at %s is unavailable: %s", f.address(), st.Message())
+		}
+		cause := strings.Trim(strings.TrimPrefix(st.Message(), "connection error: desc = "), `"`)
+		hint := "Is `retryledger serve` running there? Name another server with --server or RETRYLEDGER_SERVER."
+		switch {
+		case strings.Contains(cause, "handshake"):
+			hint = "Check that the server uses TLS, and that --tls-ca names the authority that signed its certificate."
+		case strings.Contains(cause, "preface"):
+			hint = "Check that this is the gRPC port, and whether the server needs --tls or a client certificate."
+		}
+		return fmt.Sprintf("cannot reach the server at %s (%s)\n%s", f.address(), strings.TrimPrefix(cause, "transport: "), hint)
+	case codes.DeadlineExceeded:
+		return fmt.Sprintf("the server at %s did not answer within %s (--timeout)", f.address(), f.timeout)
+	case codes.Canceled:
+		return "interrupted"
+	case codes.Unauthenticated:
+		return st.Message() + "\nGive a token with --token-file, --token or RETRYLEDGER_TOKEN."
+	case codes.Unimplemented:
+		return fmt.Sprintf("the server at %s is an older release, or not retryledger: %s", f.address(), st.Message())
+	default:
+		return st.Message()
+	}
+}
+
+// callError is a failed call, in words for a person.
+type callError struct {
+	status *status.Status
+	words  string
+}
+
+func (e callError) Error() string              { return e.words }
+func (e callError) GRPCStatus() *status.Status { return e.status }
+
+// bearer sends a token with every call.
+type bearer string
+
+func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return map[string]string{"authorization": "Bearer " + string(b)}, nil
+}
+
+// RequireTransportSecurity is false because transport has already decided.
+func (bearer) RequireTransportSecurity() bool { return false }

@@ -1,0 +1,116 @@
+package cli
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"unicode"
+	"unicode/utf16"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+)
+
+// safe makes stored text fit to print on one line of a terminal. Whatever
+// could move the cursor, start an escape sequence, reorder text or hide
+// itself is spelt out as in a Go string: \n, \x1b, \u202e.
+func safe(text string) string {
+	var b strings.Builder
+	for len(text) > 0 {
+		r, size := utf8.DecodeRuneInString(text)
+		if unicode.IsGraphic(r) && (r != utf8.RuneError || size > 1) {
+			b.WriteString(text[:size])
+		} else {
+			quoted := strconv.Quote(text[:size])
+			b.WriteString(quoted[1 : len(quoted)-1])
+		}
+		text = text[size:]
+	}
+	return b.String()
+}
+
+// safeLines is safe for text whose line breaks and tabs are meant.
+func safeLines(text string) string {
+	lines := strings.Split(text, "\n")
+	for i, line := range lines {
+		lines[i] = safe(strings.ReplaceAll(line, "\t", "    "))
+	}
+	return strings.Join(lines, "\n")
+}
+
+// table prints aligned columns, and makes every cell safe.
+type table struct{ *tabwriter.Writer }
+
+// newTable starts a table, which the caller flushes.
+func newTable(w io.Writer, header ...string) table {
+	t := table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)}
+	if len(header) > 0 {
+		t.row(header...)
+	}
+	return t
+}
+
+func (t table) row(cells ...string) {
+	printable := make([]string, len(cells))
+	for i, cell := range cells {
+		printable[i] = safe(cell)
+	}
+	fmt.Fprintln(t, strings.Join(printable, "\t"))
+}
+
+// addJSONFlag gives cmd the --json flag.
+func addJSONFlag(cmd *cobra.Command) *bool {
+	return cmd.Flags().Bool("json", false, "print JSON")
+}
+
+// printJSON prints one message as indented protojson.
+func printJSON(w io.Writer, m proto.Message) error {
+	data, err := protojson.Marshal(m)
+	if err != nil {
+		return err
+	}
+	return printValue(w, json.RawMessage(data))
+}
+
+// printJSONLine prints one message of a stream as protojson on one line.
+func printJSONLine(w io.Writer, m proto.Message) error {
+	data, err := protojson.Marshal(m)
+	if err != nil {
+		return err
+	}
+	return encodeJSON(w, json.RawMessage(data), "")
+}
+
+// printValue prints as indented JSON a value that is not a protobuf message.
+func printValue(w io.Writer, v any) error {
+	return encodeJSON(w, v, "  ")
+}
+
+// encodeJSON fixes the white space, which protojson varies on purpose from
+// build to build, and escapes the characters that a terminal would act on.
+func encodeJSON(w io.Writer, v any, indent string) error {
+	var plain, escaped bytes.Buffer
+	encoder := json.NewEncoder(&plain)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", indent)
+	if err := encoder.Encode(v); err != nil {
+		return err
+	}
+	for _, r := range plain.String() {
+		if r == '\n' || unicode.IsGraphic(r) {
+			escaped.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&escaped, `\u%04x`, unit)
+		}
+	}
+	_, err := escaped.WriteTo(w)
+	return err
+}
