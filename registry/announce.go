@@ -1,0 +1,238 @@
+package registry
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
+
+// Announce describes a revision in plain sentences, one topic a line, for a
+// reader who has seen nothing else. previous is nil for a new step.
+func Announce(previous, next *pb.Agreement) string {
+	lines := []string{headline(previous, next)}
+	topic := func(label, text string) {
+		if text != "" {
+			lines = append(lines, label+": "+text)
+		}
+	}
+	topic("What changed", whatChanged(previous, next))
+	if next.GetRetired() {
+		topic("Retired", "The step takes no new operations. Those under way finish under the revision they began with, "+
+			"and their IDs still refuse to run again for as long as their logs are kept.")
+		return strings.Join(lines, "\n")
+	}
+	topic("The call", theCall(next))
+	if next.GetMode() == pb.Mode_MODE_OBSERVE {
+		topic("Only observed", "What follows is agreed but not enforced. Breaches are logged; "+
+			"the ledger refuses, retries and replays nothing, and never says that nothing applied.")
+	}
+	topic("Who retries", whoRetries(next))
+	topic("Who is passive", whoIsPassive(next))
+	topic("Which ID", whichID(next))
+	topic("Status check", statusCheck(next))
+	topic("When to stop", whenToStop(next))
+	topic("In doubt", inDoubt(next))
+	topic("What is kept", whatIsKept(next))
+	// On one line, so that a note cannot pass for another topic.
+	topic("Note", strings.Join(strings.Fields(next.GetNote()), " "))
+	return strings.Join(lines, "\n")
+}
+
+func headline(previous, next *pb.Agreement) string {
+	verb := "changed"
+	switch {
+	case previous == nil:
+		verb = "registered"
+	case next.GetRetired() && !previous.GetRetired():
+		verb = "retired"
+	case previous.GetRetired() && !next.GetRetired():
+		verb = "reopened"
+	}
+	return fmt.Sprintf("%s %s the step %s. This is revision %d.",
+		cmp.Or(authorOf(next), "An unnamed author"), verb, next.GetStep(), next.GetRevision())
+}
+
+func whatChanged(previous, next *pb.Agreement) string {
+	if previous == nil {
+		return ""
+	}
+	var sentences []string
+	for _, c := range Diff(previous, next) {
+		switch {
+		case c.Field == "retired": // the headline says so
+		case c.Field == "note" && c.To == "":
+			sentences = append(sentences, "The note was removed.")
+		case c.Field == "note":
+			sentences = append(sentences, "The note is new.")
+		case c.From == "":
+			sentences = append(sentences, fmt.Sprintf("%s is now %s.", c.Field, c.To))
+		case c.To == "":
+			sentences = append(sentences, fmt.Sprintf("%s is no longer set; it was %s.", c.Field, c.From))
+		default:
+			sentences = append(sentences, fmt.Sprintf("%s went from %s to %s.", c.Field, c.From, c.To))
+		}
+	}
+	if len(sentences) == 0 {
+		return ""
+	}
+	return strings.Join(sentences, " ") + " Operations that began earlier keep their own revision."
+}
+
+func theCall(a *pb.Agreement) string {
+	sender := a.GetSender()
+	if sender == Anyone {
+		sender = "Any caller"
+	}
+	var text string
+	switch {
+	case a.GetFunction():
+		text = fmt.Sprintf("Work is handed to a function in %s, by a queue for example.", a.GetReceiver())
+	case a.GetGrpc() != "":
+		text = fmt.Sprintf("%s calls %s with the gRPC method %s.", sender, a.GetReceiver(), a.GetGrpc())
+	default:
+		text = fmt.Sprintf("%s calls %s over HTTP with %s.", sender, a.GetReceiver(), a.GetHttp())
+	}
+	if a.GetParent() != "" {
+		text += fmt.Sprintf(" The call is made from the handler of %s.", a.GetParent())
+	}
+	if a.GetExternal() {
+		text += fmt.Sprintf(" %s is a third party that never calls the ledger, so %s records its answers.", a.GetReceiver(), sender)
+	}
+	return text
+}
+
+func whoRetries(a *pb.Agreement) string {
+	switch {
+	case a.GetSender() == Anyone:
+		return "The callers do. They hold no permits, so the ledger logs each arrival but cannot limit how often they come."
+	case a.GetOwner() == pb.Owner_OWNER_RECEIVER:
+		return fmt.Sprintf("Only %s, the receiver, which runs its handler again. %s sends once and then waits.", a.GetReceiver(), a.GetSender())
+	}
+	return fmt.Sprintf("Only %s, the sender.", a.GetSender())
+}
+
+func whoIsPassive(a *pb.Agreement) string {
+	other := a.GetReceiver()
+	if a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+		other = a.GetSender()
+	}
+	return series(append([]string{other}, a.GetPassive()...), "and") + " must not retry, and nor must anything else on the path."
+}
+
+func whichID(a *pb.Agreement) string {
+	var source string
+	switch {
+	case a.GetFunction():
+		source = fmt.Sprintf("The one that %s gives with the work, such as a message's ID", a.GetReceiver())
+	case a.GetSender() == Anyone && a.GetHttp() != "":
+		source = "The one in the caller's Idempotency-Key header"
+	case a.GetSender() == Anyone:
+		source = "The one in the caller's idempotency-key metadata"
+	default:
+		source = fmt.Sprintf("The one that %s gives with the call", a.GetSender())
+	}
+	if a.GetIdField() != "" {
+		source += ", or else the request's " + a.GetIdField() + " field"
+	}
+	if a.GetParent() != "" && a.GetSender() != Anyone {
+		source += ", or else one derived from the operation of " + a.GetParent()
+	}
+	missing := "A call with no ID is refused."
+	if a.GetGenerateId() {
+		missing = "A call with no ID gets a random one, which covers that call only."
+	}
+	text := fmt.Sprintf("%s. %s Every attempt carries the same ID and the same request", source, missing)
+	if ignored := a.GetIgnoreFields(); len(ignored) > 0 {
+		text += ", apart from " + series(ignored, "and")
+	}
+	text += "; a different request under a known ID is a conflict."
+	if a.GetExternal() {
+		text += fmt.Sprintf(" %s gets an idempotency key derived from the ID.", a.GetReceiver())
+	}
+	return text
+}
+
+func statusCheck(a *pb.Agreement) string {
+	var check string
+	switch {
+	case a.GetSender() == Anyone:
+		check = a.GetReceiver() + " asks the ledger before it runs any arrival"
+	case a.GetOwner() == pb.Owner_OWNER_RECEIVER:
+		check = a.GetReceiver() + " asks the ledger before every rerun"
+	default:
+		check = a.GetSender() + " asks the ledger before every resend"
+	}
+	return fmt.Sprintf("%s, and the recorded state decides. To look without sending, "+
+		"call Ledger.Status or run \"retryledger ops show %s ID\".", check, a.GetStep())
+}
+
+func whenToStop(a *pb.Agreement) string {
+	if a.GetSender() == Anyone {
+		return "Once the outcome is completed or failed; after that a repeat only gets the recorded outcome."
+	}
+	text := fmt.Sprintf("At a completed or failed outcome, after %s of up to %s, or when the budget of %s is spent.",
+		counted(a.GetMaxAttempts(), "attempt"), showDuration(a.GetAttemptTimeout()), showDuration(a.GetBudget()))
+	if a.GetMaxAttempts() > 1 {
+		causes := []string{"a timeout", "a broken connection"}
+		if a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+			causes = nil
+		}
+		if causes = slices.Concat(causes, a.GetRetryOn().GetNames()); len(causes) == 0 {
+			text += " No error is retried."
+		} else {
+			text += fmt.Sprintf(" Another attempt follows only %s, after a pause that starts at up to %s and grows to at most %s.",
+				series(causes, "or"), showDuration(a.GetBackoff().GetInitial()), showDuration(a.GetBackoff().GetMax()))
+		}
+	}
+	if a.GetMaxRounds() == 1 {
+		return text + " There is no second round."
+	}
+	return text + fmt.Sprintf(" Where that is safe, a new call may open another such round after %s, twice as long each time, up to %d rounds in all.",
+		showDuration(a.GetCooldown()), a.GetMaxRounds())
+}
+
+func inDoubt(a *pb.Agreement) string {
+	const escalated = "is not run again: it is reported as uncertain until a late reply, a verifier or a person settles it."
+	text := "Work that may have applied " + escalated
+	switch window := a.GetRepeatable(); {
+	case window.GetForever():
+		text = "Running twice is declared harmless, so work that may have applied can be run again at any time. Until it is settled, it is reported as uncertain."
+	case window != nil:
+		text = fmt.Sprintf("Running twice is declared harmless for %s from the first attempt. After that, work that may have applied %s", showPeriod(window), escalated)
+	}
+	if statuses := a.GetNotAppliedOn().GetNames(); len(statuses) > 0 {
+		text += fmt.Sprintf(" A status of %s means that the attempt applied nothing.", series(statuses, "or"))
+	}
+	return text
+}
+
+func whatIsKept(a *pb.Agreement) string {
+	result := "The result is kept for " + showDuration(a.GetKeepResult()) + " after the operation ends"
+	if !a.GetStoreResult() {
+		result = "The outcome is kept but not the result"
+	}
+	if a.GetKeepLog().GetForever() {
+		return result + ", and the log forever."
+	}
+	return fmt.Sprintf("%s, and the log for %s. After that the ID could run again. An uncertain operation is kept until it is settled.",
+		result, showPeriod(a.GetKeepLog()))
+}
+
+// series writes "a", "a or b", or "a, b or c".
+func series(items []string, conjunction string) string {
+	last := len(items) - 1
+	if last < 1 {
+		return strings.Join(items, "")
+	}
+	return strings.Join(items[:last], ", ") + " " + conjunction + " " + items[last]
+}
+
+func counted(n uint32, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
