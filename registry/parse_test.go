@@ -268,7 +268,7 @@ func TestMistakesInTheFileAsAWholeNameTheirCause(t *testing.T) {
 		`^f.yaml:1: workflow: "my shop" is not a name`:             with("shop", "my shop"),
 		`^f.yaml:2: .*did you mean steps\?$`:                       with("steps", "step"),
 		`^f.yaml:2: steps must hold at least one step`:             "workflow: shop\nsteps: []\n",
-		`^f.yaml:3: step p/y: "p/y" is not a name`:               with("pay:", "p/y:"),
+		`^f.yaml:3: step p/y: "p/y" is not a name`:                 with("pay:", "p/y:"),
 		`^f.yaml:3: step pay: expected the step's fields`:          "workflow: shop\nsteps:\n  pay:\n",
 		`^f.yaml:11: step pay: .*twice, first on line 3$`:          clean + "---\n" + clean,
 		`^f.yaml:4: .*write "\*" with its quotes$`:                 with(`"*"`, "*"),
