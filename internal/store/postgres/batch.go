@@ -28,10 +28,13 @@ const (
 		CASE WHEN current_setting('citus.version', true) IS NULL
 			THEN set_config('plan_cache_mode', 'force_generic_plan', true) END`
 
-	// forRanges plans each time, since the best index depends on the arguments.
-	forRanges prelude = `SELECT pg_is_in_recovery(), ` + durable + `,
-		set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
-		set_config('plan_cache_mode', 'force_custom_plan', true)`
+	// forTerms plans each time, since the best index depends on the arguments.
+	forTerms prelude = `SELECT pg_is_in_recovery(), set_config('enable_seqscan', 'off', true),
+		set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_custom_plan', true)`
+
+	// forRanges also rules out bitmap scans, which only a search by term needs.
+	// They cannot stop at a limit, and visit the same dead rows at every sweep.
+	forRanges = forTerms + `, set_config('enable_bitmapscan', 'off', true)`
 )
 
 var errStandby = fmt.Errorf("%w, which may not have seen the latest claims; connect to the primary", store.ErrStandby)

@@ -79,10 +79,17 @@ func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key,
 // List implements store.Store.
 func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
 	sql, args := dialect.List(q)
-	return query(ctx, s, forRanges, sql, args, func(r pgx.CollectableRow) (row store.Row, err error) {
+	return query(ctx, s, listPrelude(q), sql, args, func(r pgx.CollectableRow) (row store.Row, err error) {
 		err = r.Scan(rowFields(&row)...)
 		return row, err
 	})
+}
+
+func listPrelude(q store.Query) prelude {
+	if q.Term != nil {
+		return forTerms
+	}
+	return forRanges
 }
 
 // Backlog implements store.Store.
