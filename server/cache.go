@@ -1,0 +1,44 @@
+package server
+
+import (
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/ledger"
+)
+
+// cache holds unfinished operations as this server last wrote them, to save the
+// read before their next write. Its records are guesses until a write proves them.
+type cache struct {
+	young, old map[store.Key]*pb.Operation
+	// bytes estimates all that was put in young, whether or not it is still there.
+	bytes int
+}
+
+// take removes a record, so that a failed commit leaves none behind.
+func (c *cache) take(key store.Key) ledger.Record {
+	op, ok := c.young[key]
+	if ok {
+		delete(c.young, key)
+	} else if op, ok = c.old[key]; ok {
+		delete(c.old, key)
+	}
+	return ledger.Record{Operation: op}
+}
+
+// put keeps a record that was just written in so many bytes, if it is unfinished.
+func (c *cache) put(key store.Key, r ledger.Record, written int) {
+	state := r.Operation.GetState()
+	if written == 0 || state != pb.State_STATE_PENDING && state != pb.State_STATE_PROCESSING {
+		return
+	}
+	if c.bytes >= maxCacheBytes {
+		c.age()
+	}
+	if c.young == nil {
+		c.young = map[store.Key]*pb.Operation{}
+	}
+	c.young[key] = r.Operation
+	c.bytes += 6 * written // a decoded record is about this much larger
+}
+
+func (c *cache) age() { *c = cache{old: c.young} }

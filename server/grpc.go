@@ -1,0 +1,58 @@
+package server
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/logging"
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/reflection"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
+
+const maxMetadataBytes = 16 << 10
+
+func (s *Server) newGRPCServer() *grpc.Server {
+	logger := logging.LoggerFunc(func(ctx context.Context, level logging.Level, msg string, fields ...any) {
+		s.log.Log(ctx, slog.Level(level), msg, fields...)
+	})
+	logOptions := []logging.Option{logging.WithLogOnEvents(logging.FinishCall), logging.WithLevels(callLevel)}
+	onPanic := recovery.WithRecoveryHandler(s.panicked)
+	rpc := grpc.NewServer(
+		grpc.ChainUnaryInterceptor(logging.UnaryServerInterceptor(logger, logOptions...), recovery.UnaryServerInterceptor(onPanic)),
+		grpc.ChainStreamInterceptor(logging.StreamServerInterceptor(logger, logOptions...), recovery.StreamServerInterceptor(onPanic)),
+		grpc.MaxRecvMsgSize(maxMessageBytes),
+		grpc.MaxHeaderListSize(maxMetadataBytes),
+		grpc.MaxConcurrentStreams(s.limits.streams()),
+		grpc.ConnectionTimeout(10*time.Second),
+		// Half of the 10 s that clients use, so that a ping that is early is no offence.
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute, Timeout: 20 * time.Second}),
+	)
+	pb.RegisterLedgerServer(rpc, ledgerService{Server: s})
+	pb.RegisterRegistryServer(rpc, registryService{Server: s})
+	healthpb.RegisterHealthServer(rpc, healthService{s.health, s.running})
+	reflection.Register(rpc)
+	return rpc
+}
+
+// callLevel keeps quiet about what is routine, and about what comes in floods:
+// overload shows in the metrics, and a database's failure is logged with its cause.
+func callLevel(code codes.Code) logging.Level {
+	switch code {
+	case codes.OK, codes.Canceled, codes.DeadlineExceeded, codes.NotFound, codes.ResourceExhausted, codes.Unavailable:
+		return logging.LevelDebug
+	case codes.Unauthenticated, codes.PermissionDenied:
+		return logging.LevelWarn
+	case codes.Internal, codes.Unknown:
+		return logging.LevelError
+	default:
+		return logging.LevelInfo
+	}
+}

@@ -1,0 +1,45 @@
+package server
+
+import (
+	"fmt"
+	"log/slog"
+	"net/http"
+	"time"
+)
+
+// routes are the HTTP port's handlers, by pattern.
+func (s *Server) routes() map[string]http.Handler {
+	return map[string]http.Handler{
+		"GET /healthz": http.HandlerFunc(serveLiveness),
+		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
+	}
+}
+
+func (s *Server) newHTTPServer() *http.Server {
+	mux := http.NewServeMux()
+	for pattern, handler := range s.routes() {
+		mux.Handle(pattern, handler)
+	}
+	return &http.Server{
+		Handler:           mux,
+		ReadHeaderTimeout: 10 * time.Second,
+		ReadTimeout:       30 * time.Second,
+		WriteTimeout:      time.Minute,
+		IdleTimeout:       2 * time.Minute,
+		MaxHeaderBytes:    maxMetadataBytes,
+		ErrorLog:          slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
+	}
+}
+
+func serveLiveness(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }
+
+func (s *Server) serveReadiness(w http.ResponseWriter, _ *http.Request) {
+	switch {
+	case s.running.Err() != nil:
+		http.Error(w, errStopping.Message, http.StatusServiceUnavailable)
+	case !s.ready.Load():
+		http.Error(w, errUnavailable.Message, http.StatusServiceUnavailable)
+	default:
+		fmt.Fprintln(w, "ok")
+	}
+}

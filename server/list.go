@@ -1,0 +1,203 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"encoding/base64"
+	"encoding/binary"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/ledger"
+)
+
+const (
+	defaultPage       = 100
+	maxOperationsPage = 1000
+	maxAgreementsPage = 500
+)
+
+var errBadPageToken = badRequest("page_token is not one that this listing returned")
+
+func pageSize(asked uint32, limit int) int {
+	return int(min(cmp.Or(asked, defaultPage), uint32(limit)))
+}
+
+// fitPage is the first items: at most size, and few more bytes than maxPageBytes.
+func fitPage[M proto.Message](items []M, size int) []M {
+	n := 0
+	for bytes := 0; n < min(size, len(items)) && bytes < maxPageBytes; n++ {
+		bytes += proto.Size(items[n])
+	}
+	return items[:n:n]
+}
+
+func (s ledgerService) ListOperations(ctx context.Context, req *pb.ListOperationsRequest) (*pb.ListOperationsResponse, error) {
+	now := s.store.Now()
+	query, err := listQuery(req, now)
+	if err != nil {
+		return nil, err
+	}
+	if req.GetStep() != "" {
+		// Each operation is checked again, by its own revision.
+		if err := s.checkReader(ctx, req.GetStep(), req.GetService(), slices.Clip); err != nil {
+			return nil, err
+		}
+	}
+	_, end, err := s.beginWait(0)
+	if err != nil {
+		return nil, err
+	}
+	defer end()
+	select {
+	case s.listings <- struct{}{}:
+		defer func() { <-s.listings }()
+	case <-ctx.Done():
+		return nil, gone(ctx)
+	}
+	resp, err := s.list(ctx, req, query, now)
+	if err != nil {
+		return nil, s.failed(ctx, err)
+	}
+	return resp, nil
+}
+
+func (s *Server) list(ctx context.Context, req *pb.ListOperationsRequest, query store.Query, now time.Time) (*pb.ListOperationsResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, maxWait)
+	defer cancel()
+	size := query.Limit
+	query.Limit++ // to learn whether another page follows
+	rows, err := s.store.List(ctx, query)
+	if err != nil {
+		return nil, err
+	}
+	resp := &pb.ListOperationsResponse{Now: timestamppb.New(now)}
+	bytes := 0
+	for i, row := range rows {
+		if i == size || bytes >= maxPageBytes {
+			resp.NextPageToken = cursorToken(rows[i-1], query.Descending)
+			break
+		}
+		record, err := decode(row)
+		if err != nil {
+			return nil, err
+		}
+		agreement, err := s.agreements.of(ctx, record.Operation)
+		if err != nil {
+			return nil, err
+		}
+		view := ledger.View(record.Operation, agreement, now)
+		if matches(req, view) && (req.GetService() == "" || ledger.Party(agreement, req.GetService())) {
+			resp.Operations = append(resp.Operations, view)
+			bytes += proto.Size(view)
+		}
+	}
+	return resp, nil
+}
+
+// listQuery checks a request, and narrows it as far as the store's columns can.
+func listQuery(req *pb.ListOperationsRequest, now time.Time) (q store.Query, err error) {
+	if req.GetService() != "" && req.GetStep() == "" {
+		return q, badRequest("step is missing: a service lists one of its own steps at a time")
+	}
+	q = store.Query{Step: req.GetStep(), Descending: req.GetNewestFirst(), Limit: pageSize(req.GetPageSize(), maxOperationsPage)}
+	for _, state := range req.GetStates() {
+		if _, known := pb.State_name[int32(state)]; !known || state == pb.State_STATE_UNSPECIFIED {
+			return q, badRequest("states holds %d, which is not a state", state)
+		}
+		if !slices.Contains(q.States, int32(state)) {
+			q.States = append(q.States, int32(state))
+		}
+	}
+	for _, kind := range req.GetFindings() {
+		if _, known := pb.FindingKind_name[int32(kind)]; !known || kind == pb.FindingKind_FINDING_KIND_UNSPECIFIED {
+			return q, badRequest("findings holds %d, which is not a kind of finding", kind)
+		}
+		q.Findings |= findingBit(kind)
+	}
+	if req.Scope != nil {
+		q.Scope = new(scopeHash(req.GetScope()))
+	}
+	if parent := req.GetParent(); parent != nil {
+		if parent.GetStep() == "" || parent.GetId() == "" {
+			return q, badRequest("parent needs a step and an ID")
+		}
+		q.Term = new(parentTerm(parent))
+	}
+	if ref := req.GetReference(); ref != nil {
+		if ref.GetValue() == "" {
+			return q, badRequest("reference needs a value")
+		}
+		q.Term = new(referenceTerm(ref))
+	}
+	if req.GetInspectable() {
+		q.InspectBy = now
+	}
+	if q.From, err = bound("created_from", req.GetCreatedFrom()); err != nil {
+		return q, err
+	}
+	if q.Before, err = bound("created_before", req.GetCreatedBefore()); err != nil {
+		return q, err
+	}
+	q.After, err = parseCursor(req.GetPageToken(), q.Descending)
+	return q, err
+}
+
+// bound rounds up to the microsecond, which selects the same rows.
+func bound(field string, t *timestamppb.Timestamp) (time.Time, error) {
+	if t == nil {
+		return time.Time{}, nil
+	}
+	if !t.IsValid() {
+		return time.Time{}, badRequest("%s is not a valid time", field)
+	}
+	return roundUp(t.AsTime()), nil
+}
+
+// matches repeats the filters that the store knows only by a hash, or by the
+// state last written.
+func matches(req *pb.ListOperationsRequest, op *pb.Operation) bool {
+	ref := req.GetReference()
+	wanted := func(r *pb.Reference) bool {
+		return r.GetValue() == ref.GetValue() && (ref.GetName() == "" || r.GetName() == ref.GetName())
+	}
+	return (req.Scope == nil || op.GetKey().GetScope() == req.GetScope()) &&
+		(len(req.GetStates()) == 0 || slices.Contains(req.GetStates(), op.GetState())) &&
+		(req.GetParent() == nil || ident.SameKey(op.GetParent(), req.GetParent())) &&
+		(ref == nil || slices.ContainsFunc(op.GetReferences(), wanted))
+}
+
+// cursor is what a page token holds.
+type cursor struct {
+	Descending bool
+	Micros     int64
+	Key        store.Key
+}
+
+func cursorToken(last store.Row, descending bool) string {
+	data, _ := binary.Append(nil, binary.BigEndian, cursor{descending, last.CreatedAt.UnixMicro(), last.Key}) // a fixed size cannot fail
+	return base64.RawURLEncoding.EncodeToString(data)
+}
+
+func parseCursor(token string, descending bool) (*store.Cursor, error) {
+	if token == "" {
+		return nil, nil
+	}
+	var c cursor
+	data, err := base64.RawURLEncoding.DecodeString(token)
+	if err != nil {
+		return nil, errBadPageToken
+	}
+	n, err := binary.Decode(data, binary.BigEndian, &c)
+	created := time.UnixMicro(c.Micros).UTC()
+	if err != nil || n != len(data) || c.Descending != descending || !timestamppb.New(created).IsValid() {
+		return nil, errBadPageToken
+	}
+	return &store.Cursor{CreatedAt: created, Key: c.Key}, nil
+}

@@ -1,0 +1,182 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/rpcerr"
+	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// seedAuthor is the author of the revisions that come from Config.Agreements.
+const seedAuthor = "serve"
+
+// maxProblemBytes keeps a refusal within the 8 KiB that many clients allow for metadata.
+const maxProblemBytes = 2000
+
+// seed registers the agreements whose steps are missing.
+func (s *Server) seed(ctx context.Context, given []*pb.Agreement) error {
+	if len(given) == 0 {
+		return nil
+	}
+	given, err := normalize(given)
+	if err != nil {
+		return err
+	}
+	_, err = s.register(ctx, seedAuthor, false, func(c *catalog) (missing []*pb.Agreement, _ error) {
+		for _, a := range given {
+			if c.current(a.GetStep()) == nil {
+				missing = append(missing, a)
+			}
+		}
+		return missing, nil
+	})
+	if err != nil {
+		return err
+	}
+	for _, a := range given {
+		if current := s.agreements.now().current(a.GetStep()); len(registry.Diff(current, a)) > 0 {
+			s.log.Warn("the step is registered with other rules, which stand until `retryledger apply` changes them",
+				"step", a.GetStep(), "revision", current.GetRevision())
+		}
+	}
+	return nil
+}
+
+// normalize fills in the agreements, or returns the problems of all of them.
+func normalize(given []*pb.Agreement) ([]*pb.Agreement, error) {
+	var problems registry.Problems
+	normal := make([]*pb.Agreement, len(given))
+	seen := map[string]bool{}
+	for i, a := range given {
+		var err error
+		normal[i], err = registry.Normalize(a)
+		if found, ok := errors.AsType[registry.Problems](err); ok {
+			problems = append(problems, found...)
+		} else if err != nil {
+			return nil, err
+		} else if seen[a.GetStep()] {
+			problems = append(problems, registry.Problem{Step: a.GetStep(), Field: "step", Message: "the step is given twice"})
+		}
+		seen[a.GetStep()] = true
+	}
+	if len(problems) > 0 {
+		return nil, problems
+	}
+	return normal, nil
+}
+
+// register stores a revision for each agreement from propose that differs from
+// its step's current one. If another writer gets in first, it starts again.
+func (s *Server) register(ctx context.Context, author string, dryRun bool, propose func(*catalog) ([]*pb.Agreement, error)) ([]*pb.Registration, error) {
+	if err := ident.CheckText("author", author); err != nil {
+		return nil, badRequest("%v", err)
+	}
+	for {
+		if err := s.agreements.refresh(ctx); err != nil {
+			return nil, err
+		}
+		c := s.agreements.now()
+		proposed, err := propose(c)
+		if err != nil {
+			return nil, err
+		}
+		registrations, err := revise(c, proposed, author, timestamppb.New(s.store.Now()))
+		if err != nil || dryRun {
+			return registrations, err
+		}
+		entries, err := registrationEntries(c, registrations)
+		if err != nil || len(entries) == 0 {
+			return registrations, err
+		}
+		if err = s.append(ctx, s.agreements.journal, entries); !errors.Is(err, store.ErrTaken) {
+			return registrations, err
+		}
+	}
+}
+
+// revise numbers the proposals that change something, and checks them against the other steps.
+func revise(c *catalog, proposed []*pb.Agreement, author string, now *timestamppb.Timestamp) ([]*pb.Registration, error) {
+	registrations := make([]*pb.Registration, len(proposed))
+	var changed []*pb.Agreement
+	replaced := map[string]bool{}
+	for i, a := range proposed {
+		previous := c.current(a.GetStep())
+		registrations[i] = &pb.Registration{Agreement: previous, Previous: previous}
+		if previous != nil && len(registry.Diff(previous, a)) == 0 {
+			continue
+		}
+		a = proto.CloneOf(a)
+		a.Revision, a.Author, a.CreatedAt = previous.GetRevision()+1, author, now
+		registrations[i].Agreement, registrations[i].Changed = a, true
+		changed, replaced[a.GetStep()] = append(changed, a), true
+	}
+	kept := slices.DeleteFunc(c.all(), func(a *pb.Agreement) bool { return replaced[a.GetStep()] })
+	return registrations, registry.Conflicts(append(kept, changed...))
+}
+
+// registrationEntries is all that one registration appends, together or not at all.
+func registrationEntries(c *catalog, registrations []*pb.Registration) ([]store.Entry, error) {
+	var entries []store.Entry
+	position := uint64(len(c.log))
+	for _, r := range registrations {
+		if !r.GetChanged() {
+			continue
+		}
+		data, err := proto.Marshal(r.GetAgreement())
+		if err != nil {
+			return nil, err
+		}
+		position++
+		entries = append(entries, store.Entry{Journal: agreementsJournal, Position: position, Data: data})
+	}
+	return entries, nil
+}
+
+// append commits entries, and has this server's copy of j show them before anybody is answered.
+func (s *Server) append(ctx context.Context, j *journal, entries []store.Entry) error {
+	if s.unfit.Load() {
+		return errUnavailable
+	}
+	bounded, cancel := context.WithTimeout(ctx, storeTimeout)
+	defer cancel()
+	if err := s.store.Append(bounded, entries); err != nil {
+		return err
+	}
+	if err := j.refresh(context.WithoutCancel(ctx)); err != nil {
+		// The entries stand, and the next refresh will bring them.
+		s.log.Warn("cannot read back a write", "error", err)
+	}
+	return nil
+}
+
+// refusal is the status for agreements that cannot work.
+func refusal(problems registry.Problems) error {
+	detail := &errdetails.BadRequest{}
+	shown := 0
+	for bytes := 0; shown < len(problems); shown++ {
+		p := problems[shown]
+		if bytes += len(p.String()); shown > 0 && bytes > maxProblemBytes {
+			break
+		}
+		detail.FieldViolations = append(detail.FieldViolations, &errdetails.BadRequest_FieldViolation{Field: p.Field, Description: p.String()})
+	}
+	message := problems[:shown].Error()
+	if shown < len(problems) {
+		message += fmt.Sprintf("\nand %d more", len(problems)-shown)
+	}
+	st := rpcerr.New(pb.Reason_REASON_BAD_REQUEST, "%s", message).GRPCStatus()
+	if detailed, err := st.WithDetails(detail); err == nil {
+		st = detailed
+	}
+	return st.Err()
+}

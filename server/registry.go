@@ -1,0 +1,161 @@
+package server
+
+import (
+	"context"
+	"encoding/base64"
+	"slices"
+	"strconv"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/rpcerr"
+	"github.com/retryledger/retryledger/registry"
+)
+
+var errFollowersFull = overloaded("followers")
+
+// registryService serves the agreements. Every read refreshes them first.
+type registryService struct {
+	pb.UnimplementedRegistryServer
+	*Server
+}
+
+func (s registryService) RegisterSteps(ctx context.Context, req *pb.RegisterStepsRequest) (*pb.RegisterStepsResponse, error) {
+	proposals := req.GetProposals()
+	switch {
+	case len(proposals) == 0:
+		return nil, badRequest("proposals is empty")
+	case len(proposals) > maxProposals:
+		return nil, rpcerr.New(pb.Reason_REASON_TOO_LARGE, "%d proposals are over the limit of %d", len(proposals), maxProposals)
+	}
+	given := make([]*pb.Agreement, len(proposals))
+	for i, p := range proposals {
+		given[i] = p.GetAgreement()
+	}
+	given, err := normalize(given)
+	if err != nil {
+		return nil, s.public(err)
+	}
+	registrations, err := s.register(ctx, req.GetAuthor(), req.GetDryRun(), func(c *catalog) ([]*pb.Agreement, error) {
+		for i, p := range proposals {
+			if err := checkExpected(c, given[i].GetStep(), p.ExpectedRevision); err != nil {
+				return nil, err
+			}
+		}
+		return given, nil
+	})
+	if err != nil {
+		return nil, s.failed(ctx, err)
+	}
+	return &pb.RegisterStepsResponse{Registrations: registrations}, nil
+}
+
+func (s registryService) RetireStep(ctx context.Context, req *pb.RetireStepRequest) (*pb.RetireStepResponse, error) {
+	if _, err := s.revisions(ctx, req.GetStep()); err != nil {
+		return nil, err
+	}
+	registrations, err := s.register(ctx, req.GetAuthor(), false, func(c *catalog) ([]*pb.Agreement, error) {
+		retired := proto.CloneOf(c.current(req.GetStep()))
+		retired.Retired = true
+		return []*pb.Agreement{retired}, checkExpected(c, req.GetStep(), req.ExpectedRevision)
+	})
+	if err != nil {
+		return nil, s.failed(ctx, err)
+	}
+	return &pb.RetireStepResponse{Agreement: registrations[0].GetAgreement()}, nil
+}
+
+func checkExpected(c *catalog, step string, expected *uint32) error {
+	if current := c.current(step).GetRevision(); expected != nil && *expected != current {
+		return rpcerr.New(pb.Reason_REASON_OUTDATED, "step %s is at revision %d, not %d: somebody changed it meanwhile", step, current, *expected)
+	}
+	return nil
+}
+
+func (s registryService) GetStep(ctx context.Context, req *pb.GetStepRequest) (*pb.GetStepResponse, error) {
+	revisions, err := s.revisions(ctx, req.GetStep())
+	if err != nil {
+		return nil, err
+	}
+	n := req.GetRevision()
+	if n > uint32(len(revisions)) {
+		return nil, rpcerr.New(pb.Reason_REASON_UNKNOWN_STEP, "step %s has no revision %d: its latest is %d", req.GetStep(), n, len(revisions))
+	}
+	if n == 0 {
+		n = uint32(len(revisions))
+	}
+	return &pb.GetStepResponse{Agreement: revisions[n-1]}, nil
+}
+
+func (s registryService) ListSteps(ctx context.Context, req *pb.ListStepsRequest) (*pb.ListStepsResponse, error) {
+	after, err := base64.RawURLEncoding.DecodeString(req.GetPageToken())
+	if err != nil || len(after) > 0 && registry.CheckStep(string(after)) != nil {
+		return nil, errBadPageToken
+	}
+	if err := s.refreshAgreements(ctx); err != nil {
+		return nil, err
+	}
+	rest := slices.DeleteFunc(s.agreements.now().all(), func(a *pb.Agreement) bool {
+		return a.GetStep() <= string(after) || req.GetWorkflow() != "" && registry.Workflow(a.GetStep()) != req.GetWorkflow()
+	})
+	page := fitPage(rest, pageSize(req.GetPageSize(), maxAgreementsPage))
+	resp := &pb.ListStepsResponse{Agreements: page}
+	if len(page) < len(rest) {
+		resp.NextPageToken = base64.RawURLEncoding.EncodeToString([]byte(page[len(page)-1].GetStep()))
+	}
+	return resp, nil
+}
+
+func (s registryService) ListRevisions(ctx context.Context, req *pb.ListRevisionsRequest) (*pb.ListRevisionsResponse, error) {
+	revisions, err := s.revisions(ctx, req.GetStep())
+	if err != nil {
+		return nil, err
+	}
+	after := 0
+	if token := req.GetPageToken(); token != "" {
+		if after, err = strconv.Atoi(token); err != nil || after < 0 || after > len(revisions) {
+			return nil, errBadPageToken
+		}
+	}
+	resp := &pb.ListRevisionsResponse{Agreements: fitPage(revisions[after:], pageSize(req.GetPageSize(), maxAgreementsPage))}
+	if after += len(resp.Agreements); after < len(revisions) {
+		resp.NextPageToken = strconv.Itoa(after)
+	}
+	return resp, nil
+}
+
+func (s registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Registry_FollowStepsServer) error {
+	ctx := stream.Context()
+	select {
+	case s.followers <- struct{}{}:
+		defer func() { <-s.followers }()
+	default:
+		return errFollowersFull
+	}
+	if err := s.refreshAgreements(ctx); err != nil {
+		return err
+	}
+	position, known := req.GetAfter(), uint64(len(s.agreements.now().log))
+	if position > known {
+		return rpcerr.New(pb.Reason_REASON_OUTDATED, "position %d is beyond the last, %d, so it is from another database: follow from 0", position, known)
+	}
+	for {
+		c := s.agreements.now()
+		page := fitPage(c.log[position:], maxAgreementsPage)
+		position += uint64(len(page))
+		if err := stream.Send(&pb.FollowStepsResponse{Agreements: page, Position: position, CaughtUp: position >= known}); err != nil {
+			return err
+		}
+		if position < uint64(len(c.log)) {
+			continue
+		}
+		select {
+		case <-c.outdated:
+		case <-s.running.Done():
+			return errStopping
+		case <-ctx.Done():
+			return gone(ctx)
+		}
+	}
+}

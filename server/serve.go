@@ -1,0 +1,135 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+)
+
+// Serve answers gRPC on one listener, and HTTP on the other unless it is nil.
+// It closes both, and may be called once.
+//
+// When ctx ends it stops gracefully and returns nil: health checks fail, waits
+// and streams are released, and the work that was accepted is finished.
+//
+// It refuses a TCP listener that is not on loopback.
+func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Listener) error {
+	listeners := []net.Listener{grpcListener}
+	if httpListener != nil {
+		listeners = append(listeners, httpListener)
+	}
+	for _, l := range listeners {
+		defer l.Close()
+	}
+	for _, l := range listeners {
+		if err := s.checkExposure(l.Addr()); err != nil {
+			return err
+		}
+	}
+	if s.served.Swap(true) {
+		return errors.New("the server has already served: open another")
+	}
+	defer s.startChores()()
+
+	rpc, web := s.newGRPCServer(), s.newHTTPServer()
+	addresses := []any{"grpc", grpcListener.Addr().String()}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return unless(rpc.Serve(grpcListener), grpc.ErrServerStopped) })
+	if httpListener != nil {
+		addresses = append(addresses, "http", httpListener.Addr().String())
+		group.Go(func() error { return unless(web.Serve(httpListener), http.ErrServerClosed) })
+	}
+	s.log.Info("serving", addresses...)
+	<-ctx.Done()
+	s.shutDown(rpc, web)
+	return group.Wait()
+}
+
+func unless(err, expected error) error {
+	if errors.Is(err, expected) {
+		return nil
+	}
+	return err
+}
+
+func local(addr net.Addr) bool {
+	tcp, ok := addr.(*net.TCPAddr)
+	return !ok || tcp.IP.IsLoopback()
+}
+
+func (s *Server) checkExposure(addr net.Addr) error {
+	if !local(addr) {
+		return fmt.Errorf("%s is not a loopback address, and the server has no access tokens", addr)
+	}
+	return nil
+}
+
+func (s *Server) shutDown(rpc *grpc.Server, web *http.Server) {
+	s.log.Info("stopping")
+	s.health.Shutdown()
+	s.stop()
+	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() {
+		s.log.Warn("giving up on the calls that are still open", "after", stopTimeout)
+		s.abort()
+		rpc.Stop()
+	})()
+	rpc.GracefulStop()
+	s.queue.wait()
+	if web.Shutdown(ctx) != nil {
+		_ = web.Close() // its only errors are from listeners, which are closed
+	}
+}
+
+// startChores starts all that runs beside the calls, and returns the function that ends it.
+func (s *Server) startChores() (stop func()) {
+	ctx, cancel := context.WithCancel(s.life)
+	var chores sync.WaitGroup
+	every := func(interval time.Duration, name string, chore func(context.Context) error) {
+		chores.Go(func() { s.repeat(ctx, interval, name, chore) })
+	}
+	every(s.limits.refreshEvery, "ping the database", s.ping)
+	every(s.limits.refreshEvery, "refresh the agreements", s.agreements.refresh)
+	every(s.limits.sweepEvery, "sweep", s.Sweep)
+	every(s.limits.cacheFor, "age the cache", func(context.Context) error {
+		s.queue.ageCache()
+		return nil
+	})
+	chores.Go(func() { s.operations.run(ctx, s.limits.pollEvery) })
+	chores.Go(func() { s.feeds.run(ctx, s.limits.refreshEvery) })
+	return func() {
+		cancel()
+		chores.Wait()
+		s.queue.wait()
+	}
+}
+
+// repeat runs a chore until ctx ends. It logs when the chore starts and stops failing.
+func (s *Server) repeat(ctx context.Context, interval time.Duration, name string, chore func(context.Context) error) {
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for failing := false; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		err := chore(ctx)
+		switch {
+		case ctx.Err() != nil:
+		case err != nil && !failing:
+			s.log.Error("cannot "+name, "error", err)
+		case err == nil && failing:
+			s.log.Info("can " + name + " again")
+		}
+		failing = err != nil
+	}
+}

@@ -1,0 +1,150 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/rpcerr"
+	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/ledger"
+)
+
+// beginWait takes a waiter's place. The context that it returns ends when the
+// wait is over, or the server stops.
+func (s *Server) beginWait(wait time.Duration) (enough context.Context, end func(), err error) {
+	if s.unfit.Load() {
+		return nil, nil, errUnavailable
+	}
+	select {
+	case s.waiters <- struct{}{}:
+	default:
+		return nil, nil, errWaitersFull
+	}
+	enough, cancel := context.WithTimeout(s.running, min(wait, maxWait))
+	return enough, func() {
+		cancel()
+		<-s.waiters
+	}, nil
+}
+
+func (s *Server) awaitStatus(ctx context.Context, item *pb.BatchItem) (*pb.StatusResponse, error) {
+	j := &s.prepare(ctx, item)[0]
+	if j.err != nil {
+		return nil, j.err
+	}
+	req := item.GetStatus()
+	enough, end, err := s.beginWait(req.GetWait().AsDuration())
+	if err != nil {
+		return nil, err
+	}
+	defer end()
+	var resp *pb.StatusResponse
+	err = s.operations.await(ctx, enough, j.key, func(r ledger.Record) (_ bool, err error) {
+		agreement := s.agreements.now().current(req.GetKey().GetStep())
+		if r.Operation != nil {
+			if !ident.SameKey(r.Operation.GetKey(), req.GetKey()) {
+				return false, errCollision
+			}
+			if agreement, err = s.agreements.of(ctx, r.Operation); err != nil {
+				return false, err
+			}
+		}
+		_, result, err := ledger.Decide(r, agreement, j.command, ledger.Moment{Now: s.store.Now()})
+		if err != nil || r.Version() == req.GetKnownVersion() && enough.Err() == nil {
+			return false, err
+		}
+		resp = result.GetStatus()
+		return true, nil
+	})
+	if err != nil {
+		return nil, s.failed(ctx, err)
+	}
+	return resp, nil
+}
+
+func (s *Server) readOperations(ctx context.Context, keys []store.Key) []sighting[ledger.Record] {
+	rows, err := s.load(ctx, keys)
+	if err != nil {
+		return slices.Repeat([]sighting[ledger.Record]{{err: err}}, len(keys))
+	}
+	sightings := make([]sighting[ledger.Record], len(rows))
+	for i, row := range rows {
+		record, err := decode(row)
+		sightings[i] = sighting[ledger.Record]{value: record, version: row.Version, err: err}
+	}
+	return sightings
+}
+
+// feedPage names a page of a step's settlements.
+type feedPage struct {
+	step  string
+	after uint64
+	size  int
+}
+
+func (s ledgerService) ListSettlements(ctx context.Context, req *pb.ListSettlementsRequest) (*pb.ListSettlementsResponse, error) {
+	if wait := req.GetWait(); wait != nil && (!wait.IsValid() || wait.AsDuration() < 0) {
+		return nil, badRequest("wait must be a duration of zero or more")
+	}
+	// A settlement names no revision, so the current one says who may read it.
+	err := s.checkReader(ctx, req.GetStep(), req.GetService(), func(revisions []*pb.Agreement) []*pb.Agreement {
+		return revisions[len(revisions)-1:]
+	})
+	if err != nil {
+		return nil, err
+	}
+	enough, end, err := s.beginWait(req.GetWait().AsDuration())
+	if err != nil {
+		return nil, err
+	}
+	defer end()
+	resp := &pb.ListSettlementsResponse{}
+	page := feedPage{step: req.GetStep(), after: req.GetAfter(), size: pageSize(req.GetPageSize(), maxOperationsPage)}
+	err = s.feeds.await(ctx, enough, page, func(settlements []*pb.Settlement) (bool, error) {
+		resp.Settlements = settlements
+		return len(settlements) > 0, nil
+	})
+	if err != nil {
+		return nil, s.failed(ctx, err)
+	}
+	return resp, nil
+}
+
+func (s *Server) readFeeds(ctx context.Context, pages []feedPage) []sighting[[]*pb.Settlement] {
+	entries, err := s.store.Settlements(ctx, pages[0].step, pages[0].after, pages[0].size)
+	if err != nil {
+		return slices.Repeat([]sighting[[]*pb.Settlement]{{err: s.public(err)}}, len(pages))
+	}
+	settlements := make([]*pb.Settlement, len(entries))
+	for i, entry := range entries {
+		settlements[i] = &pb.Settlement{}
+		if err := proto.Unmarshal(entry.Data, settlements[i]); err != nil {
+			return []sighting[[]*pb.Settlement]{{err: fmt.Errorf("%w: settlement %d of %s: %w", errDamaged, entry.Position, pages[0].step, err)}}
+		}
+		settlements[i].Position = entry.Position
+	}
+	return []sighting[[]*pb.Settlement]{{value: fitPage(settlements, len(settlements))}}
+}
+
+// checkReader refuses a service that none of the step's chosen revisions names.
+// The empty service is an operator.
+func (s *Server) checkReader(ctx context.Context, step, service string, choose func([]*pb.Agreement) []*pb.Agreement) error {
+	allowed := func(revisions []*pb.Agreement) bool {
+		return len(revisions) > 0 &&
+			(service == "" || slices.ContainsFunc(choose(revisions), func(a *pb.Agreement) bool { return ledger.Party(a, service) }))
+	}
+	if allowed(s.agreements.now().steps[step]) {
+		return nil
+	}
+	revisions, err := s.revisions(ctx, step)
+	if err == nil && !allowed(revisions) {
+		return rpcerr.New(pb.Reason_REASON_NOT_A_PARTY, "service %.64q has no part in step %s", service, step)
+	}
+	return err
+}
