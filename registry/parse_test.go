@@ -157,8 +157,8 @@ func TestEachMistakeIsOneProblemWithItsLineAndField(t *testing.T) {
 		{grpcStep + "max_atempts: 3", 7, "max_atempts", "did you mean max_attempts?"},
 		{grpcStep + "attemptTimeout: 3s", 7, "attemptTimeout", "did you mean attempt_timeout?"},
 		{grpcStep + "retries: 3", 7, "retries", "did you mean max_attempts?"},
-		{grpcStep + "backoff: {intial: 1s}", 7, "backoff.intial", "did you mean backoff.initial?"},
-		{"sender: a; reciever: b; grpc: a.B/C", 5, "reciever", "did you mean receiver?"},
+		{grpcStep + "backoff: {initil: 1s}", 7, "backoff.initil", "did you mean backoff.initial?"},
+		{"sender: a; recevier: b; grpc: a.B/C", 5, "recevier", "did you mean receiver?"},
 		{parties + "gprc: a.B/C; id_field: id", 6, "gprc", "did you mean grpc?"},
 		{grpcStep + "refund: {sender: a}", 7, "refund", "indent it like the other steps"},
 		{grpcStep + "retired: true", 7, "retired", "set by the server"},
@@ -203,7 +203,7 @@ func TestEachMistakeIsOneProblemWithItsLineAndField(t *testing.T) {
 
 		{grpcStep + "retry_on:", 7, "retry_on", "write [] for none"},
 		{grpcStep + "retry_on: [503]", 7, "retry_on", "is an HTTP status"},
-		{grpcStep + "retry_on: [UNAVALIABLE]", 7, "retry_on", "did you mean UNAVAILABLE?"},
+		{grpcStep + "retry_on: [UNAVAILBL]", 7, "retry_on", "did you mean UNAVAILABLE?"},
 		{grpcStep + "not_applied_on: [ok]", 7, "not_applied_on", "not an error status"},
 		{httpStep + "retry_on: [UNAVAILABLE]", 7, "retry_on", "not an HTTP status"},
 		{httpStep + "retry_on: [5xx]", 7, "retry_on", "single codes"},
@@ -259,7 +259,7 @@ f.yaml:16: "pay" is given twice, first on line 3`)
 
 func TestMistakesInTheFileAsAWholeNameTheirCause(t *testing.T) {
 	clean := stepFile(openStep + "mode: observe")
-	with := func(old, new string) string { return strings.Replace(clean, old, new, 1) }
+	with := func(from, to string) string { return strings.Replace(clean, from, to, 1) }
 	for want, text := range map[string]string{
 		`^f.yaml: the file is empty`:                               "# nothing\n",
 		`^f.yaml: the file is larger than 4 MiB`:                   strings.Repeat("#", 4<<20+1),

@@ -49,7 +49,7 @@ func parseTerm(number, unit string) (time.Duration, error) {
 	if unit == "M" {
 		return 0, errors.New("could mean minutes or months; write m for minutes, or d for days")
 	}
-	scale := time.Duration(1)
+	scale := int64(1)
 	switch unit = strings.ToLower(unit); unit {
 	case "":
 		return 0, fmt.Errorf("has no unit; write, for example, %.20ss or %.20[1]sms", number)
@@ -62,10 +62,10 @@ func parseTerm(number, unit string) (time.Duration, error) {
 		return 0, errors.New("has an unknown unit; use ms, s, m, h or d")
 	}
 	d, err := time.ParseDuration(number + unit)
-	if err != nil || d > math.MaxInt64/scale {
+	if err != nil || int64(d) > math.MaxInt64/scale {
 		return 0, errTooLong
 	}
-	return d * scale, nil
+	return d * time.Duration(scale), nil
 }
 
 // Format writes d exactly and with no empty parts: "100ms", "1m30s", "24h",

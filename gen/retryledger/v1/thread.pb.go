@@ -410,7 +410,7 @@ type AddPostRequest struct {
 	Text string `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
 	// The number of the post that it answers, or 0.
 	ReplyTo uint64 `protobuf:"varint,4,opt,name=reply_to,json=replyTo,proto3" json:"reply_to,omitempty"`
-	// 16 to 64 random bytes, made by the caller. A repeat with the same token
+	// 8 to 64 random bytes, made by the caller. A repeat with the same token
 	// adds nothing and returns the same post.
 	Token         []byte `protobuf:"bytes,5,opt,name=token,proto3" json:"token,omitempty"`
 	unknownFields protoimpl.UnknownFields
