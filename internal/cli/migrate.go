@@ -1,0 +1,103 @@
+package cli
+
+import (
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/retryledger/retryledger/internal/store/open"
+	"github.com/retryledger/retryledger/internal/store/sqlite"
+)
+
+const defaultDatabase = "retryledger.db"
+
+// databaseFlags name a database, by itself or through a file that keeps its password.
+type databaseFlags struct {
+	flags       *pflag.FlagSet
+	db, urlFile string
+}
+
+func addDatabaseFlags(flags *pflag.FlagSet, fallback string) *databaseFlags {
+	f := &databaseFlags{flags: flags}
+	flags.StringVar(&f.db, "db", fallback, "the `DATABASE`: a SQLite file, or a postgres:// URL")
+	flags.StringVar(&f.urlFile, "db-url-file", "", "read the postgres:// URL from `FILE`")
+	return f
+}
+
+// given reports whether the command line itself names a database.
+func (f *databaseFlags) given() bool { return f.flags.Changed("db") || f.flags.Changed("db-url-file") }
+
+// name is the database from the command line, or else the environment, or else the default.
+func (f *databaseFlags) name() (string, error) {
+	db, file := f.db, f.urlFile
+	both := f.flags.Changed("db") && f.flags.Changed("db-url-file")
+	switch {
+	case f.flags.Changed("db"):
+		file = ""
+	case !f.given():
+		file = os.Getenv(flagVariable("db-url-file"))
+		if value := os.Getenv(flagVariable("db")); value != "" {
+			db, both = value, file != ""
+		}
+	}
+	switch {
+	case both:
+		return "", wrongCall("give --db or --db-url-file, not both")
+	case file != "":
+		return readDatabaseURL(file)
+	case db == "" || f.flags.Changed("db-url-file"):
+		return "", wrongCall("the database's name is empty")
+	case db == sqlite.Memory:
+		return "", wrongCall("a database in memory would forget every operation at exit: give a file's path or a postgres:// URL")
+	}
+	return db, nil
+}
+
+// readDatabaseURL quotes neither the file's text nor its name, which may be a URL given by mistake.
+func readDatabaseURL(file string) (string, error) {
+	if strings.Contains(file, "://") {
+		return "", wrongCall("--db-url-file takes the path of a file; give a URL with --db")
+	}
+	data, err := os.ReadFile(file)
+	if err != nil {
+		return "", fmt.Errorf("--db-url-file: %w", err)
+	}
+	url := strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff"))
+	if !strings.Contains(url, "://") || strings.ContainsAny(url, "\r\n") {
+		return "", fmt.Errorf("--db-url-file: %s must hold one line, a postgres:// URL", file)
+	}
+	return url, nil
+}
+
+func newMigrateCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "migrate",
+		Short: "Create a database's tables, or bring them up to date",
+		Long: "Create a database's tables, or bring them up to date. `serve` does the same when it\n" +
+			"starts; run this first if the server's database user may not change the schema.",
+		Args: arguments(),
+	}
+	database := addDatabaseFlags(cmd.Flags(), defaultDatabase)
+	asJSON := addJSONFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		db, err := database.name()
+		if err != nil {
+			return err
+		}
+		change, err := open.Migrate(cmd.Context(), db)
+		switch {
+		case err != nil:
+		case *asJSON:
+			err = printValue(cmd.OutOrStdout(), map[string]int{"before": change.Before, "after": change.After})
+		case change.Before == change.After:
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "The database is up to date, at schema %d.\n", change.After)
+		default:
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "Migrated the database from schema %d to %d.\n", change.Before, change.After)
+		}
+		return err
+	}
+	return cmd
+}

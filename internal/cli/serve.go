@@ -1,0 +1,146 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/registry"
+	"github.com/retryledger/retryledger/server"
+)
+
+const defaultHTTPAddress = "127.0.0.1:7412"
+
+type serveFlags struct {
+	listen, http        string
+	db                  *databaseFlags
+	agreements          []string
+	logFormat, logLevel string
+}
+
+func newServeCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the server",
+		Long: "Run the server until SIGINT or SIGTERM, then finish the work under way.\n\n" +
+			"Each flag can be given as a variable instead: --log-level as RETRYLEDGER_LOG_LEVEL.",
+		Args: arguments(),
+	}
+	f := &serveFlags{db: addDatabaseFlags(cmd.Flags(), defaultDatabase)}
+	flags := cmd.Flags()
+	flags.StringVar(&f.listen, "listen", defaultServer, "serve gRPC at `HOST:PORT`")
+	flags.StringVar(&f.http, "http", defaultHTTPAddress, "serve pages, metrics and health checks at `HOST:PORT`, or \"off\"")
+	flags.StringSliceVar(&f.agreements, "agreements", nil, "register the steps in `FILE` that are missing; may be repeated")
+	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
+	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if err := flagsFromEnvironment(flags); err != nil {
+			return err
+		}
+		return f.serve(cmd)
+	}
+	return cmd
+}
+
+// flagsFromEnvironment fills each flag that was not given from its variable.
+func flagsFromEnvironment(flags *pflag.FlagSet) error {
+	var errs []error
+	flags.VisitAll(func(flag *pflag.Flag) {
+		name := flagVariable(flag.Name)
+		if value := os.Getenv(name); value != "" && !flag.Changed && flag.Value.Set(value) != nil {
+			errs = append(errs, wrongCall("%s is not a valid %s for --%s", name, flag.Value.Type(), flag.Name))
+		}
+	})
+	return errors.Join(errs...)
+}
+
+func flagVariable(flag string) string {
+	return "RETRYLEDGER_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
+}
+
+func (f *serveFlags) serve(cmd *cobra.Command) (err error) {
+	config, err := f.config(cmd.ErrOrStderr())
+	if err != nil {
+		return err
+	}
+	// The ports come first, so that a clash leaves no database behind.
+	rpc, err := listenAt("--listen", f.listen)
+	if err != nil {
+		return err
+	}
+	defer rpc.Close()
+	var web net.Listener
+	if f.http != "" && f.http != "off" {
+		if web, err = listenAt("--http", f.http); err != nil {
+			return err
+		}
+		defer web.Close()
+	}
+	s, err := server.Open(cmd.Context(), config)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, s.Close()) }()
+	return s.Serve(cmd.Context(), rpc, web)
+}
+
+func listenAt(flag, address string) (net.Listener, error) {
+	if _, _, err := net.SplitHostPort(address); err != nil {
+		return nil, wrongCall("%s must be HOST:PORT, such as %s, not %q", flag, defaultServer, address)
+	}
+	l, err := net.Listen("tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", flag, err)
+	}
+	return l, nil
+}
+
+func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) {
+	if config.Logger, err = f.logger(stderr); err != nil {
+		return config, err
+	}
+	if config.DB, err = f.db.name(); err != nil {
+		return config, err
+	}
+	config.Agreements, err = f.readAgreements()
+	return config, err
+}
+
+func (f *serveFlags) logger(w io.Writer) (*slog.Logger, error) {
+	var level slog.Level
+	if level.UnmarshalText([]byte(f.logLevel)) != nil {
+		return nil, wrongCall("--log-level must be debug, info, warn or error, not %q", f.logLevel)
+	}
+	options := &slog.HandlerOptions{Level: level}
+	switch strings.ToLower(f.logFormat) {
+	case "text":
+		return slog.New(slog.NewTextHandler(w, options)), nil
+	case "json":
+		return slog.New(slog.NewJSONHandler(w, options)), nil
+	}
+	return nil, wrongCall("--log-format must be text or json, not %q", f.logFormat)
+}
+
+func (f *serveFlags) readAgreements() ([]*pb.Agreement, error) {
+	var (
+		all  []*pb.Agreement
+		errs []error
+	)
+	for _, file := range f.agreements {
+		data, err := os.ReadFile(file)
+		if err != nil {
+			return nil, fmt.Errorf("--agreements: %w", err)
+		}
+		agreements, err := registry.Parse(file, data)
+		all, errs = append(all, agreements...), append(errs, err)
+	}
+	return all, errors.Join(errs...)
+}
