@@ -58,6 +58,26 @@ func (f *clientFlags) address() string {
 	return cmp.Or(f.server, strings.TrimSpace(os.Getenv("RETRYLEDGER_SERVER")), defaultServer)
 }
 
+// repeatable lists the flags that a suggested command needs to reach the same
+// server. It leaves out --token, which must not be printed.
+func (f *clientFlags) repeatable() []string {
+	var words []string
+	for _, flag := range [][2]string{
+		{"--server", f.server}, {"--token-file", f.tokenFile}, {"--tls-ca", f.ca}, {"--tls-cert", f.cert}, {"--tls-key", f.key},
+	} {
+		if flag[1] != "" {
+			words = append(words, flag[:]...)
+		}
+	}
+	if f.tls {
+		words = append(words, "--tls")
+	}
+	if f.insecure {
+		words = append(words, "--insecure")
+	}
+	return words
+}
+
 // transport returns the connection's credentials and the token, if there is
 // one. It refuses to let a token leave this machine unencrypted by accident.
 func (f *clientFlags) transport() (credentials.TransportCredentials, string, error) {

@@ -114,3 +114,17 @@ func encodeJSON(w io.Writer, v any, indent string) error {
 	_, err := escaped.WriteTo(w)
 	return err
 }
+
+// wrap breaks a paragraph between words to fit 80 columns, and indents each line.
+func wrap(paragraph, indent string) string {
+	const width = 80
+	var lines []string
+	for _, word := range strings.Split(paragraph, " ") {
+		if last := len(lines) - 1; last >= 0 && len(lines[last])+1+len(word) <= width {
+			lines[last] += " " + word
+		} else {
+			lines = append(lines, indent+word)
+		}
+	}
+	return strings.Join(lines, "\n")
+}

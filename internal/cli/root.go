@@ -26,6 +26,9 @@ const (
 // commands lists the top-level commands, one to a line.
 func commands() []*cobra.Command {
 	return []*cobra.Command{
+		newApplyCommand(),
+		newStepsCommand(),
+		newOpsCommand(),
 		newVersionCommand(),
 	}
 }

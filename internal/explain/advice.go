@@ -1,0 +1,200 @@
+package explain
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/ledger"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// Advice is what somebody on call should do about an operation.
+type Advice struct {
+	// Paragraphs say where the operation stands and what to look at.
+	Paragraphs []string
+	// Actions are the commands that the ledger would accept now.
+	Actions []Action
+}
+
+// Action is a command, and when to run it.
+type Action struct {
+	When    string
+	Command Command
+}
+
+// Advise says what to do about op, which began under the agreement a and was
+// read at the store's time now.
+func Advise(op *pb.Operation, a *pb.Agreement, now time.Time) Advice {
+	ad := adviser{op: op, agreement: a, now: now}
+	if slices.ContainsFunc(op.GetFindings(), func(f *pb.Finding) bool { return f.GetKind() == pb.FindingKind_FINDING_KIND_CONTRADICTION }) {
+		ad.say("An effect was reported after it had been denied, so the work may have applied twice, or although "+
+			"a caller was told otherwise. Count the effects at %s, and correct them there.", a.GetReceiver())
+	}
+	switch op.GetState() {
+	case pb.State_STATE_UNCERTAIN:
+		ad.uncertain()
+	case pb.State_STATE_PENDING:
+		ad.pending()
+	case pb.State_STATE_PROCESSING:
+		ad.say("Wait: a claim holds a live lease and is running the work. If it stops without a report, " +
+			"the operation becomes UNCERTAIN when the lease lapses.")
+		ad.offer("To look again", Show(op.GetKey()))
+	case pb.State_STATE_NOT_APPLIED:
+		ad.notApplied()
+	case pb.State_STATE_COMPLETED:
+		ad.settled("The work applied.", "reply")
+	case pb.State_STATE_FAILED:
+		ad.settled("The work was rejected for good; a corrected request needs a new ID.", "error")
+	}
+	return ad.Advice
+}
+
+type adviser struct {
+	Advice
+	op        *pb.Operation
+	agreement *pb.Agreement
+	now       time.Time
+}
+
+func (ad *adviser) say(format string, args ...any) {
+	ad.Paragraphs = append(ad.Paragraphs, fmt.Sprintf(format, args...))
+}
+
+func (ad *adviser) offer(when string, c Command) {
+	ad.Actions = append(ad.Actions, Action{when, c})
+}
+
+func (ad *adviser) offerVerdict(when string, kind pb.VerdictKind, why string) {
+	flags := []string{"--version", strconv.FormatInt(ad.op.GetVersion(), 10), "--as", Verdict(kind), "--why", why}
+	ad.offer(when, Command{Verb: "resolve", Key: ad.op.GetKey(), Flags: flags})
+}
+
+func (ad *adviser) observed() bool { return ad.agreement.GetMode() == pb.Mode_MODE_OBSERVE }
+
+func (ad *adviser) uncertain() {
+	receiver, key := ad.agreement.GetReceiver(), "the ID "+Quote(ad.op.GetKey().GetId())
+	if ad.agreement.GetExternal() {
+		key = "the idempotency key " + ident.DerivedKey(ad.op.GetKey())
+	}
+	ad.say("The work may or may not have applied, so do not send it again under a new ID. Look for %s in the records of %s, "+
+		"then give a verdict, with your evidence in --why.", key, receiver)
+	if n := ad.op.GetInspection().GetCount(); n > 0 {
+		ad.say("A verifier has looked %s without reaching a verdict. Its next turn is due at %s.",
+			Count(n, "time"), Time(ad.op.GetInspection().GetNextAt().AsTime()))
+	} else if slices.ContainsFunc(ad.op.GetAttempts(), func(a *pb.Attempt) bool { return a.GetClaim().GetVerifier() }) {
+		ad.say("The claimant has a verifier, which may settle this by itself.")
+	}
+	if when, ok := ad.nextRound(); ok {
+		ad.say("The step is repeatable, so a new call from %s with the same ID may also settle it, %s.", ad.agreement.GetSender(), when)
+	}
+
+	ad.offerVerdict("If it applied (add --reply JSON to give callers a reply)", pb.VerdictKind_VERDICT_KIND_COMPLETED, "found at "+receiver)
+	switch denial := ad.try(pb.VerdictKind_VERDICT_KIND_NOT_APPLIED); denial.GetReason() {
+	case pb.Reason_REASON_UNSPECIFIED:
+		ad.offerVerdict("If nothing applied, and it may be tried again", pb.VerdictKind_VERDICT_KIND_NOT_APPLIED, "not found at "+receiver)
+		ad.offerVerdict("If nothing applied, and it must never run", pb.VerdictKind_VERDICT_KIND_FAILED, "rejected at "+receiver)
+	case pb.Reason_REASON_EFFECT_REPORTED:
+		ad.say("A claim has reported an effect, so the only verdict that the ledger accepts is completed.")
+	default:
+		// With no duration, run_timeout has passed but the sweeper has yet to write that.
+		wait := denial.GetDuration().AsDuration()
+		ad.offer(fmt.Sprintf("If you find nothing, that proves nothing yet, as a claim may still act. Start again after %s", moment(ad.now, wait)),
+			Show(ad.op.GetKey()))
+	}
+}
+
+func (ad *adviser) pending() {
+	if ad.observed() {
+		ad.say("The step is only observed, so the ledger cannot tell whether the work applied.")
+		return
+	}
+	next := Owner(ad.agreement) + " may try again while the round lasts. Unless a claim comes first, it then becomes NOT_APPLIED"
+	if ad.agreement.GetSender() == registry.Anyone {
+		next = "the next request with this ID will run"
+	}
+	ad.say("Nothing has applied so far, but that is not final: %s.", next)
+	ad.offerCancel()
+}
+
+func (ad *adviser) notApplied() {
+	const sealed = "Nothing sent so far has applied, or ever can."
+	when, ok := ad.nextRound()
+	switch {
+	case ad.op.GetCancelled():
+		ad.say("%s The operation is cancelled, so this ID will not run.", sealed)
+	case ok:
+		ad.say("%s A new call from %s with the same ID opens another round, %s.", sealed, ad.agreement.GetSender(), when)
+		ad.offerCancel()
+	default:
+		ad.say("%s No further round may open. If the work is still wanted, it is safe to send it under a new ID.", sealed)
+	}
+}
+
+func (ad *adviser) offerCancel() {
+	ad.offerVerdict("If it must never run", pb.VerdictKind_VERDICT_KIND_CANCELLED, "no longer wanted")
+}
+
+func (ad *adviser) settled(outcome, result string) {
+	var repeat string
+	switch {
+	case ad.observed():
+		repeat = "The step is only observed, so a repeat would run again."
+	case ad.op.GetBody() == pb.Body_BODY_STORED:
+		repeat = fmt.Sprintf("A repeat with this ID does not run, and gets the stored %s.", result)
+	default:
+		repeat = fmt.Sprintf("A repeat with this ID does not run. It learns the outcome but not the %s, which is %s.", result, Body(ad.op.GetBody()))
+	}
+	ad.say("No verdict is needed. %s %s", outcome, repeat)
+}
+
+// try returns the ledger's answer to a verdict on the operation as it stands.
+func (ad *adviser) try(kind pb.VerdictKind) *pb.Answer {
+	req := &pb.ResolveRequest{Key: ad.op.GetKey(), Token: trialToken, Kind: kind, ExaminedVersion: ad.op.GetVersion(), By: "trial", Why: "trial"}
+	if result := ad.decide(&pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}}); result != nil {
+		return result.GetResolve().GetAnswer()
+	}
+	// A record that these rules cannot read is for the server to judge.
+	return &pb.Answer{}
+}
+
+// nextRound says when a new call may open another round, if it ever may.
+func (ad *adviser) nextRound() (string, bool) {
+	req := &pb.RecordAttemptRequest{
+		Key: ad.op.GetKey(), Service: ad.agreement.GetSender(), Revision: ad.op.GetRevision(), Token: trialToken, Intent: pb.Intent_INTENT_WATCH,
+	}
+	answer := ad.decide(&pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: req}}).GetRecordAttempt().GetAnswer()
+	switch wait := answer.GetDuration(); {
+	case wait == nil || answer.GetDecision() == pb.Decision_DECISION_WAIT:
+		return "", false
+	case wait.AsDuration() == 0:
+		return "from now on", true
+	default:
+		return "from " + moment(ad.now, wait.AsDuration()), true
+	}
+}
+
+var trialToken = []byte("explain-trial")
+
+// decide runs the ledger's own rules on a copy, so that the advice cannot
+// drift from them. It returns nil for a request that they do not take.
+func (ad *adviser) decide(item *pb.BatchItem) *pb.BatchResult {
+	command, err := ledger.NewCommand(item)
+	if err != nil {
+		return nil
+	}
+	_, result, err := ledger.Decide(ledger.Record{Operation: ad.op}, ad.agreement, command, ledger.Moment{Now: ad.now})
+	if err != nil {
+		return nil
+	}
+	return result
+}
+
+// moment names the end of a wait, rounded up so that nobody comes back early.
+func moment(now time.Time, wait time.Duration) string {
+	const almost = time.Second - 1
+	return fmt.Sprintf("%s (in %s)", Time(now.Add(wait+almost)), Span(max(wait+almost, time.Second).Truncate(time.Second)))
+}
