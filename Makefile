@@ -38,7 +38,9 @@ generate: $(GENERATORS)
 check-generated: $(GENERATORS)
 	@fresh=$$(mktemp -d); trap 'rm -rf "$$fresh"' EXIT; \
 	.bin/buf generate --output "$$fresh" || exit; \
-	diff -ru gen "$$fresh/gen" || { echo 'gen/ does not match proto/: run make generate' >&2; exit 1; }
+	for dir in gen examples/checkout/shop; do \
+		diff -ru $$dir "$$fresh/$$dir" || { echo "$$dir does not match its protos: run make generate" >&2; exit 1; }; \
+	done
 
 # Builds the tools at the versions that the modules under tools/ pin.
 tools: $(GENERATORS) .bin/golangci-lint

@@ -1,9 +1,8 @@
 version: v2
-clean: true
 plugins:
   - local: protoc-gen-go
-    out: gen
-    opt: paths=source_relative
+    out: .
+    opt: module=github.com/retryledger/retryledger
   - local: protoc-gen-go-grpc
-    out: gen
-    opt: paths=source_relative
+    out: .
+    opt: module=github.com/retryledger/retryledger

@@ -1,0 +1,244 @@
+package guard
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/link"
+)
+
+const (
+	// claimWait is how long an arrival waits for a ledger that does not answer.
+	claimWait = 5 * time.Second
+	// reportTime is the least time for which an unanswered Complete is repeated.
+	reportTime = time.Minute
+)
+
+// claimant claims an operation, does its work, and reports how that ended.
+type claimant struct {
+	*subject
+	permit   string
+	resentBy string
+	work     func(context.Context, *pb.Agreement) Return
+	// attached means that the work is a send, whose caller waits and may cancel it.
+	attached bool
+
+	token []byte
+	// last is the work's latest Return, and reported the answer to its report.
+	last     Return
+	reported *pb.Answer
+}
+
+func (c *claimant) run(ctx context.Context) Conclusion {
+	c.token = newToken()
+	sent := time.Now()
+	answer, err := c.claim(ctx)
+	if err != nil && link.Transient(err) {
+		c.abandon()
+	}
+	switch {
+	case answer.GetDecision() == pb.Decision_DECISION_GRANTED:
+	case c.observed():
+		return c.unclaimed(ctx)
+	case err != nil:
+		refused := failure(c.key, err)
+		if refused.Unreachable() {
+			refused.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
+			refused.Message = "this request did not run: " + refused.Message
+		}
+		return refused
+	case answer.GetDecision() == pb.Decision_DECISION_STORED:
+		return c.stored(c.key, answer)
+	default:
+		return denied(c.key, answer)
+	}
+
+	// The lease counts from when Claim was first sent, so it never ends later here than at the ledger.
+	leaseEnd := sent.Add(answer.GetDuration().AsDuration())
+	if !time.Now().Before(leaseEnd) && !c.observed() {
+		c.abandon()
+		return Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "this request did not run: the ledger answered too late")
+	}
+	req := c.perform(ctx, answer.GetAttempt(), sent, leaseEnd)
+	if c.faults != nil && c.faults.Crashes(c.agreement) {
+		return broken(c.key)
+	}
+	return c.report(ctx, req)
+}
+
+func (c *claimant) claim(ctx context.Context) (*pb.Answer, error) {
+	ctx, cancel := context.WithTimeout(ctx, claimWait)
+	defer cancel()
+	_, verifier := c.verifiers.Load(c.key.GetStep())
+	return c.ask(ctx, func() *pb.BatchItem {
+		return &pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: &pb.ClaimRequest{
+			Key:         c.key,
+			Service:     c.Service(),
+			Revision:    c.agreement.GetRevision(),
+			Token:       c.token,
+			Permit:      c.permit,
+			Fingerprint: c.fingerprint,
+			Instance:    c.config.Instance,
+			Verifier:    verifier,
+			ResentBy:    c.resentBy,
+			TraceId:     traceID(ctx),
+			References:  c.references,
+		}}}
+	})
+}
+
+// unclaimed does observed work that the ledger has no claim for.
+func (c *claimant) unclaimed(ctx context.Context) Conclusion {
+	run := &Run{Key: c.key, guard: c.Guard}
+	if c.key != nil && !c.attached {
+		ctx = withRun(ctx, run)
+	}
+	return c.observedConclusion(classify(c.agreement, c.work(ctx, c.agreement), run))
+}
+
+func (c *claimant) observedConclusion(outcome pb.Outcome) Conclusion {
+	if outcome == pb.Outcome_OUTCOME_NOT_APPLIED {
+		outcome = pb.Outcome_OUTCOME_UNCERTAIN
+	}
+	return live(c.key, outcome)
+}
+
+// perform does the work under its lease, and returns the report that it calls for.
+func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd time.Time) *pb.CompleteRequest {
+	run := &Run{Key: c.key, Attempt: attempt, guard: c.Guard}
+	work, lost := ctx, func(error) {}
+	if !c.attached {
+		work = withRun(work, run)
+	}
+	if !c.observed() {
+		if !c.attached {
+			// Cutting a handler off because its caller left would only manufacture uncertainty.
+			work = context.WithoutCancel(work)
+		}
+		var cancel context.CancelFunc
+		work, lost = context.WithCancelCause(work)
+		defer lost(nil)
+		work, cancel = context.WithDeadline(work, sent.Add(c.agreement.GetRunTimeout().AsDuration()))
+		defer cancel()
+	}
+	defer c.keepLease(leaseEnd, lost)()
+
+	returned := false
+	defer func() {
+		if !returned {
+			// The panic goes on to whatever recovers it, once the ledger knows.
+			brief, cancel := briefly(ctx)
+			defer cancel()
+			c.complete(brief, c.request(pb.Outcome_OUTCOME_UNCERTAIN, "PANIC"))
+		}
+	}()
+	c.last = c.work(work, c.agreement)
+	returned = true
+
+	req := c.request(classify(c.agreement, c.last, run), c.last.Status)
+	req.Explicit, req.RetryAfter = c.last.Declared != pb.Outcome_OUTCOME_UNSPECIFIED, pause(c.last.RetryAfter)
+	if req.Outcome == pb.Outcome_OUTCOME_COMPLETED || req.Outcome == pb.Outcome_OUTCOME_FAILED {
+		req.Result, req.ResultTooLarge = c.encode(c.key, c.agreement, c.last.Reply)
+	}
+	return req
+}
+
+// classify says what the work's return means, by the first rule that fits.
+func classify(a *pb.Agreement, ret Return, run *Run) pb.Outcome {
+	switch {
+	case ret.Declared != pb.Outcome_OUTCOME_UNSPECIFIED:
+		return ret.Declared
+	case ret.Class == Success:
+		return pb.Outcome_OUTCOME_COMPLETED
+	case run.children.Load() > 0:
+		// A child may have applied, whatever the parent's own error says.
+		return pb.Outcome_OUTCOME_UNCERTAIN
+	case ret.Class == Unsent, slices.Contains(a.GetNotAppliedOn().GetNames(), ret.Status):
+		return pb.Outcome_OUTCOME_NOT_APPLIED
+	case ret.Class == Rejection:
+		return pb.Outcome_OUTCOME_FAILED
+	}
+	return pb.Outcome_OUTCOME_UNCERTAIN
+}
+
+func (c *claimant) request(outcome pb.Outcome, status string) *pb.CompleteRequest {
+	return &pb.CompleteRequest{Key: c.key, Service: c.Service(), ClaimToken: c.token, Outcome: outcome, Status: status}
+}
+
+// report tells the ledger how the work ended, and concludes as far as it agrees.
+func (c *claimant) report(ctx context.Context, req *pb.CompleteRequest) Conclusion {
+	if c.observed() {
+		c.deliver(completeItem(req), reportTime)
+		return c.observedConclusion(req.Outcome)
+	}
+	if !c.attached {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), c.agreement.GetRunTimeout().AsDuration())
+		defer cancel()
+	}
+	c.reported = c.complete(ctx, req)
+	switch {
+	case c.reported.GetDecision() == pb.Decision_DECISION_RECORDED:
+		return live(c.key, req.Outcome)
+	case c.reported.GetDecision() == pb.Decision_DECISION_STORED:
+		return c.stored(c.key, c.reported)
+	case req.Outcome == pb.Outcome_OUTCOME_COMPLETED, req.Outcome == pb.Outcome_OUTCOME_FAILED:
+		return c.unsettled()
+	}
+	return live(c.key, pb.Outcome_OUTCOME_UNCERTAIN)
+}
+
+// unsettled withholds a reply that the ledger has not committed.
+func (c *claimant) unsettled() Conclusion {
+	refused := Refusal(pb.Reason_REASON_UNCERTAIN, "the work ran, but the ledger has not accepted its outcome")
+	refused.Key = c.key
+	return refused
+}
+
+// complete repeats a report within ctx, briefly beyond it, and then in the
+// background: however late, it is the best evidence there is. It returns nil
+// if there was no answer in time.
+func (c *claimant) complete(ctx context.Context, req *pb.CompleteRequest) *pb.Answer {
+	item := completeItem(req)
+	result, err := c.link.Do(ctx, item)
+	if err != nil && ctx.Err() != nil {
+		brief, cancel := briefly(ctx)
+		defer cancel()
+		result, err = c.link.Do(brief, item)
+	}
+	if err != nil {
+		c.config.Logger.Error("the ledger did not take an outcome", "step", c.key.GetStep(), "id", c.key.GetId(),
+			"outcome", FormatOutcome(req.Outcome), "error", err)
+		if link.Transient(err) {
+			c.deliver(item, max(reportTime, c.agreement.GetRunTimeout().AsDuration()))
+		}
+		return nil
+	}
+	if answerOf(result).GetState() == pb.State_STATE_UNCERTAIN {
+		c.wakeVerifier(c.key)
+	}
+	return answerOf(result)
+}
+
+// abandon releases a claim that may have been granted, though nothing will run under it.
+func (c *claimant) abandon() {
+	item := completeItem(c.request(pb.Outcome_OUTCOME_NOT_APPLIED, ""))
+	c.background(reportTime, func(ctx context.Context) {
+		// The release may overtake the Claim, so it is made a second time.
+		result, err := c.link.Do(ctx, item)
+		if err == nil && answerOf(result).GetDecision() == pb.Decision_DECISION_REFUSED && link.Sleep(ctx, grace) {
+			_, _ = c.link.Do(ctx, item)
+		}
+	})
+}
+
+// deliver repeats a request in the background, for up to limit.
+func (g *Guard) deliver(item *pb.BatchItem, limit time.Duration) {
+	g.background(limit, func(ctx context.Context) { _, _ = g.link.Do(ctx, item) })
+}
+
+func completeItem(req *pb.CompleteRequest) *pb.BatchItem {
+	return &pb.BatchItem{Request: &pb.BatchItem_Complete{Complete: req}}
+}

@@ -1,0 +1,48 @@
+package guard
+
+import (
+	"context"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/permit"
+)
+
+// forward passes a request on for a passive hop, which the ledger allows once for each permit.
+func (g *Guard) forward(ctx context.Context, call Call) Conclusion {
+	s := g.subject(nil, call.Agreement, nil)
+	var err error
+	if p, malformed := permit.Parse(call.Permit); malformed == nil && p.Key.GetStep() == call.Agreement.GetStep() {
+		s.key = p.Key
+	} else {
+		// The hop has nothing to forward. It asks all the same, so that the breach is logged.
+		call.Permit, s.digest = "", call.Digest
+		s.key, err = g.identify(ctx, call, nil)
+	}
+
+	var answer *pb.Answer
+	if err == nil {
+		timed, cancel := context.WithTimeout(ctx, claimWait)
+		defer cancel()
+		token := newToken()
+		answer, err = s.ask(timed, func() *pb.BatchItem {
+			return &pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: &pb.RecordAttemptRequest{
+				Key:           s.key,
+				Service:       g.Service(),
+				Revision:      s.agreement.GetRevision(),
+				Token:         token,
+				Intent:        pb.Intent_INTENT_SEND,
+				Fingerprint:   s.fingerprint,
+				ForwardPermit: call.Permit,
+			}}}
+		})
+	}
+	switch {
+	case s.observed(), answer.GetDecision() == pb.Decision_DECISION_SEND:
+		return unrecorded(s.key, call.Send(ctx, Ticket{ID: s.key.GetId(), Permit: call.Permit, Observed: s.observed()}))
+	case err != nil:
+		return failure(s.key, err)
+	case answer.GetDecision() == pb.Decision_DECISION_STORED:
+		return g.stored(s.key, answer)
+	}
+	return denied(s.key, answer)
+}

@@ -1,0 +1,70 @@
+package guard
+
+import (
+	"cmp"
+	"context"
+	"iter"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/link"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// Status reads an operation. The function that it returns gives the stored reply.
+func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb.Operation, func() (*pb.Reply, error), error) {
+	if err := ident.CheckID(id); err != nil {
+		return nil, nil, Refusal(pb.Reason_REASON_BAD_ID, "%v", err).Err()
+	}
+	if err := registry.CheckStep(step); err != nil {
+		return nil, nil, Refusal(pb.Reason_REASON_BAD_REQUEST, "%v", err).Err()
+	}
+	key := &pb.OperationKey{Step: step, Id: id}
+	var err error
+	if key.Scope, err = g.scopeOf(ctx, scope); err != nil {
+		return nil, nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, claimWait)
+	defer cancel()
+	req := &pb.StatusRequest{Key: key, Service: g.Service(), WithResult: true}
+	result, err := g.link.Do(ctx, &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
+	if err != nil {
+		return nil, nil, failure(key, err).Err()
+	}
+	op := result.GetStatus().GetOperation()
+	return op, func() (*pb.Reply, error) {
+		reply, err := g.decode(key, op.GetBody(), result.GetStatus().GetResult())
+		if err != nil {
+			c := failure(key, err)
+			c.Outcome = OutcomeOfState(op.GetState())
+			return nil, c.Err()
+		}
+		return reply, nil
+	}, nil
+}
+
+// Settlements follows a step's feed from a position, through outages of the
+// ledger. It ends with one error: the context's, or one that waiting cannot cure.
+func (g *Guard) Settlements(ctx context.Context, step string, after uint64) iter.Seq2[*pb.Settlement, error] {
+	return func(yield func(*pb.Settlement, error) bool) {
+		position := after
+		for {
+			call, cancel := context.WithTimeout(ctx, link.MaxWait+claimWait)
+			page, err := g.link.Ledger.ListSettlements(call, &pb.ListSettlementsRequest{
+				Service: g.Service(), Step: step, After: position, Wait: durationpb.New(link.MaxWait),
+			})
+			cancel()
+			if err != nil && (!link.Transient(err) || !link.Pause(ctx)) {
+				yield(nil, cmp.Or(ctx.Err(), failure(nil, err).Err()))
+				return
+			}
+			for _, s := range page.GetSettlements() {
+				if position = s.GetPosition(); !yield(s, nil) {
+					return
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,114 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/rpcerr"
+)
+
+const (
+	firstPause   = 20 * time.Millisecond
+	longestPause = time.Second
+	// overloadRetries is how many refused requests a second may be repeated, so
+	// that the SDK cannot feed the overload. Work already claimed is exempt.
+	overloadRetries = 100
+	// MaxWait is the longest that the ledger holds a waiting call.
+	MaxWait = 30 * time.Second
+)
+
+// Transient reports whether the ledger may answer the same request later.
+func Transient(err error) bool {
+	switch status.Code(err) {
+	case codes.Unavailable, codes.DeadlineExceeded:
+		return true
+	case codes.ResourceExhausted:
+		return rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED
+	default:
+		return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+	}
+}
+
+// Do sends one request until the ledger answers it or ctx ends. Repeating is
+// safe, because every write carries its token.
+func (l *Link) Do(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	var (
+		result *pb.BatchResult
+		shed   error
+	)
+	err := l.repeat(ctx, func() (err error) {
+		result, err = l.Try(ctx, item)
+		if err != nil && rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED && opens(item) && !l.retries.Allow() {
+			shed, err = err, nil
+		}
+		return err
+	})
+	if shed != nil {
+		return nil, shed
+	}
+	return result, err
+}
+
+func opens(item *pb.BatchItem) bool {
+	if req := item.GetRecordAttempt(); req != nil {
+		return req.GetRound() == 0
+	}
+	return item.GetClaim() != nil && item.GetClaim().GetPermit() == ""
+}
+
+// repeat calls try until it gets past transient errors or ctx ends. The error
+// then is the ledger's last, which says more than the context's.
+func (l *Link) repeat(ctx context.Context, try func() error) error {
+	var cause error
+	for pause := firstPause; ; pause = min(2*pause, longestPause) {
+		err := try()
+		if err == nil || !Transient(err) {
+			return err
+		}
+		if cause == nil || ctx.Err() == nil {
+			cause = err
+		}
+		if !Sleep(ctx, rpcerr.From(err).RetryAfter+jitter(pause)) || l.life.Err() != nil {
+			return cause
+		}
+	}
+}
+
+// Wait returns once the operation's version differs from version, or after d at most.
+func (l *Link) Wait(ctx context.Context, key *pb.OperationKey, service string, version int64, d time.Duration) {
+	if d <= 0 {
+		return
+	}
+	d = min(d, MaxWait)
+	call, cancel := context.WithTimeout(ctx, d+callTimeout)
+	defer cancel()
+	req := &pb.StatusRequest{Key: key, Service: service, KnownVersion: version, Wait: durationpb.New(d)}
+	if _, err := l.Ledger.Status(call, req); err != nil {
+		// The caller asks again next, and that must not become a busy loop.
+		Sleep(ctx, min(d, jitter(longestPause/2)))
+	}
+}
+
+// Sleep pauses for d, and reports false if ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// Pause sleeps for about a second, differently on each replica.
+func Pause(ctx context.Context) bool { return Sleep(ctx, jitter(longestPause)) }
+
+func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2+1) }

@@ -1,0 +1,136 @@
+// Package sdk guards calls between services, so that a lost reply cannot make
+// work happen twice and only one side ever retries.
+//
+// A sender adds [Client.DialOptions] to its connection, and a receiver adds
+// [Client.UnaryServerInterceptor] to its server. Every call on a registered
+// step then ends in the original result, in certainly not applied, or in
+// uncertain; [OutcomeOf] says which. Methods that no step names, and streams,
+// pass through untouched.
+package sdk
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"log/slog"
+	"os"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc"
+
+	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/keyring"
+	"github.com/retryledger/retryledger/internal/link"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// Client is one service's connection to the ledger. It is safe for concurrent
+// use, and calls made at the same time share round trips, so a process needs only one.
+type Client guard.Guard
+
+func (c *Client) guard() *guard.Guard { return (*guard.Guard)(c) }
+
+// Dial connects to the ledger, loads the agreements, and follows their changes
+// until Close. It needs [AsService].
+//
+// The target is an address, a DNS name with a port, or several addresses with
+// commas between them; calls go to whichever servers are healthy. Dial waits
+// for one until ctx ends, or for 10 seconds if ctx has no deadline.
+func Dial(ctx context.Context, target string, opts ...Option) (*Client, error) {
+	var s settings
+	s.guard.Logger = slog.Default()
+	if host, _ := os.Hostname(); ident.CheckText("", host) == nil {
+		s.guard.Instance = host
+	}
+	for _, opt := range opts {
+		opt(&s)
+	}
+	if err := registry.CheckName(s.guard.Service); err != nil {
+		return nil, fmt.Errorf("retryledger: sdk.AsService must name this service as its agreements do: %w", err)
+	}
+	err := ident.CheckText("the instance", s.guard.Instance)
+	if err == nil && s.metrics != nil {
+		s.guard.Metrics, err = guard.NewMetrics(s.metrics)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("retryledger: %w", err)
+	}
+	l, err := link.Dial(ctx, target, s.link)
+	if err != nil {
+		return nil, fmt.Errorf("retryledger: %w", err)
+	}
+	return (*Client)(guard.New(l, s.guard)), nil
+}
+
+// Close stops the verifiers and disconnects. Stop the servers that use the
+// client first: an outcome that cannot be reported leaves its operation uncertain.
+func (c *Client) Close() error { return c.guard().Close() }
+
+// Option configures [Dial].
+type Option func(*settings)
+
+type settings struct {
+	guard   guard.Config
+	link    link.Options
+	metrics prometheus.Registerer
+}
+
+// AsService gives the name by which agreements know this service.
+func AsService(name string) Option { return func(s *settings) { s.guard.Service = name } }
+
+// WithInstance names this process in the log of each claim it holds. The default is the host name.
+func WithInstance(name string) Option { return func(s *settings) { s.guard.Instance = name } }
+
+// WithScope supplies the tenant or end user of an operation, from the context
+// of a call, or of an arrival that has no permit. Equal IDs in two scopes are
+// two operations, so the scope must be the same for every attempt. An error
+// refuses the request. The default is the empty scope.
+func WithScope(scope func(context.Context) (string, error)) Option {
+	return func(s *settings) { s.guard.Scope = scope }
+}
+
+// WithToken authenticates with a service's access token. Off loopback it needs
+// [WithTLS] or [WithInsecure].
+func WithToken(token string) Option { return func(s *settings) { s.link.Token = token } }
+
+// WithTLS connects over TLS. The config holds the client certificate, if the server asks for one.
+func WithTLS(config *tls.Config) Option { return func(s *settings) { s.link.TLS = config } }
+
+// WithInsecure lets a token cross a network without TLS, as where a mesh encrypts it.
+func WithInsecure() Option { return func(s *settings) { s.link.Insecure = true } }
+
+// WithDialOptions adds options to the connection to the ledger.
+func WithDialOptions(opts ...grpc.DialOption) Option {
+	return func(s *settings) { s.link.Dial = append(s.link.Dial, opts...) }
+}
+
+// WithLogger takes a line for each attempt, at the debug level, and for each
+// failure that no caller hears of. The default is [slog.Default].
+func WithLogger(logger *slog.Logger) Option {
+	return func(s *settings) {
+		if logger != nil {
+			s.guard.Logger = logger
+		}
+	}
+}
+
+// WithMetrics registers the client's Prometheus metrics. By default there are none.
+func WithMetrics(reg prometheus.Registerer) Option { return func(s *settings) { s.metrics = reg } }
+
+// WithKeyRing encrypts results and keys fingerprints before they leave the
+// process. Both sides of a step need the same keys.
+func WithKeyRing(ring *KeyRing) Option {
+	return func(s *settings) { s.guard.Keys = (*keyring.Ring)(ring) }
+}
+
+// KeyRing holds the keys for [WithKeyRing].
+type KeyRing keyring.Ring
+
+// ParseKeyRing reads one key a line, as a name, "=" and 32 bytes in base64.
+// The first is used for all that is new; the others only for operations that
+// were stored under them.
+func ParseKeyRing(text []byte) (*KeyRing, error) {
+	ring, err := keyring.Parse(text)
+	return (*KeyRing)(ring), err
+}

@@ -1,0 +1,65 @@
+package sdk
+
+import (
+	"context"
+	"errors"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/fingerprint"
+	"github.com/retryledger/retryledger/internal/guard"
+)
+
+// Do guards a plain function, such as a queue's consumer, on a step with
+// `function: true`. It runs fn unless the ID has run before, and otherwise
+// returns the original result. The payload is only hashed: the same ID with
+// another payload is a conflict. Of the options it uses [Scope] and [Reference].
+//
+// fn is a guarded handler, and its error means what a gRPC handler's would.
+// Acknowledge the message if [OutcomeOf] is Completed or Failed; otherwise let
+// the queue deliver it again.
+func (c *Client) Do(ctx context.Context, step, id string, payload []byte, fn func(context.Context) ([]byte, error), opts ...CallOption) ([]byte, error) {
+	g := c.guard()
+	a, err := g.Step(ctx, step)
+	if err != nil {
+		return nil, err
+	}
+	if !a.GetFunction() {
+		return nil, guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP, "step %s does not guard a function: it needs `function: true`", step).Err()
+	}
+
+	var result []byte
+	options := guard.Collect(opts)
+	conclusion := g.Receive(ctx, guard.Arrival{
+		Agreement:  a,
+		IDs:        []string{id},
+		Scope:      options.Scope,
+		References: options.References,
+		Digest:     func(*pb.Agreement) fingerprint.Digest { return fingerprint.Parts("function", string(payload)) },
+		Run: func(ctx context.Context, _ *pb.Agreement) guard.Return {
+			result, err = fn(ctx)
+			ret := returnOf(func() *pb.Reply { return &pb.Reply{Kind: &pb.Reply_Data{Data: result}} }, err)
+			ret.Declared = guard.Declared(err)
+			return ret
+		},
+	})
+	if conclusion.Live {
+		return result, conclusion.Wrap(err)
+	}
+	if conclusion.Unreachable() {
+		// This delivery did not run, but an earlier one may have.
+		conclusion.Outcome = pb.Outcome_OUTCOME_UNCERTAIN
+	}
+	result = nil
+	err = replay(conclusion, func(stored *pb.Reply) error {
+		switch kind := stored.GetKind().(type) {
+		case *pb.Reply_Data:
+			result = kind.Data
+		case *pb.Reply_Json:
+			result = []byte(kind.Json)
+		default:
+			return errors.New("the stored reply is not a function's result")
+		}
+		return nil
+	})
+	return result, err
+}

@@ -1,0 +1,112 @@
+package sdk
+
+import (
+	"context"
+	"strings"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
+)
+
+// UnaryServerInterceptor guards the methods whose steps this service receives.
+//
+// It claims each request before the handler runs, records how the handler
+// ended before the reply leaves, and replays that for a known ID. The handler
+// is not cancelled when its caller leaves: its context ends at the step's
+// run_timeout, or when the claim's lease cannot be renewed.
+//
+// Put it last in the chain, after recovery, authentication, rate limits and
+// validation, so that their refusals claim nothing.
+func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
+	g := c.guard()
+	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+		header := func(name string) []string { return metadata.ValueFromIncomingContext(ctx, name) }
+		in := guard.Arrival{Permits: header(guard.PermitHeader)}
+		var guarded bool
+		if in.Agreement, guarded = g.ReceiverStep(g.Steps().Method(info.FullMethod), in.Permits); !guarded {
+			return handler(ctx, req)
+		}
+		trailer := metadata.MD{guard.OutcomeHeader: {guard.FormatOutcome(pb.Outcome_OUTCOME_UNCERTAIN)}}
+		// Deferred, so that the reply to a panic has an outcome too. It fails only without a stream.
+		defer func() { _ = grpc.SetTrailer(ctx, trailer) }()
+
+		request := asMessage(req)
+		if request == nil {
+			return nil, guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", info.FullMethod).Err()
+		}
+		in.IDs, in.ResentBy, in.Digest = header(guard.IDHeader), guard.ResentBy(header), digester(info.FullMethod, request)
+		if len(in.IDs) == 0 {
+			id, err := idFromField(request, in.Agreement)
+			if err != nil && in.Agreement.GetMode() != pb.Mode_MODE_OBSERVE {
+				return nil, err
+			}
+			if id != "" {
+				in.IDs = []string{id}
+			}
+		}
+
+		var (
+			reply any
+			err   error
+		)
+		in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
+			own := req
+			if _, current := req.(proto.Message); current && a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+				// A handler may change its request, and the next run needs the original.
+				own = proto.Clone(request)
+			}
+			reply, err = handler(ctx, own)
+			ret := returnOf(func() *pb.Reply { return messageReply(asMessage(reply)) }, err)
+			ret.Declared = guard.Declared(err)
+			return ret
+		}
+		conclusion := g.Receive(ctx, in)
+		trailer.Set(guard.OutcomeHeader, guard.FormatOutcome(conclusion.Outcome))
+		if conclusion.Live {
+			return reply, err
+		}
+		return answer(conclusion, info.FullMethod, trailer)
+	}
+}
+
+// answer is the reply to a request whose handler did not run, or ran in vain.
+func answer(c guard.Conclusion, method string, trailer metadata.MD) (proto.Message, error) {
+	if c.Settled() {
+		trailer.Set(guard.ReplayedHeader, "true")
+	}
+	var reply proto.Message
+	err := replay(c, func(stored *pb.Reply) error {
+		reply = newReply(method, stored)
+		return unpack(stored, reply)
+	})
+	if err == nil {
+		return reply, nil
+	}
+	if c.Reply == nil && status.Code(err) == codes.FailedPrecondition {
+		trailer.Set(pushbackHeader, "-1")
+	}
+	return nil, err
+}
+
+// newReply makes an empty reply of the method's type, or else of the stored one's, or returns nil.
+func newReply(method string, stored *pb.Reply) proto.Message {
+	url := stored.GetMessage().GetTypeUrl()
+	name := strings.ReplaceAll(strings.TrimPrefix(method, "/"), "/", ".")
+	desc, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(name))
+	if m, ok := desc.(protoreflect.MethodDescriptor); ok {
+		url = string(m.Output().FullName())
+	}
+	kind, err := protoregistry.GlobalTypes.FindMessageByURL(url)
+	if err != nil {
+		return nil
+	}
+	return kind.New().Interface()
+}

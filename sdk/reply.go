@@ -1,0 +1,137 @@
+package sdk
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strings"
+
+	rpccode "google.golang.org/genproto/googleapis/rpc/code"
+	rpcstatus "google.golang.org/genproto/googleapis/rpc/status"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/protoadapt"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/rpcerr"
+)
+
+// returnOf describes a call or a handler that ended with reply or err.
+func returnOf(reply func() *pb.Reply, err error) guard.Return {
+	if err == nil {
+		return guard.Return{Status: "OK", Class: guard.Success, Reply: reply}
+	}
+	s := guard.StatusOf(err)
+	details := rpcerr.From(cmp.Or(s.Err(), err))
+	ret := guard.Return{
+		Status:     rpccode.Code_UNKNOWN.String(),
+		RetryAfter: details.RetryAfter,
+		Reply:      func() *pb.Reply { return errorReply(err) },
+		Err:        err,
+	}
+	if name, known := rpccode.Code_name[int32(s.Code())]; known && s.Code() != codes.OK {
+		ret.Status = name
+	}
+	switch s.Code() {
+	case codes.InvalidArgument, codes.FailedPrecondition, codes.NotFound, codes.AlreadyExists, codes.OutOfRange:
+		// A guard's refusal uses these codes too, and confirms nothing.
+		if details.Reason == pb.Reason_REASON_UNSPECIFIED {
+			ret.Class = guard.Rejection
+		}
+	}
+	return ret
+}
+
+// messageReply is the stored form of a reply. It is empty if m cannot be serialized.
+func messageReply(m proto.Message) *pb.Reply {
+	packed, err := anypb.New(m)
+	if err != nil {
+		return &pb.Reply{}
+	}
+	return &pb.Reply{Kind: &pb.Reply_Message{Message: packed}}
+}
+
+func errorReply(err error) *pb.Reply {
+	s := guard.StatusOf(err).Proto()
+	if s == nil {
+		return &pb.Reply{}
+	}
+	s.Message = strings.ToValidUTF8(s.GetMessage(), "\ufffd")
+	data, err := proto.Marshal(s)
+	if err != nil {
+		return &pb.Reply{}
+	}
+	return &pb.Reply{Kind: &pb.Reply_Status{Status: data}}
+}
+
+// storedError is the error that a stored reply holds, or nil.
+func storedError(reply *pb.Reply) error {
+	stored, ok := reply.GetKind().(*pb.Reply_Status)
+	if !ok {
+		return nil
+	}
+	s := &rpcstatus.Status{}
+	if proto.Unmarshal(stored.Status, s) != nil || s.GetCode() == 0 {
+		return status.Error(codes.Unknown, "retryledger: the stored error cannot be read")
+	}
+	return status.ErrorProto(s)
+}
+
+// unpack fills into with a stored reply that is no error.
+func unpack(reply *pb.Reply, into proto.Message) error {
+	if raw, ok := into.(*pb.Reply); ok {
+		proto.Reset(raw)
+		proto.Merge(raw, reply)
+		return nil
+	}
+	if into == nil {
+		return errors.New("the reply's type is not linked into this program")
+	}
+	switch kind := reply.GetKind().(type) {
+	case *pb.Reply_Message:
+		// The bytes are read as the wire would have them read, whatever this side calls the type.
+		if proto.Unmarshal(kind.Message.GetValue(), into) == nil {
+			return nil
+		}
+	case *pb.Reply_Json:
+		if protojson.Unmarshal([]byte(kind.Json), into) == nil {
+			return nil
+		}
+	}
+	// The decoder's own error would quote the reply.
+	return fmt.Errorf("the stored reply is not a %s", proto.MessageName(into))
+}
+
+// replay gives the caller a conclusion that is not live: it fills into with
+// the stored reply, or returns the stored error or the refusal.
+func replay(c guard.Conclusion, into func(*pb.Reply) error) error {
+	if c.Reply == nil {
+		return c.Err()
+	}
+	if err := storedError(c.Reply); err != nil {
+		return c.Wrap(err)
+	}
+	err := errors.New("the stored result is no error")
+	if c.Outcome == pb.Outcome_OUTCOME_COMPLETED {
+		if err = into(c.Reply); err == nil {
+			return nil
+		}
+	}
+	c.Reason, c.Message = pb.Reason_REASON_NO_RESULT, err.Error()
+	return c.Err()
+}
+
+// asMessage is a gRPC request or reply as a message, or nil if another codec is in use.
+func asMessage(v any) proto.Message {
+	switch m := v.(type) {
+	case proto.Message:
+		return m
+	case protoadapt.MessageV1:
+		return protoadapt.MessageV2Of(m)
+	}
+	return nil
+}

@@ -1,0 +1,213 @@
+package sdk
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/retry"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/fingerprint"
+	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/rpcerr"
+)
+
+const pushbackHeader = "grpc-retry-pushback-ms"
+
+// DialOptions guards the calls made on a connection.
+func (c *Client) DialOptions() []grpc.DialOption {
+	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(c.UnaryClientInterceptor())}
+}
+
+// UnaryClientInterceptor is the interceptor in [Client.DialOptions], for a chain of your own.
+//
+// It asks the ledger before every send, and retries only if this service owns
+// the step's retries. For a guarded call it switches off the retries of the
+// gRPC service config and of go-grpc-middleware. Interceptors after it run
+// once for each attempt.
+func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
+	g := c.guard()
+	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		call := guard.Call{Options: guard.Collect(opts)}
+		if err := bind(ctx, g, method, &call); err != nil {
+			return err
+		}
+		if call.Agreement == nil {
+			return invoke(withoutOwnPermit(ctx), method, req, reply, cc, opts...)
+		}
+		request, response := asMessage(req), asMessage(reply)
+		if err := describe(ctx, g, method, request, &call); err != nil {
+			if call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
+				return invoke(ctx, method, req, reply, cc, opts...)
+			}
+			return err
+		}
+
+		var last guard.Return
+		call.Send = func(ctx context.Context, ticket guard.Ticket) guard.Return {
+			last = send(ctx, ticket, response, func(ctx context.Context, extra []grpc.CallOption) error {
+				return invoke(ctx, method, req, reply, cc, append(slices.Clip(opts), extra...)...)
+			})
+			return last
+		}
+		conclusion := g.Send(ctx, call)
+		switch {
+		case !conclusion.Live:
+			return replay(conclusion, func(stored *pb.Reply) error { return unpack(stored, response) })
+		case last.Err == nil && conclusion.Outcome != pb.Outcome_OUTCOME_COMPLETED && call.Agreement.GetMode() != pb.Mode_MODE_OBSERVE:
+			conclusion.Message = "the receiver sent a reply, but did not call it completed"
+			return conclusion.Err()
+		}
+		return conclusion.Wrap(last.Err)
+	}
+}
+
+// bind finds the step that governs a call, if any does.
+func bind(ctx context.Context, g *guard.Guard, method string, call *guard.Call) error {
+	bound := g.Steps().Method(method)
+	if len(bound) == 0 && call.ID == nil && call.Name == "" {
+		return nil
+	}
+	call.Permit = cmp.Or(metadata.ValueFromIncomingContext(ctx, guard.PermitHeader)...)
+	call.Agreement = g.SenderStep(bound, call.Permit)
+	if call.Agreement != nil || call.ID == nil && call.Name == "" {
+		return nil
+	}
+	// The caller counts on protection, so it must not go without.
+	if err := g.Refresh(ctx); err != nil {
+		return guard.Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "no step is known for %s, and the ledger did not answer: %v", method, err).Err()
+	}
+	if call.Agreement = g.SenderStep(g.Steps().Method(method), call.Permit); call.Agreement == nil {
+		return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
+			"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", g.Service(), method).Err()
+	}
+	return nil
+}
+
+// describe fills in what the guard needs to know of a request.
+func describe(ctx context.Context, g *guard.Guard, method string, request proto.Message, call *guard.Call) error {
+	if request == nil {
+		return guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", method).Err()
+	}
+	call.Digest = digester(method, request)
+	if call.ID != nil {
+		return nil
+	}
+	outgoing, _ := metadata.FromOutgoingContext(ctx)
+	call.Resent = guard.ResentBy(outgoing.Get) != ""
+	id, err := idFromField(request, call.Agreement)
+	if slices.Contains(call.Agreement.GetPassive(), g.Service()) {
+		// A hop keeps the ID that it was called with.
+		id, err = cmp.Or(cmp.Or(metadata.ValueFromIncomingContext(ctx, guard.IDHeader)...), id), nil
+	}
+	if id != "" {
+		call.ID = &id
+	}
+	return err
+}
+
+func digester(method string, request proto.Message) guard.Digester {
+	return func(a *pb.Agreement) fingerprint.Digest {
+		return fingerprint.Message(method, request, a.GetIgnoreFields())
+	}
+}
+
+// idFromField is the value of the step's id_field, or empty if that is not set.
+func idFromField(request proto.Message, a *pb.Agreement) (string, error) {
+	if a.GetIdField() == "" {
+		return "", nil
+	}
+	m := request.ProtoReflect()
+	for path := a.GetIdField(); ; {
+		name, rest, nested := strings.Cut(path, ".")
+		field := m.Descriptor().Fields().ByName(protoreflect.Name(name))
+		if field != nil && field.Cardinality() != protoreflect.Repeated {
+			if nested && field.Message() != nil {
+				m, path = m.Get(field).Message(), rest
+				continue
+			}
+			switch value := m.Get(field).Interface().(type) {
+			case string, int32, int64, uint32, uint64:
+				if nested {
+					break
+				}
+				if !m.Has(field) {
+					return "", nil
+				}
+				return fmt.Sprint(value), nil
+			}
+		}
+		return "", guard.Refusal(pb.Reason_REASON_BAD_ID, "step %s takes its ID from %s, but %s has no string or integer field of that name",
+			a.GetStep(), a.GetIdField(), proto.MessageName(request)).Err()
+	}
+}
+
+// send makes one attempt, and reads what came back.
+func send(ctx context.Context, ticket guard.Ticket, response proto.Message, invoke func(context.Context, []grpc.CallOption) error) guard.Return {
+	md, ok := metadata.FromOutgoingContext(ctx)
+	if !ok {
+		md = metadata.MD{}
+	}
+	md.Delete(guard.PermitHeader)
+	if ticket.ID != "" {
+		md.Set(guard.IDHeader, ticket.ID)
+	}
+	if ticket.Permit != "" {
+		md.Set(guard.PermitHeader, ticket.Permit)
+	}
+
+	var (
+		trailer  metadata.MD
+		receiver peer.Peer
+		finished atomic.Bool
+	)
+	opts := []grpc.CallOption{grpc.Trailer(&trailer)}
+	if !ticket.Observed {
+		// With no buffer to resend from, gRPC's own retries cannot happen.
+		opts = append(opts, grpc.MaxRetryRPCBufferSize(0), retry.Disable())
+	}
+	if ticket.External {
+		opts = append(opts, grpc.Peer(&receiver), grpc.OnFinish(func(error) { finished.Store(true) }))
+	}
+	err := invoke(metadata.NewOutgoingContext(ctx, md), opts)
+
+	ret := returnOf(func() *pb.Reply { return messageReply(response) }, err)
+	ret.Declared, ret.Reason = guard.ParseOutcome(trailer[guard.OutcomeHeader]), rpcerr.Reason(err)
+	if code := status.Code(err); finished.Load() && receiver.Addr == nil && (code == codes.Unavailable || code == codes.DeadlineExceeded) {
+		// gRPC saw these options and never opened a stream.
+		ret.Class = guard.Unsent
+	}
+	if values := trailer[pushbackHeader]; len(values) > 0 {
+		ms, err := strconv.ParseInt(values[0], 10, 32)
+		ret.NoRetry = err != nil || ms < 0
+		ret.RetryAfter = max(ret.RetryAfter, time.Duration(ms)*time.Millisecond)
+	}
+	return ret
+}
+
+// withoutOwnPermit keeps a handler that copies its incoming metadata from
+// showing its own permit to a service that would take it for one to claim.
+func withoutOwnPermit(ctx context.Context) context.Context {
+	if guard.RunFrom(ctx) == nil {
+		return ctx
+	}
+	md, _ := metadata.FromOutgoingContext(ctx)
+	if len(md[guard.PermitHeader]) == 0 {
+		return ctx
+	}
+	md.Delete(guard.PermitHeader)
+	return metadata.NewOutgoingContext(ctx, md)
+}
