@@ -35,10 +35,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	}
 
 	// A request that has had its permit is a repeat after a lost reply, not a retry.
-	var granted *pb.Attempt
-	if i := slices.IndexFunc(d.op.Attempts, func(a *pb.Attempt) bool { return bytes.Equal(a.Token, req.Token) }); i >= 0 {
-		granted = d.op.Attempts[i]
-	}
+	granted := grantedTo(d.op, req.Service, req.Token)
 	opening := sending && req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil
 	passive := sending && granted == nil && !opening && req.Service != owner(d.agreement)
 	conflict := differs(known, req.Fingerprint)
@@ -84,8 +81,7 @@ func (d *decision) proceed(req *pb.RecordAttemptRequest, maySend bool) *pb.Answe
 	if start, ok := d.nextRound(); ok && maySend && req.Round == 0 && req.Ending == nil && d.passed(start) {
 		return d.openRound(req)
 	}
-	// Only a call that took part in the round may end it for everybody.
-	if req.Intent == pb.Intent_INTENT_GIVE_UP && owns && roundOpen(d.op) && req.Round == uint32(len(d.op.Rounds)) && !d.attemptOpen() {
+	if req.Intent == pb.Intent_INTENT_GIVE_UP && owns && d.tookPart(req) && !d.attemptOpen() {
 		d.endRound(pb.StopReason_STOP_REASON_GAVE_UP)
 	}
 
@@ -119,10 +115,16 @@ func (d *decision) proceed(req *pb.RecordAttemptRequest, maySend bool) *pb.Answe
 	return d.issue(req)
 }
 
+// tookPart reports whether the call belongs to the latest round. Only such a
+// call may end the round, for everybody, because its own time is up.
+func (d *decision) tookPart(req *pb.RecordAttemptRequest) bool {
+	return req.Round == uint32(len(d.op.Rounds))
+}
+
 // limit is when the open round's budget, or the caller's own time, runs out.
 func (d *decision) limit(req *pb.RecordAttemptRequest) time.Time {
 	limit := roundDeadline(last(d.op.Rounds), d.agreement)
-	if req.TimeLeft != nil {
+	if req.TimeLeft != nil && d.tookPart(req) {
 		limit = earliest(limit, d.now.Add(req.TimeLeft.AsDuration()))
 	}
 	return limit
@@ -218,7 +220,7 @@ func (d *decision) logEnding(req *pb.RecordAttemptRequest) error {
 	attempt.End.Status, attempt.End.RetryAfter, attempt.End.NoRetry = ending.Status, ending.RetryAfter, ending.NoRetry
 
 	switch {
-	case ending.BareSuccess && attempt.Arrivals == 0:
+	case ending.BareSuccess && !guarded(d.op, attempt):
 		receiver := d.agreement.GetReceiver()
 		d.logFinding(pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER, receiver, attempt.Number, req.Token)
 		if d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_FAILED {
@@ -248,7 +250,9 @@ func (d *decision) forward(req *pb.RecordAttemptRequest, p *permit.Permit) *pb.A
 		d.logFinding(pb.FindingKind_FINDING_KIND_PASSIVE_RETRY, req.Service, attempt.GetNumber(), req.Token)
 	case void(d.op, attempt):
 		refusal = pb.Reason_REASON_VOID_PERMIT
-		d.logFinding(pb.FindingKind_FINDING_KIND_LATE_ARRIVAL, attempt.Layer, attempt.Number, req.Token)
+		if i < 0 {
+			d.logFinding(pb.FindingKind_FINDING_KIND_LATE_ARRIVAL, attempt.Layer, attempt.Number, req.Token)
+		}
 	case i < 0:
 		d.touch()
 		attempt.Forwards = append(attempt.Forwards, &pb.Forward{Layer: req.Service, Time: d.stamp, Token: req.Token})

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -20,6 +22,8 @@ const (
 	maxDigest = 64
 	maxLabel  = 64
 	maxNote   = 1024
+	// maxUnknown is the room for a newer client's fields in a message that is stored.
+	maxUnknown = 128
 )
 
 // Command is a well-formed request about one operation.
@@ -194,6 +198,14 @@ func checkKey(key *pb.OperationKey) error {
 	if err := cmp.Or(registry.CheckStep(key.GetStep()), ident.CheckText("the scope", key.GetScope())); err != nil {
 		return badRequest("%v", err)
 	}
+	return checkUnknown("key", key)
+}
+
+// checkUnknown keeps payloads out of the log, where they would hide in unknown fields.
+func checkUnknown(field string, m proto.Message) error {
+	if n := len(m.ProtoReflect().GetUnknown()); n > maxUnknown {
+		return badRequest("%s holds %d bytes of unknown fields, over the limit of %d", field, n, maxUnknown)
+	}
 	return nil
 }
 
@@ -220,6 +232,8 @@ func checkNote(field, note string) error {
 		return badRequest("%s is missing", field)
 	case len(note) > maxNote:
 		return badRequest("%s is %d bytes long, over the limit of %d", field, len(note), maxNote)
+	case !utf8.ValidString(note):
+		return badRequest("%s is not UTF-8", field)
 	}
 	return nil
 }
@@ -228,14 +242,15 @@ func checkDuration(field string, d *durationpb.Duration) error {
 	if d != nil && (!d.IsValid() || d.AsDuration() < 0) {
 		return badRequest("%s must be a duration of zero or more", field)
 	}
-	return nil
+	return checkUnknown(field, d)
 }
 
 func checkFingerprint(f *pb.Fingerprint) error {
 	if n := len(f.GetDigest()); n == 0 || n > maxDigest || len(f.GetWholeDigest()) > maxDigest {
 		return badRequest("the fingerprint needs a digest of 1 to %d bytes", maxDigest)
 	}
-	return cmp.Or(checkLabel("fingerprint.scheme", f.GetScheme()), checkLabel("fingerprint.key_id", f.GetKeyId()))
+	return cmp.Or(checkLabel("fingerprint.scheme", f.GetScheme()), checkLabel("fingerprint.key_id", f.GetKeyId()),
+		checkUnknown("fingerprint", f))
 }
 
 func checkResult(r *pb.Result) error {
@@ -243,7 +258,7 @@ func checkResult(r *pb.Result) error {
 		return errorf(pb.Reason_REASON_TOO_LARGE,
 			"the result is %d bytes long, over the limit of %d: leave it out and set result_too_large", n, MaxResult)
 	}
-	return cmp.Or(checkLabel("result.scheme", r.GetScheme()), checkLabel("result.key_id", r.GetKeyId()))
+	return cmp.Or(checkLabel("result.scheme", r.GetScheme()), checkLabel("result.key_id", r.GetKeyId()), checkUnknown("result", r))
 }
 
 func checkReferences(refs []*pb.Reference) error {
@@ -251,7 +266,7 @@ func checkReferences(refs []*pb.Reference) error {
 		return badRequest("%d references are over the limit of %d", len(refs), MaxReferences)
 	}
 	for _, ref := range refs {
-		if err := ident.CheckReference(ref); err != nil {
+		if err := cmp.Or(ident.CheckReference(ref), checkUnknown("a reference", ref)); err != nil {
 			return badRequest("%v", err)
 		}
 	}

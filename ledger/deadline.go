@@ -39,7 +39,7 @@ func Due(op *pb.Operation, a *pb.Agreement) time.Time {
 			due = earliest(due, runDeadline(c, a))
 		}
 	}
-	return due
+	return roundUp(due)
 }
 
 func (d *decision) advance() {
@@ -89,5 +89,7 @@ func purgeAt(op *pb.Operation, a *pb.Agreement) time.Time {
 		return time.Time{}
 	}
 	since := latest(op.GetStateSince().AsTime(), lastAttempt(op).GetStartedAt().AsTime())
+	// A cancellation may come long after the seal, and must be kept as long.
+	since = latest(since, last(op.GetVerdicts()).GetTime().AsTime())
 	return since.Add(a.GetKeepLog().GetDuration().AsDuration())
 }

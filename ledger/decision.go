@@ -12,6 +12,9 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
 
+// tick is the finest time that every store keeps.
+const tick = time.Microsecond
+
 // First versions stay under 15 digits, which JSON and spreadsheets keep exact.
 const firstVersions = 1 << 46
 
@@ -25,6 +28,8 @@ type decision struct {
 	stamp  *timestamppb.Timestamp
 	random [24]byte
 
+	// loaded is the stored version, the newest that anybody can have read.
+	loaded int64
 	// unseen means that op is a blank, which is stored only if it changes.
 	unseen  bool
 	changed bool
@@ -36,7 +41,7 @@ func begin(r Record, a *pb.Agreement, key *pb.OperationKey, at Moment) (*decisio
 		return nil, errorf(pb.Reason_REASON_NEWER_RECORD,
 			"the operation needs record format %d, and this server knows %d: upgrade it", reader, format)
 	}
-	d := &decision{result: r.Result, agreement: a, now: clock(r.Operation, at.Now), random: at.Random}
+	d := &decision{result: r.Result, agreement: a, now: clock(r.Operation, at.Now), random: at.Random, loaded: r.Version()}
 	d.stamp = timestamppb.New(d.now)
 	if r.Operation != nil {
 		d.op = proto.CloneOf(r.Operation)
@@ -58,11 +63,19 @@ func begin(r Record, a *pb.Agreement, key *pb.OperationKey, at Moment) (*decisio
 
 // clock keeps a record's log in order when two servers read the time slightly apart.
 func clock(op *pb.Operation, now time.Time) time.Time {
-	now = now.Truncate(time.Microsecond)
+	now = now.Truncate(tick)
 	if op == nil {
 		return now
 	}
 	return latest(now, op.GetUpdatedAt().AsTime())
+}
+
+// roundUp is the first time at which the clock has reached t.
+func roundUp(t time.Time) time.Time {
+	if t.IsZero() {
+		return t
+	}
+	return t.Add(tick - 1).Truncate(tick)
 }
 
 // record is the copy if it changed, and otherwise the original.
@@ -207,7 +220,7 @@ func (d *decision) waitUntil(t time.Time) *pb.Answer {
 }
 
 func (d *decision) until(t time.Time) *durationpb.Duration {
-	return durationpb.New(max(t.Sub(d.now), 0))
+	return durationpb.New(max(roundUp(t).Sub(d.now), 0))
 }
 
 func (d *decision) passed(t time.Time) bool { return !d.now.Before(t) }

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"bytes"
+	"crypto/subtle"
 	"iter"
 	"slices"
 	"time"
@@ -52,13 +53,23 @@ func claimedWith(op *pb.Operation, token []byte) *pb.Attempt {
 	return findClaimed(op, func(c *pb.Claim) bool { return bytes.Equal(c.Token, token) })
 }
 
+// grantedTo returns the attempt whose permit went to this request, or nil.
+func grantedTo(op *pb.Operation, service string, token []byte) *pb.Attempt {
+	for _, attempt := range op.GetAttempts() {
+		if attempt.Layer == service && bytes.Equal(attempt.Token, token) {
+			return attempt
+		}
+	}
+	return nil
+}
+
 // issued returns the attempt that p was issued for, or nil if it never was.
 func issued(op *pb.Operation, p *permit.Permit) *pb.Attempt {
-	if p == nil || len(p.Nonce) == 0 || !ident.SameKey(p.Key, op.GetKey()) {
+	if p == nil || len(p.Nonce) == 0 || p.Revision != op.GetRevision() || !ident.SameKey(p.Key, op.GetKey()) {
 		return nil
 	}
 	for _, attempt := range op.GetAttempts() {
-		if attempt.Number == p.Attempt && bytes.Equal(attempt.Nonce, p.Nonce) {
+		if attempt.Number == p.Attempt && subtle.ConstantTimeCompare(attempt.Nonce, p.Nonce) == 1 {
 			return attempt
 		}
 	}
@@ -68,6 +79,12 @@ func issued(op *pb.Operation, p *permit.Permit) *pb.Attempt {
 // void reports whether the attempt's permit can no longer claim.
 func void(op *pb.Operation, attempt *pb.Attempt) bool {
 	return attempt.GetNumber() <= op.GetVoidThrough()
+}
+
+// guarded reports whether a success in reply to attempt can have come from the
+// guard. If the guard turned it away, a proxy took it to a replica that has none.
+func guarded(op *pb.Operation, attempt *pb.Attempt) bool {
+	return attempt.Arrivals > 0 && (settled(op) || attempt.Claim != nil && inDoubt(attempt.Claim))
 }
 
 // running reports whether a claim still holds its lease.

@@ -85,15 +85,18 @@ func (d *decision) makeRoom() bool {
 	if len(attempts) < maxUnplannedAttempts {
 		return true
 	}
-	for i := 1; i < len(attempts)-1; i++ {
-		if observed(d.agreement) || released(attempts[i].Claim) {
-			d.touch()
-			attempts[i+1].Folded += attempts[i].Folded + 1
-			d.op.Attempts = slices.Delete(attempts, i, i+1)
-			return true
-		}
+	// The first attempt starts the repeatable window, and the last numbers the next.
+	i := 1 + slices.IndexFunc(attempts[1:len(attempts)-1], func(a *pb.Attempt) bool { return a.Claim == nil || released(a.Claim) })
+	if i == 0 && !observed(d.agreement) {
+		return false
 	}
-	return false
+	// Observing refuses nothing, so there the oldest claim has to go.
+	i = max(i, 1)
+	d.touch()
+	attempts[i+1].Folded += attempts[i].Folded + 1
+	d.op.Attempts = slices.Delete(attempts, i, i+1)
+	d.lapse()
+	return true
 }
 
 // attemptEnd describes an attempt that ended at t.

@@ -68,7 +68,7 @@ func (d *decision) checkVerdict(req *pb.ResolveRequest) *pb.Answer {
 	switch examined := req.ExaminedVersion; {
 	case !allowed:
 		return d.refuse(pb.Reason_REASON_WRONG_STATE)
-	case examined != 0 && (d.unseen || examined < d.op.EvidenceVersion || examined > d.op.Version):
+	case examined != 0 && (examined < d.op.EvidenceVersion || examined > d.loaded):
 		return d.refuse(pb.Reason_REASON_OUTDATED)
 	case cancel || req.Kind == pb.VerdictKind_VERDICT_KIND_COMPLETED:
 		return nil
@@ -104,7 +104,7 @@ func (d *decision) inspect(req *pb.InspectRequest) (*pb.InspectResponse, error) 
 		}
 		d.touch()
 		pause := jittered(doubled(firstInspectionPause, previous.GetCount(), lastInspectionPause), d.random[:])
-		d.op.Inspection = &pb.Inspection{Count: previous.GetCount() + 1, NextAt: timestamppb.New(d.now.Add(pause)), Token: req.Token}
+		d.op.Inspection = &pb.Inspection{Count: previous.GetCount() + 1, NextAt: timestamppb.New(roundUp(d.now.Add(pause))), Token: req.Token}
 	}
 	return &pb.InspectResponse{Answer: d.answer(pb.Decision_DECISION_GRANTED), Operation: View(d.op, d.agreement, d.now)}, nil
 }
