@@ -33,7 +33,7 @@ func newApplyCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		agreements, err := registry.Parse(args[0], data)
+		agreements, err := registry.Parse(inputName(args[0]), data)
 		if err != nil {
 			return fmt.Errorf("nothing was stored, as the file has mistakes:\n%w", err)
 		}

@@ -17,6 +17,14 @@ func readInput(cmd *cobra.Command, name string) ([]byte, error) {
 	return os.ReadFile(name)
 }
 
+// inputName is what messages call an input.
+func inputName(name string) string {
+	if name == "-" {
+		return "stdin"
+	}
+	return name
+}
+
 // addByFlag gives cmd the --by flag, and returns the function that reads it.
 func addByFlag(cmd *cobra.Command) func() string {
 	by := cmd.Flags().String("by", "", "the `NAME` to log (default: your login name; a token's name overrides it)")

@@ -6,12 +6,12 @@ import (
 	"fmt"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
 	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -59,10 +59,5 @@ func (c *client) status(ctx context.Context, key *pb.OperationKey) (*pb.StatusRe
 }
 
 func unknownOperation(err error) bool {
-	for _, detail := range status.Convert(err).Details() {
-		if info, ok := detail.(*errdetails.ErrorInfo); ok && "REASON_"+info.GetReason() == pb.Reason_REASON_UNKNOWN_OPERATION.String() {
-			return true
-		}
-	}
-	return false
+	return rpcerr.Reason(err) == pb.Reason_REASON_UNKNOWN_OPERATION
 }

@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
+	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/internal/verdictfile"
 )
 
@@ -34,6 +35,8 @@ type skippedRow struct {
 	Key     asProtoJSON `json:"key"`
 	Reason  string      `json:"reason"`
 	Message string      `json:"message"`
+
+	name string
 }
 
 func (r *resolver) resolveFile(cmd *cobra.Command, c *client, defaults verdictfile.Defaults) error {
@@ -97,13 +100,10 @@ func (r *resolver) readFile(cmd *cobra.Command, defaults verdictfile.Defaults) (
 
 // place starts a message about a line of a file, or for 0 about all of it.
 func place(file string, line int) string {
-	if file == "-" {
-		file = "stdin"
-	}
 	if line == 0 {
-		return file + ": "
+		return inputName(file) + ": "
 	}
-	return fmt.Sprintf("%s:%d: ", file, line)
+	return fmt.Sprintf("%s:%d: ", inputName(file), line)
 }
 
 // send resolves one batch of rows. After an error none of them is counted.
@@ -172,14 +172,13 @@ func holds(current *pb.StatusResponse, req *pb.ResolveRequest) bool {
 }
 
 func (report *fileReport) skip(row verdictfile.Row, reason pb.Reason, message string) {
-	report.Skipped = append(report.Skipped, skippedRow{row.Line, asProtoJSON{row.Key}, strings.TrimPrefix(reason.String(), "REASON_"), message})
+	report.Skipped = append(report.Skipped, skippedRow{row.Line, asProtoJSON{row.Key}, rpcerr.Name(reason), message, explain.Key(row.Key)})
 }
 
 func (report *fileReport) text(file string) string {
 	var b strings.Builder
 	for _, row := range report.Skipped {
-		key, _ := row.Key.Message.(*pb.OperationKey)
-		fmt.Fprintln(&b, safe(fmt.Sprintf("%sskipped %s. %s", place(file, row.Line), explain.Key(key), row.Message)))
+		fmt.Fprintln(&b, safe(fmt.Sprintf("%sskipped %s. %s", place(file, row.Line), row.name, row.Message)))
 	}
 	total, kinds := 0, []string{}
 	for _, kind := range slices.Sorted(maps.Keys(report.Recorded)) {

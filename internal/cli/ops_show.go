@@ -154,7 +154,7 @@ func (d dossier) printTimeline(w io.Writer) {
 }
 
 func (d dossier) printAdvice(w io.Writer, flags []string) {
-	advice := explain.Advise(d.GetOperation(), d.agreement, d.GetNow().AsTime())
+	advice := explain.Advise(d.GetOperation(), d.agreement, d.GetNow().AsTime(), d.children...)
 	fmt.Fprint(w, "\nWhat to do next")
 	for _, paragraph := range advice.Paragraphs {
 		fmt.Fprintf(w, "\n%s\n", wrap(safe(paragraph), "  "))

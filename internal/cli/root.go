@@ -27,6 +27,7 @@ const (
 func commands() []*cobra.Command {
 	return []*cobra.Command{
 		newApplyCommand(),
+		newLintCommand(),
 		newStepsCommand(),
 		newOpsCommand(),
 		newVersionCommand(),

@@ -27,9 +27,9 @@ type Action struct {
 }
 
 // Advise says what to do about op, which began under the agreement a and was
-// read at the store's time now.
-func Advise(op *pb.Operation, a *pb.Agreement, now time.Time) Advice {
-	ad := adviser{op: op, agreement: a, now: now}
+// read at the store's time now. The children are the operations that its handler made.
+func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Operation) Advice {
+	ad := adviser{op: op, agreement: a, now: now, children: children}
 	if slices.ContainsFunc(op.GetFindings(), func(f *pb.Finding) bool { return f.GetKind() == pb.FindingKind_FINDING_KIND_CONTRADICTION }) {
 		ad.say("An effect was reported after it had been denied, so the work may have applied twice, or although "+
 			"a caller was told otherwise. Count the effects at %s, and correct them there.", a.GetReceiver())
@@ -58,6 +58,7 @@ type adviser struct {
 	op        *pb.Operation
 	agreement *pb.Agreement
 	now       time.Time
+	children  []*pb.Operation
 }
 
 func (ad *adviser) say(format string, args ...any) {
@@ -82,6 +83,7 @@ func (ad *adviser) uncertain() {
 	}
 	ad.say("The work may or may not have applied, so do not send it again under a new ID. Look for %s in the records of %s, "+
 		"then give a verdict, with your evidence in --why.", key, receiver)
+	ad.weighChildren()
 	if n := ad.op.GetInspection().GetCount(); n > 0 {
 		ad.say("A verifier has looked %s without reaching a verdict. Its next turn is due at %s.",
 			Count(n, "time"), Time(ad.op.GetInspection().GetNextAt().AsTime()))
@@ -104,6 +106,24 @@ func (ad *adviser) uncertain() {
 		wait := denial.GetDuration().AsDuration()
 		ad.offer(fmt.Sprintf("If you find nothing, that proves nothing yet, as a claim may still act. Start again after %s", moment(ad.now, wait)),
 			Show(ad.op.GetKey()))
+	}
+}
+
+func (ad *adviser) weighChildren() {
+	var applied, open int
+	for _, child := range ad.children {
+		switch child.GetState() {
+		case pb.State_STATE_COMPLETED:
+			applied++
+		case pb.State_STATE_PENDING, pb.State_STATE_PROCESSING, pb.State_STATE_UNCERTAIN:
+			open++
+		}
+	}
+	if open > 0 {
+		ad.say("Its handler made %s with no outcome yet. Settle its children first.", Count(open, "call"))
+	}
+	if applied > 0 {
+		ad.say("Its handler made %s that applied. No verdict undoes that work; a rerun of the handler reaches the same children.", Count(applied, "call"))
 	}
 }
 

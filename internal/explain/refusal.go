@@ -2,10 +2,10 @@ package explain
 
 import (
 	"fmt"
-	"strings"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/rpcerr"
 )
 
 // Refusal says why the ledger, at the time now, refused a verdict of this kind.
@@ -25,7 +25,7 @@ func Refusal(kind pb.VerdictKind, answer *pb.Answer, now time.Time) string {
 	case pb.Reason_REASON_WRONG_STATE:
 		return wrongState(kind == pb.VerdictKind_VERDICT_KIND_CANCELLED, answer.GetState())
 	default:
-		return fmt.Sprintf("The ledger's reason is %s.", strings.TrimPrefix(answer.GetReason().String(), "REASON_"))
+		return fmt.Sprintf("The ledger's reason is %s.", rpcerr.Name(answer.GetReason()))
 	}
 }
 
