@@ -26,6 +26,8 @@ const (
 // commands lists the top-level commands, one to a line.
 func commands() []*cobra.Command {
 	return []*cobra.Command{
+		newServeCommand(),
+		newMigrateCommand(),
 		newApplyCommand(),
 		newLintCommand(),
 		newStepsCommand(),
