@@ -49,7 +49,11 @@ func (s *Server) run(ctx context.Context, jobs []job) error {
 		return errUnavailable
 	}
 	c := &call{ctx: ctx, done: make(chan struct{})}
-	if s.queue.add(c, jobs) {
+	refused, writer := s.queue.add(c, jobs)
+	if refused > 0 {
+		s.metrics.overloads.Add(float64(refused))
+	}
+	if writer {
 		if s.pass(); !s.queue.rest() {
 			go s.drain()
 		}
@@ -105,6 +109,14 @@ func (s *Server) pass() {
 	if len(writing) > 0 {
 		s.commit(ctx, writing)
 		s.queue.release(writing)
+		_ = s.contain(func() error { // a panic is logged, and the answers have gone
+			for _, f := range writing {
+				if f.writes() && !f.again {
+					s.signal(f.before.Operation, f.after.Operation, f.agreement)
+				}
+			}
+			return nil
+		})
 	}
 }
 
@@ -212,6 +224,7 @@ func (s *Server) commit(ctx context.Context, folds []*fold) {
 		writes[i] = f.write
 	}
 	var applied []bool
+	began := time.Now()
 	err := s.contain(func() (err error) {
 		applied, err = s.store.Commit(ctx, writes)
 		return err
@@ -224,8 +237,11 @@ func (s *Server) commit(ctx context.Context, folds []*fold) {
 		}
 		return
 	}
+	s.metrics.commitTime.Observe(time.Since(began).Seconds())
+	s.metrics.commitWrites.Observe(float64(len(writes)))
 	for i, f := range folds {
 		if f.again = !applied[i]; f.again {
+			s.metrics.conflicts.Inc()
 			continue
 		}
 		s.operations.changed(f.line.key)

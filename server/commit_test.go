@@ -93,6 +93,7 @@ func TestStaleCacheOrGuessIsNeverAnAnswer(t *testing.T) {
 func TestRequestRepeatedAfterALostCommitReplyGetsItsAnswerOnce(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
 		n, ctx := start(t, db), t.Context()
+		n.freeze()
 		loseReply := func(call func() error) {
 			t.Helper()
 			n.db.onCommit(func(_ []store.Write, commit func() ([]bool, error)) ([]bool, error) {
@@ -103,7 +104,6 @@ func TestRequestRepeatedAfterALostCommitReplyGetsItsAnswerOnce(t *testing.T) {
 		}
 		send := sendRequest("a")
 		loseReply(func() error { return errOf(n.RecordAttempt(ctx, send)) })
-		n.db.ahead.Store(-int64(never)) // however slow the machine, the attempt is still open
 		sent := must(n.RecordAttempt(ctx, send))(t).GetAnswer()
 		equal(t, "RecordAttempt", sent.GetDecision(), pb.Decision_DECISION_SEND)
 		claim := claimRequest("")

@@ -53,7 +53,8 @@ func (s *Server) public(err error) error {
 		s.log.Error("cannot read the database", "error", err)
 		return errInternal
 	}
-	s.log.Error("cannot use the database", "error", err)
+	s.metrics.storeErrors.Inc()
+	s.outageLog.Do(func() { s.log.Error("cannot use the database", "error", err) })
 	return errUnavailable
 }
 
@@ -65,7 +66,13 @@ func (s *Server) failed(ctx context.Context, err error) error {
 	return s.public(err)
 }
 
-func gone(ctx context.Context) error { return status.FromContextError(ctx.Err()).Err() }
+// gone is the error of a call whose context has ended.
+func gone(ctx context.Context) error {
+	if refusal, ok := errors.AsType[*rpcerr.Error](context.Cause(ctx)); ok {
+		return refusal
+	}
+	return status.FromContextError(ctx.Err()).Err()
+}
 
 // panicked logs a panic. The caller gets neither its value nor the stack.
 func (s *Server) panicked(value any) error {

@@ -9,6 +9,8 @@ import (
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
@@ -18,15 +20,23 @@ import (
 
 const maxMetadataBytes = 16 << 10
 
-func (s *Server) newGRPCServer() *grpc.Server {
+// newGRPCServer registers the services. exposed means that other machines can reach them.
+func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
 	logger := logging.LoggerFunc(func(ctx context.Context, level logging.Level, msg string, fields ...any) {
 		s.log.Log(ctx, slog.Level(level), msg, fields...)
 	})
 	logOptions := []logging.Option{logging.WithLogOnEvents(logging.FinishCall), logging.WithLevels(callLevel)}
 	onPanic := recovery.WithRecoveryHandler(s.panicked)
+	creds := insecure.NewCredentials()
+	if s.certificates != nil {
+		creds = credentials.NewTLS(s.certificates.config())
+	}
 	rpc := grpc.NewServer(
-		grpc.ChainUnaryInterceptor(logging.UnaryServerInterceptor(logger, logOptions...), recovery.UnaryServerInterceptor(onPanic)),
-		grpc.ChainStreamInterceptor(logging.StreamServerInterceptor(logger, logOptions...), recovery.StreamServerInterceptor(onPanic)),
+		grpc.Creds(creds),
+		grpc.ChainUnaryInterceptor(s.metrics.countCall,
+			logging.UnaryServerInterceptor(logger, logOptions...), recovery.UnaryServerInterceptor(onPanic), s.guardUnary),
+		grpc.ChainStreamInterceptor(
+			logging.StreamServerInterceptor(logger, logOptions...), recovery.StreamServerInterceptor(onPanic), s.guardStream),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxMetadataBytes),
 		grpc.MaxConcurrentStreams(s.limits.streams()),
@@ -37,6 +47,7 @@ func (s *Server) newGRPCServer() *grpc.Server {
 	)
 	pb.RegisterLedgerServer(rpc, ledgerService{Server: s})
 	pb.RegisterRegistryServer(rpc, registryService{Server: s})
+	pb.RegisterAccessServer(rpc, accessService{Server: s, exposed: exposed})
 	healthpb.RegisterHealthServer(rpc, healthService{s.health, s.running})
 	reflection.Register(rpc)
 	return rpc

@@ -2,6 +2,7 @@ package server
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"log/slog"
@@ -60,13 +61,20 @@ type spy struct {
 	ahead                            atomic.Int64
 	around                           atomic.Pointer[commitHook]
 	down                             atomic.Pointer[error]
+	journalsDown                     atomic.Bool
+	frozen                           atomic.Pointer[time.Time]
 }
 
 type commitHook func(writes []store.Write, commit func() ([]bool, error)) ([]bool, error)
 
 func (s *spy) onCommit(hook commitHook) { s.around.Store(&hook) }
 
-func (s *spy) Now() time.Time { return s.Store.Now().Add(time.Duration(s.ahead.Load())) }
+func (s *spy) Now() time.Time {
+	return cmp.Or(s.frozen.Load(), new(s.Store.Now())).Add(time.Duration(s.ahead.Load()))
+}
+
+// freeze stops the store's clock, but for what the test adds.
+func (n *node) freeze() { n.db.frozen.Store(new(n.db.Now())) }
 
 func (s *spy) fault() error {
 	if err := s.down.Load(); err != nil {
@@ -116,6 +124,9 @@ func (s *spy) Read(ctx context.Context, journal string, after uint64, limit int)
 	if err := s.fault(); err != nil {
 		return nil, err
 	}
+	if s.journalsDown.Load() {
+		return nil, errDriver
+	}
 	return s.Store.Read(ctx, journal, after, limit)
 }
 
@@ -163,6 +174,7 @@ func openNode(t *testing.T, db string, changes ...func(*setup)) *node {
 	t.Helper()
 	set := setup{limits: defaultLimits, level: slog.LevelWarn}
 	set.refreshEvery, set.pollEvery, set.sweepEvery, set.cacheFor = never, never, never, never
+	set.backlogFor = 0
 	set.Agreements = []*pb.Agreement{agreement(charge, "orders", "payments"), agreement(hook, "*", "payments"), agreement(ship, "billing", "depot")}
 	for _, change := range changes {
 		change(&set)
@@ -198,7 +210,7 @@ func (n *node) serve(rpc, web net.Listener) {
 			n.t.Errorf("Serve: %v", err)
 		}
 	})
-	n.address, n.web = rpc.Addr().String(), web.Addr().String()
+	n.address, n.web = cmp.Or(n.address, rpc.Addr().String()), web.Addr().String()
 	n.conn = n.dial(grpc.WithTransportCredentials(insecure.NewCredentials()))
 	n.LedgerClient, n.RegistryClient = pb.NewLedgerClient(n.conn), pb.NewRegistryClient(n.conn)
 }
@@ -353,11 +365,7 @@ func (n *node) after(d time.Duration) {
 
 func (n *node) awaitQueued(jobs int) {
 	n.t.Helper()
-	eventually(n.t, "the jobs are queued", func() bool {
-		n.s.queue.mu.Lock()
-		defer n.s.queue.mu.Unlock()
-		return n.s.queue.jobs == jobs
-	})
+	eventually(n.t, "the jobs are queued", func() bool { return n.s.queue.length() == jobs })
 }
 
 // stall keeps every writer in a commit of one job until resume, which returns

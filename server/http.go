@@ -3,24 +3,30 @@ package server
 import (
 	"fmt"
 	"log/slog"
+	"net"
 	"net/http"
 	"time"
+
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
-// routes are the HTTP port's handlers, by pattern.
+const maxScrapes = 8
+
+// routes are the HTTP port's handlers, by pattern. Each needs a line in rules.
 func (s *Server) routes() map[string]http.Handler {
 	return map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(serveLiveness),
 		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
+		"GET /metrics": promhttp.HandlerFor(s.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}),
 	}
 }
 
 func (s *Server) newHTTPServer() *http.Server {
 	mux := http.NewServeMux()
 	for pattern, handler := range s.routes() {
-		mux.Handle(pattern, handler)
+		mux.Handle(pattern, s.guardRoute(pattern, handler))
 	}
-	return &http.Server{
+	web := &http.Server{
 		Handler:           mux,
 		ReadHeaderTimeout: 10 * time.Second,
 		ReadTimeout:       30 * time.Second,
@@ -29,6 +35,17 @@ func (s *Server) newHTTPServer() *http.Server {
 		MaxHeaderBytes:    maxMetadataBytes,
 		ErrorLog:          slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
 	}
+	if s.certificates != nil {
+		web.TLSConfig = s.certificates.config()
+	}
+	return web
+}
+
+func serveHTTP(web *http.Server, l net.Listener) error {
+	if web.TLSConfig != nil {
+		return web.ServeTLS(l, "", "")
+	}
+	return web.Serve(l)
 }
 
 func serveLiveness(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }

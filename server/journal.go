@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/retryledger/retryledger/internal/store"
 )
@@ -17,6 +18,8 @@ type journal struct {
 
 	// reads counts the reads begun.
 	reads atomic.Uint64
+	// began is when the last read that succeeded began.
+	began atomic.Pointer[time.Time]
 	// turn is held during a read, and guards the fields below.
 	turn     chan struct{}
 	position uint64
@@ -46,7 +49,11 @@ func (j *journal) refresh(ctx context.Context) error {
 	return j.err
 }
 
+// asOf is a time before which the copy misses nothing. It needs one refresh to have succeeded.
+func (j *journal) asOf() time.Time { return *j.began.Load() }
+
 func (j *journal) read(ctx context.Context) error {
+	began := time.Now()
 	entries, err := j.store.Read(ctx, j.name, j.position, 0)
 	if err != nil {
 		return fmt.Errorf("read the %s: %w", j.name, err)
@@ -55,5 +62,23 @@ func (j *journal) read(ctx context.Context) error {
 		return fmt.Errorf("%w: the %s: %w", errDamaged, j.name, err)
 	}
 	j.position += uint64(len(entries))
+	j.began.Store(&began)
+	return nil
+}
+
+// write runs a change to j, and has this server's copy show it before anybody is answered.
+func (s *Server) write(ctx context.Context, j *journal, change func(context.Context) error) error {
+	if s.unfit.Load() {
+		return errUnavailable
+	}
+	bounded, cancel := context.WithTimeout(ctx, storeTimeout)
+	defer cancel()
+	if err := change(bounded); err != nil {
+		return err
+	}
+	if err := j.refresh(context.WithoutCancel(ctx)); err != nil {
+		// The change stands, and the next refresh will bring it.
+		s.log.Warn("cannot read back a write", "error", err)
+	}
 	return nil
 }

@@ -76,12 +76,13 @@ func (s ledgerService) Batch(ctx context.Context, req *pb.BatchRequest) (*pb.Bat
 	if len(items) > maxBatchItems {
 		return nil, rpcerr.New(pb.Reason_REASON_TOO_LARGE, "the batch has %d items, over the limit of %d", len(items), maxBatchItems)
 	}
-	jobs := s.prepare(ctx, items...)
-	for i, item := range items {
-		if jobs[i].err == nil && item.GetStatus().GetWait().AsDuration() > 0 {
-			jobs[i].err = badRequest("a Status in a batch must not wait, as it would hold up the others")
+	caller := callerOf(ctx)
+	jobs := s.prepare(ctx, func(item *pb.BatchItem) error {
+		if item.GetStatus().GetWait().AsDuration() > 0 {
+			return badRequest("a Status in a batch must not wait, as it would hold up the others")
 		}
-	}
+		return caller.admitItem(item)
+	}, items...)
 	if err := s.run(ctx, jobs); err != nil {
 		return nil, err
 	}
@@ -105,7 +106,7 @@ func errorResult(err error) *pb.BatchResult {
 }
 
 func (s *Server) one(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
-	jobs := s.prepare(ctx, item)
+	jobs := s.prepare(ctx, nil, item)
 	if err := s.run(ctx, jobs); err != nil {
 		return nil, err
 	}
@@ -113,7 +114,8 @@ func (s *Server) one(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, 
 }
 
 // prepare makes a job of each item, and fails those that need no record to be refused.
-func (s *Server) prepare(ctx context.Context, items ...*pb.BatchItem) []job {
+// vet, unless nil, sees each item first.
+func (s *Server) prepare(ctx context.Context, vet func(*pb.BatchItem) error, items ...*pb.BatchItem) []job {
 	var (
 		refreshed  bool
 		refreshErr error
@@ -121,6 +123,11 @@ func (s *Server) prepare(ctx context.Context, items ...*pb.BatchItem) []job {
 	jobs := make([]job, len(items))
 	for i, item := range items {
 		j := &jobs[i]
+		if vet != nil {
+			if j.err = vet(item); j.err != nil {
+				continue
+			}
+		}
 		command, err := ledger.NewCommand(item)
 		if err != nil {
 			j.err = s.public(err)

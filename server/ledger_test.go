@@ -65,6 +65,7 @@ func TestEmptyResultIsReplayedAsOne(t *testing.T) {
 func TestUncertainOperationIsInspectedResolvedAndFed(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
 		n, ctx := start(t, db), t.Context()
+		n.freeze()
 		claim := n.claimed("a")
 		n.complete(report(claim, pb.Outcome_OUTCOME_UNCERTAIN))
 		inspectable := func() int {
@@ -73,7 +74,6 @@ func TestUncertainOperationIsInspectedResolvedAndFed(t *testing.T) {
 		equal(t, "inspectable", inspectable(), 1)
 		turn := must(n.Inspect(ctx, &pb.InspectRequest{Key: claim.GetKey(), Service: "payments", Token: token()}))(t)
 		equal(t, "Inspect", turn.GetAnswer().GetDecision(), pb.Decision_DECISION_GRANTED)
-		n.db.ahead.Store(int64(-time.Minute)) // however slow the machine, the turn still lasts
 		equal(t, "inspectable during a turn", inspectable(), 0)
 
 		verdict := &pb.ResolveRequest{

@@ -41,6 +41,10 @@ type limits struct {
 	sweepEvery time.Duration
 	// cacheFor is the least time that a record stays cached, and half the most.
 	cacheFor time.Duration
+	// trustFor is how long a copy of the tokens admits callers, and so the most that a revocation takes.
+	trustFor time.Duration
+	// backlogFor is how long one count of the uncertain operations serves scrapes.
+	backlogFor time.Duration
 }
 
 var defaultLimits = limits{
@@ -52,6 +56,8 @@ var defaultLimits = limits{
 	pollEvery:    100 * time.Millisecond,
 	sweepEvery:   250 * time.Millisecond,
 	cacheFor:     10 * time.Second,
+	trustFor:     5 * time.Second,
+	backlogFor:   time.Second,
 }
 
 // streams bounds the calls on one connection. Waits alone can never fill it, or

@@ -6,6 +6,7 @@ import (
 	"encoding/base64"
 	"encoding/binary"
 	"slices"
+	"strconv"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -36,6 +37,18 @@ func fitPage[M proto.Message](items []M, size int) []M {
 		bytes += proto.Size(items[n])
 	}
 	return items[:n:n]
+}
+
+// pageOf is a page of a list that only grows at its end, and the next page's token.
+func pageOf[M proto.Message](all []M, token string, size int) (page []M, next string, err error) {
+	from, err := strconv.Atoi(cmp.Or(token, "0"))
+	if err != nil || from < 0 || from > len(all) {
+		return nil, "", errBadPageToken
+	}
+	if page = fitPage(all[from:], size); from+len(page) < len(all) {
+		next = strconv.Itoa(from + len(page))
+	}
+	return page, next, nil
 }
 
 func (s ledgerService) ListOperations(ctx context.Context, req *pb.ListOperationsRequest) (*pb.ListOperationsResponse, error) {

@@ -75,9 +75,9 @@ func newQueue(writers int, limits limits) *queue {
 	return q
 }
 
-// add queues the jobs that fit and fails the others. If a writer's place is
+// add queues the jobs that fit and refuses the others. If a writer's place is
 // free, it reports that the caller now holds it.
-func (q *queue) add(c *call, jobs []job) (writer bool) {
+func (q *queue) add(c *call, jobs []job) (refused int, writer bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	var added int32
@@ -88,6 +88,7 @@ func (q *queue) add(c *call, jobs []job) (writer bool) {
 		}
 		if q.jobs >= q.limits.queuedJobs/4*int(j.rank) || q.bytes+j.size > q.limits.queuedBytes/4*int(j.rank) {
 			j.err = errQueueFull
+			refused++
 			continue
 		}
 		j.call = c
@@ -104,9 +105,15 @@ func (q *queue) add(c *call, jobs []job) (writer bool) {
 	}
 	if c.pending.Store(added); added == 0 {
 		close(c.done)
-		return false
+		return refused, false
 	}
-	return q.hire()
+	return refused, q.hire()
+}
+
+func (q *queue) length() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.jobs
 }
 
 func (q *queue) list(l *line) {

@@ -98,7 +98,8 @@ func (s *Server) register(ctx context.Context, author string, dryRun bool, propo
 		if err != nil || len(entries) == 0 {
 			return registrations, err
 		}
-		if err = s.append(ctx, s.agreements.journal, entries); !errors.Is(err, store.ErrTaken) {
+		err = s.write(ctx, s.agreements.journal, func(ctx context.Context) error { return s.store.Append(ctx, entries) })
+		if !errors.Is(err, store.ErrTaken) {
 			return registrations, err
 		}
 	}
@@ -140,23 +141,6 @@ func registrationEntries(c *catalog, registrations []*pb.Registration) ([]store.
 		entries = append(entries, store.Entry{Journal: agreementsJournal, Position: position, Data: data})
 	}
 	return entries, nil
-}
-
-// append commits entries, and has this server's copy of j show them before anybody is answered.
-func (s *Server) append(ctx context.Context, j *journal, entries []store.Entry) error {
-	if s.unfit.Load() {
-		return errUnavailable
-	}
-	bounded, cancel := context.WithTimeout(ctx, storeTimeout)
-	defer cancel()
-	if err := s.store.Append(bounded, entries); err != nil {
-		return err
-	}
-	if err := j.refresh(context.WithoutCancel(ctx)); err != nil {
-		// The entries stand, and the next refresh will bring them.
-		s.log.Warn("cannot read back a write", "error", err)
-	}
-	return nil
 }
 
 // refusal is the status for agreements that cannot work.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/base64"
 	"slices"
-	"strconv"
 
 	"google.golang.org/protobuf/proto"
 
@@ -112,17 +111,9 @@ func (s registryService) ListRevisions(ctx context.Context, req *pb.ListRevision
 	if err != nil {
 		return nil, err
 	}
-	after := 0
-	if token := req.GetPageToken(); token != "" {
-		if after, err = strconv.Atoi(token); err != nil || after < 0 || after > len(revisions) {
-			return nil, errBadPageToken
-		}
-	}
-	resp := &pb.ListRevisionsResponse{Agreements: fitPage(revisions[after:], pageSize(req.GetPageSize(), maxAgreementsPage))}
-	if after += len(resp.Agreements); after < len(revisions) {
-		resp.NextPageToken = strconv.Itoa(after)
-	}
-	return resp, nil
+	resp := &pb.ListRevisionsResponse{}
+	resp.Agreements, resp.NextPageToken, err = pageOf(revisions, req.GetPageToken(), pageSize(req.GetPageSize(), maxAgreementsPage))
+	return resp, err
 }
 
 func (s registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Registry_FollowStepsServer) error {
@@ -131,6 +122,7 @@ func (s registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Regis
 	case s.followers <- struct{}{}:
 		defer func() { <-s.followers }()
 	default:
+		s.metrics.overloads.Inc()
 		return errFollowersFull
 	}
 	if err := s.refreshAgreements(ctx); err != nil {

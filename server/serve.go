@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"strings"
 	"sync"
 	"time"
 
@@ -19,7 +20,7 @@ import (
 // When ctx ends it stops gracefully and returns nil: health checks fail, waits
 // and streams are released, and the work that was accepted is finished.
 //
-// It refuses a TCP listener that is not on loopback.
+// A TCP listener that is not on loopback needs access tokens and TLS, or Config.Insecure.
 func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Listener) error {
 	listeners := []net.Listener{grpcListener}
 	if httpListener != nil {
@@ -28,6 +29,8 @@ func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Liste
 	for _, l := range listeners {
 		defer l.Close()
 	}
+	// A token may have been made since Open. If this fails, the copy from then decides.
+	_ = s.tokens.refresh(s.life)
 	for _, l := range listeners {
 		if err := s.checkExposure(l.Addr()); err != nil {
 			return err
@@ -38,13 +41,13 @@ func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Liste
 	}
 	defer s.startChores()()
 
-	rpc, web := s.newGRPCServer(), s.newHTTPServer()
+	rpc, web := s.newGRPCServer(!local(grpcListener.Addr())), s.newHTTPServer()
 	addresses := []any{"grpc", grpcListener.Addr().String()}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return unless(rpc.Serve(grpcListener), grpc.ErrServerStopped) })
 	if httpListener != nil {
 		addresses = append(addresses, "http", httpListener.Addr().String())
-		group.Go(func() error { return unless(web.Serve(httpListener), http.ErrServerClosed) })
+		group.Go(func() error { return unless(serveHTTP(web, httpListener), http.ErrServerClosed) })
 	}
 	s.log.Info("serving", addresses...)
 	<-ctx.Done()
@@ -65,8 +68,19 @@ func local(addr net.Addr) bool {
 }
 
 func (s *Server) checkExposure(addr net.Addr) error {
-	if !local(addr) {
-		return fmt.Errorf("%s is not a loopback address, and the server has no access tokens", addr)
+	var missing []string
+	if !s.tokens.required() {
+		missing = append(missing, "access tokens (`retryledger token create --db`)")
+	}
+	if s.certificates == nil {
+		missing = append(missing, "TLS (--tls-cert and --tls-key)")
+	}
+	switch needs := strings.Join(missing, " and "); {
+	case local(addr) || needs == "":
+	case s.insecure:
+		s.log.Warn("listening beyond loopback, unprotected", "address", addr.String(), "missing", needs)
+	default:
+		return fmt.Errorf("%s is not a loopback address, so the server needs %s; or give --insecure on a network that you trust", addr, needs)
 	}
 	return nil
 }
@@ -98,6 +112,10 @@ func (s *Server) startChores() (stop func()) {
 	}
 	every(s.limits.refreshEvery, "ping the database", s.ping)
 	every(s.limits.refreshEvery, "refresh the agreements", s.agreements.refresh)
+	every(s.limits.refreshEvery, "refresh the access tokens", s.tokens.refresh)
+	if s.certificates != nil {
+		every(s.limits.refreshEvery, "reload the certificates", s.certificates.reload)
+	}
 	every(s.limits.sweepEvery, "sweep", s.Sweep)
 	every(s.limits.cacheFor, "age the cache", func(context.Context) error {
 		s.queue.ageCache()

@@ -18,10 +18,10 @@ import (
 	"github.com/retryledger/retryledger/internal/store"
 )
 
-// get fetches a path of the HTTP port, with an access token unless that is empty.
-func (n *node) get(path, token string) (code int, body string) {
+// fetch asks for a path of the HTTP port, with an access token unless that is empty.
+func (n *node) fetch(method, path, token string) (code int, body string) {
 	n.t.Helper()
-	req := must(http.NewRequestWithContext(n.t.Context(), http.MethodGet, "http://"+n.web+path, nil))(n.t)
+	req := must(http.NewRequestWithContext(n.t.Context(), method, "http://"+n.web+path, nil))(n.t)
 	if req.Close = true; token != "" {
 		req.Header.Set("Authorization", "Bearer "+token)
 	}
@@ -34,7 +34,7 @@ func (n *node) get(path, token string) (code int, body string) {
 }
 
 func (n *node) code(path string) int {
-	code, _ := n.get(path, "")
+	code, _ := n.fetch(http.MethodGet, path, "")
 	return code
 }
 

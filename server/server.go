@@ -4,12 +4,14 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
 	"google.golang.org/grpc/health"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -30,6 +32,13 @@ type Config struct {
 	Agreements []*pb.Agreement
 	// Now replaces the clock of a SQLite database, for tests. PostgreSQL keeps its own.
 	Now func() time.Time
+
+	// TLSCert and TLSKey are PEM files that turn TLS on for both ports. With
+	// TLSClientCA, every client needs a certificate signed by an authority in that
+	// PEM file. Changes to the files apply to new connections within a second.
+	TLSCert, TLSKey, TLSClientCA string
+	// Insecure lets Serve listen beyond loopback without TLS or access tokens.
+	Insecure bool
 }
 
 // Server is a ledger on an open database.
@@ -37,6 +46,14 @@ type Server struct {
 	store  store.Store
 	log    *slog.Logger
 	limits limits
+	// outageLog keeps an outage from logging a line for every request.
+	outageLog rate.Sometimes
+
+	insecure bool
+	// certificates is nil without TLS.
+	certificates *certificates
+	tokens       *tokens
+	metrics      *metrics
 
 	agreements *agreements
 	queue      *queue
@@ -101,6 +118,9 @@ func newServer(ctx context.Context, db store.Store, config Config, limits limits
 		store:      db,
 		log:        config.Logger,
 		limits:     limits,
+		outageLog:  rate.Sometimes{Interval: time.Second},
+		insecure:   config.Insecure,
+		tokens:     newTokens(db),
 		agreements: newAgreements(db),
 		queue:      newQueue(db.Writers(), limits),
 		waiters:    make(chan struct{}, limits.waiters),
@@ -113,7 +133,12 @@ func newServer(ctx context.Context, db store.Store, config Config, limits limits
 	}
 	s.operations = newWatcher(limits.waiters, s.readOperations, s.store.Versions)
 	s.feeds = newWatcher(maxFeedPages, s.readFeeds, nil)
-	if err := s.agreements.refresh(ctx); err != nil {
+	s.metrics = newMetrics(s)
+	var err error
+	if s.certificates, err = loadCertificates(ctx, config); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(s.tokens.refresh(ctx), s.agreements.refresh(ctx)); err != nil {
 		return nil, err
 	}
 	if err := s.seed(ctx, config.Agreements); err != nil {

@@ -36,6 +36,7 @@ func (s *Server) Sweep(ctx context.Context) error {
 	}
 	stuck := s.sweeper.stuck
 	maps.DeleteFunc(stuck, func(_ store.Key, since time.Time) bool { return now.Sub(since) >= stuckFor })
+	defer func() { s.metrics.stuck.Set(float64(len(stuck))) }()
 	for len(stuck) < maxStuck {
 		jobs, err := s.dueJobs(ctx, now)
 		if err != nil || len(jobs) == 0 {

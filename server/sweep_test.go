@@ -36,7 +36,7 @@ func TestOnlyFinishedOperationsAge(t *testing.T) {
 		equal(t, "a completed record", n.stored(done.GetKey()), nil)
 		equal(t, "a sealed record", n.stored(unsent.GetKey()), nil)
 		equal(t, "an uncertain record", n.stored(running.GetKey()).GetState(), pb.State_STATE_UNCERTAIN)
-		equal(t, "log", n.log.String(), "")
+		equal(t, "errors logged", strings.Contains(n.log.String(), "cannot"), false)
 	})
 }
 
@@ -72,7 +72,11 @@ func TestTwoServersSweepAtOnceAndWriteEachRowOnce(t *testing.T) {
 			fmt.Sscan(op.GetKey().GetId(), &i)
 			equal(t, "version", op.GetVersion(), granted[i].GetClaim().GetAnswer().GetVersion()+1)
 		}
-		equal(t, "log", a.log.String()+b.log.String(), "")
+		a.s.queue.wait()
+		b.s.queue.wait()
+		log := a.log.String() + b.log.String()
+		equal(t, "escalations logged", strings.Count(log, "operation is uncertain"), len(claims))
+		equal(t, "other lines", strings.Count(log, "\n"), len(claims))
 	})
 }
 

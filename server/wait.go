@@ -24,6 +24,7 @@ func (s *Server) beginWait(wait time.Duration) (enough context.Context, end func
 	select {
 	case s.waiters <- struct{}{}:
 	default:
+		s.metrics.overloads.Inc()
 		return nil, nil, errWaitersFull
 	}
 	enough, cancel := context.WithTimeout(s.running, min(wait, maxWait))
@@ -34,7 +35,7 @@ func (s *Server) beginWait(wait time.Duration) (enough context.Context, end func
 }
 
 func (s *Server) awaitStatus(ctx context.Context, item *pb.BatchItem) (*pb.StatusResponse, error) {
-	j := &s.prepare(ctx, item)[0]
+	j := &s.prepare(ctx, nil, item)[0]
 	if j.err != nil {
 		return nil, j.err
 	}

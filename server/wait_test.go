@@ -96,8 +96,8 @@ func TestTenThousandWaitersShareTheirQueries(t *testing.T) {
 		claim := claimRequest(fmt.Sprint(i))
 		claims, reports = append(claims, claimItem(claim)), append(reports, completeItem(success(claim, "receipt")))
 	}
+	n.freeze()
 	granted := n.batch(claims...)
-	n.db.ahead.Store(-int64(never)) // no lease lapses
 	began := time.Now()
 	var waits []func() (*pb.StatusResponse, error)
 	for i := range waiters {

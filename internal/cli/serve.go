@@ -24,6 +24,8 @@ type serveFlags struct {
 	db                  *databaseFlags
 	agreements          []string
 	logFormat, logLevel string
+	cert, key, clientCA string
+	insecure            bool
 }
 
 func newServeCommand() *cobra.Command {
@@ -41,6 +43,10 @@ func newServeCommand() *cobra.Command {
 	flags.StringSliceVar(&f.agreements, "agreements", nil, "register the steps in `FILE` that are missing; may be repeated")
 	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
 	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")
+	flags.StringVar(&f.cert, "tls-cert", "", "serve TLS on both ports, with the certificate chain in this PEM `FILE`")
+	flags.StringVar(&f.key, "tls-key", "", "the certificate's key, a PEM `FILE`")
+	flags.StringVar(&f.clientCA, "tls-client-ca", "", "require client certificates signed by an authority in this PEM `FILE`")
+	flags.BoolVar(&f.insecure, "insecure", false, "listen beyond loopback even without TLS or access tokens")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if err := flagsFromEnvironment(flags); err != nil {
 			return err
@@ -104,6 +110,10 @@ func listenAt(flag, address string) (net.Listener, error) {
 }
 
 func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) {
+	if (f.cert == "") != (f.key == "") || f.cert == "" && f.clientCA != "" {
+		return config, wrongCall("TLS needs both --tls-cert and --tls-key")
+	}
+	config = server.Config{TLSCert: f.cert, TLSKey: f.key, TLSClientCA: f.clientCA, Insecure: f.insecure}
 	if config.Logger, err = f.logger(stderr); err != nil {
 		return config, err
 	}

@@ -1,0 +1,325 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/access"
+	"github.com/retryledger/retryledger/internal/rpcerr"
+)
+
+// newToken makes a token straight in the database, behind the server's back.
+func (n *node) newToken(name string, role pb.Role) *pb.CreateTokenResponse {
+	n.t.Helper()
+	return must(access.Create(n.t.Context(), n.db.Store, &pb.CreateTokenRequest{Name: name, Role: role}, ""))(n.t)
+}
+
+// as is a context whose calls bear a new token.
+func (n *node) as(name string, role pb.Role) context.Context {
+	n.t.Helper()
+	return bearing(n.t, n.newToken(name, role).GetSecret())
+}
+
+func bearing(t *testing.T, secret string) context.Context {
+	if secret == "" {
+		return t.Context()
+	}
+	return metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer "+secret)
+}
+
+// admitted lists, for every RPC and route, the callers who get past the door.
+// It is kept apart from the server's own rules on purpose.
+var admitted = map[string]string{
+	"/retryledger.v1.Ledger/RecordAttempt":   "service",
+	"/retryledger.v1.Ledger/Claim":           "service",
+	"/retryledger.v1.Ledger/Renew":           "service",
+	"/retryledger.v1.Ledger/Complete":        "service",
+	"/retryledger.v1.Ledger/Inspect":         "service",
+	"/retryledger.v1.Ledger/Attach":          "service",
+	"/retryledger.v1.Ledger/Resolve":         "operator service",
+	"/retryledger.v1.Ledger/Status":          "operator service",
+	"/retryledger.v1.Ledger/Batch":           "operator service",
+	"/retryledger.v1.Ledger/ListOperations":  "operator service",
+	"/retryledger.v1.Ledger/ListSettlements": "operator service",
+	"/retryledger.v1.Ledger/Erase":           "operator",
+
+	"/retryledger.v1.Registry/RegisterSteps": "operator",
+	"/retryledger.v1.Registry/RetireStep":    "operator",
+	"/retryledger.v1.Registry/GetStep":       withoutLogin,
+	"/retryledger.v1.Registry/ListSteps":     withoutLogin,
+	"/retryledger.v1.Registry/ListRevisions": withoutLogin,
+	"/retryledger.v1.Registry/FollowSteps":   withoutLogin,
+
+	"/retryledger.v1.Access/CreateToken": "operator",
+	"/retryledger.v1.Access/ListTokens":  "operator",
+	"/retryledger.v1.Access/RevokeToken": "operator",
+
+	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      withoutLogin,
+	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": withoutLogin,
+
+	"/grpc.health.v1.Health/Check": everybody,
+	"/grpc.health.v1.Health/List":  everybody,
+	"/grpc.health.v1.Health/Watch": everybody,
+	"GET /healthz":                 everybody,
+	"GET /readyz":                  everybody,
+	"GET /metrics":                 everybody,
+}
+
+const (
+	withoutLogin = "author none operator service"
+	everybody    = "author none operator revoked service wrong"
+)
+
+// knock sends an empty request to an RPC or a route, and reports whether the access rules let it in.
+func (n *node) knock(target, secret string) bool {
+	if method, path, isRoute := strings.Cut(target, " "); isRoute {
+		code, _ := n.fetch(method, strings.TrimSuffix(path, "{$}"), secret)
+		return code != http.StatusUnauthorized && code != http.StatusForbidden
+	}
+	ctx, cancel := context.WithCancel(bearing(n.t, secret))
+	defer cancel()
+	stream := must(n.conn.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, target))(n.t)
+	_ = errors.Join(stream.SendMsg(&emptypb.Empty{}), stream.CloseSend()) // a refusal comes with the reply
+	code := status.Code(stream.RecvMsg(&emptypb.Empty{}))
+	return code != codes.Unauthenticated && code != codes.PermissionDenied
+}
+
+func TestEveryRPCAndRouteAdmitsExactlyItsRoles(t *testing.T) {
+	t.Parallel()
+	n := start(t, sqliteFile(t))
+	revoked := n.newToken("former", pb.Role_ROLE_OPERATOR)
+	must(access.Revoke(t.Context(), n.db, revoked.GetToken().GetId(), ""))(t)
+	callers := map[string]string{
+		"none": "", "wrong": "rlt_wrong", "revoked": revoked.GetSecret(),
+		"service":  n.newToken("payments", pb.Role_ROLE_SERVICE).GetSecret(),
+		"author":   n.newToken("writer", pb.Role_ROLE_AUTHOR).GetSecret(),
+		"operator": n.newToken("oncall", pb.Role_ROLE_OPERATOR).GetSecret(),
+	}
+	equal(t, "refresh", n.s.tokens.refresh(t.Context()), nil)
+
+	targets := slices.Collect(maps.Keys(n.s.routes()))
+	rpc := n.s.newGRPCServer(false)
+	defer rpc.Stop()
+	for service, info := range rpc.GetServiceInfo() {
+		for _, method := range info.Methods {
+			targets = append(targets, "/"+service+"/"+method.Name)
+		}
+	}
+	for _, target := range targets {
+		var in []string
+		for _, caller := range slices.Sorted(maps.Keys(callers)) {
+			if n.knock(target, callers[caller]) {
+				in = append(in, caller)
+			}
+		}
+		if want, listed := admitted[target]; !listed {
+			t.Errorf("%s is not in this test's table", target)
+		} else if got := strings.Join(in, " "); got != want {
+			t.Errorf("%s admits %q, want %q", target, got, want)
+		}
+	}
+	equal(t, "rows in the table", len(admitted), len(targets))
+	equal(t, "rules", len(rules), len(targets))
+
+	// Every kind of item is treated as its own RPC is.
+	kinds := (&pb.BatchItem{}).ProtoReflect().Descriptor().Fields()
+	for i := range kinds.Len() {
+		item, kind := &pb.BatchItem{}, kinds.Get(i)
+		item.ProtoReflect().Mutable(kind)
+		target := "/retryledger.v1.Ledger/" + strings.TrimSuffix(string(kind.Message().Name()), "Request")
+		for _, caller := range []string{"service", "operator"} {
+			resp := must(n.Batch(bearing(t, callers[caller]), &pb.BatchRequest{Items: []*pb.BatchItem{item}}))(t)
+			want := pb.Reason_REASON_FORBIDDEN
+			if strings.Contains(admitted[target], caller) {
+				want = pb.Reason_REASON_BAD_ID
+			}
+			equal(t, fmt.Sprint(caller, "'s item ", kind.Name()), resp.GetResults()[0].GetError().GetReason(), want)
+		}
+	}
+	equal(t, "operations read or written", n.db.loads.Load()+n.db.commits.Load(), 0)
+}
+
+func TestWhatHasNoRuleIsClosedEvenWithoutTokens(t *testing.T) {
+	t.Parallel()
+	n := start(t, sqliteFile(t))
+	refused(t, errOf(n.s.admit(t.Context(), "/retryledger.v1.Ledger/New", nil)), pb.Reason_REASON_FORBIDDEN)
+	visit := func(pattern, authorization string) string {
+		w, r := httptest.NewRecorder(), httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/", nil)
+		if authorization != "" {
+			r.Header.Set("Authorization", authorization)
+		}
+		n.s.guardRoute(pattern, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Caller", callerOf(r.Context()).name)
+		})).ServeHTTP(w, r)
+		return fmt.Sprint(w.Code, " ", w.Header().Get("Caller"), w.Header().Get("WWW-Authenticate"))
+	}
+	equal(t, "an unlisted route", visit("GET /new", ""), "403 ")
+	secret, operatorsOnly := n.newToken("oncall", pb.Role_ROLE_OPERATOR).GetSecret(), pb.Ledger_Erase_FullMethodName
+	equal(t, "with a token", visit(operatorsOnly, "bearer "+secret), "200 oncall")
+	for _, authorization := range []string{"", secret, "Basic " + secret, "Bearer "} {
+		equal(t, "with "+authorization, visit(operatorsOnly, authorization), "401 Bearer")
+	}
+}
+
+func TestFirstTokenClosesTheServerForGood(t *testing.T) {
+	onBothStores(t, func(t *testing.T, db string) {
+		n, other, ctx := start(t, db), start(t, db), t.Context()
+		keeper := pb.NewAccessClient(n.conn)
+		refused(t, errOf(n.ListSteps(bearing(t, "rlt_early"), &pb.ListStepsRequest{})), pb.Reason_REASON_UNAUTHENTICATED)
+		wait := n.waitFor(n.claimed("a").GetKey())
+		for _, bad := range []*pb.CreateTokenRequest{{Name: "orders", Role: pb.Role_ROLE_SERVICE}, {Name: "a b", Role: pb.Role_ROLE_OPERATOR}, {Name: "oncall"}} {
+			refused(t, errOf(keeper.CreateToken(ctx, bad)), pb.Reason_REASON_BAD_REQUEST)
+		}
+		req := &pb.CreateTokenRequest{Name: "oncall", Role: pb.Role_ROLE_OPERATOR}
+		first := must(keeper.CreateToken(ctx, req))(t)
+		refused(t, errOf(wait()), pb.Reason_REASON_UNAUTHENTICATED)
+		refused(t, errOf(n.Claim(ctx, claimRequest("b"))), pb.Reason_REASON_UNAUTHENTICATED)
+
+		// The other server has yet to learn of it.
+		late := pb.NewAccessClient(other.conn)
+		revoke := &pb.RevokeTokenRequest{Id: first.GetToken().GetId()}
+		refused(t, errOf(late.CreateToken(ctx, req)), pb.Reason_REASON_UNAUTHENTICATED)
+		refused(t, errOf(late.RevokeToken(ctx, revoke)), pb.Reason_REASON_UNAUTHENTICATED)
+
+		operator := bearing(t, first.GetSecret())
+		second := must(late.CreateToken(operator, &pb.CreateTokenRequest{Name: "orders", Role: pb.Role_ROLE_SERVICE}))(t).GetToken()
+		for range 2 {
+			equal(t, "revoked by", must(keeper.RevokeToken(operator, &pb.RevokeTokenRequest{Id: second.GetId()}))(t).GetToken().GetRevokedBy(), "oncall")
+		}
+		page := must(keeper.ListTokens(operator, &pb.ListTokensRequest{PageSize: 1}))(t)
+		rest := must(keeper.ListTokens(operator, &pb.ListTokensRequest{PageToken: page.GetNextPageToken()}))(t).GetTokens()
+		if len(rest) != 1 || rest[0].GetCreatedBy() != "oncall" || rest[0].GetRevokedAt() == nil || rest[0].GetHash() != nil || second.GetHash() != nil {
+			t.Errorf("the second page: %v", rest)
+		}
+		refused(t, errOf(keeper.RevokeToken(operator, &pb.RevokeTokenRequest{Id: "none"})), pb.Reason_REASON_BAD_REQUEST)
+
+		must(keeper.RevokeToken(operator, revoke))(t)
+		for _, n := range []*node{n, start(t, db)} {
+			for _, ctx := range []context.Context{ctx, operator} {
+				refused(t, errOf(pb.NewAccessClient(n.conn).CreateToken(ctx, req)), pb.Reason_REASON_UNAUTHENTICATED)
+			}
+		}
+		entries := must(n.db.Read(ctx, access.Journal, 0, 0))(t)
+		equal(t, "entries", len(entries), 4)
+		equal(t, "the secret is stored", strings.Contains(string(entries[0].Data), first.GetSecret()), false)
+	})
+}
+
+func TestServiceActsOnlyAsItselfInItsOwnSteps(t *testing.T) {
+	t.Parallel()
+	n := start(t, sqliteFile(t))
+	payments, depot, operator := n.as("payments", pb.Role_ROLE_SERVICE), n.as("depot", pb.Role_ROLE_SERVICE), n.as("payments", pb.Role_ROLE_OPERATOR)
+	claim := claimRequest("a")
+	claim.Service = ""
+	equal(t, "with the service filled in", must(n.Claim(payments, claim))(t).GetAnswer().GetDecision(), pb.Decision_DECISION_GRANTED)
+	commits, key := n.db.commits.Load(), claim.GetKey()
+
+	for service, want := range map[string]pb.Reason{"payments": pb.Reason_REASON_FORBIDDEN, "depot": pb.Reason_REASON_NOT_A_PARTY, "": pb.Reason_REASON_NOT_A_PARTY} {
+		done := success(claim, "forged")
+		done.Service = service
+		read := &pb.StatusRequest{Key: key, Service: service, WithResult: true}
+		cancel := &pb.ResolveRequest{Key: keyOf(charge, "a"), Service: service, Token: token(), Kind: pb.VerdictKind_VERDICT_KIND_CANCELLED, Why: "forged"}
+		errs := []error{
+			errOf(n.Complete(depot, done)),
+			errOf(n.Status(depot, read)),
+			errOf(n.Status(depot, &pb.StatusRequest{Key: key, Service: service, Wait: durationpb.New(maxWait)})),
+			errOf(n.Resolve(depot, cancel)),
+			errOf(n.ListOperations(depot, &pb.ListOperationsRequest{Step: hook, Service: service})),
+			errOf(n.ListSettlements(depot, &pb.ListSettlementsRequest{Step: hook, Service: service})),
+		}
+		items := []*pb.BatchItem{completeItem(done), statusItem(read), {Request: &pb.BatchItem_Resolve{Resolve: cancel}}}
+		for _, result := range must(n.Batch(depot, &pb.BatchRequest{Items: items}))(t).GetResults() {
+			errs = append(errs, rpcerr.FromBatch(result.GetError()))
+		}
+		for _, err := range errs {
+			refused(t, err, want)
+		}
+	}
+	refused(t, errOf(n.ListOperations(depot, &pb.ListOperationsRequest{})), pb.Reason_REASON_BAD_REQUEST)
+	refused(t, errOf(n.Status(operator, &pb.StatusRequest{Key: key, Service: "payments"})), pb.Reason_REASON_FORBIDDEN)
+	equal(t, "commits", n.db.commits.Load(), commits)
+	must(n.Status(operator, &pb.StatusRequest{Key: key}))(t)
+}
+
+func TestTokensNameOverridesWhoeverARequestNames(t *testing.T) {
+	t.Parallel()
+	n := start(t, sqliteFile(t))
+	operator := n.as("oncall", pb.Role_ROLE_OPERATOR)
+	for name, ctx := range map[string]context.Context{"oncall": operator, "orders": n.as("orders", pb.Role_ROLE_SERVICE)} {
+		key := keyOf(charge, name)
+		must(n.Resolve(ctx, &pb.ResolveRequest{Key: key, Token: token(), Kind: pb.VerdictKind_VERDICT_KIND_CANCELLED, By: "other", Why: "withdrawn"}))(t)
+		erase := &pb.BatchItem{Request: &pb.BatchItem_Erase{Erase: &pb.EraseRequest{Key: key, By: "other", Why: "asked"}}}
+		must(n.Batch(operator, &pb.BatchRequest{Items: []*pb.BatchItem{erase}}))(t)
+		equal(t, "who ruled", n.stored(key).GetVerdicts()[0].GetBy(), name)
+		equal(t, "who erased", n.stored(key).GetErasure().GetBy(), "oncall")
+	}
+	registered := must(n.RegisterSteps(operator, propose(noted(charge, "changed"))))(t)
+	equal(t, "who registered", registered.GetRegistrations()[0].GetAgreement().GetAuthor(), "oncall")
+	equal(t, "who retired", must(n.RetireStep(operator, &pb.RetireStepRequest{Step: charge, Author: "other"}))(t).GetAgreement().GetAuthor(), "oncall")
+}
+
+func TestRevocationReachesAnotherServerAndEndsItsOpenCalls(t *testing.T) {
+	onBothStores(t, func(t *testing.T, db string) {
+		a, b := start(t, db), start(t, db, func(s *setup) { s.refreshEvery = 10 * time.Millisecond })
+		made := a.newToken("payments", pb.Role_ROLE_SERVICE)
+		ctx := bearing(t, made.GetSecret())
+		version := must(b.Claim(ctx, claimRequest("a")))(t).GetAnswer().GetVersion()
+		wait := later(func() (*pb.StatusResponse, error) {
+			return b.Status(ctx, &pb.StatusRequest{Key: keyOf(hook, "a"), KnownVersion: version, Wait: durationpb.New(maxWait)})
+		})
+		feed := later(func() (*pb.ListSettlementsResponse, error) {
+			return b.ListSettlements(ctx, &pb.ListSettlementsRequest{Step: hook, Wait: durationpb.New(maxWait)})
+		})
+		follower := must(b.FollowSteps(ctx, &pb.FollowStepsRequest{}))(t)
+		must(follower.Recv())(t)
+		eventually(t, "both wait", func() bool { return len(b.s.waiters) == 2 })
+
+		must(pb.NewAccessClient(a.conn).RevokeToken(a.as("oncall", pb.Role_ROLE_OPERATOR), &pb.RevokeTokenRequest{Id: made.GetToken().GetId()}))(t)
+		refused(t, errOf(a.Claim(ctx, claimRequest("b"))), pb.Reason_REASON_UNAUTHENTICATED)
+		for _, err := range promptly(t, func() ([]error, error) { return []error{errOf(wait()), errOf(feed()), errOf(follower.Recv())}, nil }) {
+			refused(t, err, pb.Reason_REASON_UNAUTHENTICATED)
+		}
+		refused(t, errOf(b.Claim(ctx, claimRequest("b"))), pb.Reason_REASON_UNAUTHENTICATED)
+	})
+}
+
+func TestServerThatCannotRefreshItsTokensAdmitsNobody(t *testing.T) {
+	t.Parallel()
+	n := start(t, sqliteFile(t), func(s *setup) { s.trustFor = 0 })
+	n.db.journalsDown.Store(true)
+	refused(t, errOf(n.Claim(t.Context(), claimRequest("a"))), pb.Reason_REASON_LEDGER_UNAVAILABLE)
+	n.db.journalsDown.Store(false)
+
+	made := n.newToken("payments", pb.Role_ROLE_SERVICE)
+	ctx := bearing(t, made.GetSecret())
+	refused(t, errOf(n.Claim(t.Context(), claimRequest("a"))), pb.Reason_REASON_UNAUTHENTICATED)
+	version := must(n.Claim(ctx, claimRequest("a")))(t).GetAnswer().GetVersion()
+	wait := later(func() (*pb.StatusResponse, error) {
+		return n.Status(ctx, &pb.StatusRequest{Key: keyOf(hook, "a"), KnownVersion: version, Wait: durationpb.New(maxWait)})
+	})
+	eventually(t, "it waits", func() bool { return len(n.s.waiters) == 1 })
+	n.db.journalsDown.Store(true)
+	refused(t, errOf(n.Claim(ctx, claimRequest("b"))), pb.Reason_REASON_LEDGER_UNAVAILABLE)
+	n.after(time.Hour) // wakes the wait
+	refused(t, errOf(wait()), pb.Reason_REASON_LEDGER_UNAVAILABLE)
+
+	must(access.Revoke(t.Context(), n.db.Store, made.GetToken().GetId(), ""))(t)
+	n.db.journalsDown.Store(false)
+	refused(t, errOf(n.Claim(ctx, claimRequest("b"))), pb.Reason_REASON_UNAUTHENTICATED)
+}
