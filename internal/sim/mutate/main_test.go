@@ -1,0 +1,37 @@
+package main
+
+import (
+	"os"
+	"strings"
+	"testing"
+)
+
+func TestOnlyAFailingTestCatchesAMutation(t *testing.T) {
+	t.Chdir(t.TempDir())
+	for name, text := range map[string]string{
+		"go.mod":       "module rule\n",
+		"rule.go":      "package rule\n\nconst limit, spare = 3, 7\n",
+		"rule_test.go": "package rule\n\nimport \"testing\"\n\nfunc TestLimit(t *testing.T) {\n\tif limit != 3 {\n\t\tt.Fail()\n\t}\n}\n",
+	} {
+		if err := os.WriteFile(name, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	killers := []test{{".", "TestLimit"}}
+	if err := (mutation{"limit", "rule.go", "3", "4", killers}).try(); err != nil {
+		t.Errorf("a caught mutation gave %v", err)
+	}
+	for want, m := range map[string]mutation{
+		"survives":          {"spare", "rule.go", "7", "8", killers},
+		"no longer applies": {"gone", "rule.go", "5", "6", killers},
+		"gave no verdict":   {"does not compile", "rule.go", "3", "(", killers},
+		"names no test":     {"untested", "rule.go", "3", "4", nil},
+	} {
+		if err := m.try(); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", m.name, err, want)
+		}
+	}
+	if err := checkKillers([]mutation{{killers: []test{{".", "TestRenamed"}}}}); err == nil {
+		t.Error("a test that does not exist counted as passing")
+	}
+}
