@@ -157,11 +157,13 @@ func (r *retrier) bare(ret Return) bool {
 
 // explain adds what the last attempt saw to a refusal.
 func (r *retrier) explain(ctx context.Context, c Conclusion) Conclusion {
-	if r.last != nil {
+	switch {
+	case r.last == nil:
+	case r.last.Err == nil:
 		c.Message += fmt.Sprintf(" (last status %s)", r.last.Status)
-		if r.last.Err != nil {
-			c.Cause = r.last.Err
-		}
+	default:
+		c.Message += fmt.Sprintf(" (last status %s: %.300s)", r.last.Status, StatusOf(r.last.Err).Message())
+		c.Cause = r.last.Err
 	}
 	if err := ctx.Err(); err != nil {
 		c.Cause = err

@@ -77,7 +77,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	key, err := g.identify(ctx, call, parent)
 	switch {
 	case err != nil && call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE:
-		return unrecorded(key, call.Send(ctx, Ticket{ID: deref(call.ID), Observed: true}))
+		return unrecorded(key, call.Send(ctx, Ticket{Observed: true}))
 	case err != nil:
 		return failure(nil, err)
 	case call.Agreement.GetSender() == registry.Anyone:

@@ -21,10 +21,9 @@ const (
 	// maxExamined bounds the verifier calls that have not returned, hung ones included.
 	maxExamined = 1024
 	maxWhy      = 1024
+	// verifyTimeout is how long one look at the world may take.
+	verifyTimeout = 30 * time.Second
 )
-
-// verifyTimeout is how long one look at the world may take. Tests shorten it.
-var verifyTimeout = 30 * time.Second
 
 // Verdict is what a verifier found.
 type Verdict struct {

@@ -1,0 +1,73 @@
+package sdk_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/sdk"
+)
+
+func TestExternalReceiverGetsTheDerivedKeyAndNoPermit(t *testing.T) {
+	w := newWorld(t, "external: true", "repeatable: 24h")
+	rl := w.Client("orders")
+	var keys []string
+	client := w.dial(w.receive(nil, func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		md, _ := metadata.FromIncomingContext(ctx)
+		keys = append(append(keys, md["idempotency-key"]...), md["retryledger-permit"]...)
+		return w.charge(ctx, req)
+	}, loseReplies(1)), rl.DialOptions()...)
+	w.wantReply("ch_2")(w.call(client, "a"))
+	w.wantReply("ch_2")(w.call(client, "a"))
+	w.wantReply("ch_3")(w.call(client, "a", sdk.Scope("other")))
+	op, err := rl.Status(t.Context(), step, "a")
+	if err != nil || len(keys) != 3 || keys[0] != op.DerivedKey() || keys[1] != keys[0] || keys[2] == keys[0] {
+		t.Errorf("the provider saw %q, want %q twice and then another; %v", keys, op.DerivedKey(), err)
+	}
+}
+
+func TestExternalCallWhoseReplyIsLostIsEscalatedNotResent(t *testing.T) {
+	w := newWorld(t, "external: true")
+	client := w.dial(w.receive(nil, w.charge, loseReplies(1)), w.Client("orders").DialOptions()[0], retryPolicy)
+	for range 2 {
+		_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a"))
+	}
+	w.wantCounts(1, 1)
+	if a := w.awaitState("a", pb.State_STATE_UNCERTAIN).GetAttempts(); len(a) != 1 || a[0].GetEnd().GetStatus() != "UNAVAILABLE" {
+		t.Errorf("the log is %v", a)
+	}
+}
+
+func TestFailedDialReleasesAnExternalClaim(t *testing.T) {
+	w := newWorld(t, "external: true")
+	addr, refuse := closedAddr()
+	_ = w.wantError(sdk.NotApplied, pb.Reason_REASON_STOPPED)(w.call(w.dial(addr, w.Client("orders").DialOptions()[0], refuse), "a"))
+	if a := w.operations()[0].GetAttempts(); len(a) != 3 {
+		t.Errorf("the log is %v", a)
+	}
+}
+
+func TestExternalRejectionIsFailedAndReplayed(t *testing.T) {
+	w := newWorld(t, "external: true")
+	client := w.dial(w.receive(nil, failing(status.Error(codes.InvalidArgument, "bad card"))), w.Client("orders").DialOptions()...)
+	for range 2 {
+		if err := w.wantError(sdk.Failed, pb.Reason_REASON_UNSPECIFIED)(w.call(client, "a")); !strings.Contains(err.Error(), "bad card") {
+			t.Errorf("got %v", err)
+		}
+	}
+	w.wantCounts(1, 1)
+}
+
+func TestGuardedExternalReceiverThatIsUncertainIsNeverFailed(t *testing.T) {
+	w := newWorld(t, "external: true", "repeatable: 24h")
+	w.register(stepText("theirs", `sender: "*"`, "receiver: provider"))
+	client := w.dial(w.receive(w.Client("provider"), failing(errUnavailable)), w.Client("orders").DialOptions()...)
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a"))
+	w.wantCounts(2, 1)
+}

@@ -1,0 +1,273 @@
+package sdk_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/rpcerr"
+	"github.com/retryledger/retryledger/sdk"
+)
+
+func TestHandlerReturnDecidesTheOutcome(t *testing.T) {
+	for name, c := range map[string]struct {
+		err  error
+		want sdk.Outcome
+		runs int32
+	}{
+		"rejection":              {status.Error(codes.InvalidArgument, "no"), sdk.Failed, 1},
+		"wrapped rejection":      {fmt.Errorf("charge: %w", status.Error(codes.NotFound, "no")), sdk.Failed, 1},
+		"explicit not applied":   {errReleased, sdk.NotApplied, 3},
+		"wrapped not applied":    {fmt.Errorf("charge: %w", errReleased), sdk.NotApplied, 3},
+		"in not_applied_on":      {status.Error(codes.ResourceExhausted, "full"), sdk.NotApplied, 3},
+		"explicit failed":        {sdk.WithOutcome(errUnavailable, sdk.Failed), sdk.Failed, 1},
+		"explicit completed":     {sdk.WithOutcome(errUnavailable, sdk.Completed), sdk.Completed, 1},
+		"explicit uncertain":     {sdk.WithOutcome(status.Error(codes.NotFound, "no"), sdk.Uncertain), sdk.Uncertain, 1},
+		"plain error":            {errors.New("disk full"), sdk.Uncertain, 1},
+		"status in retry_on":     {errUnavailable, sdk.Uncertain, 1},
+		"context error":          {context.DeadlineExceeded, sdk.Uncertain, 1},
+		"another guard's answer": {rpcerr.New(pb.Reason_REASON_PAYLOAD_CHANGED, "no"), sdk.Uncertain, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, "not_applied_on: [RESOURCE_EXHAUSTED]")
+			client := w.pair(failing(c.err))
+			for range 2 {
+				if _, err := w.call(client, "a"); err == nil || sdk.OutcomeOf(err) != c.want {
+					t.Fatalf("got %v (%v), want %v", sdk.OutcomeOf(err), err, c.want)
+				}
+			}
+			w.wantCounts(c.runs, c.runs)
+		})
+	}
+}
+
+func TestRejectionIsReplayedWithItsDetails(t *testing.T) {
+	w := newWorld(t)
+	want, _ := status.New(codes.FailedPrecondition, "card expired").WithDetails(&errdetails.ErrorInfo{Domain: "shop", Reason: "EXPIRED"})
+	client := w.pair(failing(want.Err()), loseReplies(1))
+	for range 2 {
+		err := w.wantError(sdk.Failed, pb.Reason_REASON_UNSPECIFIED)(w.call(client, "a"))
+		if got := status.Convert(err); !proto.Equal(got.Proto(), want.Proto()) {
+			t.Errorf("got %v, want %v", got.Proto(), want.Proto())
+		}
+	}
+	w.wantCounts(1, 1)
+}
+
+func TestPanicIsUncertainAndReachesTheRecovery(t *testing.T) {
+	w := newWorld(t)
+	recovered := make(chan any, 1)
+	client := w.pair(func(context.Context, *shop.ChargeRequest) (*shop.ChargeResponse, error) { panic("boom") },
+		recovery.UnaryServerInterceptor(recovery.WithRecoveryHandler(func(p any) error {
+			recovered <- p
+			return errUnavailable
+		})))
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a"))
+	w.wantCounts(1, 1)
+	if p := <-recovered; p != "boom" {
+		t.Errorf("recovered %v", p)
+	}
+}
+
+func TestCrashIsEscalatedAndNeverRepeated(t *testing.T) {
+	w := newWorld(t)
+	client := w.pair(w.charge)
+	w.CrashAfterEffect(step)
+	for range 3 {
+		_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a"))
+		w.Advance(1000 * time.Hour)
+	}
+	w.wantCounts(1, 1)
+}
+
+func TestRepeatableStepRunsAgainAfterAnUncertainClaim(t *testing.T) {
+	w := newWorld(t, "repeatable: 24h")
+	client := w.pair(w.charge)
+	w.CrashAfterEffect(step)
+	w.wantReply("ch_2")(w.call(client, "a"))
+}
+
+func TestReplyThatIsNotKeptStillRefusesToRunAgain(t *testing.T) {
+	large := strings.Repeat("x", 1<<20)
+	for name, c := range map[string]struct {
+		rule, reply, why string
+		wait             time.Duration
+	}{
+		"too large":    {"store_result: true", large, "too large", 0},
+		"store_result": {"store_result: false", "ch", "not stored", 0},
+		"keep_result":  {"keep_result: 1h", "ch", "no longer kept", 2 * time.Hour},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, c.rule)
+			client := w.pair(func(context.Context, *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+				return &shop.ChargeResponse{ChargeId: c.reply}, nil
+			})
+			w.wantReply(c.reply)(w.call(client, "a"))
+			w.Advance(c.wait)
+			if err := w.wantError(sdk.Completed, pb.Reason_REASON_NO_RESULT)(w.call(client, "a")); !strings.Contains(err.Error(), c.why) {
+				t.Errorf("%v does not say %q", err, c.why)
+			}
+			w.wantCounts(1, 1)
+		})
+	}
+}
+
+func TestLeaseIsRenewedUntilRunTimeout(t *testing.T) {
+	w := newWorld(t, "lease: 3s", "run_timeout: 5s")
+	client := w.pair(func(ctx context.Context, _ *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	})
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a"))
+	claim := w.operations()[0].GetAttempts()[0].GetClaim()
+	if held := claim.GetLeaseUntil().AsTime().Sub(claim.GetGrantedAt().AsTime()); held != 5*time.Second {
+		t.Errorf("the lease was renewed to %s, want run_timeout", held)
+	}
+}
+
+func TestHandlerIsCancelledWhenItsLeaseCannotBeRenewed(t *testing.T) {
+	w := newWorld(t, "lease: 2s", "run_timeout: 1h")
+	rl := w.Client("payments", tapLedger(func(items []*pb.BatchItem, send func() error) error {
+		if items[0].GetRenew() != nil {
+			return errUnavailable
+		}
+		return send()
+	}))
+	cause := make(chan error, 1)
+	client := w.dial(w.receive(rl, func(ctx context.Context, _ *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		<-ctx.Done()
+		cause <- context.Cause(ctx)
+		return nil, ctx.Err()
+	}), w.Client("orders").DialOptions()...)
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a"))
+	if err := <-cause; !strings.Contains(err.Error(), "lease") {
+		t.Errorf("the handler was cancelled by %v", err)
+	}
+}
+
+func TestOwningReceiverRerunsItsHandlerWithTheOriginalRequest(t *testing.T) {
+	w := newWorld(t, "owner: receiver")
+	client := w.pair(func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		req.Amount++
+		if op, _ := sdk.OperationFrom(ctx); op.Attempt < 3 {
+			return nil, errReleased
+		}
+		return &shop.ChargeResponse{ChargeId: fmt.Sprint(req.Amount)}, nil
+	})
+	w.wantReply("101")(w.call(client, "a"))
+	w.wantCounts(1, 3)
+	for i, attempt := range w.operations()[0].GetAttempts() {
+		if want := []string{"orders", "payments", "payments"}[i]; attempt.GetLayer() != want {
+			t.Errorf("attempt %d is logged under %s, want %s", i+1, attempt.GetLayer(), want)
+		}
+	}
+}
+
+func TestOwningReceiverStopsAtMaxAttempts(t *testing.T) {
+	w := newWorld(t, "owner: receiver")
+	_ = w.wantError(sdk.NotApplied, pb.Reason_REASON_STOPPED)(w.call(w.pair(failing(errReleased)), "a"))
+	w.wantCounts(1, 3)
+}
+
+func TestRequestWithoutAValidPermitNeverRuns(t *testing.T) {
+	w := newWorld(t)
+	client := w.dial(w.receive(w.Client("payments"), w.charge))
+	for _, c := range []struct {
+		md   []string
+		code codes.Code
+		want pb.Reason
+	}{
+		{nil, codes.InvalidArgument, pb.Reason_REASON_BAD_ID},
+		{[]string{"idempotency-key", "a", "idempotency-key", "b"}, codes.InvalidArgument, pb.Reason_REASON_BAD_ID},
+		{[]string{"idempotency-key", "a"}, codes.FailedPrecondition, pb.Reason_REASON_NO_PERMIT},
+		{[]string{"idempotency-key", "a", "retryledger-permit", "rl1.junk"}, codes.FailedPrecondition, pb.Reason_REASON_NO_PERMIT},
+	} {
+		var trailer metadata.MD
+		_, err := client.Charge(metadata.AppendToOutgoingContext(t.Context(), c.md...), &shop.ChargeRequest{}, grpc.Trailer(&trailer))
+		if status.Code(err) != c.code || sdk.Reason(err) != c.want || fmt.Sprint(trailer["retryledger-outcome"]) != "[uncertain]" {
+			t.Errorf("%q: got %v with trailer %v", c.md, err, trailer)
+		}
+		if c.code == codes.FailedPrecondition && fmt.Sprint(trailer["grpc-retry-pushback-ms"]) != "[-1]" {
+			t.Errorf("%q: the refusal does not stop retries: %v", c.md, trailer)
+		}
+	}
+	w.wantCounts(4, 0)
+	w.awaitFinding("a", pb.FindingKind_FINDING_KIND_NO_PERMIT, "*")
+}
+
+func TestCallerWithoutTheSDKIsHeldOffThenReplayed(t *testing.T) {
+	w := newWorld(t, `sender: "*"`)
+	finish := make(chan struct{})
+	rl := w.Client("payments", sdk.WithScope(func(ctx context.Context) (string, error) {
+		return strings.Join(metadata.ValueFromIncomingContext(ctx, "tenant"), ""), nil
+	}))
+	client := w.dial(w.receive(rl, func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		<-finish
+		return w.charge(ctx, req)
+	}))
+	var trailer metadata.MD
+	call := func(tenant string, amount int64, opts ...grpc.CallOption) (*shop.ChargeResponse, error) {
+		ctx := metadata.AppendToOutgoingContext(t.Context(), "idempotency-key", "a", "tenant", tenant)
+		return client.Charge(ctx, &shop.ChargeRequest{Amount: amount}, opts...)
+	}
+	first := make(chan error, 1)
+	go func() { _, err := call("", 100); first <- err }()
+	w.awaitState("a", pb.State_STATE_PROCESSING)
+	_, busy := call("", 100)
+	_, conflict := call("", 200)
+	close(finish)
+	if status.Code(busy) != codes.Aborted || rpcerr.From(busy).RetryAfter <= 0 || sdk.Reason(conflict) != pb.Reason_REASON_PAYLOAD_CHANGED {
+		t.Errorf("while in progress, got %v and %v", busy, conflict)
+	}
+	if err := <-first; err != nil {
+		t.Fatal(err)
+	}
+	w.wantReply("ch_1")(call("", 100, grpc.Trailer(&trailer)))
+	if fmt.Sprint(trailer["idempotent-replayed"], trailer["retryledger-outcome"]) != "[true] [completed]" {
+		t.Errorf("the replay has trailer %v", trailer)
+	}
+	w.wantReply("ch_2")(call("other", 100))
+}
+
+func TestFunctionRunsOncePerID(t *testing.T) {
+	w := newWorld(t, `sender: "*"`, "grpc: ", "function: true")
+	rl := w.Client("payments")
+	do := func(id, payload string, err error) (string, error) {
+		result, err := rl.Do(t.Context(), step, id, []byte(payload), func(context.Context) ([]byte, error) {
+			return fmt.Append(nil, w.runs.Add(1)), err
+		})
+		return string(result), err
+	}
+	for i, c := range []struct {
+		id, payload string
+		returns     error
+		want        sdk.Outcome
+		result      string
+	}{
+		{"a", "x", errReleased, sdk.NotApplied, ""},
+		{"a", "x", nil, sdk.Completed, "2"},
+		{"a", "x", nil, sdk.Completed, "2"},
+		{"a", "y", nil, sdk.Uncertain, ""},
+		{"b", "x", errors.New("broke"), sdk.Uncertain, ""},
+		{"b", "x", nil, sdk.Uncertain, ""},
+		{"", "x", nil, sdk.Uncertain, ""},
+	} {
+		if result, err := do(c.id, c.payload, c.returns); sdk.OutcomeOf(err) != c.want || err == nil && result != c.result {
+			t.Errorf("delivery %d: got %q, %v", i+1, result, err)
+		}
+	}
+	w.wantCounts(0, 3)
+}
