@@ -109,7 +109,7 @@ func (d dossier) printSummary(w io.Writer) {
 	field("Operation", explain.Key(op.GetKey()))
 	field("State", fmt.Sprintf("%s since %s (%s ago)", state, explain.Time(since), age(d.GetNow().AsTime(), since)))
 	field("Version", fmt.Sprint(op.GetVersion()))
-	field("Agreement", fmt.Sprintf("revision %d: %s -> %s, retries owned by %s", a.GetRevision(), a.GetSender(), a.GetReceiver(), explain.Owner(a)))
+	field("Agreement", fmt.Sprintf("revision %d: %s -> %s, retries owned by %s", a.GetRevision(), explain.Sender(a), a.GetReceiver(), explain.Owner(a)))
 	field("Note", strings.Split(a.GetNote(), "\n")...)
 	field("Derived key", d.derivedKey())
 	field("Result", explain.Body(op.GetBody()))

@@ -13,6 +13,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/duration"
+	"github.com/retryledger/retryledger/registry"
 )
 
 // NotFound is what to say of an operation that the ledger does not hold.
@@ -150,10 +151,18 @@ func Body(b pb.Body) string {
 	}[b]
 }
 
-// Owner is the service that may retry the step.
+// Sender names the step's sender within a sentence.
+func Sender(a *pb.Agreement) string {
+	if a.GetSender() == registry.Anyone {
+		return "the caller"
+	}
+	return a.GetSender()
+}
+
+// Owner names the side that may retry the step.
 func Owner(a *pb.Agreement) string {
 	if a.GetOwner() == pb.Owner_OWNER_RECEIVER {
 		return a.GetReceiver()
 	}
-	return a.GetSender()
+	return Sender(a)
 }

@@ -8,14 +8,20 @@ import (
 	"github.com/retryledger/retryledger/internal/ident"
 )
 
-// check ties a row to one version of one operation. It is all consonants, which
-// no spreadsheet reads as a number, a date or a word to correct.
+// checkDigits are consonants, which no spreadsheet reads as a number, a date or a word to correct.
+const checkDigits = "bcdfghjklmnpqrst"
+
+var (
+	checkAlone  = regexp.MustCompile(`(?i)^[` + checkDigits + `]{16}$`)
+	checkInside = regexp.MustCompile(`(?i)\b[` + checkDigits + `]{16}\b`)
+)
+
+// check ties a row to one version of one operation.
 func check(step, scope, id, version string) string {
-	const digits = "bcdfghjklmnpqrst"
 	sum := ident.Sum("verdict row", step, scope, id, version)
 	text := make([]byte, 0, 16)
 	for _, b := range sum[:8] {
-		text = append(text, digits[b>>4], digits[b&15])
+		text = append(text, checkDigits[b>>4], checkDigits[b&15])
 	}
 	return string(text)
 }

@@ -14,6 +14,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
 	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/registry"
 )
 
 // Row is a verdict on one version of one operation.
@@ -87,13 +88,13 @@ type reader struct {
 }
 
 func (r *reader) add(line int, cells []string) error {
-	filled := func(cell string) bool { return strings.TrimSpace(cell) != "" }
-	if !slices.ContainsFunc(cells, filled) || r.repeatsHeader(cells) {
+	text := func(name string) string { return strings.TrimSpace(r.cell(cells, name)) }
+	if r.repeatsHeader(cells) || r.isRemark(cells) {
 		return nil
 	}
-	text := func(name string) string { return strings.TrimSpace(r.cell(cells, name)) }
 	row := Row{Line: line, Kind: r.defaults.Kind, Why: cmp.Or(text(columnWhy), r.defaults.Why), Reply: text(columnReply)}
-	if text(columnVerdict) == "" && row.Kind == pb.VerdictKind_VERDICT_KIND_UNSPECIFIED {
+	// If the check is out of place, so is the verdict, and an empty cell means nothing.
+	if text(columnVerdict) == "" && row.Kind == pb.VerdictKind_VERDICT_KIND_UNSPECIFIED && checkAlone.MatchString(text(columnCheck)) {
 		r.Undecided++
 		return nil
 	}
@@ -126,6 +127,14 @@ func (r *reader) add(line int, cells []string) error {
 	return nil
 }
 
+// isRemark reports whether a row shows no sign of an operation or a verdict,
+// like a blank row, a note or a total.
+func (r *reader) isRemark(cells []string) bool {
+	_, noVerdict := explain.ParseVerdict(r.cell(cells, columnVerdict))
+	step := strings.Trim(r.cell(cells, columnStep), " '")
+	return !slices.ContainsFunc(cells, checkInside.MatchString) && noVerdict != nil && registry.CheckStep(step) != nil
+}
+
 // identify finds the reading of a row's cells that its check vouches for.
 func (r *reader) identify(cells []string) (*pb.OperationKey, int64, error) {
 	want := strings.ToLower(strings.TrimSpace(r.cell(cells, columnCheck)))
@@ -144,6 +153,8 @@ func (r *reader) identify(cells []string) (*pb.OperationKey, int64, error) {
 	switch {
 	case len(cells) > len(r.names):
 		return nil, 0, fmt.Errorf("the row has %d cells and the header %d: wrap a cell that holds %q in quotes", len(cells), len(r.names), r.separator)
+	case len(cells) == 1 && checkInside.MatchString(cells[0]):
+		return nil, 0, fmt.Errorf("the row is all one cell: separate its cells by %q, as in the header", r.separator)
 	case want == "":
 		return nil, 0, errors.New("the check is missing: only whole rows from `retryledger ops list --csv` can take a verdict")
 	}

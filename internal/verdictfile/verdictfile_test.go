@@ -113,6 +113,7 @@ shop/charge|12|order-3|47421860775794|VERDICT_KIND_CANCELLED|"unwanted"|`
 		"header case":        strings.ToUpper(head) + "\n" + body,
 		"title":              "Outage of 1 March, the \"big one\n,,,\n\n" + clean,
 		"blank rows":         head + "\n\n,,,,\n  \n" + body + ",,\n",
+		"remarks":            head + "\n(name),(text),(text),(word)\n" + body + "Total,,4\n```\n",
 		"header again":       head + "\n\ufeff" + clean,
 		"reversed columns":   rows.each(func(row []string) []string { slices.Reverse(row); return row }).save(','),
 		"extra columns":      rows.each(func(row []string) []string { return slices.Concat([]string{"", "note"}, row, []string{"note", ""}) }).save(','),
@@ -147,7 +148,8 @@ func TestMistakesAreNamedByLine(t *testing.T) {
 		{"Title\n\n" + two().set(1, "why", "two\nlines").set(2, "verdict", "yes").save(','), 6, `"yes" is not a verdict`},
 		{clean + two().set(1, "verdict", "completed")[1:2].save(','), 4, "line 2 has the same operation"},
 		{clean[:len(clean)-30], 3, "check is missing"},
-		{clean + "Total: 2\n", 4, "check is missing"},
+		{clean + "shop/charge,,8,completed\n", 4, "check is missing"},
+		{clean + two()[1:2].save(';'), 4, "all one cell"},
 		{strings.Replace(clean, "'007,,,", "'007,,seen, twice,", 1), 2, "16 cells and the header 15"},
 		{strings.Replace(clean, "'007,,,", `'007,,,{"id": 1}`, 1), 2, "quote is out of place"},
 		{strings.Replace(clean, "'007,,", `'007,,"never closed`, 1), 2, "quote is out of place"},
@@ -156,6 +158,16 @@ func TestMistakesAreNamedByLine(t *testing.T) {
 		got := Read([]byte(c.text), everyRow).Problems
 		if len(got) != 1 || got[0].Line != c.line || !strings.Contains(got[0].Message, c.message) {
 			t.Errorf("%q\nhas the problems %v, want %q on line %d", c.text, got, c.message, c.line)
+		}
+	}
+}
+
+func TestRowWhoseCellsSlippedIsNotTakenForUndecided(t *testing.T) {
+	t.Parallel()
+	rows := export(t, key("", "1")).set(1, "verdict", "completed")
+	for _, text := range []string{rows[:1].save(',') + rows[1:].save(';'), rows[:1].save(',') + ",," + rows[1:].save(',')} {
+		if file := Read([]byte(text), Defaults{}); len(file.Problems) != 1 || file.Undecided > 0 {
+			t.Errorf("%q reads as %s", text, summary(file))
 		}
 	}
 }
