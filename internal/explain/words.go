@@ -82,7 +82,7 @@ func ParseFinding(text string) (pb.FindingKind, error) {
 
 // ParseVerdict reads the name of a kind of verdict, as loosely as [ParseState].
 func ParseVerdict(text string) (pb.VerdictKind, error) {
-	if Fold(text) == "canceled" { //nolint:misspell // the other spelling is the point
+	if Fold(text) == "canceled" {
 		return pb.VerdictKind_VERDICT_KIND_CANCELLED, nil
 	}
 	return parse(text, "verdict", pb.VerdictKind_name, Verdict)
