@@ -1,0 +1,129 @@
+package httpwire
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/rpcerr"
+)
+
+const (
+	problemType = "application/problem+json"
+	// typePrefix tells the guard's problems from an application's.
+	typePrefix = "urn:retryledger:"
+)
+
+// Problem is a reply that the guard makes itself.
+type Problem struct {
+	// Status is 0 if the reason decides it.
+	Status int
+	// Reason is unspecified if the fault lies with the service behind the guard.
+	Reason pb.Reason
+	// Outcome is unspecified for a request that no step governs.
+	Outcome    pb.Outcome
+	Detail     string
+	RetryAfter time.Duration
+}
+
+// ProblemOf is a conclusion as a refusal.
+func ProblemOf(c guard.Conclusion) Problem {
+	return Problem{Reason: c.Reason, Outcome: c.Outcome, Detail: c.Text(), RetryAfter: c.RetryAfter}
+}
+
+// ProblemFrom is the refusal that err carries, if it carries one.
+func ProblemFrom(err error) (Problem, bool) {
+	e, ok := errors.AsType[*guard.Error](err)
+	if !ok {
+		return Problem{}, false
+	}
+	return Problem{Reason: e.Reason, Outcome: e.Outcome, Detail: e.Error(), RetryAfter: rpcerr.From(e).RetryAfter}, true
+}
+
+// status keeps every refusal that a retry cannot cure under 412, which no client retries.
+func (p Problem) status() int {
+	switch p.Reason {
+	case pb.Reason_REASON_UNSPECIFIED:
+		return http.StatusBadGateway
+	case pb.Reason_REASON_BAD_ID, pb.Reason_REASON_BAD_REQUEST:
+		return http.StatusBadRequest
+	case pb.Reason_REASON_TOO_LARGE:
+		return http.StatusRequestEntityTooLarge
+	case pb.Reason_REASON_IN_PROGRESS:
+		return http.StatusConflict
+	case pb.Reason_REASON_PAYLOAD_CHANGED:
+		return http.StatusUnprocessableEntity
+	}
+	if (guard.Conclusion{Reason: p.Reason}).Unreachable() {
+		return http.StatusServiceUnavailable
+	}
+	return http.StatusPreconditionFailed
+}
+
+// problemBody follows RFC 9457.
+type problemBody struct {
+	Type    string `json:"type"`
+	Title   string `json:"title"`
+	Status  int    `json:"status"`
+	Detail  string `json:"detail"`
+	Reason  string `json:"reason,omitempty"`
+	Outcome string `json:"outcome,omitempty"`
+	// Error is for Stripe's clients, some of which take any JSON without it for a success.
+	Error stripeError `json:"error"`
+}
+
+type stripeError struct {
+	Type    string `json:"type"`
+	Code    string `json:"code"`
+	Message string `json:"message"`
+}
+
+// Write sends the problem.
+func (p Problem) Write(w http.ResponseWriter) {
+	status := cmp.Or(p.Status, p.status())
+	body := problemBody{Title: http.StatusText(status), Status: status, Detail: p.Detail, Outcome: guard.FormatOutcome(p.Outcome)}
+	body.Error = stripeError{Type: "idempotency_error", Code: "no_reply", Message: p.Detail}
+	if p.Reason != pb.Reason_REASON_UNSPECIFIED {
+		body.Reason = rpcerr.Name(p.Reason)
+		body.Error.Code = strings.ToLower(body.Reason)
+	}
+	body.Type = typePrefix + body.Error.Code
+	if status >= 500 {
+		body.Error.Type = "api_error"
+	}
+
+	h := w.Header()
+	h.Set("Content-Type", problemType)
+	h.Set("Cache-Control", "no-store")
+	if body.Outcome != "" {
+		h.Set(OutcomeHeader, body.Outcome)
+		// After a 502 a retry does no harm: it runs only if the ledger allows it.
+		curable := status >= 500 || status == http.StatusConflict || status == http.StatusRequestTimeout
+		h.Set(RetryHeader, strconv.FormatBool(curable))
+	}
+	if p.RetryAfter > 0 || status == http.StatusConflict {
+		h.Set("Retry-After", strconv.FormatInt(int64(max(p.RetryAfter-1, 0)/time.Second)+1, 10))
+	}
+	w.WriteHeader(status)
+	// A client that has left needs no reply.
+	_ = json.NewEncoder(w).Encode(body)
+}
+
+// reasonOf is the reason in a reply, if that is a guard's refusal.
+func reasonOf(h http.Header, body []byte) pb.Reason {
+	if !strings.HasPrefix(h.Get("Content-Type"), problemType) {
+		return pb.Reason_REASON_UNSPECIFIED
+	}
+	var problem struct{ Type, Reason string }
+	if json.Unmarshal(Plain(h, body), &problem) != nil || !strings.HasPrefix(problem.Type, typePrefix) || problem.Reason == "" {
+		return pb.Reason_REASON_UNSPECIFIED
+	}
+	// A newer release's reason is a refusal all the same.
+	return cmp.Or(pb.Reason(pb.Reason_value["REASON_"+problem.Reason]), pb.Reason_REASON_UNCERTAIN)
+}

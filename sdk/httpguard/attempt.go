@@ -1,0 +1,181 @@
+package httpguard
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/ledger"
+)
+
+// attempts sends one call's request, as often as the guard says.
+type attempts struct {
+	*transport
+	req  *http.Request
+	body []byte
+
+	// The latest attempt: resp is nil if it got no whole reply.
+	last     guard.Return
+	resp     *http.Response
+	observed bool
+}
+
+func (a *attempts) send(ctx context.Context, ticket guard.Ticket) guard.Return {
+	a.discard()
+	out := a.req.Clone(ctx)
+	if out.Header == nil {
+		out.Header = http.Header{}
+	}
+	out.Body = bodyOf(a.body)
+	if !ticket.Observed || !ticket.External {
+		label(out.Header, ticket)
+	}
+	var (
+		held *httpwire.Spool
+		err  error
+	)
+	if a.observed = ticket.Observed; a.observed {
+		held, err = a.pass(out, ticket)
+	} else {
+		held, err = a.exchange(out)
+	}
+	if err != nil {
+		a.last = noReply(ctx, err)
+	} else {
+		a.last = a.judge(held, ticket)
+	}
+	return a.last
+}
+
+// label puts the ticket in a request's headers.
+func label(h http.Header, ticket guard.Ticket) {
+	httpwire.Delete(h, httpwire.PermitHeader)
+	if ticket.Permit != "" {
+		h.Set(httpwire.PermitHeader, ticket.Permit)
+	}
+	if ids, _ := httpwire.Keys(h); ticket.ID != "" && !slices.Equal(ids, []string{ticket.ID}) {
+		httpwire.Delete(h, httpwire.KeyHeader)
+		// In canonical form, the key would invite net/http to resend even an observed request.
+		h[strings.ToLower(httpwire.KeyHeader)] = []string{httpwire.FormatKey(ticket.ID)}
+	}
+}
+
+// exchange sends once, and reads the reply to its end while the attempt's context lasts.
+func (a *attempts) exchange(out *http.Request) (*httpwire.Spool, error) {
+	ctx, cancel := context.WithCancel(out.Context())
+	defer cancel()
+	out.ContentLength = int64(len(a.body))
+	if len(out.Trailer) > 0 && len(a.body) > 0 {
+		out.ContentLength = -1
+	}
+	httpwire.NarrowEncodings(out.Header)
+	resp, err := httpwire.SendOnce(a.base, out.WithContext(ctx))
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode == http.StatusSwitchingProtocols {
+		return nil, errors.New("a guarded request cannot switch protocols")
+	}
+	held := new(httpwire.Spool)
+	if _, err := io.Copy(held, resp.Body); err != nil {
+		held.Close()
+		return nil, err
+	}
+	resp.Body, a.resp = held.Reader(), resp
+	return held, nil
+}
+
+// pass sends as the caller would have, and leaves the reply to stream, unless a verdict needs its start.
+func (a *attempts) pass(out *http.Request, ticket guard.Ticket) (*httpwire.Spool, error) {
+	resp, err := a.base.RoundTrip(out)
+	if err != nil {
+		return nil, err
+	}
+	a.resp = resp
+	held := new(httpwire.Spool)
+	if ticket.External && a.verdict != nil && resp.StatusCode != http.StatusSwitchingProtocols {
+		// The caller meets any error again when it reads on.
+		_, _ = io.CopyN(held, resp.Body, ledger.MaxResult)
+		head, _ := held.Head()
+		resp.Body = httpwire.ReadCloser{Reader: io.MultiReader(bytes.NewReader(head), resp.Body), Closer: resp.Body}
+	}
+	return held, nil
+}
+
+func noReply(ctx context.Context, err error) guard.Return {
+	ret := guard.Return{Status: guard.Disconnected, Err: err}
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		ret.Status = guard.Timeout
+	}
+	if errors.As(err, new(httpwire.UnsentError)) {
+		ret.Class = guard.Unsent
+	}
+	return ret
+}
+
+// judge says what the latest reply proves.
+func (a *attempts) judge(held *httpwire.Spool, ticket guard.Ticket) guard.Return {
+	status := a.resp.StatusCode
+	ret := httpwire.ReturnOf(status, a.resp.Header, held)
+	if ticket.Observed {
+		ret.Reply = nil
+	}
+	if ret.Declared != pb.Outcome_OUTCOME_UNSPECIFIED {
+		return ret
+	}
+	switch status {
+	case http.StatusConflict:
+		// Providers answer so while an earlier request with the same key is running.
+		ret.Class = guard.Other
+	case http.StatusMovedPermanently, http.StatusTemporaryRedirect, http.StatusPermanentRedirect:
+		// These ask for the request to be made elsewhere, so they do not show that it was done.
+		ret.Class = guard.Other
+	}
+	if status/100 == 3 && !ticket.External {
+		// With no outcome it comes from something before the guard, such as a login page.
+		ret.Class = guard.Other
+	}
+	if ticket.External && a.verdict != nil && ret.Reason == pb.Reason_REASON_UNSPECIFIED {
+		head, _ := held.Head()
+		if outcome, known := a.verdict(a.resp, httpwire.Plain(a.resp.Header, head)); known {
+			ret.Declared = declaration(outcome)
+		}
+	}
+	return ret
+}
+
+// result is what the caller gets for a conclusion.
+func (a *attempts) result(c guard.Conclusion) (*http.Response, error) {
+	switch {
+	case c.Live && a.resp != nil:
+		return a.resp, nil
+	case c.Live && a.observed:
+		return nil, a.last.Err
+	case c.Live:
+		return nil, c.Wrap(a.last.Err)
+	case a.resp != nil && a.resp.StatusCode >= 400 && a.last.Reason == pb.Reason_REASON_UNSPECIFIED &&
+		(c.Reason == pb.Reason_REASON_STOPPED || c.Reason == pb.Reason_REASON_UNCERTAIN):
+		// The receiver's own error says more than "stopped" would.
+		return a.resp, nil
+	}
+	a.discard()
+	if resp := httpwire.Replay(&c, a.req.Header); resp != nil {
+		return resp, nil
+	}
+	return nil, c.Err()
+}
+
+func (a *attempts) discard() {
+	if a.resp != nil {
+		a.resp.Body.Close()
+		a.resp = nil
+	}
+}

@@ -1,0 +1,157 @@
+package httpguard
+
+import (
+	"context"
+	"errors"
+	"io"
+	"maps"
+	"net/http"
+	"os"
+	"strconv"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/sdk"
+)
+
+// Middleware guards the routes whose steps this service receives.
+//
+// It reads a request whole, claims it, runs the handler, and records the reply
+// before any of it leaves; a known ID gets that reply again. The handler is not
+// cancelled when its caller leaves: its context ends at the step's run_timeout,
+// or when the claim's lease cannot be renewed. As the reply is held back, Flush
+// does nothing, Hijack fails, and 1xx replies are dropped.
+//
+// Put it after recovery, authentication, rate limits and validation, so that
+// their refusals claim nothing.
+func Middleware(client *sdk.Client, opts ...Option) func(http.Handler) http.Handler {
+	g := (*guard.Guard)(client)
+	routes, s := httpwire.Receiving(g), settingsOf(opts)
+	return func(next http.Handler) http.Handler {
+		return &receiver{guard: g, routes: routes, settings: s, next: next}
+	}
+}
+
+type receiver struct {
+	settings
+	guard  *guard.Guard
+	routes *httpwire.Router
+	next   http.Handler
+}
+
+// incoming is what a passive hop passes on of the request that it is serving.
+type incoming struct {
+	ids    []string
+	permit string
+}
+
+type incomingKey struct{}
+
+func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	in := guard.Arrival{Permits: r.Header.Values(httpwire.PermitHeader), ResentBy: guard.ResentBy(r.Header.Values)}
+	var (
+		guarded   bool
+		malformed error
+	)
+	in.IDs, malformed = httpwire.Keys(r.Header)
+	bound, redirect := rc.routes.Match(r)
+	if in.Agreement, guarded = rc.guard.ReceiverStep(bound, in.Permits); !guarded {
+		if len(in.IDs) > 0 || len(in.Permits) > 0 {
+			r = r.WithContext(context.WithValue(r.Context(), incomingKey{}, incoming{in.IDs, r.Header.Get(httpwire.PermitHeader)}))
+		}
+		rc.next.ServeHTTP(w, r)
+		return
+	}
+
+	enforced := !observed(in.Agreement)
+	switch {
+	case redirect != nil && enforced:
+		// The handler's own redirect would be stored as the result, and use up the ID.
+		w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(pb.Outcome_OUTCOME_NOT_APPLIED))
+		redirect.ServeHTTP(w, r)
+		return
+	case malformed != nil && enforced:
+		httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_BAD_ID, "%v", malformed)).Write(w)
+		return
+	}
+	body, err := readBody(r, rc.maxBody)
+	switch {
+	case err == nil:
+		rc.receive(w, r, in, body)
+	case enforced:
+		problem := httpwire.ProblemOf(unreadable(err))
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			problem.Status = http.StatusRequestTimeout
+		}
+		problem.Write(w)
+	default:
+		rc.next.ServeHTTP(w, unread(r, body))
+	}
+}
+
+func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arrival, body []byte) {
+	// held is the latest run's reply. It stays nil if that was observed, and has left already.
+	var held *recorder
+	streamed, concluded := false, false
+	defer func() {
+		held.discard()
+		if !concluded && !streamed {
+			// Whatever recovers the panic then answers with an outcome too.
+			w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(pb.Outcome_OUTCOME_UNCERTAIN))
+		}
+	}()
+
+	in.Digest = digester(r, body)
+	in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
+		// A handler may change its request, and the next run needs the original.
+		own := r.Clone(ctx)
+		own.Body = bodyOf(body)
+		own.Header.Del(httpwire.PermitHeader)
+		defer func() {
+			// The server cleans up only after the request that it made.
+			if r.MultipartForm == nil && own.MultipartForm != nil {
+				_ = own.MultipartForm.RemoveAll()
+			}
+		}()
+		if streamed = observed(a); streamed {
+			return observe(rc.next, w, own)
+		}
+		own.ContentLength, own.TransferEncoding = int64(len(body)), nil
+		httpwire.NarrowEncodings(own.Header)
+		held.discard()
+		held = newRecorder(w)
+		return held.run(rc.next, own)
+	}
+	c := rc.guard.Receive(r.Context(), in)
+	concluded = true
+	switch {
+	case streamed:
+	case c.Live:
+		held.send(c)
+	default:
+		answer(w, r, c)
+	}
+}
+
+// answer replies to a request whose handler did not run, or ran in vain.
+func answer(w http.ResponseWriter, r *http.Request, c guard.Conclusion) {
+	if c.Settled() {
+		w.Header().Set(httpwire.ReplayedHeader, "true")
+	}
+	resp := httpwire.Replay(&c, r.Header)
+	if resp == nil {
+		httpwire.ProblemOf(c).Write(w)
+		return
+	}
+	defer resp.Body.Close()
+	maps.Copy(w.Header(), resp.Header)
+	w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(c.Outcome))
+	// Middleware further out that has announced a compression changes the length.
+	if resp.ContentLength > 0 && w.Header().Get("Content-Encoding") == resp.Header.Get("Content-Encoding") {
+		w.Header().Set("Content-Length", strconv.FormatInt(resp.ContentLength, 10))
+	}
+	w.WriteHeader(resp.StatusCode)
+	// A client that has left can ask again.
+	_, _ = io.Copy(w, resp.Body)
+}

@@ -1,0 +1,193 @@
+package httpguard
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/registry"
+	"github.com/retryledger/retryledger/sdk"
+)
+
+// Transport guards the requests whose steps this service sends or forwards. A
+// nil base is [http.DefaultTransport]; base runs once for each attempt, and
+// must not retry.
+//
+// It asks the ledger before every send, and retries only if this service owns
+// the step's retries. The ID comes from [NewContext], the request's
+// Idempotency-Key, or the parent operation. It returns the original reply, or
+// the last attempt's if that was the receiver's own 4xx or 5xx, and otherwise an
+// error; [OutcomeOf] says what either means.
+func Transport(client *sdk.Client, base http.RoundTripper, opts ...Option) http.RoundTripper {
+	if base == nil {
+		base = http.DefaultTransport
+	}
+	g := (*guard.Guard)(client)
+	return &transport{settings: settingsOf(opts), guard: g, routes: httpwire.Sending(g), base: base}
+}
+
+type transport struct {
+	settings
+	guard     *guard.Guard
+	routes    *httpwire.Router
+	base      http.RoundTripper
+	generated generatedIDs
+}
+
+// CloseIdleConnections serves [http.Client.CloseIdleConnections].
+func (t *transport) CloseIdleConnections() {
+	if base, ok := t.base.(interface{ CloseIdleConnections() }); ok {
+		base.CloseIdleConnections()
+	}
+}
+
+func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
+	if first, redirected := conclusionOf(req.Response); redirected {
+		return t.follow(req, first)
+	}
+	call := guard.Call{Options: guard.Collect(callOptions(req.Context()))}
+	err := t.bind(req, &call)
+	if err == nil && call.Agreement != nil {
+		err = t.identify(req, &call)
+	}
+	switch {
+	case err != nil && !observed(call.Agreement):
+		closeBody(req)
+		return nil, err
+	case err != nil, call.Agreement == nil, nameless(req, call):
+		return t.base.RoundTrip(req)
+	}
+
+	body, err := readBody(req, t.maxBody)
+	if err != nil && observed(call.Agreement) {
+		return t.base.RoundTrip(unread(req, body))
+	}
+	closeBody(req)
+	if err != nil {
+		return nil, unreadable(err).Err()
+	}
+	return t.send(req, call, body)
+}
+
+// bind finds the step that governs a request, if any does.
+func (t *transport) bind(req *http.Request, call *guard.Call) error {
+	in, _ := req.Context().Value(incomingKey{}).(incoming)
+	call.Permit = cmp.Or(in.permit, req.Header.Get(httpwire.PermitHeader))
+	bound, _ := t.routes.Match(req)
+	call.Agreement = t.guard.SenderStep(bound, call.Permit)
+	// An Idempotency-Key alone asks for no protection: providers' clients put one on every POST.
+	if call.Agreement != nil || call.ID == nil && call.Name == "" {
+		return nil
+	}
+	// The caller counts on protection, so it must not go without.
+	if err := t.guard.Refresh(req.Context()); err != nil {
+		return guard.Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "no step is known for %s, and the ledger did not answer: %v", describe(req), err).Err()
+	}
+	bound, _ = t.routes.Match(req)
+	if call.Agreement = t.guard.SenderStep(bound, call.Permit); call.Agreement == nil {
+		return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
+			"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", t.guard.Service(), describe(req)).Err()
+	}
+	return nil
+}
+
+func describe(req *http.Request) string {
+	return cmp.Or(req.Method, http.MethodGet) + " " + req.URL.Host + req.URL.EscapedPath()
+}
+
+// identify takes the ID from the headers, unless the caller gave one as an option.
+func (t *transport) identify(req *http.Request, call *guard.Call) error {
+	if call.ID != nil {
+		return nil
+	}
+	call.Resent = guard.ResentBy(req.Header.Values) != ""
+	ids, err := httpwire.Keys(req.Header)
+	if in, _ := req.Context().Value(incomingKey{}).(incoming); len(in.ids) > 0 && slices.Contains(call.Agreement.GetPassive(), t.guard.Service()) {
+		// A hop keeps the ID that it was called with.
+		ids, err = in.ids, nil
+	}
+	parent := guard.RunFrom(req.Context())
+	switch {
+	case err != nil:
+		return guard.Refusal(pb.Reason_REASON_BAD_ID, "%v", err).Err()
+	case len(ids) > 1:
+		return guard.Refusal(pb.Reason_REASON_BAD_ID, "the request has more than one %s", httpwire.KeyHeader).Err()
+	case len(ids) == 0:
+	case parent != nil && ids[0] == parent.Key.GetId() && !observed(call.Agreement):
+		// The handler copied its own headers. That key is unique only within its caller's scope.
+	default:
+		call.ID = &ids[0]
+	}
+	return nil
+}
+
+// nameless reports a request that fits a step open to anyone, but has no ID to
+// bring. It may well be for another host; if not, the receiver refuses it.
+func nameless(req *http.Request, call guard.Call) bool {
+	a := call.Agreement
+	return a.GetSender() == registry.Anyone && call.ID == nil && call.Name == "" && !a.GetGenerateId() && guard.RunFrom(req.Context()) == nil
+}
+
+func (t *transport) send(req *http.Request, call guard.Call, body []byte) (*http.Response, error) {
+	call.Digest = digester(req, body)
+	generates := call.ID == nil && call.Agreement.GetGenerateId() && guard.RunFrom(req.Context()) == nil
+	if generates {
+		call.ID = t.generated.recall(req, call.Digest(call.Agreement))
+	}
+	a := &attempts{transport: t, req: req, body: body}
+	call.Send = a.send
+	c := t.guard.Send(req.Context(), call)
+
+	resp, err := a.result(c)
+	if generates {
+		t.generated.note(req, call.Digest(call.Agreement), c, err == nil && resp.StatusCode/100 == 2)
+	}
+	if err != nil {
+		return nil, err
+	}
+	conclude(resp, req, c, a.observed)
+	switch {
+	case a.observed:
+	case guard.RunFrom(req.Context()) == nil:
+		resp.Header.Set(httpwire.OutcomeHeader, guard.FormatOutcome(c.Outcome))
+	default:
+		// A handler that relayed the header would be declaring this call's outcome as its own.
+		resp.Header.Del(httpwire.OutcomeHeader)
+	}
+	return resp, nil
+}
+
+// follow serves the request that an http.Client makes after a guarded call was
+// answered with a redirect. It may fetch a page, but never deliver the call again.
+func (t *transport) follow(req *http.Request, first concluded) (*http.Response, error) {
+	c := first.Conclusion
+	if !first.observed {
+		bound, _ := t.routes.Match(req)
+		if !httpwire.Safe(req.Method) || t.guard.SenderStep(bound, "") != nil {
+			closeBody(req)
+			c.Reason = pb.Reason_REASON_STOPPED
+			c.Message = "its reply is a redirect to " + describe(req) + ", which was not followed: that would deliver the request again"
+			return nil, c.Err()
+		}
+		req = req.Clone(req.Context())
+		httpwire.Delete(req.Header, httpwire.KeyHeader)
+		httpwire.Delete(req.Header, httpwire.PermitHeader)
+	}
+	resp, err := t.base.RoundTrip(req)
+	switch {
+	case err == nil:
+		conclude(resp, req, c, first.observed)
+	case !first.observed:
+		err = c.Wrap(err)
+	}
+	return resp, err
+}
+
+func closeBody(req *http.Request) {
+	if req.Body != nil {
+		req.Body.Close()
+	}
+}
