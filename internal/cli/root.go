@@ -29,6 +29,7 @@ func commands() []*cobra.Command {
 		newServeCommand(),
 		newMigrateCommand(),
 		newDemoCommand(),
+		newProxyCommand(),
 		newApplyCommand(),
 		newLintCommand(),
 		newStepsCommand(),

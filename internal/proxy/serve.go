@@ -1,0 +1,155 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+)
+
+const idleTimeout = 2 * time.Minute
+
+// Serve serves until ctx ends, then lets the requests under way finish. If
+// monitor is not nil, it serves the metrics and a health check there.
+func (p *Proxy) Serve(ctx context.Context, l, monitor net.Listener, metrics prometheus.Gatherer) error {
+	log := p.config.Logger
+	if credential(p.config.ScopeHeader) {
+		log.Warn("the scope header holds a login: one that is refreshed between attempts makes a new operation, and the work runs twice; "+
+			"have whatever authenticates set a stable identity in a header of its own", "header", p.config.ScopeHeader)
+	}
+	// Requests outlive ctx. Their own context ends the upgraded connections, which Shutdown does not track.
+	life, end := context.WithCancel(context.WithoutCancel(ctx))
+	defer end()
+	defer p.upstream.CloseIdleConnections()
+
+	failed := make(chan error, 2)
+	start := func(l net.Listener, handler http.Handler) *http.Server {
+		s := &http.Server{
+			Handler:           handler,
+			BaseContext:       func(net.Listener) context.Context { return life },
+			ReadHeaderTimeout: p.config.ClientTimeout,
+			IdleTimeout:       idleTimeout,
+			ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
+		}
+		go func() { failed <- s.Serve(impatientListener{l, p.config.ClientTimeout}) }()
+		return s
+	}
+	mode := "incoming"
+	if p.config.Outgoing {
+		mode = "outgoing"
+	}
+	attrs := []any{"listen", l.Addr().String(), "mode", mode, "upstream", p.config.Upstream.String()}
+	server := start(l, p)
+	defer server.Close()
+	if monitor != nil {
+		mux := http.NewServeMux()
+		mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
+		mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
+		defer start(monitor, mux).Close()
+		attrs = append(attrs, "metrics", monitor.Addr().String())
+	}
+	log.Info("serving", attrs...)
+
+	var err error
+	select {
+	case err = <-failed:
+	case <-ctx.Done():
+	}
+	log.Info("stopping")
+	grace, cancel := context.WithTimeout(life, p.config.StopTimeout)
+	defer cancel()
+	if errors.Is(server.Shutdown(grace), context.DeadlineExceeded) {
+		log.Warn("requests were still under way, and were cut off; any that was guarded will be uncertain", "waited", p.config.StopTimeout)
+	}
+	return err
+}
+
+// impatientListener drops a client that takes nothing for a while. A deadline
+// for the whole reply would end healthy streams too.
+type impatientListener struct {
+	net.Listener
+	timeout time.Duration
+}
+
+func (l impatientListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return impatientConn{conn, l.timeout}, nil
+}
+
+type impatientConn struct {
+	net.Conn
+	timeout time.Duration
+}
+
+func (c impatientConn) Write(p []byte) (int, error) {
+	if err := c.SetWriteDeadline(time.Now().Add(c.timeout)); err != nil {
+		return 0, err
+	}
+	return c.Conn.Write(p)
+}
+
+// CloseWrite lets a refusal reach a client that is still sending.
+func (c impatientConn) CloseWrite() error {
+	if conn, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		return conn.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}
+
+// limitStalls makes r's body fail when its client sends nothing for a while.
+// It returns the function to call when the request is over.
+func limitStalls(w http.ResponseWriter, r *http.Request, timeout time.Duration) func() {
+	if r.ContentLength == 0 {
+		return func() {}
+	}
+	body := &impatientBody{ReadCloser: r.Body, conn: http.NewResponseController(w), timeout: timeout}
+	// This also bounds the server's own reading of a body that was refused.
+	body.extend()
+	r.Body = body
+	return body.finish
+}
+
+type impatientBody struct {
+	io.ReadCloser
+	conn    *http.ResponseController
+	timeout time.Duration
+
+	mu sync.Mutex
+	// finished means that a deadline would now strike some other read on the connection.
+	finished bool
+}
+
+func (b *impatientBody) Read(p []byte) (int, error) {
+	b.extend()
+	n, err := b.ReadCloser.Read(p)
+	if err != nil {
+		b.finish()
+	}
+	return n, err
+}
+
+func (b *impatientBody) extend() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if !b.finished {
+		// If the connection is gone, the read says so.
+		_ = b.conn.SetReadDeadline(time.Now().Add(b.timeout))
+	}
+}
+
+func (b *impatientBody) finish() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.finished = true
+}
