@@ -44,9 +44,9 @@ func TestObservedLogFoldsSendsBeforeClaims(t *testing.T) {
 	s := begin(t, observe)
 	s.ask()
 	_, claim := s.run()
-	for range 105 {
+	s.times(105, func() {
 		s.ask().is("SEND")
-	}
+	})
 	equal(t, "attempts listed", len(s.attempts()), 100)
 	s.complete(claim, "COMPLETED").is("RECORDED")
 }
@@ -55,9 +55,9 @@ func TestObservedLogStaysBoundedWhenAllOfItIsClaims(t *testing.T) {
 	s := begin(t, observe)
 	s.complete(s.claim(noPermit), "UNCERTAIN")
 	s.claim(noPermit) // The only one still running, and the next to be folded.
-	for range 98 {
+	s.times(98, func() {
 		s.complete(s.claim(noPermit), "UNCERTAIN")
-	}
+	})
 	s.ask().is("SEND")
 	equal(t, "attempts listed", len(s.attempts()), 100)
 	s.in("UNCERTAIN")

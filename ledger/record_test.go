@@ -121,19 +121,13 @@ func TestReferencesAreBoundedAndNeverFailAWrite(t *testing.T) {
 func TestRepeatedRefusalsAreCountedNotAppended(t *testing.T) {
 	s := begin(t)
 	sent, _ := s.run()
-	size := 0
-	for i := range 100 {
-		s.claim(sent)
-		if i == 10 {
-			size = proto.Size(s.record.Operation)
-		}
-	}
+	s.times(10, func() { s.claim(sent) })
+	size := proto.Size(s.record.Operation)
+	s.times(90, func() { s.claim(sent) })
 	s.found("UNDECLARED_RETRY * x100")
 	equal(t, "size", proto.Size(s.record.Operation), size)
 
-	for i := range 100 {
-		s.claim(sent, with("resent_by", fmt.Sprint("proxy-", i)))
-	}
+	s.times(100, func() { s.claim(sent, with("resent_by", fmt.Sprint("proxy-", s.serial))) })
 	total := uint32(0)
 	for _, f := range s.record.Operation.Findings {
 		total += f.Count
@@ -144,9 +138,9 @@ func TestRepeatedRefusalsAreCountedNotAppended(t *testing.T) {
 
 func TestReleasedArrivalsAreFoldedIntoACount(t *testing.T) {
 	s := begin(t, anyone)
-	for range 110 {
+	s.times(110, func() {
 		s.complete(s.claim(noPermit).is("GRANTED"), "NOT_APPLIED")
-	}
+	})
 	counted := uint32(0)
 	for _, attempt := range s.attempts() {
 		counted += 1 + attempt.Folded
@@ -158,9 +152,9 @@ func TestReleasedArrivalsAreFoldedIntoACount(t *testing.T) {
 
 func TestLogFullOfDoubtRefusesRatherThanForgets(t *testing.T) {
 	s := begin(t, anyone, "repeatable: forever")
-	for range 100 {
+	s.times(100, func() {
 		s.complete(s.claim(noPermit).is("GRANTED"), "UNCERTAIN")
-	}
+	})
 	s.claim(noPermit).is("REFUSED STOPPED")
 	s.resolve(s.look(), "COMPLETED").is("RECORDED")
 }

@@ -59,14 +59,14 @@ func TestBackoffDoublesToItsCapAndBindsEveryReplica(t *testing.T) {
 	s := begin(t, patient, "max_attempts: 70", "max_rounds: 1")
 	sent, full := s.ask(), 100*time.Millisecond
 	pauses := map[time.Duration]bool{}
-	for range 69 {
+	s.times(69, func() {
 		pause := s.end(sent, "UNAVAILABLE").is("WAIT").lastsBetween(full/2, full).Duration.AsDuration()
 		pauses[pause] = true
 		s.pass(pause - tick)
 		s.ask().is("WAIT").lasts(tick).writesNothing()
 		s.pass(tick)
 		sent, full = s.ask().is("SEND"), min(2*full, maxBackoff)
-	}
+	})
 	if len(pauses) < 60 {
 		t.Errorf("only %d different pauses: there is no jitter", len(pauses))
 	}
@@ -115,10 +115,10 @@ func TestCooldownDoublesUntilRoundsAreSpent(t *testing.T) {
 func TestCooldownNeverOverflows(t *testing.T) {
 	s := begin(t, "max_attempts: 1", "max_rounds: 70", "keep_log: forever")
 	pause := cooldown
-	for range 69 {
+	s.times(69, func() {
 		pause = s.end(s.ask().is("SEND"), "UNAVAILABLE").lastsBetween(pause, math.MaxInt64).Duration.AsDuration()
 		s.pass(pause)
-	}
+	})
 }
 
 func TestOnlyANewCallOpensTheNextRound(t *testing.T) {

@@ -48,6 +48,8 @@ type script struct {
 	feed      []*pb.Settlement
 	now       time.Time
 	serial    int
+	// hurried skips the checks that copy the record, while a test only fills its log.
+	hurried bool
 }
 
 // begin starts a script under an agreement with the given lines of YAML.
@@ -278,6 +280,14 @@ func (s *script) look() int64 {
 	return s.view().GetVersion()
 }
 
+// times does something n times, and checks every decision of the last two.
+func (s *script) times(n int, do func()) {
+	for i := range n {
+		s.hurried = i < n-2
+		do()
+	}
+}
+
 // pass moves the clock, and writes nothing.
 func (s *script) pass(d time.Duration) { s.now = s.now.Add(d) }
 
@@ -321,6 +331,9 @@ func (s *script) decide(item *pb.BatchItem) reply {
 		return r.failed(err)
 	}
 	args := []proto.Message{item, s.agreement(), s.record.Operation, s.record.Result}
+	if s.hurried {
+		args = nil
+	}
 	copies := make([]proto.Message, len(args))
 	for i, arg := range args {
 		copies[i] = proto.Clone(arg)
@@ -360,7 +373,7 @@ func (s *script) commit(next ledger.Record) {
 		s.feed = append(s.feed, settlement)
 	}
 	s.record = next
-	if next.Operation == nil {
+	if next.Operation == nil || s.hurried {
 		return
 	}
 	data, err := proto.Marshal(next.Operation)

@@ -143,7 +143,7 @@ func (w *world) route(r request) {
 			w.logf("a replica without the guard applies the request")
 			arrival.reply(&pb.Ending{Status: "OK", BareSuccess: true, Result: w.result()})
 			return
-		case w.chance(2):
+		case w.chance(3):
 			arrival.permit = ""
 		case w.chance(2):
 			arrival.payload = "pay 1"
