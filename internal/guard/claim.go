@@ -95,6 +95,9 @@ func (c *claimant) unclaimed(ctx context.Context) Conclusion {
 	if c.key != nil && !c.attached {
 		ctx = withRun(ctx, run)
 	}
+	if !c.attached {
+		ctx = withObserved(ctx)
+	}
 	return c.observedConclusion(classify(c.agreement, c.work(ctx, c.agreement), run))
 }
 
@@ -107,7 +110,7 @@ func (c *claimant) observedConclusion(outcome pb.Outcome) Conclusion {
 
 // perform does the work under its lease, and returns the report that it calls for.
 func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd time.Time) *pb.CompleteRequest {
-	run := &Run{Key: c.key, Attempt: attempt, guard: c.Guard}
+	run := &Run{Key: c.key, Attempt: attempt, Agreement: c.agreement, guard: c.Guard}
 	work, lost := ctx, func(error) {}
 	if !c.attached {
 		work = withRun(work, run)
@@ -147,7 +150,11 @@ func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd t
 
 // classify says what the work's return means, by the first rule that fits.
 func classify(a *pb.Agreement, ret Return, run *Run) pb.Outcome {
+	transaction := run.transaction.Load()
 	switch {
+	case transaction == mayHaveCommitted && ret.Class != Success && ret.Declared != pb.Outcome_OUTCOME_COMPLETED:
+		// No error can speak for a commit. The receipt will.
+		return pb.Outcome_OUTCOME_UNCERTAIN
 	case ret.Declared != pb.Outcome_OUTCOME_UNSPECIFIED:
 		return ret.Declared
 	case ret.Class == Success:
@@ -159,6 +166,8 @@ func classify(a *pb.Agreement, ret Return, run *Run) pb.Outcome {
 		return pb.Outcome_OUTCOME_NOT_APPLIED
 	case ret.Class == Rejection:
 		return pb.Outcome_OUTCOME_FAILED
+	case transaction == rolledBack:
+		return pb.Outcome_OUTCOME_NOT_APPLIED
 	}
 	return pb.Outcome_OUTCOME_UNCERTAIN
 }

@@ -15,10 +15,14 @@ type Run struct {
 	Key *pb.OperationKey
 	// Attempt is 0 for observed work that the ledger did not hear of.
 	Attempt uint32
+	// Agreement is the one that the claim was granted under, and nil without a claim.
+	Agreement *pb.Agreement
 
 	guard *Guard
 	// children counts the handler's guarded calls that have not ended FAILED.
 	children atomic.Int32
+	// transaction is the state of the handler's pgtx transaction.
+	transaction atomic.Int32
 }
 
 type runKey struct{}
