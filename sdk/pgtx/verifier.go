@@ -1,0 +1,98 @@
+package pgtx
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
+)
+
+// A commit under way is over in moments. Past this, the verifier leaves the
+// operation for its next turn and frees the connection for others.
+const limitLockWait = `SET LOCAL lock_timeout = '5s'`
+
+// Verifier settles the operations of a step whose handler uses [Run] on the
+// same database. Give it to [sdk.Client.Verify] in every replica, before serving.
+//
+// With a receipt, the operation is completed with its reply. Without one, the
+// verifier first writes a marker that makes each claim in doubt fail at its
+// commit, so "not applied" is proved without waiting for that claim. Later
+// claims are not affected. On a standby the marker fails, and nothing is settled.
+//
+// It never says "not applied" in observe mode, of a claim made by a process with
+// no verifier, or while a guarded call that the handler made may have applied.
+func Verifier(rl *sdk.Client, pool *pgxpool.Pool) sdk.Verifier {
+	return func(ctx context.Context, op sdk.Operation) (sdk.Verdict, error) {
+		if op.Record.GetCreatedAt() == nil {
+			return sdk.Verdict{}, errors.New("pgtx: the verifier needs an operation with its record from the ledger")
+		}
+		o := operation{guard: (*guard.Guard)(rl), record: op.Record}
+		var err error
+		if o.agreement, err = o.guard.AgreementOf(ctx, op.Record); err != nil {
+			return sdk.Verdict{}, fmt.Errorf("pgtx: %w", err)
+		}
+		r, err := o.fence(ctx, pool)
+		switch {
+		case err != nil:
+			return sdk.Verdict{}, failure("fence the claim", err)
+		case r != nil:
+			return o.completed(r)
+		case o.observed():
+			return sdk.Verdict{}, nil
+		}
+		return o.notApplied(ctx)
+	}
+}
+
+// fence makes sure that no claim so far commits from now on, and then returns
+// the receipt, or nil. A commit under way holds up its marker until it is over.
+func (o operation) fence(ctx context.Context, pool *pgxpool.Pool) (r *receipt, err error) {
+	var fenced []int64
+	if !o.observed() {
+		fenced = attempts(o.record, mayCommit)
+	}
+	err = pipeline.Commit(ctx, pool, func(batch *pgx.Batch) {
+		batch.Queue(limitLockWait)
+		batch.Queue(pipeline.Durable)
+		batch.Queue(insertMarkers, rowKey(o.record), fenced)
+		batch.Queue(selectReceipt, rowKey(o.record)).QueryRow(func(row pgx.Row) (err error) {
+			r, err = scanReceipt(row)
+			return err
+		})
+	})
+	return r, err
+}
+
+func (o operation) completed(r *receipt) (sdk.Verdict, error) {
+	reply, err := o.reply(r)
+	if err != nil {
+		return sdk.Verdict{}, err
+	}
+	return sdk.Verdict{Outcome: sdk.Completed, Reply: reply, Why: fmt.Sprintf("attempt %d committed its receipt", r.attempt)}, nil
+}
+
+// notApplied is the verdict on a fenced operation that has no receipt, if that proves enough.
+func (o operation) notApplied(ctx context.Context) (sdk.Verdict, error) {
+	// During a roll-out, such a claim may have been run by a release that writes no receipts.
+	unvouched := attempts(o.record, func(c *pb.Claim) bool { return mayCommit(c) && !c.GetDenied() && !c.GetVerifier() })
+	if len(unvouched) > 0 {
+		return sdk.Verdict{}, fmt.Errorf("pgtx: there is no receipt, but attempt %d ran in a process with no verifier, which may write none", unvouched[0])
+	}
+	switch child, err := o.guard.StandingChild(ctx, o.record, o.agreement); {
+	case err != nil:
+		return sdk.Verdict{}, fmt.Errorf("pgtx: list the handler's guarded calls: %w", err)
+	case child != nil:
+		return sdk.Verdict{}, fmt.Errorf("pgtx: the transaction did not commit, but its call %s %q may have applied", child.GetStep(), child.GetId())
+	}
+	// A marker stops a commit, but not a call.
+	calls := slices.ContainsFunc(o.guard.Steps().All(), func(a *pb.Agreement) bool { return a.GetParent() == o.agreement.GetStep() })
+	return sdk.Verdict{Outcome: sdk.NotApplied, Fenced: !calls, Why: "there is no receipt, and a marker keeps the attempt from committing"}, nil
+}
