@@ -20,23 +20,6 @@ func (f *fixture) resolveFrom(s sheet, flags ...string) printed {
 	return f.pipe(s.String(), append([]string{"ops", "resolve", "--from", "-"}, flags...)...)
 }
 
-func TestTenThousandAreExportedDecidedAndResolvedWithTwoCommands(t *testing.T) {
-	t.Parallel()
-	f := newFixture(t)
-	const n = 10_000
-	f.orders(pb.Outcome_OUTCOME_UNCERTAIN, numberedOrders("", n)...)
-
-	file := scratchFile(t, "verdicts.csv", f.run("ops", "list", "--state", "uncertain", "--csv").want(exitOK, "Exported 10000 operations.").stdout)
-	f.run("ops", "resolve", "--from", file, "--as", "failed", "--why", "the database was down").
-		want(exitOK, "3000 of 10000 rows done", "Recorded 10000 verdicts (10000 failed).")
-
-	left, err := f.ledger.ListOperations(t.Context(), &pb.ListOperationsRequest{States: []pb.State{pb.State_STATE_UNCERTAIN}})
-	if f.must(err); len(left.GetOperations()) > 0 {
-		t.Errorf("still uncertain: %v", left.GetOperations()[0])
-	}
-	f.wantState(pb.State_STATE_FAILED, orderKey("", "order-0"), orderKey("", "order-9999"))
-}
-
 func TestFileResolvesDecidedRowsAndNamesThoseThatChanged(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)

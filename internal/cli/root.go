@@ -34,6 +34,7 @@ func commands() []*cobra.Command {
 		newLintCommand(),
 		newStepsCommand(),
 		newOpsCommand(),
+		newTokenCommand(),
 		newVersionCommand(),
 	}
 }
