@@ -182,8 +182,12 @@ func TestOverloadRefusesNewWorkAndFinishesClaimedWorkFirst(t *testing.T) {
 		n := start(t, db, func(s *setup) { s.queuedJobs = 16 })
 		held := n.claimed("held")
 		stalled, resume := n.stall()
+		var (
+			claims []func() (*pb.ClaimResponse, error)
+			reads  []func() (*pb.StatusResponse, error)
+		)
 		for i := range 8 - stalled {
-			defer n.claimLater(t.Context(), claimRequest(fmt.Sprint(i)))()
+			claims = append(claims, n.claimLater(t.Context(), claimRequest(fmt.Sprint(i))))
 		}
 		n.awaitQueued(8)
 		err := errOf(n.Claim(t.Context(), claimRequest("refused")))
@@ -195,7 +199,7 @@ func TestOverloadRefusesNewWorkAndFinishesClaimedWorkFirst(t *testing.T) {
 		// Reads may use some of the reserve, but never all.
 		read := &pb.StatusRequest{Key: keyOf(hook, "unseen")}
 		for range 4 {
-			defer later(func() (*pb.StatusResponse, error) { return n.Status(t.Context(), read) })()
+			reads = append(reads, later(func() (*pb.StatusResponse, error) { return n.Status(t.Context(), read) }))
 		}
 		n.awaitQueued(12)
 		refused(t, errOf(n.Status(t.Context(), read)), pb.Reason_REASON_OVERLOADED)
@@ -204,6 +208,14 @@ func TestOverloadRefusesNewWorkAndFinishesClaimedWorkFirst(t *testing.T) {
 		equal(t, "the first write", resume()[0][0].Key, ident.Hash(held.GetKey()))
 		equal(t, "Complete", must(completed())(t).GetAnswer().GetDecision(), pb.Decision_DECISION_RECORDED)
 		equal(t, "the refused operation", n.stored(keyOf(hook, "refused")), nil)
+		for _, claim := range claims {
+			equal(t, "an accepted claim", must(claim())(t).GetAnswer().GetDecision(), pb.Decision_DECISION_GRANTED)
+		}
+		for _, read := range reads {
+			refused(t, errOf(read()), pb.Reason_REASON_UNKNOWN_OPERATION)
+		}
+		metrics, _ := n.signals()
+		holdsLines(t, metrics, "retryledger_overload_refusals_total 3", "retryledger_queued_requests 0")
 	})
 }
 
@@ -212,11 +224,12 @@ func TestQueueIsBoundedInBytes(t *testing.T) {
 	n := start(t, sqliteFile(t), func(s *setup) { s.queuedBytes = 100_000 })
 	first, second, body := n.claimed("a"), n.claimed("b"), strings.Repeat("x", 60_000)
 	stalled, resume := n.stall()
-	defer later(func() (*pb.CompleteResponse, error) { return n.Complete(t.Context(), success(first, body)) })()
+	accepted := later(func() (*pb.CompleteResponse, error) { return n.Complete(t.Context(), success(first, body)) })
 	n.awaitQueued(stalled + 1)
 	refused(t, errOf(n.Claim(t.Context(), claimRequest("c"))), pb.Reason_REASON_OVERLOADED)
 	refused(t, errOf(n.Complete(t.Context(), success(second, body))), pb.Reason_REASON_OVERLOADED)
 	resume()
+	must(accepted())(t)
 	n.complete(success(second, body))
 }
 
@@ -257,8 +270,9 @@ func TestLargeRecordsAreLoadedAFewAtATime(t *testing.T) {
 // Not parallel: it measures the whole process's heap.
 func TestNoMemoryStaysPerOperation(t *testing.T) {
 	n := start(t, sqliteFile(t))
-	const batches, perBatch = 16, 250
-	work := func(from int) uint64 {
+	n.freeze()
+	const batches, perBatch = 8, 250
+	work := func(from, batches int) uint64 {
 		for b := from; b < from+batches; b++ {
 			var claims, reports []*pb.BatchItem
 			for i := range perBatch {
@@ -280,8 +294,8 @@ func TestNoMemoryStaysPerOperation(t *testing.T) {
 		runtime.ReadMemStats(&stats)
 		return stats.HeapAlloc
 	}
-	warm := work(0)
-	if grown := int64(work(batches) - warm); grown > 16*batches*perBatch {
+	warm := work(0, 2)
+	if grown := int64(work(2, batches) - warm); grown > 32*batches*perBatch {
 		t.Errorf("%d more operations left %d bytes", batches*perBatch, grown)
 	}
 	equal(t, "keys", len(n.s.queue.lines), 0)

@@ -106,7 +106,7 @@ func (s *Server) list(ctx context.Context, req *pb.ListOperationsRequest, query 
 			return nil, err
 		}
 		view := ledger.View(record.Operation, agreement, now)
-		if matches(req, view) && (req.GetService() == "" || ledger.Party(agreement, req.GetService())) {
+		if matches(req, view) && mayRead(agreement, req.GetService()) {
 			resp.Operations = append(resp.Operations, view)
 			bytes += proto.Size(view)
 		}

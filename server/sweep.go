@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -38,7 +39,8 @@ func (s *Server) Sweep(ctx context.Context) error {
 	maps.DeleteFunc(stuck, func(_ store.Key, since time.Time) bool { return now.Sub(since) >= stuckFor })
 	defer func() { s.metrics.stuck.Set(float64(len(stuck))) }()
 	for len(stuck) < maxStuck {
-		jobs, err := s.dueJobs(ctx, now)
+		// A sweep chases neither a clock that runs on, nor rows that one set back has made early.
+		jobs, err := s.dueJobs(ctx, slices.MinFunc([]time.Time{now, s.store.Now()}, time.Time.Compare))
 		if err != nil || len(jobs) == 0 {
 			return err
 		}

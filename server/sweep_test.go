@@ -2,6 +2,7 @@ package server
 
 import (
 	"fmt"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -68,8 +69,8 @@ func TestTwoServersSweepAtOnceAndWriteEachRowOnce(t *testing.T) {
 		other := later(func() (struct{}, error) { return struct{}{}, b.s.Sweep(t.Context()) })
 		a.after(time.Hour)
 		must(other())(t)
-		for i, op := range a.listAll(&pb.ListOperationsRequest{}) {
-			fmt.Sscan(op.GetKey().GetId(), &i)
+		for _, op := range a.listAll(&pb.ListOperationsRequest{}) {
+			i := must(strconv.Atoi(op.GetKey().GetId()))(t)
 			equal(t, "version", op.GetVersion(), granted[i].GetClaim().GetAnswer().GetVersion()+1)
 		}
 		a.s.queue.wait()

@@ -56,12 +56,13 @@ func (s *Server) awaitStatus(ctx context.Context, item *pb.BatchItem) (*pb.Statu
 				return false, err
 			}
 		}
-		_, result, err := ledger.Decide(r, agreement, j.command, ledger.Moment{Now: s.store.Now()})
-		if err != nil || r.Version() == req.GetKnownVersion() && enough.Err() == nil {
-			return false, err
+		unchanged := r.Operation != nil && r.Version() == req.GetKnownVersion()
+		if unchanged && enough.Err() == nil && mayRead(agreement, req.GetService()) {
+			return false, nil
 		}
+		_, result, err := ledger.Decide(r, agreement, j.command, ledger.Moment{Now: s.store.Now()})
 		resp = result.GetStatus()
-		return true, nil
+		return true, err
 	})
 	if err != nil {
 		return nil, s.failed(ctx, err)
@@ -133,12 +134,13 @@ func (s *Server) readFeeds(ctx context.Context, pages []feedPage) []sighting[[]*
 	return []sighting[[]*pb.Settlement]{{value: fitPage(settlements, len(settlements))}}
 }
 
+// mayRead takes the empty service for an operator.
+func mayRead(a *pb.Agreement, service string) bool { return service == "" || ledger.Party(a, service) }
+
 // checkReader refuses a service that none of the step's chosen revisions names.
-// The empty service is an operator.
 func (s *Server) checkReader(ctx context.Context, step, service string, choose func([]*pb.Agreement) []*pb.Agreement) error {
 	allowed := func(revisions []*pb.Agreement) bool {
-		return len(revisions) > 0 &&
-			(service == "" || slices.ContainsFunc(choose(revisions), func(a *pb.Agreement) bool { return ledger.Party(a, service) }))
+		return len(revisions) > 0 && slices.ContainsFunc(choose(revisions), func(a *pb.Agreement) bool { return mayRead(a, service) })
 	}
 	if allowed(s.agreements.now().steps[step]) {
 		return nil

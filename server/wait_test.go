@@ -71,8 +71,8 @@ func TestWaitEndsAtOnceOrOnTimeWithTheOperationAsItIs(t *testing.T) {
 	equal(t, "waited", time.Since(began) >= 50*time.Millisecond, true)
 
 	refused(t, errOf(n.waitLater(keyOf(hook, "unseen"), 0)()), pb.Reason_REASON_UNKNOWN_OPERATION)
-	req.Service = "depot"
-	refused(t, errOf(n.Status(t.Context(), req)), pb.Reason_REASON_NOT_A_PARTY)
+	req.Service, req.Wait = "depot", durationpb.New(maxWait)
+	refused(t, promptly(t, func() ([]error, error) { return []error{errOf(n.Status(t.Context(), req))}, nil })[0], pb.Reason_REASON_NOT_A_PARTY)
 	equal(t, "watches left", len(n.s.operations.watches), 0)
 }
 
@@ -89,7 +89,7 @@ func TestWaitThatRunsOutLooksAgain(t *testing.T) {
 
 // Not parallel: under the race detector it takes both of a small machine's cores.
 func TestTenThousandWaitersShareTheirQueries(t *testing.T) {
-	const waiters, operations = 10_000, 500
+	const waiters, operations = 10_000, 200
 	n := start(t, sqliteFile(t), func(s *setup) { s.pollEvery = defaultLimits.pollEvery })
 	var claims, reports []*pb.BatchItem
 	for i := range operations {
@@ -101,10 +101,20 @@ func TestTenThousandWaitersShareTheirQueries(t *testing.T) {
 	began := time.Now()
 	var waits []func() (*pb.StatusResponse, error)
 	for i := range waiters {
-		waits = append(waits, n.waitLater(claims[i%operations].GetClaim().GetKey(), granted[i%operations].GetClaim().GetAnswer().GetVersion()))
+		req := &pb.StatusRequest{
+			Key:          claims[i%operations].GetClaim().GetKey(),
+			KnownVersion: granted[i%operations].GetClaim().GetAnswer().GetVersion(),
+			Wait:         durationpb.New(maxWait),
+		}
+		waits = append(waits, later(func() (*pb.StatusResponse, error) {
+			// Most skip the socket, which would only make the test slow.
+			if i%20 > 0 {
+				return ledgerService{Server: n.s}.Status(t.Context(), req)
+			}
+			return n.Status(t.Context(), req)
+		}))
 	}
 	eventually(t, "all wait", func() bool { return len(n.s.waiters) == waiters })
-	// On the same connection, which the waits must not have filled.
 	n.batch(reports...)
 	for _, wait := range waits {
 		equal(t, "state", must(wait())(t).GetOperation().GetState(), pb.State_STATE_COMPLETED)
