@@ -22,6 +22,12 @@ const Scheme = "v1"
 // maxAnyDepth stops a request from making us decode it once for each level of nesting.
 const maxAnyDepth = 8
 
+// Every NaN is written as one of these, because languages differ in the NaN they make.
+const (
+	floatNaN  = 0x7fc00000
+	doubleNaN = 0x7ff8000000000000
+)
+
 // Digest is a request's hash before any key is applied.
 type Digest struct {
 	Sum []byte
@@ -37,18 +43,25 @@ func Parts(parts ...string) Digest {
 
 // Message hashes a gRPC request, leaving out the fields at the dotted paths in ignore.
 func Message(method string, m proto.Message, ignore []string) Digest {
-	digest := Parts("grpc", method, string(encoder{ignore: ignore}.message(nil, m.ProtoReflect())))
+	digest := Parts("grpc", method, string(canonical(m.ProtoReflect(), ignore, 0)))
 	if len(ignore) > 0 {
 		digest.Whole = Message(method, m, nil).Sum
 	}
 	return digest
 }
 
+func canonical(m protoreflect.Message, ignore []string, anyDepth int) []byte {
+	out := &output{data: make([]byte, 0, 128)}
+	encoder{output: out, ignore: ignore, anyDepth: anyDepth}.message(m)
+	return out.bytes()
+}
+
 // encoder writes the wire format with nothing left to the library's choice:
 // fields by number with the unknown ones among them, maps by key, and each
 // known Any written the same way. A replica that lacks a new field therefore
-// agrees with one that has it.
+// agrees with one that has it. docs/protocol.md has the rules in full.
 type encoder struct {
+	*output
 	ignore   []string
 	anyDepth int
 }
@@ -61,10 +74,10 @@ type field struct {
 	raw []byte
 }
 
-func (e encoder) message(b []byte, m protoreflect.Message) []byte {
+func (e encoder) message(m protoreflect.Message) {
 	fields := make([]field, 0, 8)
 	m.Range(func(desc protoreflect.FieldDescriptor, value protoreflect.Value) bool {
-		if !slices.Contains(e.ignore, string(desc.Name())) {
+		if desc.IsExtension() || !slices.Contains(e.ignore, string(desc.Name())) {
 			fields = append(fields, field{number: desc.Number(), desc: desc, value: value})
 		}
 		return true
@@ -81,25 +94,24 @@ func (e encoder) message(b []byte, m protoreflect.Message) []byte {
 	for _, f := range fields {
 		switch {
 		case f.desc == nil:
-			b = append(b, f.raw...)
+			e.data = append(e.data, f.raw...)
 		case f.desc.FullName() == "google.protobuf.Any.value":
-			b = e.anyValue(b, m, f)
+			e.anyValue(m, f)
 		case f.desc.IsMap():
-			b = e.below(f.desc).entries(b, f.desc, f.value.Map())
+			e.below(f.desc).entries(f.desc, f.value.Map())
 		case f.desc.IsList():
-			b = e.below(f.desc).list(b, f.desc, f.value.List())
+			e.below(f.desc).list(f.desc, f.value.List())
 		default:
-			b = e.below(f.desc).single(b, f.desc, f.value)
+			e.below(f.desc).single(f.desc, f.value)
 		}
 	}
-	return b
 }
 
 // below is the encoder for what lies inside a field.
 func (e encoder) below(desc protoreflect.FieldDescriptor) encoder {
-	inner := encoder{anyDepth: e.anyDepth}
+	inner := encoder{output: e.output, anyDepth: e.anyDepth}
 	for _, path := range e.ignore {
-		if rest, ok := strings.CutPrefix(path, string(desc.Name())+"."); ok {
+		if rest, ok := strings.CutPrefix(path, string(desc.Name())+"."); ok && !desc.IsExtension() {
 			inner.ignore = append(inner.ignore, rest)
 		}
 	}
@@ -108,18 +120,27 @@ func (e encoder) below(desc protoreflect.FieldDescriptor) encoder {
 
 // anyValue rewrites what an Any holds. One that cannot be read stays as it is,
 // which errs toward a conflict.
-func (e encoder) anyValue(b []byte, holder protoreflect.Message, f field) []byte {
+func (e encoder) anyValue(holder protoreflect.Message, f field) {
 	data := f.value.Bytes()
 	url := holder.Get(holder.Descriptor().Fields().ByNumber(1)).String()
 	if kind, err := protoregistry.GlobalTypes.FindMessageByURL(url); err == nil && e.anyDepth < maxAnyDepth {
-		if inner := kind.New(); proto.Unmarshal(data, inner.Interface()) == nil {
-			data = encoder{anyDepth: e.anyDepth + 1}.message(nil, inner)
+		if inner := kind.New(); decodes(data, inner.Interface()) {
+			data = canonical(inner, nil, e.anyDepth+1)
 		}
 	}
-	return appendBytes(b, f.number, data)
+	if len(data) > 0 {
+		e.single(f.desc, protoreflect.ValueOfBytes(data))
+	}
 }
 
-func (e encoder) entries(b []byte, desc protoreflect.FieldDescriptor, m protoreflect.Map) []byte {
+// decodes reports whether data could be read into m. For a dynamic type, the
+// library panics on a map entry that repeats its key with the wrong wire type.
+func decodes(data []byte, m proto.Message) (ok bool) {
+	defer func() { _ = recover() }()
+	return proto.Unmarshal(data, m) == nil
+}
+
+func (e encoder) entries(desc protoreflect.FieldDescriptor, m protoreflect.Map) {
 	keys := make([]protoreflect.MapKey, 0, m.Len())
 	m.Range(func(key protoreflect.MapKey, _ protoreflect.Value) bool {
 		keys = append(keys, key)
@@ -127,10 +148,11 @@ func (e encoder) entries(b []byte, desc protoreflect.FieldDescriptor, m protoref
 	})
 	slices.SortFunc(keys, compareKeys)
 	for _, key := range keys {
-		entry := e.single(nil, desc.MapKey(), key.Value())
-		b = appendBytes(b, desc.Number(), e.single(entry, desc.MapValue(), m.Get(key)))
+		e.delimited(desc.Number(), func() {
+			e.single(desc.MapKey(), key.Value())
+			e.single(desc.MapValue(), m.Get(key))
+		})
 	}
-	return b
 }
 
 func compareKeys(a, b protoreflect.MapKey) int {
@@ -144,42 +166,49 @@ func compareKeys(a, b protoreflect.MapKey) int {
 	}
 }
 
-func (e encoder) list(b []byte, desc protoreflect.FieldDescriptor, list protoreflect.List) []byte {
+func (e encoder) list(desc protoreflect.FieldDescriptor, list protoreflect.List) {
 	if desc.IsPacked() {
-		var packed []byte
-		for i := range list.Len() {
-			packed = appendNumber(packed, desc.Kind(), list.Get(i))
-		}
-		return appendBytes(b, desc.Number(), packed)
+		e.delimited(desc.Number(), func() {
+			for i := range list.Len() {
+				e.data = appendNumber(e.data, desc.Kind(), list.Get(i))
+			}
+		})
+		return
 	}
 	for i := range list.Len() {
-		b = e.single(b, desc, list.Get(i))
+		e.single(desc, list.Get(i))
 	}
-	return b
 }
 
-func (e encoder) single(b []byte, desc protoreflect.FieldDescriptor, v protoreflect.Value) []byte {
-	number, wire := desc.Number(), protowire.VarintType
-	switch desc.Kind() {
+func (e encoder) single(desc protoreflect.FieldDescriptor, v protoreflect.Value) {
+	switch number, kind := desc.Number(), desc.Kind(); kind {
 	case protoreflect.StringKind:
-		return protowire.AppendString(protowire.AppendTag(b, number, protowire.BytesType), v.String())
+		e.tag(number, protowire.BytesType)
+		e.data = protowire.AppendString(e.data, v.String())
 	case protoreflect.BytesKind:
-		return appendBytes(b, number, v.Bytes())
+		e.tag(number, protowire.BytesType)
+		e.data = protowire.AppendBytes(e.data, v.Bytes())
 	case protoreflect.MessageKind:
-		return appendBytes(b, number, e.message(nil, v.Message()))
+		e.delimited(number, func() { e.message(v.Message()) })
 	case protoreflect.GroupKind:
-		b = e.message(protowire.AppendTag(b, number, protowire.StartGroupType), v.Message())
-		return protowire.AppendTag(b, number, protowire.EndGroupType)
-	case protoreflect.Fixed32Kind, protoreflect.Sfixed32Kind, protoreflect.FloatKind:
-		wire = protowire.Fixed32Type
-	case protoreflect.Fixed64Kind, protoreflect.Sfixed64Kind, protoreflect.DoubleKind:
-		wire = protowire.Fixed64Type
+		e.tag(number, protowire.StartGroupType)
+		e.message(v.Message())
+		e.tag(number, protowire.EndGroupType)
+	default:
+		e.tag(number, numberType(kind))
+		e.data = appendNumber(e.data, kind, v)
 	}
-	return appendNumber(protowire.AppendTag(b, number, wire), desc.Kind(), v)
 }
 
-func appendBytes(b []byte, number protowire.Number, data []byte) []byte {
-	return protowire.AppendBytes(protowire.AppendTag(b, number, protowire.BytesType), data)
+func numberType(kind protoreflect.Kind) protowire.Type {
+	switch kind {
+	case protoreflect.Fixed32Kind, protoreflect.Sfixed32Kind, protoreflect.FloatKind:
+		return protowire.Fixed32Type
+	case protoreflect.Fixed64Kind, protoreflect.Sfixed64Kind, protoreflect.DoubleKind:
+		return protowire.Fixed64Type
+	default:
+		return protowire.VarintType
+	}
 }
 
 func appendNumber(b []byte, kind protoreflect.Kind, v protoreflect.Value) []byte {
@@ -197,12 +226,18 @@ func appendNumber(b []byte, kind protoreflect.Kind, v protoreflect.Value) []byte
 	case protoreflect.Sfixed32Kind:
 		return protowire.AppendFixed32(b, uint32(v.Int()))
 	case protoreflect.FloatKind:
+		if math.IsNaN(v.Float()) {
+			return protowire.AppendFixed32(b, floatNaN)
+		}
 		return protowire.AppendFixed32(b, math.Float32bits(float32(v.Float())))
 	case protoreflect.Fixed64Kind:
 		return protowire.AppendFixed64(b, v.Uint())
 	case protoreflect.Sfixed64Kind:
 		return protowire.AppendFixed64(b, uint64(v.Int()))
 	case protoreflect.DoubleKind:
+		if math.IsNaN(v.Float()) {
+			return protowire.AppendFixed64(b, doubleNaN)
+		}
 		return protowire.AppendFixed64(b, math.Float64bits(v.Float()))
 	default:
 		return protowire.AppendVarint(b, v.Uint())

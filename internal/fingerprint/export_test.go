@@ -1,0 +1,3 @@
+package fingerprint
+
+var Decodes = decodes
