@@ -3,6 +3,7 @@
 package keyring
 
 import (
+	"bytes"
 	"crypto/aes"
 	"crypto/cipher"
 	"crypto/hkdf"
@@ -33,29 +34,34 @@ var ErrMissingKey = errors.New("the key ring lacks the key")
 // A nil Ring has none, and stores in the clear.
 type Ring struct {
 	primary string
-	secrets map[string][]byte
+	// secrets are behind pointers, which fmt does not follow.
+	secrets map[string]*string
 }
 
-// Parse reads lines of the form NAME=BASE64. Blank lines and lines that start
-// with # are skipped. Its errors never quote the text.
+// Parse reads lines of the form NAME=BASE64. Blank lines are skipped, and #
+// starts a comment. Its errors never quote the text.
 func Parse(text []byte) (*Ring, error) {
-	ring := &Ring{secrets: map[string][]byte{}}
-	for i, line := range strings.Split(strings.TrimPrefix(string(text), "\ufeff"), "\n") {
-		if line = strings.TrimSpace(line); line == "" || line[0] == '#' {
+	if bytes.IndexByte(text, 0) >= 0 {
+		return nil, errors.New("the key ring is binary or UTF-16: save it as UTF-8 text")
+	}
+	ring := &Ring{secrets: map[string]*string{}}
+	plain := strings.NewReplacer("\ufeff", "", "\r\n", "\n", "\r", "\n").Replace(string(text))
+	for i, line := range strings.Split(plain, "\n") {
+		if line, _, _ = strings.Cut(line, "#"); strings.TrimSpace(line) == "" {
 			continue
 		}
 		name, encoded, _ := strings.Cut(line, "=")
 		name = strings.TrimSpace(name)
-		secret, err := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded))
+		secret, err := base64.StdEncoding.DecodeString(strings.Trim(strings.TrimSpace(encoded), `"'`))
 		switch {
 		case registry.CheckName(name) != nil || err != nil || len(secret) != keySize:
 			return nil, fmt.Errorf("key ring, line %d: want a name, \"=\" and %d bytes in base64, as from `openssl rand -base64 %[2]d`", i+1, keySize)
 		case ring.secrets[name] != nil:
-			return nil, fmt.Errorf("key ring, line %d: key %s is given twice", i+1, name)
+			return nil, fmt.Errorf("key ring, line %d: an earlier line has a key of that name", i+1)
 		case ring.primary == "":
 			ring.primary = name
 		}
-		ring.secrets[name] = secret
+		ring.secrets[name] = new(string(secret))
 	}
 	if ring.primary == "" {
 		return nil, errors.New("the key ring has no keys")
@@ -78,7 +84,7 @@ func (r *Ring) derive(keyID, purpose string, op *pb.OperationKey) ([]byte, error
 		return nil, fmt.Errorf("%w %q, under which the operation is stored", ErrMissingKey, keyID)
 	}
 	info := ident.Sum(purpose, op.GetStep(), op.GetScope(), op.GetId())
-	return hkdf.Expand(sha256.New, r.secrets[keyID], string(info[:]), keySize)
+	return hkdf.Expand(sha256.New, []byte(*r.secrets[keyID]), string(info[:]), keySize)
 }
 
 // Fingerprint applies the named key, if any, to a request's digest.
