@@ -11,18 +11,27 @@ TESTFLAGS ?=
 
 # The folder of every module that holds code of ours.
 MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
+NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
 
-.PHONY: test programs lint generate check-generated tools
+.PHONY: test programs clients lint generate check-generated tools
 
 # Runs every test beside a private PostgreSQL, and fails if one is skipped.
-test: programs
+test: programs clients
 	RETRYLEDGER_TEST_STRICT=1 go run ./internal/pgtest/withpg -- \
 		go test -race -count=1 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/pgtest/noskip
 
 # Installs the programs that tests run, if any is missing.
 programs:
 	tools/install-programs
+
+# Installs the npm packages that tests run, and compiles stripe-go outside any test's time.
+clients: $(NPM_PACKAGES)
+	go -C integration/testdata/stripe-go build -buildvcs=false -o /dev/null .
+
+%/node_modules: %/package-lock.json | programs
+	cd $* && npm ci
+	@touch $@
 
 lint: .bin/golangci-lint .bin/buf
 	for module in $(MODULES); do \

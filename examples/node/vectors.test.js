@@ -1,0 +1,50 @@
+// Checks this guard against docs/protocol-vectors.json.
+import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
+import { test } from 'node:test';
+import protobuf from 'protobufjs';
+import { canonical, digests, sum } from './guard/fingerprint.js';
+import { KeyRing } from './guard/keyring.js';
+import { encode, load, root } from './guard/protos.js';
+
+const docs = new URL('../../docs/', import.meta.url);
+load(docs, 'protocol-vectors.proto');
+const vectors = JSON.parse(readFileSync(new URL('protocol-vectors.json', docs)));
+const ring = new KeyRing(vectors.key_ring);
+const bytes = (text) => Buffer.from(text, 'hex');
+const hex = (data) => data?.toString('hex');
+
+function check(section, verify) {
+  assert.ok(vectors[section].length > 0, section);
+  vectors[section].forEach((v, i) => test(`${section}: ${v.about ?? i}`, () => verify(v)));
+}
+
+check('sums', (v) => assert.equal(hex(sum(...v.parts)), v.digest));
+
+check('grpc', ({ ignore = [], ...v }) => {
+  const request = root.lookupType(v.type);
+  const message = request.decode(bytes(v.wire));
+  const { digest, whole_digest } = digests({ path: v.method, request }, message, ignore);
+  assert.equal(hex(canonical(request, message, ignore)), v.canonical);
+  assert.deepEqual([hex(digest), hex(whole_digest)], [v.digest, v.whole_digest]);
+});
+
+check('derived_keys', ({ operation: { step, scope, id }, key }) =>
+  assert.equal(hex(sum('external', step, scope, id).subarray(0, 16)), key));
+
+check('child_ids', ({ parent, step, name, id }) =>
+  assert.equal(`child-${hex(sum('child', parent.step, parent.scope, parent.id, step, name).subarray(0, 16))}`, id));
+
+check('keyed_fingerprints', (v) =>
+  assert.equal(hex(ring.fingerprint(v.key_id, v.operation, { digest: bytes(v.digest) }).digest), v.keyed));
+
+check('results', (v) => {
+  const reply = ring.open(v.operation, { ...v, data: bytes(v.data) });
+  assert.equal(hex(encode(root.lookupType('retryledger.v1.Reply'), reply)), v.reply);
+});
+
+check('permits', (v) => {
+  const reader = protobuf.Reader.create(Buffer.from(v.permit.replace(/^rl1\./, ''), 'base64url'));
+  const [revision, , , step, scope, id] = ['uint32', 'uint32', 'bytes', 'string', 'string', 'string'].map((kind) => reader[kind]());
+  assert.deepEqual({ revision, operation: { step, scope, id } }, { revision: v.revision, operation: v.operation });
+});
