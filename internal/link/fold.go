@@ -6,7 +6,9 @@ import (
 	"runtime"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -130,7 +132,11 @@ func (l *Link) send(batch []*pending) {
 func (l *Link) call(ctx context.Context, items []*pb.BatchItem) ([]*pb.BatchResult, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	resp, err := l.Ledger.Batch(ctx, &pb.BatchRequest{Items: items})
+	var server peer.Peer
+	resp, err := l.Ledger.Batch(ctx, &pb.BatchRequest{Items: items}, grpc.Peer(&server))
+	if status.Code(err) == codes.DeadlineExceeded {
+		hangUpIfSilent(&server)
+	}
 	if err == nil && len(resp.GetResults()) != len(items) {
 		err = fmt.Errorf("the ledger answered %d of %d requests", len(resp.GetResults()), len(items))
 	}

@@ -108,7 +108,7 @@ func connect(target string, opts Options) (*grpc.ClientConn, error) {
 		creds = credentials.NewTLS(opts.TLS)
 	}
 	dial := []grpc.DialOption{
-		grpc.WithTransportCredentials(creds),
+		grpc.WithTransportCredentials(watchedCredentials{creds}),
 		grpc.WithDefaultServiceConfig(serviceConfig),
 		grpc.WithDisableServiceConfig(),
 		grpc.WithStaticStreamWindowSize(window),
