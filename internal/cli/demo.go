@@ -112,6 +112,10 @@ func (f *demoFlags) conclude(cmd *cobra.Command, result demoResult, server strin
 	if *f.asJSON {
 		show = append(show, "--json")
 	}
+	// The demo's server has no tokens, and would refuse one that is meant for another.
+	if err := os.Unsetenv("RETRYLEDGER_TOKEN"); err != nil {
+		return err
+	}
 	var shown, complaint bytes.Buffer
 	if Run(cmd.Context(), show, cmd.InOrStdin(), &shown, &complaint) != exitOK {
 		return fmt.Errorf("ops show: %s", bytes.TrimSpace(complaint.Bytes()))
