@@ -20,6 +20,9 @@ import (
 // shownLines is how much of a child's output a failed test shows.
 const shownLines = 40
 
+// routine matches a server's lines about single operations, which would crowd out the rest.
+var routine = regexp.MustCompile(`(?m)^time=\S+ level=INFO .* step=.*\n`)
+
 // Process is a child that is killed when its test ends.
 type Process struct {
 	t                   testing.TB
@@ -63,7 +66,10 @@ func StartCommand(t testing.TB, cmd *exec.Cmd) *Process {
 	}()
 	t.Cleanup(func() {
 		p.Kill()
-		if lines := strings.Split(strings.TrimSpace(p.Output()), "\n"); t.Failed() && lines[0] != "" {
+		if !t.Failed() {
+			return
+		}
+		if lines := strings.Split(strings.TrimSpace(routine.ReplaceAllString(p.Output(), "")), "\n"); lines[0] != "" {
 			t.Logf("%s (%s) printed:\n%s", p, cmd.ProcessState, strings.Join(lines[max(0, len(lines)-shownLines):], "\n"))
 		}
 	})
