@@ -9,19 +9,8 @@ import (
 	"testing"
 )
 
-// tokenLine runs the token command by itself, and reads any error as a failure.
 func tokenLine(t *testing.T, args ...string) printed {
-	var stdout, stderr strings.Builder
-	cmd := newTokenCommand()
-	cmd.SilenceUsage = true
-	cmd.SetArgs(args)
-	cmd.SetOut(&stdout)
-	cmd.SetErr(&stderr)
-	status := exitOK
-	if cmd.ExecuteContext(t.Context()) != nil {
-		status = exitFailure
-	}
-	return printed{t, status, stdout.String(), stderr.String()}
+	return runLine(t.Context(), t, "", append([]string{"token"}, args...)...)
 }
 
 func idOfSecret(secret string) string { return fmt.Sprintf("%.6x", sha256.Sum256([]byte(secret))) }
@@ -49,8 +38,8 @@ func TestTokensAreKeptStraightInTheDatabase(t *testing.T) {
 	t.Parallel()
 	db := filepath.Join(t.TempDir(), "ledger.db")
 	tokenLine(t, "list", "--db", db).want(exitFailure, "neither a file that exists")
-	tokenLine(t, "create", "orders", "--db", db).want(exitFailure, "--role must be")
-	tokenLine(t, "list", "--db", db, "--server", "127.0.0.1:0").want(exitFailure, "not both")
+	tokenLine(t, "create", "orders", "--db", db).want(exitWrongCall, "--role must be")
+	tokenLine(t, "list", "--db", db, "--server", "127.0.0.1:0").want(exitWrongCall, "not both")
 	if _, err := os.Stat(db); err == nil {
 		t.Error("a refused command left a database")
 	}
