@@ -1,0 +1,216 @@
+package pgtx_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+
+	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/pgtx"
+)
+
+func TestCrashAfterCommitIsSettledWithTheOriginalReply(t *testing.T) {
+	w := newWorld(t, "")
+	w.verify()
+	w.crash("a")
+	w.await("a", pb.State_STATE_COMPLETED)
+	w.wantReply("a", "booked by 1")
+	w.wantCount("bookings", 1)
+	w.wantCount("retryledger_receipts WHERE marker", 0)
+}
+
+func TestSleeperIsFencedAtOnceAndALaterClaimIsNot(t *testing.T) {
+	for _, level := range []string{"read committed", "repeatable read", "serializable"} {
+		t.Run(level, func(t *testing.T) {
+			w := newWorld(t, "")
+			w.pool = connect(t, w.dsn, func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["default_transaction_isolation"] = level })
+			w.verify()
+			first := w.sleeper("a")
+			w.ledger.Advance(lease)
+			w.await("a", pb.State_STATE_PENDING)
+			w.wantOutcome(first(), sdk.Uncertain, "ruled not applied")
+			w.wantCount("bookings", 0)
+
+			second := w.sleeper("a")
+			w.ledger.Advance(lease)
+			w.await("a", pb.State_STATE_PENDING)
+			w.wantReply("a", "booked by 3")
+			w.wantOutcome(second(), sdk.Uncertain, "ruled not applied")
+			w.wantCount("bookings", 1)
+			w.wantState("a", pb.State_STATE_COMPLETED)
+		})
+	}
+}
+
+func TestEveryLiveClaimIsFenced(t *testing.T) {
+	w := newWorld(t, "repeatable: forever")
+	w.verifyByHand()
+	var sleepers []func() error
+	for range 2 {
+		sleepers = append(sleepers, w.sleeper("a"))
+		w.ledger.Advance(lease)
+	}
+	if verdict, err := w.look("a"); verdict.Outcome != sdk.NotApplied || err != nil {
+		t.Errorf("got %+v, %v; want not applied", verdict, err)
+	}
+	for _, wake := range sleepers {
+		w.wantOutcome(wake(), sdk.Uncertain, "ruled not applied")
+	}
+	w.wantCount("bookings", 0)
+}
+
+// A commit whose client has lost its connection is still running when the verifier looks.
+func TestVerifierWaitsForACommitUnderWay(t *testing.T) {
+	for _, commits := range []bool{true, false} {
+		t.Run(fmt.Sprint("commits ", commits), func(t *testing.T) {
+			w := newWorld(t, "")
+			w.exec(fmt.Sprintf(`
+				CREATE TABLE gate ();
+				CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS
+					'BEGIN LOCK TABLE gate IN SHARE MODE; ASSERT %t; RETURN NULL; END';
+				CREATE CONSTRAINT TRIGGER pass AFTER INSERT ON bookings INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION pass()`, commits))
+			gate, err := w.pool.Begin(t.Context())
+			w.must(err)
+			defer func() { _ = gate.Rollback(t.Context()) }()
+			w.must(w.statement(`LOCK TABLE gate`)(gate))
+
+			// The verifier's snapshot must not be from before its wait.
+			verifier := connect(t, w.dsn, func(c *pgxpool.Config) {
+				c.ConnConfig.RuntimeParams["default_transaction_isolation"] = "repeatable read"
+			})
+			w.must(w.rl.Verify(step, pgtx.Verifier(w.rl, verifier)))
+			// A lost connection carries no cancel request.
+			var dial sync.Once
+			cut := *w
+			cut.pool = connect(t, w.dsn, func(c *pgxpool.Config) {
+				c.ConnConfig.DialFunc = func(ctx context.Context, network, addr string) (conn net.Conn, err error) {
+					err = errors.New("the network is down")
+					dial.Do(func() { conn, err = new(net.Dialer).DialContext(ctx, network, addr) })
+					return conn, err
+				}
+			})
+			begun, result := make(chan struct{}), make(chan error, 1)
+			var (
+				socket net.Conn
+				pid    uint32
+			)
+			go func() {
+				_, err := cut.call("a", func(tx pgx.Tx) error {
+					socket, pid = tx.Conn().PgConn().Conn(), tx.Conn().PgConn().PID()
+					close(begun)
+					return nil
+				})
+				result <- err
+			}()
+			<-begun
+			w.eventually("the commit begins", func() bool { return w.count(fmt.Sprintf(`pg_locks WHERE NOT granted AND pid = %d`, pid)) > 0 })
+			w.must(socket.Close())
+			w.wantOutcome(<-result, sdk.Uncertain, "cannot commit")
+			w.eventually("the verifier waits", func() bool {
+				return w.count(fmt.Sprintf(`pg_stat_activity WHERE %d = ANY(pg_blocking_pids(pid))`, pid)) > 0
+			})
+			w.wantState("a", pb.State_STATE_UNCERTAIN)
+
+			w.must(gate.Rollback(t.Context()))
+			if commits {
+				w.await("a", pb.State_STATE_COMPLETED)
+				w.wantCount("bookings", 1)
+			} else {
+				w.await("a", pb.State_STATE_PENDING)
+				w.wantCount("bookings", 0)
+			}
+		})
+	}
+}
+
+func TestVerifierOnAStandbySettlesNothing(t *testing.T) {
+	t.Parallel()
+	primary := pgtest.Start(t)
+	w := openWorld(t, primary.DSN(), "")
+	standby := pgtest.Standby(t, primary, pgtest.Asynchronous)
+	pgtest.Exec(t, standby.DSN(), `SELECT pg_wal_replay_pause()`)
+	w.verifyByHand()
+	w.crash("a")
+	verdict, err := pgtx.Verifier(w.rl, connect(t, standby.DSN()))(t.Context(), w.status("a"))
+	if verdict.Outcome != sdk.Uncertain || !strings.Contains(fmt.Sprint(err), "read-only") {
+		t.Errorf("got %+v, %v; want no verdict, for a read-only database", verdict, err)
+	}
+}
+
+func TestReceiptAndMarkerAreDurableWhateverTheDefault(t *testing.T) {
+	w := newWorld(t, "")
+	w.exec(`ALTER TABLE retryledger_receipts ADD COLUMN setting text DEFAULT current_setting('synchronous_commit')`)
+	w.pool = connect(t, w.dsn, func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["synchronous_commit"] = "off" })
+	w.verify()
+	w.sleeper("a")
+	w.ledger.Advance(lease)
+	w.await("a", pb.State_STATE_PENDING)
+	w.wantReply("a", "booked by 2")
+	w.wantCount(`retryledger_receipts WHERE setting = 'on'`, 2)
+}
+
+func TestClaimOfAReleaseWithoutReceiptsIsNeverDenied(t *testing.T) {
+	w := newWorld(t, "")
+	w.ledger.CrashAfterEffect(step)
+	_, err := w.do("a", func(context.Context) ([]byte, error) {
+		w.exec(`INSERT INTO bookings VALUES (1)`)
+		return nil, nil
+	})
+	w.wantOutcome(err, sdk.Uncertain, "")
+	if verdict, err := w.look("a"); verdict.Outcome != sdk.Uncertain || !strings.Contains(fmt.Sprint(err), "no verifier") {
+		t.Errorf("got %+v, %v; want no verdict", verdict, err)
+	}
+}
+
+type cards struct {
+	shopv1.UnimplementedCardsServer
+}
+
+func (cards) Authorize(context.Context, *shopv1.AuthorizeRequest) (*shopv1.AuthorizeResponse, error) {
+	return &shopv1.AuthorizeResponse{}, nil
+}
+
+func TestGuardedCallThatAppliedKeepsARollbackUncertain(t *testing.T) {
+	w := newWorld(t, `
+  authorize: {sender: payments, receiver: cards, grpc: /shop.v1.Cards/Authorize, external: true, parent: book, attempt_timeout: 10s}`)
+	w.verifyByHand()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	w.must(err)
+	srv := grpc.NewServer()
+	shopv1.RegisterCardsServer(srv, cards{})
+	go func() { _ = srv.Serve(listener) }()
+	defer srv.Stop()
+	conn, err := grpc.NewClient(listener.Addr().String(), append(w.rl.DialOptions(), grpc.WithTransportCredentials(insecure.NewCredentials()))...)
+	w.must(err)
+	defer conn.Close()
+
+	_, err = w.do("called", func(ctx context.Context) ([]byte, error) {
+		_, rolledBack := w.book(ctx, fail(errors.New("no seats")))
+		_, err := shopv1.NewCardsClient(conn).Authorize(ctx, &shopv1.AuthorizeRequest{}, sdk.ChildName("deposit"))
+		w.must(err)
+		return nil, rolledBack
+	})
+	w.wantOutcome(err, sdk.Uncertain, "no seats")
+	if verdict, err := w.look("called"); verdict.Outcome != sdk.Uncertain || !strings.Contains(fmt.Sprint(err), "shop/authorize") {
+		t.Errorf("got %+v, %v; want no verdict, and the call named", verdict, err)
+	}
+
+	// This one has made no call yet, but a marker cannot keep it from making one.
+	w.sleeper("may call")
+	w.ledger.Advance(lease)
+	if verdict, err := w.look("may call"); verdict.Outcome != sdk.NotApplied || verdict.Fenced || err != nil {
+		t.Errorf("got %+v, %v; want not applied, unfenced", verdict, err)
+	}
+}
