@@ -66,6 +66,10 @@ var admitted = map[string]string{
 	"/retryledger.v1.Registry/ListRevisions": withoutLogin,
 	"/retryledger.v1.Registry/FollowSteps":   withoutLogin,
 
+	"/retryledger.v1.Threads/ListPosts": withoutLogin,
+	"/retryledger.v1.Threads/AddPost":   "author operator",
+	"/retryledger.v1.Auditor/Audit":     "operator",
+
 	"/retryledger.v1.Access/CreateToken": "operator",
 	"/retryledger.v1.Access/ListTokens":  "operator",
 	"/retryledger.v1.Access/RevokeToken": "operator",

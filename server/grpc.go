@@ -47,6 +47,8 @@ func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
 	)
 	pb.RegisterLedgerServer(rpc, ledgerService{Server: s})
 	pb.RegisterRegistryServer(rpc, registryService{Server: s})
+	pb.RegisterThreadsServer(rpc, threadService{Server: s})
+	pb.RegisterAuditorServer(rpc, auditService{Server: s})
 	pb.RegisterAccessServer(rpc, accessService{Server: s, exposed: exposed})
 	healthpb.RegisterHealthServer(rpc, healthService{s.health, s.running})
 	reflection.Register(rpc)

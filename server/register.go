@@ -98,7 +98,7 @@ func (s *Server) register(ctx context.Context, author string, dryRun bool, propo
 		if err != nil || len(entries) == 0 {
 			return registrations, err
 		}
-		err = s.write(ctx, s.agreements.journal, func(ctx context.Context) error { return s.store.Append(ctx, entries) })
+		err = s.write(ctx, s.agreements.journal, func(ctx context.Context) error { return s.appendAnnounced(ctx, entries, registrations) })
 		if !errors.Is(err, store.ErrTaken) {
 			return registrations, err
 		}

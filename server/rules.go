@@ -56,6 +56,10 @@ var rules = map[string]audience{
 	pb.Registry_ListRevisions_FullMethodName: public,
 	pb.Registry_FollowSteps_FullMethodName:   public,
 
+	pb.Threads_ListPosts_FullMethodName: public,
+	pb.Threads_AddPost_FullMethodName:   authors | operators,
+	pb.Auditor_Audit_FullMethodName:     operators,
+
 	pb.Access_CreateToken_FullMethodName: operators,
 	pb.Access_ListTokens_FullMethodName:  operators,
 	pb.Access_RevokeToken_FullMethodName: operators,

@@ -61,7 +61,7 @@ type Server struct {
 	feeds      *watcher[feedPage, []*pb.Settlement]
 	sweeper    sweeper
 	// waiters, followers and listings each hold one item for every call under way.
-	waiters, followers, listings chan struct{}
+	waiters, followers, listings, audits, threadCalls chan struct{}
 
 	health *health.Server
 	ready  atomic.Bool
@@ -115,18 +115,20 @@ func openStore(ctx context.Context, config Config) (store.Store, error) {
 
 func newServer(ctx context.Context, db store.Store, config Config, limits limits) (*Server, error) {
 	s := &Server{
-		store:      db,
-		log:        config.Logger,
-		limits:     limits,
-		outageLog:  rate.Sometimes{Interval: time.Second},
-		insecure:   config.Insecure,
-		tokens:     newTokens(db),
-		agreements: newAgreements(db),
-		queue:      newQueue(db.Writers(), limits),
-		waiters:    make(chan struct{}, limits.waiters),
-		followers:  make(chan struct{}, limits.followers),
-		listings:   make(chan struct{}, maxListings),
-		health:     health.NewServer(),
+		store:       db,
+		log:         config.Logger,
+		limits:      limits,
+		outageLog:   rate.Sometimes{Interval: time.Second},
+		insecure:    config.Insecure,
+		tokens:      newTokens(db),
+		agreements:  newAgreements(db),
+		queue:       newQueue(db.Writers(), limits),
+		waiters:     make(chan struct{}, limits.waiters),
+		followers:   make(chan struct{}, limits.followers),
+		listings:    make(chan struct{}, maxListings),
+		audits:      make(chan struct{}, maxAudits),
+		threadCalls: make(chan struct{}, maxThreadCalls),
+		health:      health.NewServer(),
 	}
 	if s.log == nil {
 		s.log = slog.New(slog.DiscardHandler)

@@ -1,0 +1,142 @@
+package explain
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
+
+// AuditKind names a kind of event in an audit: "passive_retry".
+func AuditKind(k pb.AuditKind) string {
+	return strings.ToLower(strings.TrimPrefix(k.String(), "AUDIT_KIND_"))
+}
+
+// AuditResult names the result of a check: "clean".
+func AuditResult(r pb.AuditResult) string {
+	return strings.ToLower(strings.TrimPrefix(r.String(), "AUDIT_RESULT_"))
+}
+
+// AuditCheck is one of a step's three checks, with what it sets out to show.
+type AuditCheck struct {
+	Title string
+	*pb.AuditCheck
+}
+
+// AuditChecks lists a step's checks.
+func AuditChecks(step *pb.StepAudit) []AuditCheck {
+	return []AuditCheck{
+		{"No overlapping retries", step.GetRetries()},
+		{"Complete logs, matching IDs, unchanged payloads", step.GetLogs()},
+		{"The thread says who retries", step.GetThread()},
+	}
+}
+
+// auditSentences has {layer} and {detail} where an entry's go.
+var auditSentences = map[pb.AuditKind]string{
+	pb.AuditKind_AUDIT_KIND_PASSIVE_RETRY:          "{layer} retried, or asked to, though it is not the owner",
+	pb.AuditKind_AUDIT_KIND_UNDECLARED_RETRY:       "{layer} resent a request under a permit that had arrived already",
+	pb.AuditKind_AUDIT_KIND_OVERLAP:                "{layer} started an attempt while another was open or running",
+	pb.AuditKind_AUDIT_KIND_TOO_MANY_ATTEMPTS:      "{layer} went beyond max_attempts or max_rounds",
+	pb.AuditKind_AUDIT_KIND_APPLIED_TWICE:          "an attempt by {layer} applied work that another attempt applied too",
+	pb.AuditKind_AUDIT_KIND_PAYLOAD_CHANGED:        "{layer} sent a different payload under a known ID",
+	pb.AuditKind_AUDIT_KIND_NO_PERMIT:              "{layer} sent a request that was never logged",
+	pb.AuditKind_AUDIT_KIND_UNGUARDED_RECEIVER:     "{layer} did the work without claiming it",
+	pb.AuditKind_AUDIT_KIND_CONTRADICTION:          "{layer} reported an effect after that had been denied",
+	pb.AuditKind_AUDIT_KIND_BROKEN_LOG:             "the stored attempt log has a hole",
+	pb.AuditKind_AUDIT_KIND_ID_MISMATCH:            "the log is stored under another ID than the one in it",
+	pb.AuditKind_AUDIT_KIND_MISSING_POST:           "{detail} has no post",
+	pb.AuditKind_AUDIT_KIND_WRONG_POST:             "the post of {detail} does not name its owner",
+	pb.AuditKind_AUDIT_KIND_BROKEN_THREAD:          "{detail}",
+	pb.AuditKind_AUDIT_KIND_LATE_ARRIVAL:           "a send by {layer} arrived after its permit became void",
+	pb.AuditKind_AUDIT_KIND_UNWITNESSED_END:        "{layer} never logged the end of an attempt, which closed at its deadline",
+	pb.AuditKind_AUDIT_KIND_LAPSED_LEASE:           "{layer} let a lease end with no report",
+	pb.AuditKind_AUDIT_KIND_IGNORED_FIELDS_CHANGED: "attempts by {layer} differed, but only in ignored fields",
+	pb.AuditKind_AUDIT_KIND_REPEATED_EFFECT:        "an attempt by {layer} applied again, as a repeatable step allows",
+	pb.AuditKind_AUDIT_KIND_FOLDED_ATTEMPTS:        "{layer} outgrew the log, so some attempts are only counted",
+	pb.AuditKind_AUDIT_KIND_OTHER_KEY:              "{layer} changed its fingerprint key, so two payloads cannot be compared",
+}
+
+// AuditEntry says what happened and who did it, as a clause.
+func AuditEntry(e *pb.AuditEntry) string {
+	sentence, known := auditSentences[e.GetKind()]
+	if !known {
+		sentence = "{layer} did something that only a newer release can name"
+	}
+	layer := e.GetLayer()
+	if layer == "*" || layer == "" {
+		layer = "an unnamed layer"
+	}
+	return strings.NewReplacer("{layer}", layer, "{detail}", e.GetDetail()).Replace(sentence)
+}
+
+// AuditGaps says, in sentences, what a step's audit cannot show.
+func AuditGaps(step *pb.StepAudit) []string {
+	var gaps []string
+	if t := step.GetPurgedBefore(); t != nil {
+		gaps = append(gaps, fmt.Sprintf("Partly purged: operations that began before %s may have passed keep_log.", Time(t.AsTime())))
+	}
+	if step.GetObserved() {
+		gaps = append(gaps, "Only observed, for some or all of the period: nothing was enforced, and a call may have gone unlogged.")
+	}
+	if step.GetCounts().GetOperations() == 0 {
+		gaps = append(gaps, "No operation is on record. Either none was made, or the calls bypass the guards.")
+	}
+	return gaps
+}
+
+// AuditSummary is a report's result, in a sentence or two.
+func AuditSummary(report *pb.AuditReport) string {
+	var breached, purged, observed, empty uint64
+	for _, step := range report.GetSteps() {
+		for counter, applies := range map[*uint64]bool{
+			&breached: step.GetResult() == pb.AuditResult_AUDIT_RESULT_BREACHED,
+			&purged:   step.GetPurgedBefore() != nil,
+			&observed: step.GetObserved(),
+			&empty:    step.GetCounts().GetOperations() == 0,
+		} {
+			if applies {
+				*counter++
+			}
+		}
+	}
+	operations := Tally(report.GetCounts().GetOperations(), "operation")
+	var summary string
+	switch report.GetResult() {
+	case pb.AuditResult_AUDIT_RESULT_CLEAN:
+		summary = fmt.Sprintf("Clean: no breach in %s.", operations)
+	case pb.AuditResult_AUDIT_RESULT_PARTIAL:
+		summary = fmt.Sprintf("Partial: no breach in the %s on record, but they cannot vouch for the whole period.", operations)
+	case pb.AuditResult_AUDIT_RESULT_EMPTY:
+		return "Empty: the period holds no operation, so nothing was checked."
+	default:
+		summary = fmt.Sprintf("Breached: in %s of %d, over %s.", Tally(breached, "step"), len(report.GetSteps()), operations)
+	}
+	for _, part := range []struct {
+		label, noun string
+		n           uint64
+	}{
+		{"Unreadable", "row", report.GetUnreadableRows()},
+		{"Partly purged", "step", purged},
+		{"Only observed", "step", observed},
+		{"With no operation", "step", empty},
+	} {
+		if part.n > 0 {
+			summary += fmt.Sprintf(" %s: %s.", part.label, Tally(part.n, part.noun))
+		}
+	}
+	return summary
+}
+
+// Number writes a count with its thousands apart: "1,000,000".
+func Number(n uint64) string { return humanize.Comma(int64(n)) }
+
+// Tally is [Count] for numbers that may be large.
+func Tally(n uint64, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return Number(n) + " " + noun
+}

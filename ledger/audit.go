@@ -1,0 +1,180 @@
+package ledger
+
+import (
+	"slices"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/duration"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// Bounds on what an audit keeps for one step.
+const (
+	maxExamples = 3
+	// maxLayers is for each kind. Callers choose the names, so they could be countless.
+	maxLayers = 16
+	// manyDeliveries and more are counted together.
+	manyDeliveries = 5
+)
+
+// Audit checks the operations of a period against their agreements. It takes
+// them one at a time and keeps none: its memory grows only with the number of
+// steps, revisions and days. It is not safe for concurrent use.
+type Audit struct {
+	from, to, now time.Time
+
+	steps      map[string]*stepTally
+	threads    map[string]*threadTally
+	days       map[int64]*pb.AuditCounts
+	unreadable uint64
+}
+
+// stepTally is what is known of one step so far.
+type stepTally struct {
+	revisions []*revisionTally
+	entries   map[pb.AuditKind][]*pb.AuditEntry
+	counts    pb.AuditCounts
+	// byDeliveries counts the operations with each number of deliveries.
+	byDeliveries [manyDeliveries + 1]uint64
+
+	earlierUnresolved uint64
+	oldest            *pb.OperationKey
+	oldestSince       time.Time
+}
+
+type revisionTally struct {
+	agreement *pb.Agreement
+	// ran holds the operations that began under the revision.
+	ran pb.AuditEntry
+	// posted means that the thread has its post, and named that the post names the owner.
+	posted, named bool
+}
+
+// NewAudit starts an audit of the operations that began at from or later, and
+// before to. revisions holds every revision of each step to audit, with each
+// step's in order. now is the store's time.
+func NewAudit(revisions []*pb.Agreement, from, to, now time.Time) *Audit {
+	audit := &Audit{
+		from: from, to: to, now: now,
+		steps:   map[string]*stepTally{},
+		threads: map[string]*threadTally{},
+		days:    map[int64]*pb.AuditCounts{},
+	}
+	for _, a := range revisions {
+		step := audit.steps[a.GetStep()]
+		if step == nil {
+			step = &stepTally{entries: map[pb.AuditKind][]*pb.AuditEntry{}}
+			audit.steps[a.GetStep()] = step
+			audit.threads[registry.Workflow(a.GetStep())] = &threadTally{}
+		}
+		step.revisions = append(step.revisions, &revisionTally{agreement: a})
+	}
+	return audit
+}
+
+func (au *Audit) revision(step string, number uint32) *revisionTally {
+	if s := au.steps[step]; s != nil && number > 0 && number <= uint32(len(s.revisions)) {
+		return s.revisions[number-1]
+	}
+	return nil
+}
+
+// Add takes a stored operation, or nil for a row that cannot be read. misfiled
+// says that the row's key is not that of the operation in it. An operation from
+// before the period matters only if it is uncertain, and a later one not at all.
+func (au *Audit) Add(op *pb.Operation, misfiled bool) {
+	began := op.GetCreatedAt().AsTime()
+	revision := au.revision(op.GetKey().GetStep(), op.GetRevision())
+	switch {
+	case !began.Before(au.to):
+		return
+	case revision == nil || op.GetMinReader() > format:
+		au.unreadable++
+		return
+	}
+	step := au.steps[op.Key.Step]
+	state, since := stateAt(op, au.now)
+	if state == pb.State_STATE_UNCERTAIN && (step.oldest == nil || since.Before(step.oldestSince)) {
+		step.oldest, step.oldestSince = op.Key, since
+	}
+	if began.Before(au.from) {
+		if state == pb.State_STATE_UNCERTAIN {
+			step.earlierUnresolved++
+		}
+		return
+	}
+
+	r := review{op: op, agreement: revision.agreement, now: au.now}
+	r.run()
+	if misfiled {
+		r.note(pb.AuditKind_AUDIT_KIND_ID_MISMATCH, "")
+	}
+	var counted []*pb.AuditEntry
+	for _, e := range r.events {
+		if entry := step.entry(e); !slices.Contains(counted, entry) {
+			counted = append(counted, entry)
+			countExample(entry, op.Key)
+		}
+	}
+	countExample(&revision.ran, op.Key)
+	step.byDeliveries[min(r.deliveries, manyDeliveries)]++
+
+	day := began.Truncate(duration.Day).Unix()
+	if au.days[day] == nil {
+		au.days[day] = &pb.AuditCounts{}
+	}
+	counts := r.counts(state)
+	addCounts(&step.counts, counts)
+	addCounts(au.days[day], counts)
+}
+
+// stateAt is the state that a reader sees at now, and since when.
+func stateAt(op *pb.Operation, now time.Time) (pb.State, time.Time) {
+	if op.State == pb.State_STATE_PROCESSING {
+		var lease time.Time
+		for _, c := range claims(op) {
+			if running(c) {
+				lease = latest(lease, c.GetLeaseUntil().AsTime())
+			}
+		}
+		if !lease.IsZero() && !now.Before(lease) {
+			return pb.State_STATE_UNCERTAIN, lease
+		}
+	}
+	return op.State, op.GetStateSince().AsTime()
+}
+
+func (s *stepTally) entry(e event) *pb.AuditEntry {
+	entries := s.entries[e.kind]
+	same := func(entry *pb.AuditEntry) bool { return entry.Layer == e.layer }
+	if len(entries) >= maxLayers && !slices.ContainsFunc(entries, same) {
+		e.layer = registry.Anyone
+	}
+	if i := slices.IndexFunc(entries, same); i >= 0 {
+		return entries[i]
+	}
+	s.entries[e.kind] = append(entries, &pb.AuditEntry{Kind: e.kind, Layer: e.layer})
+	return last(s.entries[e.kind])
+}
+
+func countExample(entry *pb.AuditEntry, key *pb.OperationKey) {
+	entry.Operations++
+	if len(entry.Examples) < maxExamples {
+		entry.Examples = append(entry.Examples, key)
+	}
+}
+
+func addCounts(sum, c *pb.AuditCounts) {
+	sum.Operations += c.Operations
+	sum.Completed += c.Completed
+	sum.Failed += c.Failed
+	sum.NotApplied += c.NotApplied
+	sum.Unresolved += c.Unresolved
+	sum.UnderWay += c.UnderWay
+	sum.Recovered += c.Recovered
+	sum.TimedOut += c.TimedOut
+	sum.Breached += c.Breached
+	sum.Attempts += c.Attempts
+	sum.Deliveries += c.Deliveries
+}
