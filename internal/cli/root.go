@@ -35,6 +35,7 @@ func commands() []*cobra.Command {
 		newStepsCommand(),
 		newOpsCommand(),
 		newTokenCommand(),
+		newThreadCommand(),
 		newAuditCommand(),
 		newVersionCommand(),
 	}

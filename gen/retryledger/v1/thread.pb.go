@@ -411,7 +411,7 @@ type AddPostRequest struct {
 	// The number of the post that it answers, or 0.
 	ReplyTo uint64 `protobuf:"varint,4,opt,name=reply_to,json=replyTo,proto3" json:"reply_to,omitempty"`
 	// 8 to 64 random bytes, made by the caller. A repeat with the same token
-	// adds nothing and returns the same post.
+	// adds nothing and returns the same post; with other text it is refused.
 	Token         []byte `protobuf:"bytes,5,opt,name=token,proto3" json:"token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -528,6 +528,79 @@ func (x *AddPostResponse) GetPost() *Post {
 	return nil
 }
 
+// ThreadExport is a whole thread, as its JSON export holds it.
+type ThreadExport struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Always "retryledger.thread.v1".
+	Format string `protobuf:"bytes,1,opt,name=format,proto3" json:"format,omitempty"`
+	// The workflow.
+	Workflow string `protobuf:"bytes,2,opt,name=workflow,proto3" json:"workflow,omitempty"`
+	// The last post, so that a file that was cut short shows it.
+	Head *ThreadHead `protobuf:"bytes,3,opt,name=head,proto3" json:"head,omitempty"`
+	// Oldest first.
+	Posts         []*Post `protobuf:"bytes,4,rep,name=posts,proto3" json:"posts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ThreadExport) Reset() {
+	*x = ThreadExport{}
+	mi := &file_retryledger_v1_thread_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ThreadExport) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ThreadExport) ProtoMessage() {}
+
+func (x *ThreadExport) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_thread_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ThreadExport.ProtoReflect.Descriptor instead.
+func (*ThreadExport) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_thread_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ThreadExport) GetFormat() string {
+	if x != nil {
+		return x.Format
+	}
+	return ""
+}
+
+func (x *ThreadExport) GetWorkflow() string {
+	if x != nil {
+		return x.Workflow
+	}
+	return ""
+}
+
+func (x *ThreadExport) GetHead() *ThreadHead {
+	if x != nil {
+		return x.Head
+	}
+	return nil
+}
+
+func (x *ThreadExport) GetPosts() []*Post {
+	if x != nil {
+		return x.Posts
+	}
+	return nil
+}
+
 var File_retryledger_v1_thread_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_thread_proto_rawDesc = "" +
@@ -566,7 +639,12 @@ const file_retryledger_v1_thread_proto_rawDesc = "" +
 	"\breply_to\x18\x04 \x01(\x04R\areplyTo\x12\x14\n" +
 	"\x05token\x18\x05 \x01(\fR\x05token\";\n" +
 	"\x0fAddPostResponse\x12(\n" +
-	"\x04post\x18\x01 \x01(\v2\x14.retryledger.v1.PostR\x04post*S\n" +
+	"\x04post\x18\x01 \x01(\v2\x14.retryledger.v1.PostR\x04post\"\x9e\x01\n" +
+	"\fThreadExport\x12\x16\n" +
+	"\x06format\x18\x01 \x01(\tR\x06format\x12\x1a\n" +
+	"\bworkflow\x18\x02 \x01(\tR\bworkflow\x12.\n" +
+	"\x04head\x18\x03 \x01(\v2\x1a.retryledger.v1.ThreadHeadR\x04head\x12*\n" +
+	"\x05posts\x18\x04 \x03(\v2\x14.retryledger.v1.PostR\x05posts*S\n" +
 	"\bPostKind\x12\x19\n" +
 	"\x15POST_KIND_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10POST_KIND_PERSON\x10\x01\x12\x16\n" +
@@ -588,7 +666,7 @@ func file_retryledger_v1_thread_proto_rawDescGZIP() []byte {
 }
 
 var file_retryledger_v1_thread_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_retryledger_v1_thread_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_retryledger_v1_thread_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_retryledger_v1_thread_proto_goTypes = []any{
 	(PostKind)(0),                 // 0: retryledger.v1.PostKind
 	(*Post)(nil),                  // 1: retryledger.v1.Post
@@ -597,23 +675,26 @@ var file_retryledger_v1_thread_proto_goTypes = []any{
 	(*ListPostsResponse)(nil),     // 4: retryledger.v1.ListPostsResponse
 	(*AddPostRequest)(nil),        // 5: retryledger.v1.AddPostRequest
 	(*AddPostResponse)(nil),       // 6: retryledger.v1.AddPostResponse
-	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	(*ThreadExport)(nil),          // 7: retryledger.v1.ThreadExport
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
 }
 var file_retryledger_v1_thread_proto_depIdxs = []int32{
-	7, // 0: retryledger.v1.Post.time:type_name -> google.protobuf.Timestamp
+	8, // 0: retryledger.v1.Post.time:type_name -> google.protobuf.Timestamp
 	0, // 1: retryledger.v1.Post.kind:type_name -> retryledger.v1.PostKind
 	1, // 2: retryledger.v1.ListPostsResponse.posts:type_name -> retryledger.v1.Post
 	2, // 3: retryledger.v1.ListPostsResponse.head:type_name -> retryledger.v1.ThreadHead
 	1, // 4: retryledger.v1.AddPostResponse.post:type_name -> retryledger.v1.Post
-	3, // 5: retryledger.v1.Threads.ListPosts:input_type -> retryledger.v1.ListPostsRequest
-	5, // 6: retryledger.v1.Threads.AddPost:input_type -> retryledger.v1.AddPostRequest
-	4, // 7: retryledger.v1.Threads.ListPosts:output_type -> retryledger.v1.ListPostsResponse
-	6, // 8: retryledger.v1.Threads.AddPost:output_type -> retryledger.v1.AddPostResponse
-	7, // [7:9] is the sub-list for method output_type
-	5, // [5:7] is the sub-list for method input_type
-	5, // [5:5] is the sub-list for extension type_name
-	5, // [5:5] is the sub-list for extension extendee
-	0, // [0:5] is the sub-list for field type_name
+	2, // 5: retryledger.v1.ThreadExport.head:type_name -> retryledger.v1.ThreadHead
+	1, // 6: retryledger.v1.ThreadExport.posts:type_name -> retryledger.v1.Post
+	3, // 7: retryledger.v1.Threads.ListPosts:input_type -> retryledger.v1.ListPostsRequest
+	5, // 8: retryledger.v1.Threads.AddPost:input_type -> retryledger.v1.AddPostRequest
+	4, // 9: retryledger.v1.Threads.ListPosts:output_type -> retryledger.v1.ListPostsResponse
+	6, // 10: retryledger.v1.Threads.AddPost:output_type -> retryledger.v1.AddPostResponse
+	9, // [9:11] is the sub-list for method output_type
+	7, // [7:9] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_thread_proto_init() }
@@ -627,7 +708,7 @@ func file_retryledger_v1_thread_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_thread_proto_rawDesc), len(file_retryledger_v1_thread_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

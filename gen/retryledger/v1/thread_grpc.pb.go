@@ -36,7 +36,8 @@ type ThreadsClient interface {
 	// AddPost adds a person's post to the end of a thread. It fails with
 	// NOT_FOUND for a workflow that has no steps, with INVALID_ARGUMENT for a bad
 	// author, text, reply_to or token, and with RESOURCE_EXHAUSTED if the author
-	// posts too often.
+	// posts too often. Where there are access tokens it needs an author's or an
+	// operator's.
 	AddPost(ctx context.Context, in *AddPostRequest, opts ...grpc.CallOption) (*AddPostResponse, error)
 }
 
@@ -81,7 +82,8 @@ type ThreadsServer interface {
 	// AddPost adds a person's post to the end of a thread. It fails with
 	// NOT_FOUND for a workflow that has no steps, with INVALID_ARGUMENT for a bad
 	// author, text, reply_to or token, and with RESOURCE_EXHAUSTED if the author
-	// posts too often.
+	// posts too often. Where there are access tokens it needs an author's or an
+	// operator's.
 	AddPost(context.Context, *AddPostRequest) (*AddPostResponse, error)
 	mustEmbedUnimplementedThreadsServer()
 }
