@@ -1,0 +1,125 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"log"
+	"log/slog"
+	"net"
+	"os"
+	"os/signal"
+	"runtime/pprof"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/dbos-inc/dbos-transact-golang/dbos"
+	"google.golang.org/grpc"
+
+	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
+	"github.com/retryledger/retryledger/internal/cli"
+	"github.com/retryledger/retryledger/sdk"
+)
+
+const (
+	roleVariable    = "BENCH_ROLE"
+	profileVariable = "BENCH_PROFILE"
+
+	ledgerRole = "ledger"
+	// The other roles serve Charge, each behind another protection.
+	guardedRole = "guarded"
+	recipeRole  = "recipe"
+	dbosRole    = "dbos"
+)
+
+// chargeID makes a reply of about 256 bytes.
+var chargeID = strings.Repeat(rand.Text(), 10)[:256]
+
+func runChild(role string) int {
+	if path := os.Getenv(profileVariable); path != "" {
+		file, err := os.Create(path)
+		if err = errors.Join(err, pprof.StartCPUProfile(file)); err != nil {
+			log.Print(err)
+			return 1
+		}
+		defer pprof.StopCPUProfile()
+	}
+	if role == ledgerRole {
+		return cli.Main()
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	defer stop()
+	if err := serveCharge(ctx, role, os.Args[1], os.Args[2]); err != nil {
+		log.Print(err)
+		return 1
+	}
+	return 0
+}
+
+type payments struct {
+	shop.UnimplementedPaymentsServer
+	charge func(ctx context.Context, id string) (string, error)
+}
+
+func (p payments) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+	id, err := p.charge(ctx, req.GetRequestId())
+	return &shop.ChargeResponse{ChargeId: id}, err
+}
+
+// serveCharge keeps its operations at target: a ledger, or a database with a pool of that size.
+func serveCharge(ctx context.Context, role, target, poolSize string) error {
+	service := payments{charge: func(context.Context, string) (string, error) { return chargeID, nil }}
+	var opts []grpc.ServerOption
+	if role == guardedRole {
+		rl, err := sdk.Dial(ctx, target, sdk.AsService("payments"))
+		if err != nil {
+			return err
+		}
+		defer rl.Close()
+		opts = append(opts, grpc.ChainUnaryInterceptor(rl.UnaryServerInterceptor()))
+	} else {
+		size, _ := strconv.Atoi(poolSize)
+		pool, err := newPool(ctx, target, size)
+		if err != nil {
+			return err
+		}
+		service.charge = func(ctx context.Context, id string) (string, error) {
+			return chargeID, runRecipe(ctx, pool, id, []byte(chargeID))
+		}
+		if role == dbosRole {
+			engine, err := dbos.NewContext(ctx, dbos.Config{AppName: "bench", SystemDBPool: pool, Logger: slog.New(slog.DiscardHandler)})
+			if err != nil {
+				return err
+			}
+			dbos.RegisterWorkflow(engine, chargeWorkflow)
+			if err := dbos.Launch(engine); err != nil {
+				return err
+			}
+			defer func() { _ = dbos.Shutdown(engine, time.Second) }()
+			service.charge = func(_ context.Context, id string) (string, error) {
+				handle, err := dbos.RunWorkflow(engine, chargeWorkflow, id, dbos.WithWorkflowID(id))
+				if err != nil {
+					return "", err
+				}
+				return handle.GetResult()
+			}
+		}
+	}
+
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	server := grpc.NewServer(opts...)
+	shop.RegisterPaymentsServer(server, service)
+	context.AfterFunc(ctx, server.Stop)
+	fmt.Printf("msg=serving grpc=%s\n", listener.Addr())
+	return server.Serve(listener)
+}
+
+func chargeWorkflow(ctx dbos.Context, _ string) (string, error) {
+	return dbos.RunAsStep(ctx, func(context.Context) (string, error) { return chargeID, nil })
+}
