@@ -11,9 +11,10 @@ import (
 	"github.com/retryledger/retryledger/ledger"
 )
 
-// NarrowEncodings leaves gzip as the only compression that a request accepts.
-// The reply may be replayed to a caller that accepts none, and gzip can be undone here.
-func NarrowEncodings(h http.Header) {
+// AskStorable makes a request ask only for a reply that can be replayed to any
+// caller: no other protocol, and no compression but gzip, which can be undone here.
+func AskStorable(h http.Header) {
+	Delete(h, "Upgrade")
 	if len(Values(h, "Accept-Encoding")) == 0 {
 		return
 	}

@@ -75,7 +75,9 @@ type problemBody struct {
 	Reason  string `json:"reason,omitempty"`
 	Outcome string `json:"outcome,omitempty"`
 	// Error is for Stripe's clients, some of which take any JSON without it for a success.
-	Error stripeError `json:"error"`
+	// It is a stripeError, or only its code with a Description beside it.
+	Error       any    `json:"error"`
+	Description string `json:"error_description,omitempty"`
 }
 
 type stripeError struct {
@@ -88,14 +90,20 @@ type stripeError struct {
 func (p Problem) Write(w http.ResponseWriter) {
 	status := cmp.Or(p.Status, p.status())
 	body := problemBody{Title: http.StatusText(status), Status: status, Detail: p.Detail, Outcome: guard.FormatOutcome(p.Outcome)}
-	body.Error = stripeError{Type: "idempotency_error", Code: "no_reply", Message: p.Detail}
+	code := "no_reply"
 	if p.Reason != pb.Reason_REASON_UNSPECIFIED {
 		body.Reason = rpcerr.Name(p.Reason)
-		body.Error.Code = strings.ToLower(body.Reason)
+		code = strings.ToLower(body.Reason)
 	}
-	body.Type = typePrefix + body.Error.Code
-	if status >= 500 {
-		body.Error.Type = "api_error"
+	body.Type, body.Error = typePrefix+code, stripeError{Type: "idempotency_error", Code: code, Message: p.Detail}
+	// After a 502 a retry does no harm: it runs only if the ledger allows it.
+	curable := status >= 500 || status == http.StatusConflict || status == http.StatusRequestTimeout
+	switch {
+	case body.Outcome == "":
+		body.Error = stripeError{Type: "api_error", Code: code, Message: p.Detail}
+	case curable:
+		// stripe-go retries no error that is an object, whatever the headers say.
+		body.Error, body.Description = code, p.Detail
 	}
 
 	h := w.Header()
@@ -103,8 +111,6 @@ func (p Problem) Write(w http.ResponseWriter) {
 	h.Set("Cache-Control", "no-store")
 	if body.Outcome != "" {
 		h.Set(OutcomeHeader, body.Outcome)
-		// After a 502 a retry does no harm: it runs only if the ledger allows it.
-		curable := status >= 500 || status == http.StatusConflict || status == http.StatusRequestTimeout
 		h.Set(RetryHeader, strconv.FormatBool(curable))
 	}
 	if p.RetryAfter > 0 || status == http.StatusConflict {

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
+	"strings"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -102,6 +103,11 @@ func (p *Proxy) rewrite(r *httputil.ProxyRequest) {
 	for _, h := range []http.Header{out.Header, out.Trailer} {
 		h.Del(httpwire.OutcomeHeader)
 		h.Del(httpwire.ReplayedHeader)
+	}
+	// Once upgraded to HTTP/2, a connection would carry guarded requests past the guard.
+	if strings.Contains(strings.ToLower(out.Header.Get("Upgrade")), "h2") {
+		out.Header.Del("Upgrade")
+		out.Header.Del("Connection")
 	}
 	if p.config.Outgoing {
 		out.Host = ""

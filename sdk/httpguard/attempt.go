@@ -75,10 +75,17 @@ func (a *attempts) exchange(out *http.Request) (*httpwire.Spool, error) {
 	if len(out.Trailer) > 0 && len(a.body) > 0 {
 		out.ContentLength = -1
 	}
-	httpwire.NarrowEncodings(out.Header)
+	httpwire.AskStorable(out.Header)
 	resp, err := httpwire.SendOnce(a.base, out.WithContext(ctx))
 	if err != nil {
 		return nil, err
+	}
+	if resp.Body == nil {
+		// http.Client forgives a transport this, and so must we.
+		resp.Body = http.NoBody
+	}
+	if resp.Header == nil {
+		resp.Header = http.Header{}
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode == http.StatusSwitchingProtocols {

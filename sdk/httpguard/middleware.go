@@ -118,7 +118,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 			return observe(rc.next, w, own)
 		}
 		own.ContentLength, own.TransferEncoding = int64(len(body)), nil
-		httpwire.NarrowEncodings(own.Header)
+		httpwire.AskStorable(own.Header)
 		held.discard()
 		held = newRecorder(w)
 		return held.run(rc.next, own)

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
@@ -110,28 +111,21 @@ func (rec *recorder) send(c guard.Conclusion) {
 		clear(w.Header())
 		maps.Copy(w.Header(), rec.sent)
 		w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(c.Outcome))
-		trailers := rec.trailers()
-		for name := range trailers {
+		for name := range rec.header {
 			// The server must know of trailers before it picks a framing.
-			w.Header()[name] = nil
+			if strings.HasPrefix(name, http.TrailerPrefix) {
+				w.Header()[name] = nil
+			}
 		}
 		w.WriteHeader(rec.status)
 		// A client that has left can ask again.
 		_, _ = io.Copy(w, rec.body.Reader())
-		maps.Copy(w.Header(), trailers)
+		// The server takes the trailers from among these.
+		rec.header.Del(httpwire.OutcomeHeader)
+		maps.Copy(w.Header(), rec.header)
 		return
 	}
 	httpwire.ProblemOf(c).Write(w)
-}
-
-// trailers are the headers that the handler set after WriteHeader.
-func (rec *recorder) trailers() http.Header {
-	late := maps.Clone(rec.header)
-	maps.DeleteFunc(late, func(name string, values []string) bool {
-		_, sent := rec.sent[name]
-		return sent && slices.Equal(values, rec.sent[name]) || name == httpwire.OutcomeHeader
-	})
-	return late
 }
 
 func (rec *recorder) discard() {
