@@ -1,0 +1,24 @@
+workflow: checkout
+steps:
+  charge:
+    sender: orders
+    receiver: payments
+    grpc: /shop.v1.Payments/Charge
+    # A second run reaches the same authorization, and pgtx lets only one commit.
+    repeatable: forever
+    lease: 3s
+    attempt_timeout: 5s
+    cooldown: 1s
+
+  authorize:
+    sender: payments
+    receiver: cards
+    grpc: /shop.v1.Cards/Authorize
+    parent: charge
+    external: true
+    budget: 4s
+
+  receipt:
+    sender: payments
+    receiver: mailer
+    grpc: /shop.v1.Receipts/SendReceipt
