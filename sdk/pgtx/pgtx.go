@@ -31,8 +31,8 @@ var (
 // that holds its reply. ctx must be a guarded handler's. The handler should
 // return what Run returns, and have no effects but fn's writes and guarded calls.
 //
-// A gRPC handler's fn returns its reply. An HTTP handler's returns a
-// *retryledgerv1.Reply with Http set, and a guarded function's one with Data.
+// A gRPC handler's fn returns its reply. An HTTP handler's returns one from
+// httpguard.Reply, and a guarded function's a *retryledgerv1.Reply with Data.
 // If an earlier claim has committed, Run returns that reply without calling fn.
 //
 // An error from fn rolls back. Unless it is a confirmed rejection, or the

@@ -304,3 +304,13 @@ func TestEverythingWorksThroughPgBouncer(t *testing.T) {
 	w.wantReply("a", "booked by 2")
 	w.wantCleaned(1)
 }
+
+// The example has no output for go test to check, because it needs a database.
+func TestExampleBooksOnce(t *testing.T) {
+	w := openWorld(t, pgtest.DSN(t), "")
+	t.Setenv("DATABASE_URL", w.dsn)
+	t.Setenv("RETRYLEDGER_SERVER", w.ledger.Addr())
+	Example()
+	w.wantCount("bookings", 1)
+	w.wantCount("retryledger_receipts", 0)
+}

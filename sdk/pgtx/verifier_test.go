@@ -71,6 +71,59 @@ func TestEveryLiveClaimIsFenced(t *testing.T) {
 	w.wantCount("bookings", 0)
 }
 
+// hookedConn calls a function before each write.
+type hookedConn struct {
+	net.Conn
+	beforeWrite func()
+}
+
+func (c hookedConn) Write(data []byte) (int, error) {
+	c.beforeWrite()
+	return c.Conn.Write(data)
+}
+
+func TestHandlerPausedBeforeAnyWriteGetsATrueVerdictWithoutWaking(t *testing.T) {
+	w := newWorld(t, "")
+	w.verifyByHand()
+	seen := map[sdk.Outcome]int{}
+	for pauseAt := 1; ; pauseAt++ {
+		var (
+			id      = fmt.Sprint(pauseAt)
+			writes  int
+			verdict sdk.Verdict
+			paused  = *w
+		)
+		paused.pool = connect(t, w.dsn, func(c *pgxpool.Config) {
+			c.ConnConfig.DialFunc = func(ctx context.Context, network, addr string) (net.Conn, error) {
+				conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+				return hookedConn{conn, func() {
+					if writes++; writes != pauseAt {
+						return
+					}
+					var err error
+					if verdict, err = w.look(id); err != nil {
+						t.Errorf("paused before write %d: %v", pauseAt, err)
+					}
+				}}, err
+			}
+		})
+		before := w.count("bookings")
+		_, _ = paused.call(id)
+		reached := writes >= pauseAt
+		paused.pool.Close()
+		if !reached {
+			break
+		}
+		seen[verdict.Outcome]++
+		if rows := w.count("bookings") - before; (rows == 1) != (verdict.Outcome == sdk.Completed) {
+			t.Errorf("paused before write %d: the verdict was %s, and there are %d rows", pauseAt, verdict.Outcome, rows)
+		}
+	}
+	if seen[sdk.NotApplied] == 0 || seen[sdk.Completed] == 0 || seen[sdk.Uncertain] > 0 {
+		t.Errorf("the verdicts were %v, want both kinds and nothing else", seen)
+	}
+}
+
 // A commit whose client has lost its connection is still running when the verifier looks.
 func TestVerifierWaitsForACommitUnderWay(t *testing.T) {
 	for _, commits := range []bool{true, false} {

@@ -382,3 +382,11 @@ func TestBadInputIsNamedAndHarmsNothing(t *testing.T) {
 		t.Errorf("got %+v, want only the good message", all)
 	}
 }
+
+// The example has no output for go test to check, because it needs a database.
+func TestExampleDeliversItsMessage(t *testing.T) {
+	dsn := pgtest.DSN(t)
+	t.Setenv("DATABASE_URL", dsn)
+	Example()
+	pgtest.Exec(t, dsn, `DO 'BEGIN ASSERT NOT EXISTS (SELECT FROM retryledger_outbox); END'`)
+}

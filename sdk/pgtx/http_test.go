@@ -1,0 +1,69 @@
+package pgtx_test
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strconv"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
+	"github.com/retryledger/retryledger/sdk/pgtx"
+)
+
+func TestHTTPHandlerIsReleasedFailedOrSettledFromItsReceipt(t *testing.T) {
+	const httpStep = "shop/post"
+	w := newWorld(t, `
+  post: {sender: "*", receiver: payments, http: POST /bookings}`)
+	w.must(w.rl.Verify(httpStep, pgtx.Verifier(w.rl, w.pool)))
+	srv := httptest.NewServer(httpguard.Middleware(w.rl)(http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
+		failWith, _ := strconv.Atoi(r.Header.Get("Fail-With"))
+		reply, err := pgtx.Run(r.Context(), w.pool, func(tx pgx.Tx) (*pb.Reply, error) {
+			err := w.statement(`INSERT INTO bookings VALUES (1)`)(tx)
+			if failWith != 0 {
+				err = errors.New("told to fail")
+			}
+			return httpguard.Reply(http.StatusCreated, http.Header{"Location": {"/bookings/1"}}, []byte("booked")), err
+		})
+		if err != nil {
+			out.WriteHeader(failWith)
+			return
+		}
+		out.WriteHeader(int(reply.GetHttp().GetStatus()))
+		_, _ = out.Write(reply.GetHttp().GetBody())
+	})))
+	defer srv.Close()
+	post := func(id, failWith string) (outcome, response string) {
+		req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, srv.URL+"/bookings", nil)
+		w.must(err)
+		req.Header.Set("Idempotency-Key", id)
+		req.Header.Set("Fail-With", failWith)
+		resp, err := srv.Client().Do(req)
+		w.must(err)
+		defer resp.Body.Close()
+		body, err := io.ReadAll(resp.Body)
+		w.must(err)
+		return resp.Header.Get("Retryledger-Outcome"), resp.Status + " " + resp.Header.Get("Location") + " " + string(body)
+	}
+
+	for failWith, want := range map[string]string{"500": "not_applied", "402": "failed"} {
+		if got, _ := post(failWith, failWith); got != want {
+			t.Errorf("a rollback with status %s is %s, want %s", failWith, got, want)
+		}
+	}
+	w.ledger.CrashAfterEffect(httpStep)
+	post("a", "")
+	w.eventually("a verdict", func() bool {
+		op, err := w.rl.Status(t.Context(), httpStep, "a")
+		return err == nil && op.Outcome() == sdk.Completed
+	})
+	if _, got := post("a", ""); got != "201 Created /bookings/1 booked" {
+		t.Errorf("the replay is %q", got)
+	}
+	w.wantCount("bookings", 1)
+}
