@@ -3,14 +3,12 @@ package main
 import (
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"log"
 	"log/slog"
 	"net"
 	"os"
 	"os/signal"
-	"runtime/pprof"
 	"strconv"
 	"strings"
 	"syscall"
@@ -40,12 +38,12 @@ var chargeID = strings.Repeat(rand.Text(), 10)[:256]
 
 func runChild(role string) int {
 	if path := os.Getenv(profileVariable); path != "" {
-		file, err := os.Create(path)
-		if err = errors.Join(err, pprof.StartCPUProfile(file)); err != nil {
+		stop, err := profile(path)
+		if err != nil {
 			log.Print(err)
 			return 1
 		}
-		defer pprof.StopCPUProfile()
+		defer stop()
 	}
 	if role == ledgerRole {
 		return cli.Main()

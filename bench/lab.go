@@ -32,6 +32,8 @@ type lab struct {
 	suite   string
 	folder  string
 	cluster *pgtest.Cluster
+	// roles holds the role of each child that is this program, by process ID.
+	roles map[int]string
 
 	err      error
 	made     int
@@ -40,7 +42,7 @@ type lab struct {
 
 // inLab runs a suite on a new cluster, so that none inherits another's dead rows.
 func inLab(ctx context.Context, s settings, results *report, suite suite) (err error) {
-	l := &lab{settings: s, report: results, suite: suite.name}
+	l := &lab{settings: s, report: results, suite: suite.name, roles: map[int]string{}}
 	if l.folder, err = os.MkdirTemp("", "retryledger-bench"); err != nil {
 		return err
 	}
@@ -138,7 +140,9 @@ func (l *lab) self(ctx context.Context, role string, args ...string) child {
 	if l.profiles != "" {
 		cmd.Env = append(cmd.Env, profileVariable+"="+filepath.Join(l.profiles, l.name(l.suite+"-"+role)+".pprof"))
 	}
-	return l.start(ctx, cmd, serving)
+	started := l.start(ctx, cmd, serving)
+	l.roles[started.pid] = role
+	return started
 }
 
 // start runs cmd with its output in a file, as a service would have it, until ready matches there.

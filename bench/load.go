@@ -5,10 +5,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"log"
-	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"time"
 
@@ -38,8 +35,8 @@ type sample struct {
 	operations int
 	perSecond  float64
 	p50, p99   time.Duration
-	// cpu is the whole machine's busy time for each operation.
-	cpu time.Duration
+	// cpu is the processor time for each operation.
+	cpu usage
 }
 
 // race measures the contestants in turn, starting each round with another, and
@@ -64,7 +61,7 @@ func (l *lab) race(ctx context.Context, contestants ...*contestant) error {
 			}
 			if round >= 0 {
 				c.samples = append(c.samples, s)
-				log.Printf("%-44s %8.0f/s  p50 %-9s p99 %-9s cpu %s", c.name, s.perSecond, s.p50.Round(time.Microsecond), s.p99.Round(time.Microsecond), s.cpu)
+				log.Printf("%-44s %8.0f/s  p50 %-9s p99 %-9s cpu %.0f µs", c.name, s.perSecond, s.p50.Round(time.Microsecond), s.p99.Round(time.Microsecond), s.cpu)
 			}
 		}
 	}
@@ -90,7 +87,7 @@ func (l *lab) measure(ctx context.Context, c *contestant, duration time.Duration
 		latencies = append(latencies, took...)
 	}
 	group, ctx := errgroup.WithContext(ctx)
-	busy, start := busyTime(), time.Now()
+	used, start := l.usage(), time.Now()
 	if c.rate > 0 {
 		arrive(ctx, c.rate, duration, func(due time.Time) {
 			group.Go(func() error {
@@ -123,7 +120,7 @@ func (l *lab) measure(ctx context.Context, c *contestant, duration time.Duration
 		return sample{}, err
 	}
 	n, elapsed := len(latencies), time.Since(start)
-	s := sample{operations: n, perSecond: float64(n) / elapsed.Seconds(), cpu: (busyTime() - busy) / time.Duration(max(n, 1))}
+	s := sample{operations: n, perSecond: float64(n) / elapsed.Seconds(), cpu: l.usage().each(used, n)}
 	s.p50, s.p99 = percentile(latencies, 50), percentile(latencies, 99)
 	c.done += int64(n)
 	if c.settle != nil {
@@ -151,27 +148,4 @@ func percentile(list []time.Duration, p int) time.Duration {
 	}
 	slices.Sort(list)
 	return list[(len(list)-1)*p/100]
-}
-
-// busyTime is the time that all cores have worked since boot, or 0 off Linux.
-func busyTime() time.Duration {
-	stat, _ := os.ReadFile("/proc/stat")
-	fields := strings.Fields(string(stat))
-	var ticks int64
-	for _, i := range []int{1, 2, 3, 6, 7} { // user, nice, system, irq, softirq
-		if i < len(fields) {
-			n, _ := strconv.ParseInt(fields[i], 10, 64)
-			ticks += n
-		}
-	}
-	return time.Duration(ticks) * 10 * time.Millisecond
-}
-
-// peakMemory is the most that a process has held, in MB, or 0 off Linux.
-func peakMemory(pid int) float64 {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(status), "VmHWM:")
-	var kB float64
-	_, _ = fmt.Sscan(rest, &kB)
-	return kB * 1024 / 1e6
 }

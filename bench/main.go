@@ -11,6 +11,7 @@ import (
 	"log"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -21,6 +22,7 @@ type settings struct {
 	rounds       int
 	duration     time.Duration
 	callers      int
+	pool         int
 	small, large int
 	profiles     string
 }
@@ -55,9 +57,10 @@ func run() error {
 	flag.IntVar(&s.rounds, "rounds", 5, "how often each contestant is measured")
 	flag.DurationVar(&s.duration, "duration", 3*time.Second, "how long one measurement lasts")
 	flag.IntVar(&s.callers, "callers", 256, "concurrent callers")
+	flag.IntVar(&s.pool, "pool", 0, "the recipe's pool size; 0 tries several and takes the best")
 	flag.IntVar(&s.small, "small", 200_000, "operations stored in the small ledger")
 	flag.IntVar(&s.large, "large", 2_000_000, "operations stored in the large ledger")
-	flag.StringVar(&s.profiles, "profiles", "", "write each child process's CPU profile to this `folder`")
+	flag.StringVar(&s.profiles, "profiles", "", "write each Go process's CPU profile to this `folder`")
 	only := flag.String("only", "", "run only these `suites`: throughput,latency,calls,others,overload,growth")
 	asJSON := flag.Bool("json", false, "print JSON")
 	flag.Parse()
@@ -78,6 +81,13 @@ func run() error {
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
+	if s.profiles != "" {
+		stopProfile, err := profile(filepath.Join(s.profiles, "callers.pprof"))
+		if err != nil {
+			return err
+		}
+		defer stopProfile()
+	}
 	results := &report{Callers: s.callers, Rounds: s.rounds, Seconds: s.duration.Seconds()}
 	for _, suite := range chosen {
 		log.Println("==", suite.name)

@@ -64,6 +64,9 @@ func (l *lab) recipe(ctx context.Context, name string, poolSize int) *contestant
 
 // bestPool finds the pool size at which the recipe is fastest.
 func (l *lab) bestPool(ctx context.Context) int {
+	if l.pool > 0 {
+		return l.pool
+	}
 	best, fastest := 1, 0.0
 	for size := 8; size <= 256 && l.err == nil; size *= 2 {
 		started := len(l.cleanups)

@@ -27,11 +27,11 @@ type spread struct {
 }
 
 type row struct {
-	Name      string `json:"name"`
-	PerSecond spread `json:"per_second"`
-	P50       spread `json:"p50_ms"`
-	P99       spread `json:"p99_ms"`
-	CPU       spread `json:"cpu_us_per_operation"`
+	Name      string             `json:"name"`
+	PerSecond spread             `json:"per_second"`
+	P50       spread             `json:"p50_ms"`
+	P99       spread             `json:"p99_ms"`
+	CPU       map[string]float64 `json:"cpu_us_per_operation"`
 }
 
 type ratio struct {
@@ -72,12 +72,16 @@ func (c *contestant) spread(value func(sample) float64) spread {
 }
 
 func (r *report) addContestant(c *contestant) {
+	cpu := map[string]float64{}
+	for part, name := range parts {
+		cpu[name] = c.spread(func(s sample) float64 { return s.cpu[part] }).Median
+	}
 	r.Contestants = append(r.Contestants, row{
 		Name:      c.name,
 		PerSecond: c.spread(perSecond),
 		P50:       c.spread(medianLatency),
 		P99:       c.spread(func(s sample) float64 { return milliseconds(s.p99) }),
-		CPU:       c.spread(func(s sample) float64 { return 1000 * milliseconds(s.cpu) }),
+		CPU:       cpu,
 	})
 }
 
@@ -116,9 +120,13 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 	}
 	t := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(t, "%s\n%d callers; medians of %d rounds of %g s, with the least and the greatest\n", r.Machine, r.Callers, r.Rounds, r.Seconds)
-	fmt.Fprint(t, "\nCONTESTANT\tOPERATIONS/S\tP50 MS\tP99 MS\tCPU µS/OP\n")
+	fmt.Fprint(t, "\nCONTESTANT\tOPERATIONS/S\tP50 MS\tP99 MS\tCPU µS/OP: CALLERS\tSERVICE\tLEDGER\tDATABASE\n")
 	for _, c := range r.Contestants {
-		fmt.Fprintf(t, "%s\t%s\t%s\t%s\t%.0f\n", c.Name, c.PerSecond.format(0), c.P50.format(2), c.P99.format(1), c.CPU.Median)
+		fmt.Fprintf(t, "%s\t%s\t%s\t%s", c.Name, c.PerSecond.format(0), c.P50.format(2), c.P99.format(1))
+		for _, name := range parts {
+			fmt.Fprintf(t, "\t%.0f", c.CPU[name])
+		}
+		fmt.Fprintln(t)
 	}
 	fmt.Fprint(t, "\nRATIO\tMEASURED\tTARGET\n")
 	for _, ratio := range r.Ratios {

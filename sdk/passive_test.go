@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -138,4 +139,30 @@ func TestHandoverUnderTrafficLeavesEachOperationOneOwner(t *testing.T) {
 	if seen["orders"] == 0 || seen["payments"] == 0 || w.runs.Load() != 3*callers*calls {
 		t.Errorf("operations by owner: %v; runs: %d", seen, w.runs.Load())
 	}
+}
+
+// deaf keeps a client from hearing of new revisions, after the first load.
+func deaf() sdk.Option {
+	var streams atomic.Int32
+	return sdk.WithDialOptions(grpc.WithChainStreamInterceptor(
+		func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+			if streams.Add(1) > 1 {
+				return nil, errUnavailable
+			}
+			return open(ctx, desc, cc, method, opts...)
+		}))
+}
+
+func TestEveryPartyWithAStaleAgreementIsCorrected(t *testing.T) {
+	w := newWorld(t, "passive: [gateway]")
+	gateway := w.Client("gateway", deaf())
+	behind := w.dial(w.receive(w.Client("payments", deaf()), failing(errReleased)), gateway.DialOptions()...)
+	hop := w.serve(func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		return behind.Charge(ctx, req)
+	},
+		gateway.UnaryServerInterceptor())
+	client := w.dial(hop, w.Client("orders", deaf()).DialOptions()...)
+	w.register(stepText("charge", "passive: [gateway]", "owner: receiver"))
+	_ = w.wantError(sdk.NotApplied, pb.Reason_REASON_STOPPED)(w.call(client, "a"))
+	w.wantCounts(1, 3)
 }

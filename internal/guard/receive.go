@@ -35,7 +35,7 @@ func (g *Guard) ReceiverStep(bound []*pb.Agreement, permits []string) (a *pb.Agr
 		if p, err := permit.Parse(permits[0]); err == nil {
 			// Whatever the cache knows, a permit is claimed: only a hop passes it on.
 			a = g.Steps().Revision(p.Key.GetStep(), p.Revision)
-			return a, !g.Forwards(a)
+			return a, !g.Forwards(cmp.Or(a, g.Steps().Current(p.Key.GetStep())))
 		}
 	}
 	mine := func(a *pb.Agreement) bool { return a.GetReceiver() == g.Service() && !a.GetExternal() }

@@ -155,4 +155,32 @@ var mutations = []mutation{
 		new:     "append(d.op.Attempts[:0], attempt)",
 		killers: ledgerTest("TestG8EverySendIsLoggedBeforeItLeaves"),
 	},
+	{
+		name:    "G9: the server answers although its commit failed",
+		file:    "server/commit.go",
+		old:     "		err = s.public(err)\n		for _, f := range folds {\n			f.fail(err)\n		}\n",
+		new:     "",
+		killers: []test{{"server", "TestRequestRepeatedAfterALostCommitReplyGetsItsAnswerOnce"}},
+	},
+	{
+		name:    "G9: a receiver runs its handler without the ledger",
+		file:    "internal/guard/claim.go",
+		old:     "	case c.observed():\n		return c.unclaimed(ctx)",
+		new:     "	case c.observed() || err != nil:\n		return c.unclaimed(ctx)",
+		killers: []test{{"sdk", "TestReceiverWithoutTheLedgerRunsNothingAndReleasesItsClaim"}},
+	},
+	{
+		name:    "G9: a sender sends without the ledger",
+		file:    "internal/guard/send.go",
+		old:     "if s.observed() && s.last == nil {",
+		new:     "if s.last == nil {",
+		killers: []test{{"sdk", "TestSenderWithoutTheLedgerSendsNothing"}},
+	},
+	{
+		name:    "G9: a reply leaves although its outcome is not committed",
+		file:    "internal/guard/claim.go",
+		old:     "case c.reported.GetDecision() == pb.Decision_DECISION_RECORDED:",
+		new:     "case c.reported == nil, c.reported.GetDecision() == pb.Decision_DECISION_RECORDED:",
+		killers: []test{{"sdk", "TestOutcomeThatCannotBeCommittedIsWithheldAndReportedLater"}},
+	},
 }
