@@ -84,6 +84,10 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			problem.Status = http.StatusRequestTimeout
 		}
+		if r.ProtoMajor == 1 {
+			// To keep the connection, the server would wait for the rest of the body first.
+			w.Header().Set("Connection", "close")
+		}
 		problem.Write(w)
 	default:
 		rc.next.ServeHTTP(w, unread(r, body))
