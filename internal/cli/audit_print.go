@@ -82,14 +82,15 @@ func (p auditPrinter) figures(step *pb.StepAudit) {
 	for n, operations := range step.GetByDeliveries() {
 		times := fmt.Sprint(n)
 		if n == len(step.GetByDeliveries())-1 {
-			times += "+"
+			times += " or more"
 		}
 		if operations > 0 {
-			spread = append(spread, times+": "+explain.Number(operations))
+			spread = append(spread, explain.Number(operations)+" had "+times)
 		}
 	}
-	p.paragraph("  ", fmt.Sprintf("%s: %s completed, %s failed, %s not applied, %s still open.", explain.Tally(c.GetOperations(), "operation"),
-		explain.Number(c.GetCompleted()), explain.Number(c.GetFailed()), explain.Number(c.GetNotApplied()), explain.Number(c.GetUnderWay())))
+	p.paragraph("  ", fmt.Sprintf("%s: %s completed, %s failed, %s not applied, %s uncertain, %s still open.",
+		explain.Tally(c.GetOperations(), "operation"), explain.Number(c.GetCompleted()), explain.Number(c.GetFailed()),
+		explain.Number(c.GetNotApplied()), explain.Number(c.GetUnresolved()), explain.Number(c.GetUnderWay())))
 	p.paragraph("  ", fmt.Sprintf("%s recovered against %s unresolved; %s had a timeout.",
 		explain.Number(c.GetRecovered()), explain.Number(c.GetUnresolved()), explain.Number(c.GetTimedOut())))
 	p.paragraph("  ", fmt.Sprintf("Deliveries per operation: %.3f (%s).",

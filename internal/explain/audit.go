@@ -89,19 +89,18 @@ func AuditGaps(step *pb.StepAudit) []string {
 
 // AuditSummary is a report's result, in a sentence or two.
 func AuditSummary(report *pb.AuditReport) string {
-	var breached, purged, observed, empty uint64
-	for _, step := range report.GetSteps() {
-		for counter, applies := range map[*uint64]bool{
-			&breached: step.GetResult() == pb.AuditResult_AUDIT_RESULT_BREACHED,
-			&purged:   step.GetPurgedBefore() != nil,
-			&observed: step.GetObserved(),
-			&empty:    step.GetCounts().GetOperations() == 0,
-		} {
-			if applies {
-				*counter++
+	steps := func(applies func(*pb.StepAudit) bool) (n uint64) {
+		for _, step := range report.GetSteps() {
+			if applies(step) {
+				n++
 			}
 		}
+		return n
 	}
+	breached := steps(func(s *pb.StepAudit) bool { return s.GetResult() == pb.AuditResult_AUDIT_RESULT_BREACHED })
+	purged := steps(func(s *pb.StepAudit) bool { return s.GetPurgedBefore() != nil })
+	observed := steps((*pb.StepAudit).GetObserved)
+	empty := steps(func(s *pb.StepAudit) bool { return s.GetCounts().GetOperations() == 0 })
 	operations := Tally(report.GetCounts().GetOperations(), "operation")
 	var summary string
 	switch report.GetResult() {

@@ -2,6 +2,7 @@ package threadexport
 
 import (
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"regexp"
 	"strconv"
@@ -41,13 +42,20 @@ func (l layout) write(thread *pb.ThreadExport) string {
 func (l layout) read(text string) (*Export, error) {
 	text = strings.TrimRight(text, blanks) + "\n"
 	rest := strings.TrimLeft(text, blanks)
-	// differsAt is the line of the file at which the rest stops being as expected.
-	differsAt := func(expected string) int {
+	// differsAt says where in the file the rest stops being as expected.
+	differsAt := func(expected string) string {
 		n := 0
 		for n < min(len(rest), len(expected)) && rest[n] == expected[n] {
 			n++
 		}
-		return 1 + strings.Count(text[:len(text)-len(rest)+n], "\n")
+		if expected == "" {
+			n = len(rest) - len(strings.TrimLeft(rest, "\n"))
+		}
+		where := fmt.Sprint("line ", 1+strings.Count(text[:len(text)-len(rest)+n], "\n"))
+		if added, _, _ := strings.Cut(rest[n:], "\n"); added != "" && strings.Trim(added, blanks) == "" {
+			where += ", which has gained spaces at its end"
+		}
+		return where
 	}
 
 	found := find(l.findHeading, rest)
@@ -57,7 +65,7 @@ func (l layout) read(text string) (*Export, error) {
 	e := &Export{Workflow: found["workflow"], head: &pb.ThreadHead{Number: found.number("number"), Hash: found.hash("hash")}}
 	heading := l.heading(e.Workflow, e.head)
 	if !strings.HasPrefix(rest, heading) {
-		e.fault = fmt.Errorf("the text before the posts was changed, at line %d", differsAt(heading))
+		e.fault = fmt.Errorf("the text before the posts was changed, at %s", differsAt(heading))
 		return e, nil
 	}
 	for rest = rest[len(heading):]; rest != l.ending; {
@@ -72,16 +80,16 @@ func (l layout) read(text string) (*Export, error) {
 			continue
 		}
 		if next := uint64(len(e.Posts) + 1); next <= e.head.Number {
-			e.fault = &registry.ThreadError{Number: next, Fault: fmt.Sprintf("was changed or cut off, from line %d on", differsAt(expected))}
+			e.fault = &registry.ThreadError{Number: next, Fault: fmt.Sprintf("was changed or cut off, starting at %s", differsAt(expected))}
 		} else {
-			e.fault = fmt.Errorf("the text after the posts was changed, at line %d", differsAt(l.ending))
+			e.fault = fmt.Errorf("the text after the posts was changed, at %s", differsAt(l.ending))
 		}
 		break
 	}
 	return e, nil
 }
 
-var errHeading = fmt.Errorf("the text before the posts was changed: it no longer names the workflow and the last post as %s does", version)
+var errHeading = errors.New("the file does not begin as an export does: something was put before it, or its heading was changed")
 
 // fields are the named groups of a match. One that is missing or malformed reads as zero.
 type fields map[string]string
