@@ -102,7 +102,7 @@ func (a *attempts) exchange(out *http.Request) (*httpwire.Spool, error) {
 
 // pass sends as the caller would have, and leaves the reply to stream, unless a verdict needs its start.
 func (a *attempts) pass(out *http.Request, ticket guard.Ticket) (*httpwire.Spool, error) {
-	resp, err := a.base.RoundTrip(out)
+	resp, err := a.base.RoundTrip(out) //nolint:bodyclose // The body goes to the caller.
 	if err != nil {
 		return nil, err
 	}
