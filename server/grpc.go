@@ -18,7 +18,13 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
 
-const maxMetadataBytes = 16 << 10
+const (
+	maxMetadataBytes = 16 << 10
+	// streamWorkers keep their grown stacks from call to call. Further calls get new goroutines.
+	streamWorkers = 512
+	// A fixed window spares both ends the pings that would tune it.
+	streamWindow, connectionWindow = 256 << 10, 4 << 20
+)
 
 // newGRPCServer registers the services. exposed means that other machines can reach them.
 func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
@@ -40,6 +46,9 @@ func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxMetadataBytes),
 		grpc.MaxConcurrentStreams(s.limits.streams()),
+		grpc.NumStreamWorkers(streamWorkers),
+		grpc.StaticStreamWindowSize(streamWindow),
+		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.ConnectionTimeout(10*time.Second),
 		// Half of the 10 s that clients use, so that a ping that is early is no offence.
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),

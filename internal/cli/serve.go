@@ -73,7 +73,9 @@ func flagVariable(flag string) string {
 }
 
 func (f *serveFlags) serve(cmd *cobra.Command) (err error) {
-	config, err := f.config(cmd.ErrOrStderr())
+	log := &logBuffer{out: cmd.ErrOrStderr()}
+	defer log.flush()
+	config, err := f.config(log)
 	if err != nil {
 		return err
 	}
@@ -95,6 +97,7 @@ func (f *serveFlags) serve(cmd *cobra.Command) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.Close()) }()
+	defer tuneCollector()()
 	return s.Serve(cmd.Context(), rpc, web)
 }
 
