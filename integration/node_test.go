@@ -363,6 +363,18 @@ func TestNodeReceiverRenewsItsLeaseUntilRunTimeout(t *testing.T) {
 	b.wantEffects(t, "order-1", 0)
 }
 
+func TestNodeReceiverRunsNothingWithoutTheLedger(t *testing.T) {
+	t.Parallel()
+	b := startBilingual(t, patientStep, "")
+	b.server.Pause()
+	got := deliverCharge(t.Context(), harness.Conn(t, b.node.addr), metadata.MD{"idempotency-key": {"order-1"}}, &shopv1.ChargeRequest{Amount: 100})
+	if got.code != codes.Unavailable || got.reason != pb.Reason_REASON_LEDGER_UNAVAILABLE || got.outcome != "not_applied" {
+		t.Errorf("got %+v", got)
+	}
+	b.server.Resume()
+	b.wantEffects(t, "order-1", 0)
+}
+
 func TestNodeExampleMatchesThePublishedVectors(t *testing.T) {
 	t.Parallel()
 	if result := startNode(t, nodeExample, "vectors.test.js").Wait(); result.Status != 0 || !strings.Contains(result.Stdout, "grpc: ") {

@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import grpc from '@grpc/grpc-js';
 import protojson from 'protobufjs/ext/protojson.js';
 import { KeyRing } from './keyring.js';
-import { encode, invoke, method, millis, typeURL } from './protos.js';
+import { encode, invoke, method, millis, now, typeURL } from './protos.js';
 import { Refusal, StatusError } from './wire.js';
 
 const MAX_RESULT = 1 << 20;
@@ -40,14 +40,14 @@ export class Ledger {
     const metadata = new grpc.Metadata();
     if (this.#token) metadata.set('authorization', `Bearer ${this.#token}`);
     for (let pause = 20; ; pause = Math.min(2 * pause, 1000)) {
-      const limit = Math.min(deadline, Date.now() + millis(request.wait) + CALL_TIMEOUT);
+      const limit = Math.min(deadline, now() + millis(request.wait) + CALL_TIMEOUT);
       const { reply, error } = await invoke(this.#client, rpc, { ...request, service: this.service }, metadata, limit);
       if (!error) return rpc.response.toObject(reply, { enums: String, longs: String, defaults: true });
 
       const { code, reason, retryAfter, message } = StatusError.received(error);
       const transient = code === grpc.status.UNAVAILABLE || code === grpc.status.DEADLINE_EXCEEDED || reason === 'OVERLOADED';
       const delay = retryAfter + pause * (0.5 + Math.random() / 2);
-      if (!transient || Date.now() + delay >= deadline) throw new Refusal(reason ?? 'LEDGER_UNAVAILABLE', message);
+      if (!transient || now() + delay >= deadline) throw new Refusal(reason ?? 'LEDGER_UNAVAILABLE', message);
       await sleep(delay);
     }
   }

@@ -4,7 +4,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import grpc from '@grpc/grpc-js';
 import { digests } from './fingerprint.js';
 import { newToken, running } from './ledger.js';
-import { duration, encode, method, millis } from './protos.js';
+import { duration, encode, method, millis, now } from './protos.js';
 import { ID, OUTCOME, PERMIT, PUSHBACK, REPLAYED, Refusal, StatusError } from './wire.js';
 
 const CLAIM_WAIT = 5000;
@@ -16,7 +16,7 @@ const REJECTIONS = ['INVALID_ARGUMENT', 'FAILED_PRECONDITION', 'NOT_FOUND', 'ALR
  * the lease is lost, and never because the caller left.
  */
 export async function receiver(ledger, step, server, handler) {
-  const { agreement } = await ledger.call('Registry/GetStep', { step }, Date.now() + 10_000);
+  const { agreement } = await ledger.call('Registry/GetStep', { step }, now() + 10_000);
   const rpc = method(agreement.grpc);
 
   async function serve(call, respond) {
@@ -45,7 +45,7 @@ async function receive(ledger, step, rpc, { metadata, request }, handler, traile
     digests: (ignore) => digests(rpc, request, ignore),
   };
   const token = newToken();
-  const sent = Date.now();
+  const sent = now();
   let answer = await claim(ledger, subject, token, permits[0], sent);
 
   if (answer.decision === 'DECISION_GRANTED') {
@@ -70,7 +70,7 @@ async function receive(ledger, step, rpc, { metadata, request }, handler, traile
       retry_after: duration(end.error?.retryAfter),
       ...(settles && ledger.store(subject, rpc, end)),
     };
-    ({ answer } = await ledger.call('Ledger/Complete', report, Date.now() + millis(agreement.run_timeout)).catch(() => ({})));
+    ({ answer } = await ledger.call('Ledger/Complete', report, now() + millis(agreement.run_timeout)).catch(() => ({})));
 
     const recorded = answer?.decision === 'DECISION_RECORDED';
     if (recorded && !end.error) return end.reply;
@@ -87,26 +87,30 @@ async function receive(ledger, step, rpc, { metadata, request }, handler, traile
 async function claim(ledger, subject, token, permit, sent) {
   try {
     const answer = await ledger.ask('Ledger/Claim', { token, permit, instance: hostname() }, subject, sent + CLAIM_WAIT);
-    if (answer.decision !== 'DECISION_GRANTED' || Date.now() < sent + millis(answer.duration)) return answer;
+    if (answer.decision !== 'DECISION_GRANTED' || now() < sent + millis(answer.duration)) return answer;
     throw new Refusal('LEDGER_UNAVAILABLE', 'the ledger answered too late');
   } catch (error) {
     if (error.code !== grpc.status.UNAVAILABLE) throw error;
-    if (subject.agreement) {
-      // The claim may have been granted, and nothing will run under it.
-      const release = { key: subject.key, claim_token: token, outcome: 'OUTCOME_NOT_APPLIED' };
-      ledger.call('Ledger/Complete', release, Date.now() + 60_000).catch(() => {});
-    }
+    // If this fails too, the operation ends uncertain, which is safe.
+    if (subject.agreement) release(ledger, subject.key, token).catch(() => {});
     throw Object.assign(error, { outcome: 'not_applied' });
   }
+}
+
+/** Releases a claim that may have been granted, though nothing will run under it. */
+async function release(ledger, key, token) {
+  const report = () => ledger.call('Ledger/Complete', { key, claim_token: token, outcome: 'OUTCOME_NOT_APPLIED' }, now() + 60_000);
+  // The first may overtake the Claim.
+  if ((await report()).answer.decision === 'DECISION_REFUSED') await sleep(1000).then(report);
 }
 
 /** Renews a lease that ends at end, until stop is called. The ledger ends it at run_timeout. */
 function keepLease(ledger, key, token, end) {
   const [lost, stopped] = [new AbortController(), new AbortController()];
   async function renew() {
-    while (Date.now() < end) {
-      await sleep(Math.max((end - Date.now()) / 3, 10), undefined, { signal: stopped.signal });
-      const sent = Date.now();
+    while (now() < end) {
+      await sleep(Math.max((end - now()) / 3, 10), undefined, { signal: stopped.signal });
+      const sent = now();
       const { answer } = await ledger.call('Ledger/Renew', { key, claim_token: token, token: newToken() }, end);
       if (answer.decision !== 'DECISION_GRANTED') return;
       end = Math.max(end, sent + millis(answer.duration));

@@ -1,8 +1,9 @@
 // The send loop. It decides nothing: it asks the ledger, and does as it is told.
+import { setTimeout as sleep } from 'node:timers/promises';
 import grpc from '@grpc/grpc-js';
 import { digests } from './fingerprint.js';
 import { newToken, running } from './ledger.js';
-import { duration, encode, invoke, method, millis } from './protos.js';
+import { duration, encode, invoke, method, millis, now } from './protos.js';
 import { ID, OUTCOME, PERMIT, PUSHBACK, StatusError } from './wire.js';
 
 /** How long a call that is out of time may take to seal its operation. */
@@ -14,7 +15,7 @@ const MAX_WAIT = 30_000;
  * resolves to the original reply, or rejects with a StatusError that has an outcome.
  */
 export async function sender(ledger, step, address, credentials) {
-  const { agreement } = await ledger.call('Registry/GetStep', { step }, Date.now() + 10_000);
+  const { agreement } = await ledger.call('Registry/GetStep', { step }, now() + 10_000);
   // One permit, one send.
   const client = new grpc.Client(address, credentials, { 'grpc.enable_retries': 0 });
   const rpc = method(agreement.grpc);
@@ -34,23 +35,23 @@ export async function sender(ledger, step, address, credentials) {
 }
 
 async function run(ledger, subject, rpc, send) {
-  let deadline = Date.now() + millis(subject.agreement.budget);
+  let deadline = now() + millis(subject.agreement.budget);
   let intent = 'INTENT_SEND';
   let round = 0;
   let ending;
   for (;;) {
-    if (Date.now() >= deadline) intent = 'INTENT_GIVE_UP';
-    const limit = Math.max(deadline, Date.now()) + GRACE;
+    if (now() >= deadline) intent = 'INTENT_GIVE_UP';
+    const limit = Math.max(deadline, now()) + GRACE;
     const answer = await ledger.ask('Ledger/RecordAttempt', { token: newToken(), intent, round, ending }, subject, limit);
     round = answer.round;
     ending = undefined;
 
     if (answer.decision === 'DECISION_SEND') {
-      deadline = Date.now() + millis(answer.remaining_budget);
+      deadline = now() + millis(answer.remaining_budget);
       const metadata = new grpc.Metadata();
       metadata.set(ID, subject.key.id);
       metadata.set(PERMIT, answer.permit);
-      const end = await send(metadata, Date.now() + millis(answer.duration));
+      const end = await send(metadata, now() + millis(answer.duration));
       const outcomes = end.trailers.get(OUTCOME);
       if (!end.error && outcomes.join() === 'completed') return end.reply;
 
@@ -58,9 +59,9 @@ async function run(ledger, subject, rpc, send) {
       if (!end.error && outcomes.length === 0) Object.assign(ending, { bare_success: true }, ledger.store(subject, rpc, end));
       if (subject.agreement.owner === 'OWNER_RECEIVER') intent = 'INTENT_WATCH';
     } else if (answer.decision === 'DECISION_WAIT') {
-      const wait = duration(Math.min(millis(answer.duration), deadline - Date.now(), MAX_WAIT));
+      const wait = duration(Math.min(millis(answer.duration), deadline - now(), MAX_WAIT));
       // If the wait fails, the next request says why.
-      await ledger.call('Ledger/Status', { key: subject.key, known_version: answer.version, wait }, limit).catch(() => {});
+      await ledger.call('Ledger/Status', { key: subject.key, known_version: answer.version, wait }, limit).catch(() => sleep(100));
     } else {
       return ledger.conclude(subject, rpc, answer);
     }

@@ -36,7 +36,7 @@ func main() {
 
 	client := paymentintent.Client{Key: "sk_test_local", B: stripe.GetBackendWithConfig(stripe.APIBackend, &stripe.BackendConfig{
 		URL:               &base,
-		MaxNetworkRetries: stripe.Int64(3),
+		MaxNetworkRetries: stripe.Int64(2),
 		EnableTelemetry:   stripe.Bool(false),
 	})}
 	params := &stripe.PaymentIntentParams{Amount: &amount, Currency: stripe.String("eur")}

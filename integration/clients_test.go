@@ -1,0 +1,336 @@
+package integration
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/retryledger/retryledger/integration/internal/harness"
+	"github.com/retryledger/retryledger/internal/pgtest"
+)
+
+// The amounts at which intentService misbehaves.
+const (
+	declinedAmount = 402
+	heldAmount     = 409
+	hangUpAmount   = 502
+)
+
+// intentService stands in for a payment API that knows nothing of idempotency.
+type intentService struct {
+	// started and release hold a request for heldAmount after its effect.
+	started, release chan struct{}
+
+	mu sync.Mutex
+	// runs are the IDs made so far, by amount.
+	runs map[int][]string
+}
+
+func newIntentService() *intentService {
+	return &intentService{started: make(chan struct{}, 8), release: make(chan struct{}), runs: map[int][]string{}}
+}
+
+func (s *intentService) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	amount, _ := strconv.Atoi(r.PostFormValue("amount"))
+	id := "pi_" + rand.Text()
+	s.mu.Lock()
+	s.runs[amount] = append(s.runs[amount], id)
+	s.mu.Unlock()
+
+	w.Header().Set("Content-Type", "application/json")
+	switch amount {
+	case declinedAmount:
+		w.WriteHeader(http.StatusPaymentRequired)
+		fmt.Fprintf(w, `{"error": {"type": "card_error", "message": "declined %s"}}`, id)
+		return
+	case hangUpAmount:
+		panic(http.ErrAbortHandler)
+	case heldAmount:
+		s.started <- struct{}{}
+		select {
+		case <-s.release:
+		case <-r.Context().Done():
+		}
+	}
+	fmt.Fprintf(w, `{"id": %q, "object": "payment_intent", "amount": %d}`, id, amount)
+}
+
+func (s *intentService) made(amount int) []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.runs[amount])
+}
+
+// only is the ID of the one run for an amount.
+func (s *intentService) only(t *testing.T, amount int) string {
+	t.Helper()
+	ids := s.made(amount)
+	if len(ids) != 1 {
+		t.Fatalf("the service ran %d times for amount %d, want once", len(ids), amount)
+	}
+	return ids[0]
+}
+
+func serveLocally(t *testing.T, handler http.Handler) string {
+	t.Helper()
+	server := httptest.NewServer(handler)
+	t.Cleanup(server.Close)
+	return server.URL
+}
+
+// lossyHop passes requests on to a URL, and loses the first replies.
+type lossyHop struct {
+	to   string
+	lose int
+	// timesOut answers 504 in place of a lost reply. Otherwise the hop hangs up.
+	timesOut bool
+
+	mu sync.Mutex
+	// statuses are those of all the replies, lost or not.
+	statuses []int
+}
+
+func (h *lossyHop) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	resp, body, err := passOn(h.to, r)
+	if err != nil {
+		panic(err)
+	}
+	h.mu.Lock()
+	h.statuses = append(h.statuses, resp.StatusCode)
+	lost := len(h.statuses) <= h.lose
+	h.mu.Unlock()
+	switch {
+	case lost && h.timesOut:
+		w.WriteHeader(http.StatusGatewayTimeout)
+	case lost:
+		panic(http.ErrAbortHandler)
+	default:
+		maps.Copy(w.Header(), resp.Header)
+		w.WriteHeader(resp.StatusCode)
+		_, _ = w.Write(body)
+	}
+}
+
+func (h *lossyHop) want(t *testing.T, statuses ...int) {
+	t.Helper()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !slices.Equal(h.statuses, statuses) {
+		t.Errorf("the replies were %v, want %v", h.statuses, statuses)
+	}
+}
+
+// passOn uses a new connection, on which net/http resends nothing.
+func passOn(to string, r *http.Request) (*http.Response, []byte, error) {
+	out := r.Clone(context.WithoutCancel(r.Context()))
+	out.RequestURI, out.URL.Scheme, out.URL.Host = "", "http", strings.TrimPrefix(to, "http://")
+	resp, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(out)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer resp.Body.Close()
+	body, err := io.ReadAll(resp.Body)
+	return resp, body, err
+}
+
+// intentSeen is what a client's caller gets.
+type intentSeen struct {
+	ID, Error string
+	Status    int
+}
+
+// intentClient creates an intent, with two retries. Given no key, it makes one.
+type intentClient func(t *testing.T, url string, amount int, key string) intentSeen
+
+func printedIntent(t *testing.T, p *harness.Process) (seen intentSeen) {
+	t.Helper()
+	harness.Must(t, json.Unmarshal([]byte(p.Wait().Stdout), &seen))
+	return seen
+}
+
+// stripeGo is a module of its own, which keeps stripe-go out of ours and away from the race detector.
+func stripeGo(t *testing.T) intentClient {
+	t.Helper()
+	binary := filepath.Join(harness.Folder(t), "stripe-go")
+	build := exec.CommandContext(t.Context(), "go", "build", "-C", "testdata/stripe-go", "-buildvcs=false", "-ldflags=-s -w", "-o", binary)
+	if output, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("build stripe-go: %v\n%s", err, output)
+	}
+	return func(t *testing.T, url string, amount int, key string) intentSeen {
+		t.Helper()
+		return printedIntent(t, harness.Start(t, binary, url, strconv.Itoa(amount), key))
+	}
+}
+
+func stripeNode(*testing.T) intentClient {
+	return func(t *testing.T, url string, amount int, key string) intentSeen {
+		t.Helper()
+		return printedIntent(t, startNode(t, "testdata/stripe-node", "client.js", url, strconv.Itoa(amount), key))
+	}
+}
+
+func curlWith(flags ...string) func(*testing.T) intentClient {
+	client := func(t *testing.T, url string, amount int, key string) (seen intentSeen) {
+		t.Helper()
+		file := filepath.Join(harness.Folder(t), "reply")
+		result := harness.Start(t, pgtest.Need(t, "curl"), slices.Concat([]string{
+			"--disable", "--noproxy", "*", "--silent", "--fail-with-body", "--output", file, "--write-out", "%{http_code}",
+			"--header", "Idempotency-Key: " + cmp.Or(key, rand.Text()), "--data", fmt.Sprint("amount=", amount), url + "/v1/payment_intents",
+		}, flags)...).Wait()
+
+		var reply struct {
+			ID    string
+			Error json.RawMessage
+		}
+		body, err := os.ReadFile(file)
+		harness.Must(t, cmp.Or(err, json.Unmarshal(body, &reply)))
+		seen.Status, _ = strconv.Atoi(result.Stdout)
+		if seen.ID = reply.ID; result.Status != 0 {
+			seen.Error = string(reply.Error)
+		}
+		return seen
+	}
+	return func(*testing.T) intentClient { return client }
+}
+
+// proxiedIntents starts a ledger, and `retryledger proxy` before a new service. It returns the proxy's URL.
+func proxiedIntents(t *testing.T) (*intentService, string) {
+	t.Helper()
+	server := harness.Serve(t, harness.SQLite(t), harness.Agreements(t, `
+workflow: billing
+steps:
+  pay: {sender: "*", receiver: payments, http: POST /v1/payment_intents, lease: 1m}`))
+	service := newIntentService()
+	proxy := harness.Start(t, harness.Binary(t), "proxy", "--server="+server.Addr, "--listen="+harness.AnyPort,
+		"--upstream="+serveLocally(t, service), "--as=payments", "--scope-header=none")
+	return service, "http://" + proxy.Await(`msg=serving listen=(\S+) `)[1]
+}
+
+func wantIntent(t *testing.T, got, want intentSeen) {
+	t.Helper()
+	if got.ID != want.ID || got.Status != want.Status || !strings.Contains(got.Error, want.Error) || (got.Error == "") != (want.Error == "") {
+		t.Errorf("the caller got %+v, want %+v", got, want)
+	}
+}
+
+func TestRealClientsHaveOneEffectThroughTheProxy(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		start func(*testing.T) intentClient
+		// curl's --retry covers a 504, but no closed connection.
+		needsTimeout bool
+	}{
+		"stripe-go":    {start: stripeGo},
+		"stripe-node":  {start: stripeNode},
+		"curl --retry": {start: curlWith("--retry", "2"), needsTimeout: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			create := c.start(t)
+			service, proxy := proxiedIntents(t)
+			losing := func(t *testing.T, to string, replies, amount int, key string) (intentSeen, *lossyHop) {
+				t.Helper()
+				hop := &lossyHop{to: to, lose: replies, timesOut: c.needsTimeout}
+				return create(t, serveLocally(t, hop), amount, key), hop
+			}
+
+			t.Run("without the proxy, a lost reply pays twice", func(t *testing.T) {
+				losing(t, serveLocally(t, service), 1, 1, "")
+				if got := len(service.made(1)); got != 2 {
+					t.Errorf("the service ran %d times", got)
+				}
+			})
+			t.Run("lost replies end in the original", func(t *testing.T) {
+				got, hop := losing(t, proxy, 2, 100, "")
+				wantIntent(t, got, intentSeen{ID: service.only(t, 100), Status: 200})
+				hop.want(t, 200, 200, 200)
+			})
+			t.Run("a lost decline ends in the original", func(t *testing.T) {
+				got, hop := losing(t, proxy, 1, declinedAmount, "")
+				wantIntent(t, got, intentSeen{Error: "declined " + service.only(t, declinedAmount), Status: 402})
+				hop.want(t, 402, 402)
+			})
+			t.Run("a conflict is an error", func(t *testing.T) {
+				got, _ := losing(t, proxy, 0, 200, "order-1")
+				wantIntent(t, got, intentSeen{ID: service.only(t, 200), Status: 200})
+				got, hop := losing(t, proxy, 0, 201, "order-1")
+				wantIntent(t, got, intentSeen{Error: "different payload", Status: 422})
+				hop.want(t, 422)
+				if ids := service.made(201); len(ids) > 0 {
+					t.Errorf("the other amount was paid: %v", ids)
+				}
+			})
+			t.Run("an uncertain outcome is an error", func(t *testing.T) {
+				got, hop := losing(t, proxy, 0, hangUpAmount, "")
+				wantIntent(t, got, intentSeen{Error: "uncertain", Status: 412})
+				hop.want(t, 502, 412)
+				service.only(t, hangUpAmount)
+			})
+		})
+	}
+}
+
+func TestRealClientsWaitOutARequestThatIsStillRunning(t *testing.T) {
+	t.Parallel()
+	for name, start := range map[string]func(*testing.T) intentClient{
+		"stripe-go":               stripeGo,
+		"stripe-node":             stripeNode,
+		"curl --retry-all-errors": curlWith("--retry", "2", "--retry-all-errors"),
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			create := start(t)
+			service, proxy := proxiedIntents(t)
+			hop, first, finished := &lossyHop{to: proxy}, make(chan bool, 1), make(chan struct{})
+			first <- true
+
+			// The first request is cut off while it runs, and goes on running.
+			got := create(t, serveLocally(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				select {
+				case <-first:
+					body, _ := io.ReadAll(r.Body)
+					own := r.Clone(t.Context())
+					own.Body = io.NopCloser(bytes.NewReader(body))
+					go func() {
+						defer close(finished)
+						_, _, _ = passOn(proxy, own)
+					}()
+					select {
+					case <-service.started:
+					case <-finished:
+					}
+					panic(http.ErrAbortHandler)
+				default:
+					hop.ServeHTTP(w, r)
+				}
+			})), heldAmount, "order-1")
+			if got.ID != "" || got.Error == "" {
+				t.Errorf("with its retries spent, the caller got %+v, want an error", got)
+			}
+
+			// It ends once a second call has been refused too.
+			finish := sync.OnceFunc(func() { close(service.release); <-finished })
+			got = create(t, serveLocally(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				hop.ServeHTTP(w, r)
+				finish()
+			})), heldAmount, "order-1")
+			wantIntent(t, got, intentSeen{ID: service.only(t, heldAmount), Status: 200})
+			hop.want(t, 409, 409, 409, 200)
+		})
+	}
+}
