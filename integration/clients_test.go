@@ -106,12 +106,12 @@ type lossyHop struct {
 }
 
 func (h *lossyHop) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	resp, body, err := passOn(h.to, r)
+	reply, err := passOn(h.to, r)
 	if err != nil {
 		panic(err)
 	}
 	h.mu.Lock()
-	h.statuses = append(h.statuses, resp.StatusCode)
+	h.statuses = append(h.statuses, reply.status)
 	lost := len(h.statuses) <= h.lose
 	h.mu.Unlock()
 	switch {
@@ -120,9 +120,9 @@ func (h *lossyHop) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case lost:
 		panic(http.ErrAbortHandler)
 	default:
-		maps.Copy(w.Header(), resp.Header)
-		w.WriteHeader(resp.StatusCode)
-		_, _ = w.Write(body)
+		maps.Copy(w.Header(), reply.header)
+		w.WriteHeader(reply.status)
+		_, _ = w.Write(reply.body)
 	}
 }
 
@@ -135,17 +135,23 @@ func (h *lossyHop) want(t *testing.T, statuses ...int) {
 	}
 }
 
+type passedReply struct {
+	status int
+	header http.Header
+	body   []byte
+}
+
 // passOn uses a new connection, on which net/http resends nothing.
-func passOn(to string, r *http.Request) (*http.Response, []byte, error) {
+func passOn(to string, r *http.Request) (passedReply, error) {
 	out := r.Clone(context.WithoutCancel(r.Context()))
 	out.RequestURI, out.URL.Scheme, out.URL.Host = "", "http", strings.TrimPrefix(to, "http://")
 	resp, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(out)
 	if err != nil {
-		return nil, nil, err
+		return passedReply{}, err
 	}
 	defer resp.Body.Close()
 	body, err := io.ReadAll(resp.Body)
-	return resp, body, err
+	return passedReply{resp.StatusCode, resp.Header, body}, err
 }
 
 // intentSeen is what a client's caller gets.
@@ -228,109 +234,115 @@ func wantIntent(t *testing.T, got, want intentSeen) {
 	}
 }
 
+// allAtOnce runs a subtest for each case. They mostly wait out a client's
+// backoff, so they do not queue for a core as parallel tests would.
+func allAtOnce[T any](t *testing.T, cases map[string]T, test func(*testing.T, T)) {
+	t.Helper()
+	var running sync.WaitGroup
+	for name, c := range cases {
+		running.Go(func() { t.Run(name, func(t *testing.T) { test(t, c) }) })
+	}
+	running.Wait()
+}
+
 func TestRealClientsHaveOneEffectThroughTheProxy(t *testing.T) {
 	t.Parallel()
-	for name, c := range map[string]struct {
+	type client struct {
 		start func(*testing.T) intentClient
 		// curl's --retry covers a 504, but no closed connection.
 		needsTimeout bool
-	}{
+	}
+	allAtOnce(t, map[string]client{
 		"stripe-go":    {start: stripeGo},
 		"stripe-node":  {start: stripeNode},
 		"curl --retry": {start: curlWith("--retry", "2"), needsTimeout: true},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			create := c.start(t)
-			service, proxy := proxiedIntents(t)
-			losing := func(t *testing.T, to string, replies, amount int, key string) (intentSeen, *lossyHop) {
-				t.Helper()
-				hop := &lossyHop{to: to, lose: replies, timesOut: c.needsTimeout}
-				return create(t, serveLocally(t, hop), amount, key), hop
-			}
+	}, func(t *testing.T, c client) {
+		create := c.start(t)
+		service, proxy := proxiedIntents(t)
+		losing := func(t *testing.T, to string, replies, amount int, key string) (intentSeen, *lossyHop) {
+			t.Helper()
+			hop := &lossyHop{to: to, lose: replies, timesOut: c.needsTimeout}
+			return create(t, serveLocally(t, hop), amount, key), hop
+		}
 
-			t.Run("without the proxy, a lost reply pays twice", func(t *testing.T) {
-				losing(t, serveLocally(t, service), 1, 1, "")
-				if got := len(service.made(1)); got != 2 {
-					t.Errorf("the service ran %d times", got)
-				}
-			})
-			t.Run("lost replies end in the original", func(t *testing.T) {
-				got, hop := losing(t, proxy, 2, 100, "")
-				wantIntent(t, got, intentSeen{ID: service.only(t, 100), Status: 200})
-				hop.want(t, 200, 200, 200)
-			})
-			t.Run("a lost decline ends in the original", func(t *testing.T) {
-				got, hop := losing(t, proxy, 1, declinedAmount, "")
-				wantIntent(t, got, intentSeen{Error: "declined " + service.only(t, declinedAmount), Status: 402})
-				hop.want(t, 402, 402)
-			})
-			t.Run("a conflict is an error", func(t *testing.T) {
-				got, _ := losing(t, proxy, 0, 200, "order-1")
-				wantIntent(t, got, intentSeen{ID: service.only(t, 200), Status: 200})
-				got, hop := losing(t, proxy, 0, 201, "order-1")
-				wantIntent(t, got, intentSeen{Error: "different payload", Status: 422})
-				hop.want(t, 422)
-				if ids := service.made(201); len(ids) > 0 {
-					t.Errorf("the other amount was paid: %v", ids)
-				}
-			})
-			t.Run("an uncertain outcome is an error", func(t *testing.T) {
-				got, hop := losing(t, proxy, 0, hangUpAmount, "")
-				wantIntent(t, got, intentSeen{Error: "uncertain", Status: 412})
-				hop.want(t, 502, 412)
-				service.only(t, hangUpAmount)
-			})
+		t.Run("without the proxy, a lost reply pays twice", func(t *testing.T) {
+			losing(t, serveLocally(t, service), 1, 1, "")
+			if got := len(service.made(1)); got != 2 {
+				t.Errorf("the service ran %d times", got)
+			}
 		})
-	}
+		t.Run("lost replies end in the original", func(t *testing.T) {
+			got, hop := losing(t, proxy, 2, 100, "")
+			wantIntent(t, got, intentSeen{ID: service.only(t, 100), Status: 200})
+			hop.want(t, 200, 200, 200)
+		})
+		t.Run("a lost decline ends in the original", func(t *testing.T) {
+			got, hop := losing(t, proxy, 1, declinedAmount, "")
+			wantIntent(t, got, intentSeen{Error: "declined " + service.only(t, declinedAmount), Status: 402})
+			hop.want(t, 402, 402)
+		})
+		t.Run("a conflict is an error", func(t *testing.T) {
+			got, _ := losing(t, proxy, 0, 200, "order-1")
+			wantIntent(t, got, intentSeen{ID: service.only(t, 200), Status: 200})
+			got, hop := losing(t, proxy, 0, 201, "order-1")
+			wantIntent(t, got, intentSeen{Error: "different payload", Status: 422})
+			hop.want(t, 422)
+			if ids := service.made(201); len(ids) > 0 {
+				t.Errorf("the other amount was paid: %v", ids)
+			}
+		})
+		t.Run("an uncertain outcome is an error", func(t *testing.T) {
+			got, hop := losing(t, proxy, 0, hangUpAmount, "")
+			wantIntent(t, got, intentSeen{Error: "uncertain", Status: 412})
+			hop.want(t, 502, 412)
+			service.only(t, hangUpAmount)
+		})
+	})
 }
 
 func TestRealClientsWaitOutARequestThatIsStillRunning(t *testing.T) {
 	t.Parallel()
-	for name, start := range map[string]func(*testing.T) intentClient{
+	allAtOnce(t, map[string]func(*testing.T) intentClient{
 		"stripe-go":               stripeGo,
 		"stripe-node":             stripeNode,
 		"curl --retry-all-errors": curlWith("--retry", "2", "--retry-all-errors"),
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			create := start(t)
-			service, proxy := proxiedIntents(t)
-			hop, first, finished := &lossyHop{to: proxy}, make(chan bool, 1), make(chan struct{})
-			first <- true
+	}, func(t *testing.T, start func(*testing.T) intentClient) {
+		create := start(t)
+		service, proxy := proxiedIntents(t)
+		hop, first, finished := &lossyHop{to: proxy}, make(chan bool, 1), make(chan struct{})
+		first <- true
 
-			// The first request is cut off while it runs, and goes on running.
-			got := create(t, serveLocally(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// The first request is cut off while it runs, and goes on running.
+		got := create(t, serveLocally(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			select {
+			case <-first:
+				body, _ := io.ReadAll(r.Body)
+				own := r.Clone(t.Context())
+				own.Body = io.NopCloser(bytes.NewReader(body))
+				go func() {
+					defer close(finished)
+					_, _ = passOn(proxy, own)
+				}()
 				select {
-				case <-first:
-					body, _ := io.ReadAll(r.Body)
-					own := r.Clone(t.Context())
-					own.Body = io.NopCloser(bytes.NewReader(body))
-					go func() {
-						defer close(finished)
-						_, _, _ = passOn(proxy, own)
-					}()
-					select {
-					case <-service.started:
-					case <-finished:
-					}
-					panic(http.ErrAbortHandler)
-				default:
-					hop.ServeHTTP(w, r)
+				case <-service.started:
+				case <-finished:
 				}
-			})), heldAmount, "order-1")
-			if got.ID != "" || got.Error == "" {
-				t.Errorf("with its retries spent, the caller got %+v, want an error", got)
-			}
-
-			// It ends once a second call has been refused too.
-			finish := sync.OnceFunc(func() { close(service.release); <-finished })
-			got = create(t, serveLocally(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				panic(http.ErrAbortHandler)
+			default:
 				hop.ServeHTTP(w, r)
-				finish()
-			})), heldAmount, "order-1")
-			wantIntent(t, got, intentSeen{ID: service.only(t, heldAmount), Status: 200})
-			hop.want(t, 409, 409, 409, 200)
-		})
-	}
+			}
+		})), heldAmount, "order-1")
+		if got.ID != "" || got.Error == "" {
+			t.Errorf("with its retries spent, the caller got %+v, want an error", got)
+		}
+
+		// It ends once a second call has been refused too.
+		finish := sync.OnceFunc(func() { close(service.release); <-finished })
+		got = create(t, serveLocally(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			hop.ServeHTTP(w, r)
+			finish()
+		})), heldAmount, "order-1")
+		wantIntent(t, got, intentSeen{ID: service.only(t, heldAmount), Status: 200})
+		hop.want(t, 409, 409, 409, 200)
+	})
 }
