@@ -184,6 +184,7 @@ func TestAuditTellsBreachesFromTheSystemAtWork(t *testing.T) {
 		}, "APPLIED_TWICE orders |"},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			s := begin(t, c.rules...)
 			c.play(s)
 			step := s.audit()
