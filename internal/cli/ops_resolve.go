@@ -11,10 +11,10 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
-	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
+	"github.com/retryledger/retryledger/internal/keyring"
 	"github.com/retryledger/retryledger/internal/verdictfile"
 	"github.com/retryledger/retryledger/ledger"
 )
@@ -27,6 +27,8 @@ type resolver struct {
 	dryRun                      bool
 	by                          func() string
 	asJSON                      *bool
+	// keys is nil without --key-ring.
+	keys *keyring.Ring
 }
 
 func newOpsResolveCommand(server *clientFlags) *cobra.Command {
@@ -45,7 +47,9 @@ you looked: the verdict is then refused if the operation has changed since.
 
 --from takes the CSV of 'ops list --csv' with its verdict, why and reply columns
 filled in; --as and --why then stand in for empty cells. Rows with no verdict
-are left alone, and running a file again is harmless.`,
+are left alone, and running a file again is harmless.
+
+Where the services use a key ring, a reply needs the same one as --key-ring.`,
 		Example: `  retryledger ops resolve checkout/charge order-8472 --version 5120977 --as completed \
       --why 'charge ch_81 is in the payments table' --reply '{"chargeId": "ch_81"}'
   retryledger ops resolve --from verdicts.csv --dry-run`,
@@ -58,6 +62,7 @@ are left alone, and running a file again is harmless.`,
 	flags.Int64Var(&r.version, "version", 0, "the version `N` that you examined (default: the current one)")
 	flags.StringVar(&r.reply, "reply", "", "with completed: the reply that callers get, as `JSON` or @FILE")
 	flags.StringVar(&r.from, "from", "", "read verdicts from this CSV `FILE`, or - for standard input")
+	keyRing := flags.String("key-ring", "", "encrypt replies with the keys in `FILE`")
 	flags.BoolVar(&r.dryRun, "dry-run", false, "say what would be recorded, and record nothing")
 	cmd.RunE = server.connected(func(cmd *cobra.Command, c *client, args []string) error {
 		defaults := verdictfile.Defaults{Why: strings.TrimSpace(r.why)}
@@ -65,6 +70,11 @@ are left alone, and running a file again is harmless.`,
 			var err error
 			if defaults.Kind, err = explain.ParseVerdict(r.as); err != nil {
 				return wrongCall("--as: %w", err)
+			}
+		}
+		if flags.Changed("key-ring") {
+			if err := r.readKeys(*keyRing); err != nil {
+				return fmt.Errorf("--key-ring: %w", err)
 			}
 		}
 		if !flags.Changed("from") {
@@ -79,21 +89,21 @@ are left alone, and running a file again is harmless.`,
 }
 
 // result makes the Result that replays a reply, given as JSON, to the callers of one operation.
-func (r *resolver) result(_ *pb.OperationKey, reply string) (*pb.Result, error) {
+func (r *resolver) result(key *pb.OperationKey, reply string) (*pb.Result, error) {
 	if !utf8.ValidString(reply) {
 		return nil, errors.New("the reply is not UTF-8")
 	}
 	if err := json.Unmarshal([]byte(reply), new(json.RawMessage)); err != nil {
 		return nil, fmt.Errorf("the reply is not valid JSON: %w", err)
 	}
-	data, err := proto.Marshal(&pb.Reply{Kind: &pb.Reply_Json{Json: reply}})
+	result, err := r.keys.Encode(key, &pb.Reply{Kind: &pb.Reply_Json{Json: reply}})
 	if err != nil {
 		return nil, err
 	}
-	if len(data) > ledger.MaxResult {
-		return nil, fmt.Errorf("the reply takes %d bytes, over the limit of %d", len(data), ledger.MaxResult)
+	if size := len(result.GetData()); size > ledger.MaxResult {
+		return nil, fmt.Errorf("the reply takes %d bytes, over the limit of %d", size, ledger.MaxResult)
 	}
-	return &pb.Result{Data: data}, nil
+	return result, nil
 }
 
 // request makes a row's request, and checks it as the server will.
@@ -166,6 +176,12 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 	item, err := r.request(row)
 	if err != nil {
 		return wrongCall("%w", err)
+	}
+	if row.Reply != "" {
+		if err := r.checkKeys(before.GetOperation()); err != nil {
+			return fmt.Errorf("nothing was recorded: %w", err)
+		}
+		r.warnOfUnkeyed(cmd, before.GetOperation())
 	}
 	show := explain.Show(row.Key).Line(r.server.repeatable()...)
 	resp, err := c.ledger.Resolve(cmd.Context(), item.GetResolve())

@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
+	"github.com/retryledger/retryledger/internal/keyring"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/internal/verdictfile"
 )
@@ -40,7 +41,7 @@ type skippedRow struct {
 }
 
 func (r *resolver) resolveFile(cmd *cobra.Command, c *client, defaults verdictfile.Defaults) error {
-	file, items, err := r.readFile(cmd, defaults)
+	file, items, err := r.readFile(cmd, c, defaults)
 	if err != nil {
 		return err
 	}
@@ -52,7 +53,7 @@ func (r *resolver) resolveFile(cmd *cobra.Command, c *client, defaults verdictfi
 	var stopped error
 	for len(rows) > 0 {
 		n := batchLength(items)
-		if stopped = report.send(cmd.Context(), c, rows[:n], items[:n]); stopped != nil {
+		if stopped = report.send(cmd.Context(), c, r.keys, rows[:n], items[:n]); stopped != nil {
 			break
 		}
 		rows, items = rows[n:], items[n:]
@@ -75,7 +76,7 @@ func (r *resolver) resolveFile(cmd *cobra.Command, c *client, defaults verdictfi
 }
 
 // readFile makes the request of every row, or names every bad row.
-func (r *resolver) readFile(cmd *cobra.Command, defaults verdictfile.Defaults) (verdictfile.File, []*pb.BatchItem, error) {
+func (r *resolver) readFile(cmd *cobra.Command, c *client, defaults verdictfile.Defaults) (verdictfile.File, []*pb.BatchItem, error) {
 	data, err := readInput(cmd, r.from)
 	if err != nil {
 		return verdictfile.File{}, nil, err
@@ -85,6 +86,11 @@ func (r *resolver) readFile(cmd *cobra.Command, defaults verdictfile.Defaults) (
 	for i, row := range file.Rows {
 		if items[i], err = r.request(row); err != nil {
 			file.Problems = append(file.Problems, verdictfile.Problem{Line: row.Line, Message: err.Error()})
+		}
+	}
+	if len(file.Problems) == 0 {
+		if file.Problems, err = r.checkRowKeys(cmd, c, file.Rows); err != nil {
+			return file, nil, fmt.Errorf("nothing was recorded: %w", err)
 		}
 	}
 	if len(file.Problems) == 0 {
@@ -107,7 +113,7 @@ func place(file string, line int) string {
 }
 
 // send resolves one batch of rows. After an error none of them is counted.
-func (report *fileReport) send(ctx context.Context, c *client, rows []verdictfile.Row, items []*pb.BatchItem) error {
+func (report *fileReport) send(ctx context.Context, c *client, keys *keyring.Ring, rows []verdictfile.Row, items []*pb.BatchItem) error {
 	results, err := c.batch(ctx, items)
 	if err != nil {
 		return err
@@ -139,7 +145,7 @@ func (report *fileReport) send(ctx context.Context, c *client, rows []verdictfil
 		default:
 			current := seen[0].GetStatus()
 			seen = seen[1:]
-			if holds(current, items[i].GetResolve()) {
+			if holds(keys, current, items[i].GetResolve()) {
 				report.AlreadyRecorded++
 			} else {
 				report.skip(row, answer.GetReason(), explain.Refusal(row.Kind, answer, current.GetNow().AsTime()))
@@ -161,10 +167,14 @@ func concernsRow(failure *pb.BatchError) bool {
 }
 
 // holds reports whether an operation already has the verdict of req.
-func holds(current *pb.StatusResponse, req *pb.ResolveRequest) bool {
-	// Only a result in the clear can be compared.
-	if stored := current.GetResult(); stored != nil && stored.GetScheme() == "" && !proto.Equal(stored, req.GetResult()) {
-		return false
+func holds(keys *keyring.Ring, current *pb.StatusResponse, req *pb.ResolveRequest) bool {
+	if current.GetResult() != nil {
+		// One reply never encrypts to the same bytes twice.
+		stored, storedErr := keys.Decode(req.GetKey(), current.GetResult())
+		given, givenErr := keys.Decode(req.GetKey(), req.GetResult())
+		if storedErr != nil || givenErr != nil || !proto.Equal(stored, given) {
+			return false
+		}
 	}
 	return slices.ContainsFunc(current.GetOperation().GetVerdicts(), func(v *pb.Verdict) bool {
 		return v.GetKind() == req.GetKind() && v.GetExaminedVersion() == req.GetExaminedVersion()
