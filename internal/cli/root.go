@@ -28,6 +28,7 @@ func commands() []*cobra.Command {
 	return []*cobra.Command{
 		newServeCommand(),
 		newMigrateCommand(),
+		newBackupCommand(),
 		newDemoCommand(),
 		newProxyCommand(),
 		newApplyCommand(),
