@@ -8,6 +8,11 @@ export PATH := $(BIN):$(PATH)
 # For example: make test PACKAGES=./internal/store/... TESTFLAGS='-run Feed'
 PACKAGES ?= ./...
 TESTFLAGS ?=
+BENCHFLAGS ?=
+
+# For example: make dist VERSION=v1.2.3 PLATFORMS=linux/arm64
+VERSION ?= $(shell git describe --tags --always --dirty)
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
 # The folder of every module that holds code of ours.
 MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
@@ -15,11 +20,13 @@ NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
 
 .PHONY: test programs clients lint generate check-generated tools
+.PHONY: check-compat baseline dist check-dist soak soak-sim soak-faults bench
 
 # Runs every test beside a private PostgreSQL, and fails if one is skipped.
+# Most tests wait rather than compute, so more run at once than there are cores.
 test: programs clients
 	RETRYLEDGER_TEST_STRICT=1 go run ./internal/pgtest/withpg -- \
-		go test -race -count=1 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/pgtest/noskip
+		go test -race -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/pgtest/noskip
 
 # Installs the programs that tests run, if any is missing.
 programs:
@@ -51,12 +58,44 @@ check-generated: $(GENERATORS)
 		diff -ru $$dir "$$fresh/$$dir" || { echo "$$dir does not match its protos: run make generate" >&2; exit 1; }; \
 	done
 
+# Fails if the protos or the exported Go API break what compat/api records.
+check-compat: .bin/buf .bin/apidiff
+	tools/api check
+
+# Records today's protos and Go API in compat/api. Do it at each release.
+baseline: .bin/buf .bin/apidiff
+	tools/api record
+
+# Builds an archive for each platform in dist/, with checksums.
+dist:
+	tools/dist '$(VERSION)' $(PLATFORMS)
+
+# Runs the demo from an archive, and from a clone.
+check-dist: dist
+	tools/check-dist '$(VERSION)'
+
+# The runs that are too long for CI.
+soak: soak-sim soak-faults
+
+soak-sim:
+	go test ./internal/sim -timeout 0 -sim.histories=1000000
+	go run ./internal/sim/mutate
+
+# The long fault run, on real processes.
+soak-faults: programs
+
+# Needs the machine to itself.
+bench:
+	tools/install-programs redis-server
+	cd bench && go run . $(BENCHFLAGS)
+
 # Builds the tools at the versions that the modules under tools/ pin.
-tools: $(GENERATORS) .bin/golangci-lint
+tools: $(GENERATORS) .bin/golangci-lint .bin/apidiff
 
 .bin/protoc-gen-go .bin/protoc-gen-go-grpc: tools/go.mod
 .bin/buf: tools/buf/go.mod
 .bin/golangci-lint: tools/lint/go.mod
-$(GENERATORS) .bin/golangci-lint:
+.bin/apidiff: tools/apidiff/go.mod
+$(GENERATORS) .bin/golangci-lint .bin/apidiff:
 	cd $(<D) && GOBIN="$(BIN)" go install tool
 	@touch $@
