@@ -19,6 +19,7 @@ import (
 var (
 	ledgerAddr = flag.String("ledger", "127.0.0.1:7411", "the ledger's address")
 	listenAddr = flag.String("listen", "127.0.0.1:7421", "the address to serve on")
+	crash      = flag.Bool("crash", false, "die after the first charge, before replying")
 )
 
 type payments struct {
@@ -31,6 +32,9 @@ func (payments) Charge(_ context.Context, req *shopv1.ChargeRequest) (*shopv1.Ch
 		return nil, status.Error(codes.InvalidArgument, "the amount must be positive")
 	}
 	log.Printf("charged %s %d cents", req.GetCustomer(), req.GetAmount())
+	if *crash {
+		log.Fatal("crashed before replying")
+	}
 	return &shopv1.ChargeResponse{ChargeId: "charge-" + rand.Text()[:8]}, nil
 }
 

@@ -1,0 +1,6 @@
+workflow: shop
+steps:
+  charge:
+    sender: "*"
+    receiver: payments
+    http: POST /charges
