@@ -83,6 +83,20 @@ var admitted = map[string]string{
 	"GET /healthz":                 everybody,
 	"GET /readyz":                  everybody,
 	"GET /metrics":                 everybody,
+
+	"GET /{$}":                         withoutLogin,
+	"GET /workflows/{workflow}":        withoutLogin,
+	"GET /workflows/{workflow}/export": withoutLogin,
+	"POST /workflows/{workflow}":       "author operator",
+	"GET /operations":                  "operator",
+	"GET /operation":                   "operator",
+	"POST /operation":                  "operator",
+	"GET /audit":                       "operator",
+	"GET /sign-in":                     withoutLogin,
+	"POST /sign-in":                    withoutLogin,
+	"POST /sign-out":                   everybody,
+	"GET /assets/{file}":               everybody,
+	"GET /":                            withoutLogin,
 }
 
 const (

@@ -14,17 +14,21 @@ const maxScrapes = 8
 
 // routes are the HTTP port's handlers, by pattern. Each needs a line in rules.
 func (s *Server) routes() map[string]http.Handler {
-	return map[string]http.Handler{
+	routes := s.pages() // these apply their rules themselves, to show a refusal as a page
+	for pattern, handler := range map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(serveLiveness),
 		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
 		"GET /metrics": promhttp.HandlerFor(s.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}),
+	} {
+		routes[pattern] = s.guardRoute(pattern, handler)
 	}
+	return routes
 }
 
 func (s *Server) newHTTPServer() *http.Server {
 	mux := http.NewServeMux()
 	for pattern, handler := range s.routes() {
-		mux.Handle(pattern, s.guardRoute(pattern, handler))
+		mux.Handle(pattern, handler)
 	}
 	web := &http.Server{
 		Handler:           mux,

@@ -74,6 +74,21 @@ var rules = map[string]audience{
 	"GET /healthz": probes,
 	"GET /readyz":  probes,
 	"GET /metrics": probes,
+
+	// The pages. Each call that a page makes also needs the rule of its RPC.
+	"GET /{$}":                         public,
+	"GET /workflows/{workflow}":        public,
+	"GET /workflows/{workflow}/export": public,
+	"POST /workflows/{workflow}":       authors | operators,
+	"GET /operations":                  operators,
+	"GET /operation":                   operators,
+	"POST /operation":                  operators,
+	"GET /audit":                       operators,
+	"GET /sign-in":                     public,
+	"POST /sign-in":                    public,
+	"POST /sign-out":                   probes,
+	"GET /assets/{file}":               probes,
+	"GET /":                            public,
 }
 
 func forbidden(format string, args ...any) error {
