@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/retryledger/retryledger/internal/store/open"
+	"github.com/retryledger/retryledger/internal/store/schema"
 	"github.com/retryledger/retryledger/internal/store/sqlite"
 )
 
@@ -77,7 +78,8 @@ func newMigrateCommand() *cobra.Command {
 		Use:   "migrate",
 		Short: "Create a database's tables, or bring them up to date",
 		Long: "Create a database's tables, or bring them up to date. `serve` does the same when it\n" +
-			"starts; run this first if the server's database user may not change the schema.",
+			"starts; run this first if the server's database user may not change the schema.\n" +
+			"In a database with the Citus extension, it also distributes the operations table.",
 		Args: arguments(),
 	}
 	database := addDatabaseFlags(cmd.Flags(), defaultDatabase)
@@ -88,16 +90,29 @@ func newMigrateCommand() *cobra.Command {
 			return err
 		}
 		change, err := open.Migrate(cmd.Context(), db)
-		switch {
-		case err != nil:
-		case *asJSON:
-			err = printValue(cmd.OutOrStdout(), map[string]int{"before": change.Before, "after": change.After})
-		case change.Before == change.After:
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "The database is up to date, at schema %d.\n", change.After)
-		default:
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "Migrated the database from schema %d to %d.\n", change.Before, change.After)
+		if err != nil {
+			return err
 		}
+		if *asJSON {
+			return printValue(cmd.OutOrStdout(), struct {
+				Before      int  `json:"before"`
+				After       int  `json:"after"`
+				Distributed bool `json:"distributed"`
+			}(change))
+		}
+		_, err = fmt.Fprint(cmd.OutOrStdout(), describeMigration(change))
 		return err
 	}
 	return cmd
+}
+
+func describeMigration(change schema.Change) string {
+	text := fmt.Sprintf("Migrated the database from schema %d to %d.\n", change.Before, change.After)
+	if change.Before == change.After {
+		text = fmt.Sprintf("The database is up to date, at schema %d.\n", change.After)
+	}
+	if change.Distributed {
+		text += "Distributed the operations table by key with Citus.\n"
+	}
+	return text
 }

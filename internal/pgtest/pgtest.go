@@ -49,6 +49,17 @@ func DSN(t testing.TB) string {
 	return u.String()
 }
 
+// PlainDSN is DSN for a test that looks inside one PostgreSQL server, at its
+// plans or locks. If the shared cluster has Citus, it starts a private one.
+func PlainDSN(t testing.TB) string {
+	t.Helper()
+	dsn := DSN(t)
+	if holds(dsn, "current_setting('citus.version', true) IS NOT NULL") == nil {
+		return Start(t).DSN()
+	}
+	return dsn
+}
+
 const searchPathOption = "-csearch_path="
 
 // Exec runs SQL on a connection of its own, and fails the test on an error.

@@ -52,6 +52,7 @@ CREATE TABLE retryledger_settlements (
     step     bytea NOT NULL,
     position bigint NOT NULL,
     key      uuid NOT NULL,
+    replaces bigint NOT NULL, -- the row's version before it settled, or 0
     data     bytea NOT NULL,
     PRIMARY KEY (step, position)
 );

@@ -36,6 +36,7 @@ func connect(ctx context.Context, rawURL string) (*pgxpool.Pool, error) {
 	if conn.RuntimeParams["application_name"] == "" {
 		conn.RuntimeParams["application_name"] = "retryledger"
 	}
+	conn.OnNotice = noteWarning
 	if conn.ValidateConnect == nil {
 		conn.ValidateConnect = refuseStandby
 	}

@@ -78,7 +78,7 @@ func checkKeptPlan(t *testing.T, s *Store, sql string, lookups int) {
 
 func TestNoQueryScansALargeTable(t *testing.T) {
 	t.Parallel()
-	dsn := pgtest.DSN(t)
+	dsn := pgtest.PlainDSN(t)
 	// One connection, whose statements are first planned on an empty table.
 	s := openAt(t, dsn+"&pool_max_conns=1")
 	pgtest.Exec(t, dsn, `ALTER TABLE retryledger_operations SET (autovacuum_enabled = false);
@@ -132,7 +132,7 @@ func partialIndexSize(t *testing.T, s *Store) (size int64) {
 
 func TestUsualLifeHasAHeapOnlyClaimAndEntersNoPartialIndex(t *testing.T) {
 	t.Parallel()
-	s := openAt(t, pgtest.DSN(t))
+	s := openAt(t, pgtest.PlainDSN(t))
 	empty := partialIndexSize(t, s)
 	writes := make([]store.Write, 1000)
 	for n := range writes {

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -33,6 +34,9 @@ type Store struct {
 	writers  int
 	release  schema.Release
 	migrated schema.Change
+	// citus is whether the database's server has loaded Citus. That takes a
+	// restart, so Ping learns of it before anybody can distribute the table.
+	citus atomic.Bool
 }
 
 var _ store.Store = (*Store)(nil)
@@ -62,13 +66,22 @@ func (s *Store) open(ctx context.Context, url string) (err error) {
 	}
 	// Half the connections stay free for reads.
 	s.writers = min(maxWriters, max(1, int(s.pool.Stat().MaxConns())/2))
+	extension, err := s.hasCitus(ctx)
+	if err != nil {
+		return err
+	}
 	if s.migrated, err = s.migrate(ctx); err != nil {
 		return err
+	}
+	if extension {
+		if s.migrated.Distributed, err = s.distribute(ctx); err != nil {
+			return err
+		}
 	}
 	return s.Ping(ctx)
 }
 
-// Migrated is the schema version before and after Open.
+// Migrated is what Open did to the database.
 func (s *Store) Migrated() schema.Change { return s.migrated }
 
 // Now implements store.Store.
@@ -82,15 +95,18 @@ func (s *Store) Ping(ctx context.Context) error {
 	var (
 		state schema.State
 		now   time.Time
+		citus bool
 	)
 	batch := newBatch(forRanges)
 	batch.Queue(schema.SelectState).QueryRow(func(row pgx.Row) error { return row.Scan(&state.Version, &state.Oldest) })
-	batch.Queue("SELECT clock_timestamp()").QueryRow(func(row pgx.Row) error { return row.Scan(&now) })
+	batch.Queue("SELECT clock_timestamp(), current_setting('citus.version', true) IS NOT NULL").
+		QueryRow(func(row pgx.Row) error { return row.Scan(&now, &citus) })
 	asked := s.clock.local()
 	if err := s.send(ctx, batch); err != nil {
 		return err
 	}
 	s.clock.observe(now, asked)
+	s.citus.Store(citus)
 	return s.release.Check(state)
 }
 
@@ -103,12 +119,16 @@ func (s *Store) Close() error {
 // send runs a batch as one round trip and one transaction. Its rows arrive
 // before its commit, so they mean nothing unless send returns nil.
 func (s *Store) send(ctx context.Context, batch *pgx.Batch) error {
+	return s.withConn(ctx, func(conn *pgx.Conn) error { return conn.SendBatch(ctx, batch).Close() })
+}
+
+func (s *Store) withConn(ctx context.Context, use func(*pgx.Conn) error) error {
 	conn, err := s.pool.Acquire(ctx)
 	if err != nil {
 		return err
 	}
 	defer conn.Release()
-	err = conn.SendBatch(ctx, batch).Close()
+	err = use(conn.Conn())
 	if errors.Is(err, store.ErrStandby) {
 		// The next connection may find the primary.
 		_ = conn.Conn().Close(ctx)

@@ -103,7 +103,7 @@ func commitBehind(t *testing.T, s *Store, holder pgx.Tx, writes ...store.Write) 
 
 func TestInsertWaitsForAnUncommittedOne(t *testing.T) {
 	t.Parallel()
-	s := openAt(t, pgtest.DSN(t))
+	s := openAt(t, pgtest.PlainDSN(t))
 	for n, firstCommits := range []bool{true, false} {
 		first, second := storetest.Insert(n), storetest.Insert(n)
 		second.Record = []byte("second")
@@ -123,7 +123,7 @@ func TestInsertWaitsForAnUncommittedOne(t *testing.T) {
 
 func TestUpdateChecksTheVersionAgainAfterWaiting(t *testing.T) {
 	t.Parallel()
-	s := openAt(t, pgtest.DSN(t))
+	s := openAt(t, pgtest.PlainDSN(t))
 	storetest.Apply(t, s, storetest.Insert(1), storetest.Insert(2))
 	first, second := storetest.Update(storetest.Insert(1), storetest.Processing), storetest.Update(storetest.Insert(1), storetest.Failed)
 	second.Record = []byte("second")
@@ -139,7 +139,7 @@ func TestUpdateChecksTheVersionAgainAfterWaiting(t *testing.T) {
 
 func TestDeadlockedCommitIsRepeated(t *testing.T) {
 	t.Parallel()
-	s := openAt(t, pgtest.DSN(t)+"&deadlock_timeout=50ms")
+	s := openAt(t, pgtest.PlainDSN(t)+"&deadlock_timeout=50ms")
 	created, gated, contested := storetest.Insert(1), storetest.Insert(2), storetest.Insert(3)
 	storetest.Apply(t, s, gated, contested)
 	gated, contested = storetest.Update(gated, storetest.Failed), storetest.Update(contested, storetest.Failed)
@@ -169,7 +169,7 @@ func TestDeadlockedCommitIsRepeated(t *testing.T) {
 
 func TestRowsOfAFailedCommitAreNotReported(t *testing.T) {
 	t.Parallel()
-	dsn := pgtest.DSN(t)
+	dsn := pgtest.PlainDSN(t)
 	s := openAt(t, dsn)
 	pgtest.Exec(t, dsn, `
 		CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'refused at commit'; END $$;
@@ -184,7 +184,7 @@ func TestRowsOfAFailedCommitAreNotReported(t *testing.T) {
 
 func TestCommitIsOneTransactionAndLeavesNoSettings(t *testing.T) {
 	t.Parallel()
-	s := openAt(t, pgtest.DSN(t)+"&pool_max_conns=1&synchronous_commit=off")
+	s := openAt(t, pgtest.PlainDSN(t)+"&pool_max_conns=1&synchronous_commit=off")
 	storetest.Apply(t, s, storetest.Insert(1))
 	storetest.Apply(t, s, storetest.Update(storetest.Insert(1), storetest.Completed), storetest.Insert(2))
 	var transactions, settings int

@@ -40,6 +40,9 @@ func query[T any](ctx context.Context, s *Store, first prelude, sql string, args
 			all, err = pgx.AppendRows([]T(nil), rows, scan)
 			return err
 		})
+		if s.citus.Load() {
+			return s.onCitus(ctx, first, func(tx pgx.Tx) error { return tx.SendBatch(ctx, batch).Close() })
+		}
 		return s.send(ctx, batch)
 	})
 	if err != nil {
@@ -104,6 +107,9 @@ func (s *Store) Backlog(ctx context.Context) ([]store.Backlog, error) {
 
 // Settlements implements store.Store.
 func (s *Store) Settlements(ctx context.Context, step string, after uint64, limit int) ([]store.Entry, error) {
+	if s.citus.Load() {
+		return s.visibleSettlements(ctx, step, statement.After(after), statement.Limit(limit))
+	}
 	return s.entries(ctx, statement.Settlements, step, statement.After(after), statement.Limit(limit))
 }
 

@@ -39,18 +39,26 @@ func (s *Store) Commit(ctx context.Context, writes []store.Write) ([]bool, error
 		// Nobody waits to update a row that is still being inserted, so with
 		// inserts first, only a delete can close a cycle of locks.
 		batch := newBatch(forKeys)
+		citus := s.citus.Load()
+		if citus {
+			queueKeyLocks(batch, writes)
+		}
 		queueWrites(batch, insertRows, inserts, insertArgs, changed)
 		queueWrites(batch, updateRows, updates, updateArgs, changed)
 		queueWrites(batch, deleteRows, deletes, deleteArgs, changed)
-		if !settles {
-			return s.send(ctx, batch)
-		}
-		return pgx.BeginTxFunc(ctx, s.pool, readCommitted, func(tx pgx.Tx) error {
-			if err := tx.SendBatch(ctx, batch).Close(); err != nil {
+		write := func(tx pgx.Tx) error {
+			if err := tx.SendBatch(ctx, batch).Close(); err != nil || !settles {
 				return err
 			}
 			return tx.SendBatch(ctx, settlements(writes, changed)).Close()
-		})
+		}
+		switch {
+		case citus:
+			return s.onCitus(ctx, forKeys, write)
+		case settles:
+			return pgx.BeginTxFunc(ctx, s.pool, readCommitted, write)
+		}
+		return s.send(ctx, batch)
 	})
 	if err != nil {
 		return nil, err
@@ -77,6 +85,10 @@ func queueWrites(batch *pgx.Batch, sql string, writes []*store.Write, args func(
 	})
 }
 
+// insertSettlement follows a statement.AdvanceFeed.
+const insertSettlement = `INSERT INTO retryledger_settlements (step, position, key, replaces, data)
+	SELECT step, position, $2, $3, $4 FROM retryledger_feeds WHERE step = $1`
+
 // settlements extends the feeds for the writes that applied. Counters are locked
 // after every row, and in the order of their steps.
 func settlements(writes []store.Write, changed map[store.Key]bool) *pgx.Batch {
@@ -91,7 +103,7 @@ func settlements(writes []store.Write, changed map[store.Key]bool) *pgx.Batch {
 	for _, w := range settled {
 		for _, data := range w.Settlements {
 			batch.Queue(statement.AdvanceFeed, []byte(w.Step))
-			batch.Queue(statement.InsertSettlement, []byte(w.Step), uuid(w.Key), statement.NotNull(data))
+			batch.Queue(insertSettlement, []byte(w.Step), uuid(w.Key), w.Expected, statement.NotNull(data))
 		}
 	}
 	return batch

@@ -45,6 +45,8 @@ type State struct {
 // Change is a database's schema version before and after it was opened.
 type Change struct {
 	Before, After int
+	// Distributed means that opening it spread the operations over Citus's nodes.
+	Distributed bool
 }
 
 // Load reads one engine's folder of migrations.

@@ -18,10 +18,10 @@ func TestUpgradeAppliesOnlyWhatIsMissing(t *testing.T) {
 		change   Change
 		err      error
 	}{
-		{State{}, []int{1, 2, 3}, Change{0, 3}, nil},
-		{State{Version: 2, Oldest: 1}, []int{3}, Change{2, 3}, nil},
-		{State{Version: 3, Oldest: 3}, nil, Change{3, 3}, nil},
-		{State{Version: 5, Oldest: 3}, nil, Change{5, 5}, nil},
+		{State{}, []int{1, 2, 3}, Change{Before: 0, After: 3}, nil},
+		{State{Version: 2, Oldest: 1}, []int{3}, Change{Before: 2, After: 3}, nil},
+		{State{Version: 3, Oldest: 3}, nil, Change{Before: 3, After: 3}, nil},
+		{State{Version: 5, Oldest: 3}, nil, Change{Before: 5, After: 5}, nil},
 		{State{Version: 5, Oldest: 4}, nil, Change{}, store.ErrNewerSchema},
 	} {
 		var applied []int

@@ -12,6 +12,10 @@ import (
 	"github.com/retryledger/retryledger/internal/store/statement"
 )
 
+// insertSettlement follows a statement.AdvanceFeed.
+const insertSettlement = `INSERT INTO retryledger_settlements (step, position, key, data)
+	SELECT step, position, $2, $3 FROM retryledger_feeds WHERE step = $1`
+
 // The first eleven arguments of an insert and of an update are the same.
 const (
 	insertRow = `INSERT INTO retryledger_operations
@@ -66,7 +70,7 @@ func (s *Store) apply(ctx context.Context, tx *sql.Tx, w *store.Write) (bool, er
 		if _, err := tx.ExecContext(ctx, statement.AdvanceFeed, step); err != nil {
 			return false, err
 		}
-		if _, err := tx.ExecContext(ctx, statement.InsertSettlement, step, w.Key[:], statement.NotNull(data)); err != nil {
+		if _, err := tx.ExecContext(ctx, insertSettlement, step, w.Key[:], statement.NotNull(data)); err != nil {
 			return false, err
 		}
 	}

@@ -33,9 +33,6 @@ const (
 	// step's counter until the commit, which puts positions in commit order.
 	AdvanceFeed = `INSERT INTO retryledger_feeds AS feed (step, position) VALUES ($1, 1)
 		ON CONFLICT (step) DO UPDATE SET position = feed.position + 1 RETURNING position`
-	// InsertSettlement takes a step, a key and data, and follows an AdvanceFeed.
-	InsertSettlement = `INSERT INTO retryledger_settlements (step, position, key, data)
-		SELECT step, position, $2, $3 FROM retryledger_feeds WHERE step = $1`
 	// Settlements takes a step, a position and a limit.
 	Settlements = `SELECT position, data FROM retryledger_settlements
 		WHERE step = $1 AND position > $2 ORDER BY position LIMIT $3`

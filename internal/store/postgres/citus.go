@@ -1,0 +1,157 @@
+package postgres
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/retryledger/retryledger/internal/store"
+)
+
+// Under Citus the operations live on workers, and the other tables on the
+// coordinator. A commit takes effect first on the coordinator and then on each
+// worker. This file keeps that from showing.
+
+// Workers get a setting only from SET LOCAL in a transaction block. A commit
+// that touches one worker is as durable as that worker's synchronous_commit.
+const beginOnCitus = `BEGIN ISOLATION LEVEL READ COMMITTED;
+	SET LOCAL client_min_messages = warning;
+	SET LOCAL citus.enable_deadlock_prevention = off;
+	SET LOCAL citus.propagate_set_commands = 'local';
+	SET LOCAL synchronous_commit = on;
+	SET LOCAL enable_seqscan = off;
+	SET LOCAL jit = off;`
+
+// workerPlans repeats for the workers what each prelude tells the coordinator's planner.
+var workerPlans = map[prelude]string{
+	forKeys:   `SET LOCAL enable_bitmapscan = off; SET LOCAL enable_nestloop = off; SET LOCAL enable_mergejoin = off`,
+	forRanges: `SET LOCAL enable_bitmapscan = off`,
+}
+
+// onCitus runs a transaction, and returns nil only if every worker has committed it.
+func (s *Store) onCitus(ctx context.Context, first prelude, work func(pgx.Tx) error) error {
+	return s.withConn(ctx, func(conn *pgx.Conn) error {
+		notes := conn.PgConn().CustomData()
+		err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{BeginQuery: beginOnCitus + workerPlans[first]}, func(tx pgx.Tx) error {
+			defer delete(notes, lastWarning)
+			return work(tx)
+		})
+		// Citus only warns of a worker that missed the second phase, and that
+		// worker shows its old rows until Citus recovers the transaction.
+		if warning, warned := notes[lastWarning]; warned && err == nil {
+			return fmt.Errorf("a Citus worker may not have finished the commit: %s", warning)
+		}
+		return err
+	})
+}
+
+const lastWarning = "last warning"
+
+func noteWarning(conn *pgconn.PgConn, notice *pgconn.Notice) {
+	if notice.SeverityUnlocalized == "WARNING" {
+		conn.CustomData()[lastWarning] = notice.Message
+	}
+}
+
+// queueKeyLocks makes commits that share a key take turns on the coordinator.
+// Shards are written in parallel, so the order of rows prevents no deadlock.
+// Citus's own prevention locks whole shards, statement by statement: commits
+// with no key in common would wait for each other, and still deadlock.
+func queueKeyLocks(batch *pgx.Batch, writes []store.Write) {
+	locks := column(writes, func(w store.Write) int64 {
+		return int64(binary.BigEndian.Uint64(w.Key[:8]) ^ binary.BigEndian.Uint64(w.Key[8:]))
+	})
+	slices.Sort(locks)
+	batch.Queue(`SELECT count(pg_advisory_xact_lock(id)) FROM unnest($1::bigint[]) AS id`, locks)
+}
+
+const selectSettlementsAndRows = `SELECT position, data, key, replaces FROM retryledger_settlements
+	WHERE step = $1 AND position > $2 ORDER BY position LIMIT $3`
+
+// visibleSettlements ends a page before the first settlement whose worker still
+// shows the version that it replaced, so that the feed never runs ahead of a row.
+func (s *Store) visibleSettlements(ctx context.Context, step string, after, limit int64) ([]store.Entry, error) {
+	type settlement struct {
+		store.Entry
+		key      store.Key
+		replaces int64
+	}
+	page, err := query(ctx, s, forRanges, selectSettlementsAndRows, []any{[]byte(step), after, limit},
+		func(r pgx.CollectableRow) (e settlement, err error) {
+			e.Journal = step
+			err = r.Scan(&e.Position, &e.Data, (*keyColumn)(&e.key), &e.replaces)
+			return e, err
+		})
+	if len(page) == 0 {
+		return nil, err
+	}
+	versions, err := s.Versions(ctx, column(page, func(e settlement) store.Key { return e.key }))
+	if err != nil {
+		return nil, err
+	}
+	var entries []store.Entry
+	for _, e := range page {
+		if versions[e.key] == e.replaces {
+			break
+		}
+		entries = append(entries, e.Entry)
+	}
+	return entries, nil
+}
+
+var errWorker = errors.New("this is a Citus worker; connect to the coordinator")
+
+// hasCitus reports whether the database has the extension. It refuses a worker,
+// where migrations would start a second ledger.
+func (s *Store) hasCitus(ctx context.Context) (has bool, err error) {
+	err = s.pool.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_extension WHERE extname = 'citus')`).Scan(&has)
+	if err != nil || !has {
+		return false, err
+	}
+	var worker bool
+	if err := s.pool.QueryRow(ctx, `SELECT groupid <> 0 FROM pg_dist_local_group`).Scan(&worker); err != nil {
+		return false, err
+	}
+	if worker {
+		return false, errWorker
+	}
+	return true, nil
+}
+
+const (
+	selectDistributed = `SELECT EXISTS (SELECT FROM pg_dist_partition
+		WHERE logicalrelid = 'retryledger_operations'::regclass AND partmethod = 'h')`
+
+	// Citus copies the rows, and would keep the originals out of reach of every delete.
+	distributeOperations = `LOCK TABLE retryledger_operations;
+		SELECT create_distributed_table('retryledger_operations', 'key', colocate_with => 'none');
+		SELECT truncate_local_data_after_distributing_table('retryledger_operations')`
+)
+
+// distribute spreads the operations over the workers, and reports whether this
+// call did so. Like migrate, it only reads if there is nothing to do.
+func (s *Store) distribute(ctx context.Context) (bool, error) {
+	var already bool
+	if err := s.pool.QueryRow(ctx, selectDistributed).Scan(&already); err != nil || already {
+		return false, err
+	}
+	err := pgx.BeginTxFunc(ctx, s.pool, readCommitted, func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, lockMigrations); err != nil {
+			return err
+		}
+		if err := tx.QueryRow(ctx, selectDistributed).Scan(&already); err != nil || already {
+			return err
+		}
+		_, err := tx.Exec(ctx, distributeOperations)
+		return err
+	})
+	if err != nil {
+		return false, fmt.Errorf("distribute the operations table with Citus, which `retryledger migrate` does as the table's owner: %w", err)
+	}
+	return !already, nil
+}
