@@ -26,4 +26,4 @@ steps:
     keep_log: 200d
     fingerprint_scheme: v1
 
-# Revision 1, by oncall at 2001-01-01 00:00:01 UTC
+# Revision 1, by oncall at 2001-01-01 00:00:00 UTC
