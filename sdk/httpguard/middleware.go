@@ -52,11 +52,12 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	in := guard.Arrival{Permits: r.Header.Values(httpwire.PermitHeader), ResentBy: guard.ResentBy(r.Header.Values)}
 	var (
 		guarded   bool
+		admits    func(*pb.Agreement) bool
 		malformed error
 	)
 	in.IDs, malformed = httpwire.Keys(r.Header)
 	bound, redirect := rc.routes.Match(r)
-	if in.Agreement, guarded = rc.guard.ReceiverStep(bound, in.Permits); !guarded {
+	if in.Agreement, guarded, admits = governing(rc.guard, bound, in.Permits); !guarded {
 		if len(in.IDs) > 0 || len(in.Permits) > 0 {
 			r = r.WithContext(context.WithValue(r.Context(), incomingKey{}, incoming{in.IDs, r.Header.Get(httpwire.PermitHeader)}))
 		}
@@ -78,7 +79,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	body, err := readBody(r, rc.maxBody)
 	switch {
 	case err == nil:
-		rc.receive(w, r, in, body)
+		rc.receive(w, r, in, body, admits)
 	case enforced:
 		problem := httpwire.ProblemOf(unreadable(err))
 		if errors.Is(err, os.ErrDeadlineExceeded) {
@@ -94,7 +95,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arrival, body []byte) {
+func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arrival, body []byte, admits func(*pb.Agreement) bool) {
 	// held is the latest run's reply. It stays nil if that was observed, and has left already.
 	var held *recorder
 	streamed, concluded := false, false
@@ -108,6 +109,11 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 
 	in.Digest = digester(r, body)
 	in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
+		if !admits(a) {
+			streamed = true
+			httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this route")).Write(w)
+			return guard.Return{Status: strconv.Itoa(http.StatusPreconditionFailed), Class: guard.Unsent}
+		}
 		// A handler may change its request, and the next run needs the original.
 		own := r.Clone(ctx)
 		own.Body = bodyOf(body)

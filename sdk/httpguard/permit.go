@@ -1,0 +1,31 @@
+package httpguard
+
+import (
+	"slices"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
+)
+
+// governing finds a request's agreement, and whether it is this service's to
+// claim. admits says whether the handler may run under the agreement that the
+// ledger names in the end.
+//
+// Anybody can write a permit, and nothing checks one that a hop passes on or
+// that is only observed. So such a permit must not open an enforced route.
+func governing(g *guard.Guard, bound []*pb.Agreement, permits []string) (a *pb.Agreement, guarded bool, admits func(*pb.Agreement) bool) {
+	a, guarded = g.ReceiverStep(bound, permits)
+	route, bindsRoute := g.ReceiverStep(bound, nil)
+	if len(permits) == 0 || !bindsRoute || observed(route) {
+		return a, guarded, func(*pb.Agreement) bool { return true }
+	}
+	ofRoute := func(a *pb.Agreement) bool {
+		return slices.ContainsFunc(bound, func(b *pb.Agreement) bool { return b.GetStep() == a.GetStep() })
+	}
+	stillObserved := ofRoute(a) && observed(g.Steps().Current(a.GetStep()))
+	if !guarded || observed(a) && !stillObserved {
+		// Only the ledger knows whether the operation really began under that revision.
+		a = nil
+	}
+	return a, true, func(a *pb.Agreement) bool { return !observed(a) || ofRoute(a) }
+}
