@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/net/http/httpguts"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/proxy"
 	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
@@ -180,5 +181,14 @@ func (f *proxyFlags) dial(ctx context.Context, logger *slog.Logger, metrics prom
 		// The SDK's own prefix would be printed twice.
 		return nil, cause
 	}
-	return client, err
+	if err != nil {
+		return nil, err
+	}
+	// Anybody may read the agreements, so only a question about an operation tries the token.
+	_, err = client.Status(ctx, "retryledger/proxy", "start", sdk.Scope(""))
+	if reason := sdk.Reason(err); reason == pb.Reason_REASON_UNAUTHENTICATED || reason == pb.Reason_REASON_FORBIDDEN {
+		client.Close()
+		return nil, fmt.Errorf("the server does not let the proxy act as %s: give that service's token with --token-file, --token or RETRYLEDGER_TOKEN", f.service)
+	}
+	return client, nil
 }

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
@@ -134,4 +135,32 @@ func TestProxyNamesWhatIsWrongWithItsFlags(t *testing.T) {
 	}
 	mute := loopbackListener(t).Addr().String()
 	f.run(slices.Concat(good, []string{"--server", mute, "--timeout", "50ms"})...).want(exitFailure, mute)
+}
+
+func TestProxyThatGuardsNothingSaysSo(t *testing.T) {
+	t.Parallel()
+	_, _, log := newFixture(t).runProxy("--upstream", countingUpstream(t), "--as", "ordres", "--scope-header", "none")
+	if !strings.Contains(log, "passes through unguarded") {
+		t.Errorf("the log is %q", log)
+	}
+}
+
+func TestProxyStartsOnlyWithItsServicesToken(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	create := func(args ...string) string {
+		return strings.TrimSpace(tokenLine(t, append([]string{"create", "--server", f.address}, args...)...).want(exitOK).stdout)
+	}
+	operator := create("oncall", "--role", "operator")
+	flags := []string{"--upstream", countingUpstream(t), "--as", "orders", "--scope-header", "none"}
+	for _, token := range [][]string{nil, {"--token", operator}, {"--token", create("payments", "--role", "service", "--token", operator)}} {
+		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+		runLine(ctx, t, "", slices.Concat([]string{"proxy", "--server", f.address, "--listen", "127.0.0.1:0"}, flags, token)...).
+			want(exitFailure, "act as orders")
+		cancel()
+	}
+	listen, _, _ := f.runProxy(append(flags, "--token", create("orders", "--role", "service", "--token", operator))...)
+	if got := f.throughProxy("POST", listen+"/orders", "x"); got != "200 effect 1" {
+		t.Errorf("got %q", got)
+	}
 }

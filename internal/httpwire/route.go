@@ -47,6 +47,9 @@ func Sending(g *guard.Guard) *Router {
 	}}
 }
 
+// Empty reports whether no step is routed at present.
+func (r *Router) Empty() bool { return len(r.current().exact) == 0 }
+
 // Match returns the steps bound to a request, the retired ones last. If the
 // path is one that net/http would redirect, redirect does that.
 //

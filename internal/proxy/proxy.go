@@ -42,6 +42,7 @@ type Config struct {
 // Proxy forwards every request to one upstream.
 type Proxy struct {
 	config    Config
+	routes    *httpwire.Router
 	upstream  *http.Transport
 	forwarder http.Handler
 	status    http.Handler
@@ -67,10 +68,11 @@ func New(client *sdk.Client, config Config) *Proxy {
 	}
 	g, limit := (*guard.Guard)(client), httpguard.WithMaxBody(config.MaxBody)
 	if config.Outgoing {
-		routes := httpwire.Sending(g)
-		forwarder.Transport = detached(g, routes, httpguard.Transport(client, forwarder.Transport, limit))
-		p.forwarder, p.status = forwarder, routes.StatusHandler()
+		p.routes, forwarder.ModifyResponse = httpwire.Sending(g), doubtNotApplied
+		forwarder.Transport = detached(g, p.routes, httpguard.Transport(client, forwarder.Transport, limit))
+		p.forwarder, p.status = forwarder, p.routes.StatusHandler()
 	} else {
+		p.routes = httpwire.Receiving(g)
 		p.forwarder, p.status = httpguard.Middleware(client, limit)(forwarder), httpguard.StatusHandler(client)
 	}
 	return p
@@ -152,6 +154,16 @@ func detached(g *guard.Guard, routes *httpwire.Router, next http.RoundTripper) r
 		}
 		return next.RoundTrip(req)
 	}
+}
+
+// doubtNotApplied lets only the ledger tell the service "not applied". On a call
+// that passed through, the word is the upstream's, and speaks of one arrival.
+func doubtNotApplied(resp *http.Response) error {
+	said := guard.ParseOutcome(resp.Header.Values(httpwire.OutcomeHeader))
+	if said == pb.Outcome_OUTCOME_NOT_APPLIED && httpguard.OutcomeOf(resp, nil) != sdk.NotApplied {
+		resp.Header.Set(httpwire.OutcomeHeader, guard.FormatOutcome(pb.Outcome_OUTCOME_UNCERTAIN))
+	}
+	return nil
 }
 
 // fail answers a request that got no reply from the upstream.

@@ -204,3 +204,14 @@ func TestRequestsGoToTheUpstreamAndNowhereElse(t *testing.T) {
 	r.send("CONNECT other.invalid:443", nil, "").gets(405, "", "no tunnels")
 	r.saw(3)
 }
+
+func TestOutgoingProxyPassesOnNoUpstreamsWordOfNotApplied(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, func(w http.ResponseWriter, _ *http.Request) {
+		httpguard.SetOutcome(w, sdk.NotApplied)
+		w.WriteHeader(http.StatusServiceUnavailable)
+	}, outgoing)
+	r.send("POST /unnamed", keyed("k"), "x").gets(503, "uncertain")
+	r.send("POST /charges", keyed("k"), "x").gets(503, "uncertain")
+	r.send("POST /authorizations", keyed("k"), "x").gets(503, "not_applied")
+}

@@ -25,6 +25,10 @@ func (p *Proxy) Serve(ctx context.Context, l, monitor net.Listener, metrics prom
 		log.Warn("the scope header holds a login: one that is refreshed between attempts makes a new operation, and the work runs twice; "+
 			"have whatever authenticates set a stable identity in a header of its own", "header", p.config.ScopeHeader)
 	}
+	if p.routes.Empty() {
+		log.Warn("no HTTP step gives this service this part, so every request passes through unguarded until one does; " +
+			"compare --as and --outgoing with `retryledger steps`")
+	}
 	// Requests outlive ctx. Their own context ends the upgraded connections, which Shutdown does not track.
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
 	defer end()
