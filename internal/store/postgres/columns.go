@@ -73,7 +73,7 @@ func changingArgs(writes []*store.Write) []any {
 		column(writes, func(w *store.Write) pgtype.Timestamptz { return nullTime(w.InspectAt) }),
 		column(writes, func(w *store.Write) int32 { return w.Findings }),
 		column(writes, func(w *store.Write) int32 { return w.State }),
-		column(writes, func(w *store.Write) pgtype.Int4 { return pgtype.Int4{Int32: w.State, Valid: statement.Rare(w.State)} }),
+		column(writes, rareStateOf),
 		column(writes, func(w *store.Write) bool { return statement.InFlight(w.State) }),
 		column(writes, termsOf),
 		column(writes, func(w *store.Write) []byte { return statement.NotNull(w.Record) }),

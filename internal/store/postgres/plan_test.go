@@ -84,10 +84,12 @@ func TestNoQueryScansALargeTable(t *testing.T) {
 	pgtest.Exec(t, dsn, `ALTER TABLE retryledger_operations SET (autovacuum_enabled = false);
 		ANALYZE retryledger_operations, retryledger_settlements`)
 	wholeLife := func(n int) {
-		w := storetest.Insert(n)
+		w, other := storetest.Insert(n), storetest.Insert(n-100)
+		storetest.Apply(t, s, w, other)
+		w = storetest.Update(w, storetest.Processing)
 		storetest.Apply(t, s, w)
 		w = storetest.Update(w, storetest.Completed)
-		storetest.Apply(t, s, w)
+		storetest.Apply(t, s, w, storetest.Delete(other))
 		storetest.Stored(t, s, w)
 		_, err := s.Versions(t.Context(), []store.Key{w.Key})
 		must(t, err)
@@ -101,6 +103,13 @@ func TestNoQueryScansALargeTable(t *testing.T) {
 	t.Run("by key", func(t *testing.T) {
 		for sql, lookups := range map[string]int{updateRows: 1, deleteRows: 2, selectRows: 1, selectVersions: 1} {
 			checkKeptPlan(t, s, sql, lookups)
+		}
+		var name string
+		must(t, s.pool.QueryRow(t.Context(), `SELECT name FROM pg_prepared_statements WHERE statement = $1`, updateRow).Scan(&name))
+		explain := fmt.Sprintf("EXPLAIN EXECUTE %s (gen_random_uuid()%s, 1)", name, strings.Repeat(", NULL", 11))
+		lines, err := query(t.Context(), s, forKey, explain, nil, pgx.RowTo[string])
+		if plan := strings.Join(lines, "\n"); err != nil || !strings.Contains(plan, "retryledger_operations_pkey") {
+			t.Errorf("a lone update should look up its key: %v\n%s", err, plan)
 		}
 	})
 

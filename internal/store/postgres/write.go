@@ -18,6 +18,9 @@ func (s *Store) Commit(ctx context.Context, writes []store.Write) ([]bool, error
 	if err != nil || len(writes) == 0 {
 		return nil, err
 	}
+	if w := &writes[0]; len(writes) == 1 && !w.Delete && len(w.Settlements) == 0 && !s.citus.Load() {
+		return s.commitOne(ctx, w)
+	}
 	var inserts, updates, deletes []*store.Write
 	settles := false
 	for _, i := range order {
