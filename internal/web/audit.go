@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -16,6 +17,10 @@ import (
 
 // auditTimeout is about as long as a browser waits for a page.
 const auditTimeout = 4 * time.Minute
+
+var worstFirst = []pb.AuditResult{
+	pb.AuditResult_AUDIT_RESULT_BREACHED, pb.AuditResult_AUDIT_RESULT_PARTIAL, pb.AuditResult_AUDIT_RESULT_CLEAN, pb.AuditResult_AUDIT_RESULT_EMPTY,
+}
 
 type auditPage struct {
 	Steps, Periods []choice
@@ -41,6 +46,9 @@ func (s *site) showAudit(v *visit) error {
 		page.Problem = problemOf(err)
 	} else {
 		page.Chart = newDayChart(page.Report)
+		slices.SortStableFunc(page.Report.Steps, func(a, b *pb.StepAudit) int {
+			return slices.Index(worstFirst, a.GetResult()) - slices.Index(worstFirst, b.GetResult())
+		})
 	}
 	return v.render(page.Problem.status(), "audit", page)
 }

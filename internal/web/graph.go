@@ -13,6 +13,7 @@ import (
 // Sizes in pixels, and in the characters that fit them.
 const (
 	margin     = 12
+	gap        = 20
 	boxWidth   = 148
 	boxHeight  = 40
 	boxChars   = 17
@@ -102,9 +103,9 @@ func calledBy(child, parent *pb.Agreement) bool {
 
 // Graphs draws the workflow across the page and down it, for the style sheet to choose from.
 func (w *workflow) Graphs() []*graph {
-	wide, narrow := &graph{Class: "wide", Height: margin}, &graph{Class: "narrow", Height: margin}
+	wide, narrow := &graph{Class: "wide"}, &graph{Class: "narrow", Height: margin}
 	for _, root := range forest(w.Steps) {
-		wide.across(root, point{margin, wide.Height + margin})
+		wide.across(root, point{margin, wide.Height + gap})
 		narrow.down(root, point{margin, narrow.Height})
 		narrow.Height += margin
 	}
@@ -127,7 +128,7 @@ func (g *graph) across(b *branch, at point) {
 		g.Arrows = append(g.Arrows, a)
 		g.Height = max(g.Height, text.Y+len(a.Notes)*lineHeight+margin)
 		g.across(next, point{tip.X, y})
-		y = g.Height + margin
+		y = g.Height + gap
 	}
 }
 

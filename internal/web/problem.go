@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 
 	"google.golang.org/grpc/codes"
 
@@ -38,12 +39,21 @@ var statusOf = map[codes.Code]int{
 	codes.DeadlineExceeded:   http.StatusGatewayTimeout,
 }
 
+// fieldNames puts the field with which an error starts into the words of the forms.
+var fieldNames = map[string]string{
+	"author": "the username", "text": "the post", "reply_to": "your reply", "by": "your name", "why": "the evidence", "page_token": "the page's token",
+}
+
 func problemOf(err error) *problem {
 	if p, ok := errors.AsType[*problem](err); ok {
 		return p
 	}
 	e := rpcerr.From(err)
-	return &problem{cmp.Or(statusOf[e.Code], http.StatusInternalServerError), sentence(e.Message)}
+	text := e.Message
+	if i := strings.IndexAny(text, " :"); i > 0 && fieldNames[text[:i]] != "" {
+		text = fieldNames[text[:i]] + text[i:]
+	}
+	return &problem{cmp.Or(statusOf[e.Code], http.StatusInternalServerError), sentence(text)}
 }
 
 // status is that of a page which may show a problem.
