@@ -99,8 +99,8 @@ func (t *timeline) scale(findings []*pb.Finding) {
 		length = max(length, l.to.Sub(t.Start))
 	}
 	step := tickStep(length)
-	steps := max((length+step-1)/step, 1)
-	share := func(at time.Time) float64 { return float64(at.Sub(t.Start)) / float64(steps*step) }
+	steps := max(int((length+step-1)/step), 1)
+	share := func(at time.Time) float64 { return float64(at.Sub(t.Start)) / float64(step) / float64(steps) }
 	for _, f := range findings {
 		if at := f.GetFirstAt().AsTime(); share(at) >= 0 && share(at) <= 1 {
 			t.Lanes = append(t.Lanes, lane{Name: "Finding", Detail: explain.Finding(f.GetKind()), Class: "breached", Point: true, from: at, to: at})
@@ -115,8 +115,8 @@ func (t *timeline) scale(findings []*pb.Finding) {
 		}
 	}
 	t.Ticks = []tick{{Text: "0", Align: "start"}}
-	for n := time.Duration(1); n <= steps; n++ {
-		t.Ticks = append(t.Ticks, tick{float64(n) / float64(steps), duration.Format(n * step), "middle"})
+	for n := 1; n <= steps; n++ {
+		t.Ticks = append(t.Ticks, tick{float64(n) / float64(steps), duration.Format(time.Duration(n) * step), "middle"})
 	}
 	t.Ticks[steps].Align = "end"
 	t.Height = axisHeight + len(t.Lanes)*laneHeight + 4
@@ -126,18 +126,18 @@ func (t *timeline) scale(findings []*pb.Finding) {
 func tickStep(length time.Duration) time.Duration {
 	for _, unit := range []struct {
 		size      time.Duration
-		multiples []time.Duration
+		multiples []int
 	}{
-		{time.Millisecond, []time.Duration{1, 2, 5, 10, 20, 50, 100, 200, 500}},
-		{time.Second, []time.Duration{1, 2, 5, 10, 15, 30}},
-		{time.Minute, []time.Duration{1, 2, 5, 10, 15, 30}},
-		{time.Hour, []time.Duration{1, 2, 3, 6, 12}},
+		{time.Millisecond, []int{1, 2, 5, 10, 20, 50, 100, 200, 500}},
+		{time.Second, []int{1, 2, 5, 10, 15, 30}},
+		{time.Minute, []int{1, 2, 5, 10, 15, 30}},
+		{time.Hour, []int{1, 2, 3, 6, 12}},
 	} {
 		for _, n := range unit.multiples {
-			if length <= maxTicks*n*unit.size {
-				return n * unit.size
+			if step := time.Duration(n) * unit.size; length <= maxTicks*step {
+				return step
 			}
 		}
 	}
-	return (length/(maxTicks*duration.Day) + 1) * duration.Day
+	return (length / maxTicks).Truncate(duration.Day) + duration.Day
 }
