@@ -1,28 +1,71 @@
 package faultrun
 
 import (
-	"context"
 	"fmt"
 	"math/rand/v2"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/Shopify/toxiproxy/v2"
+	"github.com/Shopify/toxiproxy/v2/toxics"
 	"github.com/rs/zerolog"
 
 	"github.com/retryledger/retryledger/integration/internal/harness"
 )
 
+// trouble is what befalls the data that passes a valve, until over is closed.
+type trouble struct {
+	// hold keeps it back until then, and drop closes its connection in place of delivering it.
+	hold, drop bool
+	over       chan struct{}
+}
+
+// valve is a toxic that stays in place and is switched. Toxiproxy's own can take
+// minutes to remove, or hang, when they hold data for a process that was killed.
+type valve struct{ trouble atomic.Pointer[trouble] }
+
+func init() { toxics.Register("valve", new(valve)) }
+
+func (v *valve) Pipe(stub *toxics.ToxicStub) {
+	defer stub.Close()
+	for chunk := range stub.Input {
+		if now := v.trouble.Load(); now != nil {
+			if now.hold {
+				<-now.over
+			}
+			if now.drop {
+				stub.Close()
+			}
+		}
+		if !stub.Closed() {
+			stub.Output <- chunk
+		}
+	}
+}
+
 // proxy is a Toxiproxy in front of one process.
 type proxy struct {
 	t *testing.T
 	*toxiproxy.Proxy
+	// valves has one for each stream.
+	valves map[string]*valve
 }
+
+const (
+	requests = "upstream"
+	replies  = "downstream"
+)
 
 func newProxy(t *testing.T, upstream string) *proxy {
 	t.Helper()
 	owner := toxiproxy.NewServer(toxiproxy.NewMetricsContainer(nil), zerolog.Nop())
-	p := &proxy{t, toxiproxy.NewProxy(owner, upstream, harness.AnyPort, upstream)}
+	p := &proxy{t, toxiproxy.NewProxy(owner, upstream, harness.AnyPort, upstream), map[string]*valve{}}
+	for _, stream := range []string{requests, replies} {
+		added, err := p.Toxics.AddToxicJson(strings.NewReader(fmt.Sprintf(`{"type": "valve", "stream": %q}`, stream)))
+		harness.Must(t, err)
+		p.valves[stream] = added.Toxic.(*valve)
+	}
 	harness.Must(t, p.Start())
 	t.Cleanup(p.Stop)
 	return p
@@ -47,24 +90,28 @@ func (all proxies) addrs() []string {
 
 // faults each strike some of the proxies, or all of them.
 func (all proxies) faults(to string) []fault {
-	toxic := func(name, kind, stream, attributes string) fault {
-		return fault{fmt.Sprintf(name, to), func() func() {
-			var struck proxies
-			for _, i := range rand.Perm(len(all))[:1+rand.IntN(len(all))] {
-				_, err := all[i].Toxics.AddToxicJson(strings.NewReader(fmt.Sprintf(`{"type": %q, "stream": %q, "attributes": %s}`, kind, stream, attributes)))
-				harness.Must(all[i].t, err)
-				struck = append(struck, all[i])
-			}
-			return func() {
-				for _, p := range struck {
-					p.Toxics.ResetToxics(context.Background())
+	strike := func(name string, kind trouble, streams ...string) fault {
+		return fault{name + " the " + to, func() func() {
+			now := kind
+			now.over = make(chan struct{})
+			struck := rand.Perm(len(all))[:1+rand.IntN(len(all))]
+			set := func(t *trouble) {
+				for _, i := range struck {
+					for _, stream := range streams {
+						all[i].valves[stream].trouble.Store(t)
+					}
 				}
+			}
+			set(&now)
+			return func() {
+				set(nil)
+				close(now.over)
 			}
 		}}
 	}
 	return []fault{
-		toxic("cut connections to the %s", "timeout", "upstream", `{"timeout": 1}`),
-		toxic("stall requests to the %s", "latency", "upstream", `{"latency": 2500}`),
-		toxic("lose replies from the %s", "timeout", "downstream", `{"timeout": 0}`),
+		strike("cut connections to", trouble{drop: true}, requests, replies),
+		strike("stall requests to", trouble{hold: true}, requests),
+		strike("lose replies from", trouble{hold: true, drop: true}, replies),
 	}
 }
