@@ -50,13 +50,14 @@ func (r *retrier) run(ctx context.Context) Conclusion {
 				return *conclusion
 			}
 			r.ending = ending
-			if r.agreement.GetOwner() == pb.Owner_OWNER_RECEIVER && r.Service() != r.agreement.GetReceiver() {
-				r.intent = pb.Intent_INTENT_WATCH
-			}
 		case pb.Decision_DECISION_WAIT:
 			r.link.Wait(ctx, r.key, r.Service(), answer.GetVersion(), min(answer.GetDuration().AsDuration(), time.Until(r.deadline)))
 		default:
 			return r.conclude(ctx, answer)
+		}
+		// A passive sender asks to send once, even if that permit expired before it came.
+		if r.agreement.GetOwner() == pb.Owner_OWNER_RECEIVER && r.Service() != r.agreement.GetReceiver() {
+			r.intent = pb.Intent_INTENT_WATCH
 		}
 	}
 }
