@@ -72,9 +72,9 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 		return nil, err
 	}
 	l := &Link{
-		Ledger:   pb.NewLedgerClient(conn),
+		Ledger:   pb.NewLedgerClient(privateConn{conn}),
 		conn:     conn,
-		registry: pb.NewRegistryClient(conn),
+		registry: pb.NewRegistryClient(privateConn{conn}),
 		queue:    make(chan *pending, maxQueued),
 		retries:  rate.NewLimiter(overloadRetries, overloadRetries),
 	}
