@@ -35,14 +35,19 @@ func (c *claimant) run(ctx context.Context) Conclusion {
 	c.token = newToken()
 	sent := time.Now()
 	answer, err := c.claim(ctx)
-	if err != nil && link.Transient(err) {
-		c.abandon()
-	}
+	unanswered := err != nil && link.Transient(err)
 	switch {
 	case answer.GetDecision() == pb.Decision_DECISION_GRANTED:
 	case c.observed():
-		return c.unclaimed(ctx)
+		outcome := c.unclaimed(ctx)
+		if unanswered {
+			c.reportBlind(c.request(outcome, c.last.Status))
+		}
+		return c.observedConclusion(outcome)
 	case err != nil:
+		if unanswered {
+			c.abandon()
+		}
 		refused := failure(c.key, err)
 		if refused.Unreachable() {
 			refused.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
@@ -89,8 +94,8 @@ func (c *claimant) claim(ctx context.Context) (*pb.Answer, error) {
 	})
 }
 
-// unclaimed does observed work that the ledger has no claim for.
-func (c *claimant) unclaimed(ctx context.Context) Conclusion {
+// unclaimed does observed work that the ledger granted no claim for, and says how it ended.
+func (c *claimant) unclaimed(ctx context.Context) pb.Outcome {
 	run := &Run{Key: c.key, guard: c.Guard}
 	if c.key != nil && !c.attached {
 		ctx = withRun(ctx, run)
@@ -98,7 +103,8 @@ func (c *claimant) unclaimed(ctx context.Context) Conclusion {
 	if !c.attached {
 		ctx = withObserved(ctx)
 	}
-	return c.observedConclusion(classify(c.agreement, c.work(ctx, c.agreement), run))
+	c.last = c.work(ctx, c.agreement)
+	return classify(c.agreement, c.last, run)
 }
 
 func (c *claimant) observedConclusion(outcome pb.Outcome) Conclusion {
@@ -232,10 +238,13 @@ func (c *claimant) complete(ctx context.Context, req *pb.CompleteRequest) *pb.An
 }
 
 // abandon releases a claim that may have been granted, though nothing will run under it.
-func (c *claimant) abandon() {
-	item := completeItem(c.request(pb.Outcome_OUTCOME_NOT_APPLIED, ""))
+func (c *claimant) abandon() { c.reportBlind(c.request(pb.Outcome_OUTCOME_NOT_APPLIED, "")) }
+
+// reportBlind reports, in the background, on a claim that may never have been granted.
+func (c *claimant) reportBlind(req *pb.CompleteRequest) {
+	item := completeItem(req)
 	c.background(reportTime, func(ctx context.Context) {
-		// The release may overtake the Claim, so it is made a second time.
+		// The report may overtake the Claim, so it is made a second time.
 		result, err := c.link.Do(ctx, item)
 		if err == nil && answerOf(result).GetDecision() == pb.Decision_DECISION_REFUSED && link.Sleep(ctx, grace) {
 			_, _ = c.link.Do(ctx, item)

@@ -2,6 +2,7 @@ package guard
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -91,6 +92,8 @@ func failure(key *pb.OperationKey, err error) Conclusion {
 		c.Reason, c.Message = local.Reason, local.message
 	case errors.Is(err, keyring.ErrMissingKey):
 		c.Reason = pb.Reason_REASON_MISSING_KEY
+	case errors.Is(err, context.Canceled):
+		c.Message = "the caller gave up before the ledger answered"
 	case link.Transient(err):
 		c.Message = "the ledger did not answer: " + c.Message
 	}
@@ -140,7 +143,7 @@ func denied(key *pb.OperationKey, answer *pb.Answer) Conclusion {
 		// Most work ends long before its lease does.
 		c.RetryAfter = min(answer.GetDuration().AsDuration(), time.Second)
 	case pb.Decision_DECISION_NOT_APPLIED, pb.Decision_DECISION_UNCERTAIN:
-		if why := stops[answer.GetStopReason()]; why != "" {
+		if why := stops[answer.GetStopReason()]; why != "" && reason != pb.Reason_REASON_CANCELLED {
 			c.Message += fmt.Sprintf(" after attempt %d: %s", answer.GetAttempt(), why)
 		}
 		if answer.GetDuration() != nil {

@@ -60,7 +60,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	var err error
 	if s.key, claim.permit, err = g.name(ctx, in); err != nil {
 		if s.observed() {
-			return claim.unclaimed(ctx)
+			return claim.observedConclusion(claim.unclaimed(ctx))
 		}
 		return failure(nil, err)
 	}

@@ -107,6 +107,12 @@ func (r *retrier) next(ctx, caller context.Context) (*pb.Answer, error) {
 func (r *retrier) giveUp(ctx context.Context, cause error) Conclusion {
 	outOfTime := ctx.Err() != nil || !time.Now().Before(r.deadline)
 	neverAsked := r.round == 0 && r.token == nil
+	if neverAsked && ctx.Err() != nil {
+		// An earlier call with this ID may have applied.
+		c := Refusal(pb.Reason_REASON_STOPPED, "this call sent nothing, because its context had ended: %v", ctx.Err())
+		c.Key, c.Cause = r.key, ctx.Err()
+		return c
+	}
 	if r.observed() || neverAsked || !outOfTime || !link.Transient(cause) {
 		return r.explain(ctx, failure(r.key, cause))
 	}
