@@ -7,6 +7,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	"github.com/retryledger/retryledger/sdk"
@@ -24,6 +26,10 @@ type payments struct {
 }
 
 func (p payments) Charge(ctx context.Context, req *shopv1.ChargeRequest) (*shopv1.ChargeResponse, error) {
+	if req.GetAmount() <= 0 {
+		return nil, status.Error(codes.InvalidArgument, "the amount must be positive")
+	}
+
 	// The call's ID is derived from this operation's, so a second run gets the first one's reply.
 	card, err := p.cards.Authorize(ctx, &shopv1.AuthorizeRequest{Customer: req.GetCustomer(), Amount: req.GetAmount()})
 	if sdk.OutcomeOf(err) == sdk.NotApplied {
