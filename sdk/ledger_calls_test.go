@@ -142,7 +142,7 @@ func TestNothingOfAFinishedOperationStaysInMemory(t *testing.T) {
 		}
 		return send()
 	})
-	client := w.dial(w.receive(w.Client("payments", tap), func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+	client := w.dial(w.receive(w.Client("payments", tap), func(_ context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
 		reply := &shop.ChargeResponse{ChargeId: "ch"}
 		runtime.AddCleanup(req, hold(), 1)
 		runtime.AddCleanup(reply, hold(), 1)

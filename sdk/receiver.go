@@ -2,6 +2,7 @@ package sdk
 
 import (
 	"context"
+	"path"
 	"strings"
 
 	"google.golang.org/grpc"
@@ -34,10 +35,19 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 		if in.Agreement, guarded = g.ReceiverStep(g.Steps().Method(info.FullMethod), in.Permits); !guarded {
 			return handler(ctx, req)
 		}
+		stray := siblings(in.Agreement.GetGrpc(), info.FullMethod)
+		if stray && in.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
+			return handler(ctx, req)
+		}
 		trailer := metadata.MD{guard.OutcomeHeader: {guard.FormatOutcome(pb.Outcome_OUTCOME_UNCERTAIN)}}
 		// Deferred, so that the reply to a panic has an outcome too. It fails only without a stream.
 		defer func() { _ = grpc.SetTrailer(ctx, trailer) }()
 
+		if stray {
+			// Claiming it would record this method's reply as the outcome of work that never ran.
+			return nil, guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the request for %s bears a permit for %s: a hop must pass %s on only with the request that it forwards",
+				info.FullMethod, in.Agreement.GetGrpc(), guard.PermitHeader).Err()
+		}
 		request := asMessage(req)
 		if request == nil {
 			return nil, guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", info.FullMethod).Err()
@@ -76,6 +86,10 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 		return answer(conclusion, info.FullMethod, trailer)
 	}
 }
+
+// siblings reports whether a and b are two methods of one gRPC service. A method
+// of another service may be a gateway's translation of the same call.
+func siblings(a, b string) bool { return a != b && path.Dir(a) == path.Dir(b) }
 
 // answer is the reply to a request whose handler did not run, or ran in vain.
 func answer(c guard.Conclusion, method string, trailer metadata.MD) (proto.Message, error) {
