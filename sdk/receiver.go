@@ -31,8 +31,11 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 		header := func(name string) []string { return metadata.ValueFromIncomingContext(ctx, name) }
 		in := guard.Arrival{Permits: header(guard.PermitHeader)}
-		var guarded bool
-		if in.Agreement, guarded = g.ReceiverStep(g.Steps().Method(info.FullMethod), in.Permits); !guarded {
+		var (
+			guarded bool
+			admits  func(*pb.Agreement) bool
+		)
+		if in.Agreement, guarded, admits = g.Governing(g.Steps().Method(info.FullMethod), in.Permits); !guarded {
 			return handler(ctx, req)
 		}
 		stray := siblings(in.Agreement.GetGrpc(), info.FullMethod)
@@ -68,6 +71,10 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 			err   error
 		)
 		in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
+			if !admits(a) {
+				err = guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this method").Err()
+				return guard.Return{Status: "FAILED_PRECONDITION", Class: guard.Unsent}
+			}
 			own := req
 			if _, current := req.(proto.Message); current && a.GetOwner() == pb.Owner_OWNER_RECEIVER {
 				// A handler may change its request, and the next run needs the original.

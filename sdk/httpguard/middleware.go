@@ -57,7 +57,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	)
 	in.IDs, malformed = httpwire.Keys(r.Header)
 	bound, redirect := rc.routes.Match(r)
-	if in.Agreement, guarded, admits = governing(rc.guard, bound, in.Permits); !guarded {
+	if in.Agreement, guarded, admits = rc.guard.Governing(bound, in.Permits); !guarded {
 		if len(in.IDs) > 0 || len(in.Permits) > 0 {
 			r = r.WithContext(context.WithValue(r.Context(), incomingKey{}, incoming{in.IDs, r.Header.Get(httpwire.PermitHeader)}))
 		}

@@ -1,19 +1,19 @@
-package httpguard
+package guard
 
 import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/guard"
 )
 
-// governing finds a request's agreement, and whether it is this service's to
+// Governing finds a request's agreement, and whether it is this service's to
 // claim. admits says whether the handler may run under the agreement that the
 // ledger names in the end.
 //
 // Anybody can write a permit, and nothing checks one that a hop passes on or
 // that is only observed. So such a permit must not open an enforced route.
-func governing(g *guard.Guard, bound []*pb.Agreement, permits []string) (a *pb.Agreement, guarded bool, admits func(*pb.Agreement) bool) {
+func (g *Guard) Governing(bound []*pb.Agreement, permits []string) (a *pb.Agreement, guarded bool, admits func(*pb.Agreement) bool) {
+	observed := func(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
 	a, guarded = g.ReceiverStep(bound, permits)
 	route, bindsRoute := g.ReceiverStep(bound, nil)
 	if len(permits) == 0 || !bindsRoute || observed(route) {
