@@ -83,6 +83,7 @@ soak-sim:
 
 # The long fault run, on real processes.
 soak-faults: programs
+	go test ./integration/faultrun -v -count=1 -timeout=30m -operations=100000 -faults=200
 
 # Needs the machine to itself.
 bench:

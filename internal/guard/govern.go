@@ -11,7 +11,8 @@ import (
 // ledger names in the end.
 //
 // Anybody can write a permit, and nothing checks one that a hop passes on or
-// that is only observed. So such a permit must not open an enforced route.
+// that is only observed. So such a permit must not open an enforced route, and
+// nor must a real one that was issued for other work.
 func (g *Guard) Governing(bound []*pb.Agreement, permits []string) (a *pb.Agreement, guarded bool, admits func(*pb.Agreement) bool) {
 	observed := func(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
 	a, guarded = g.ReceiverStep(bound, permits)
@@ -27,5 +28,8 @@ func (g *Guard) Governing(bound []*pb.Agreement, permits []string) (a *pb.Agreem
 		// Only the ledger knows whether the operation really began under that revision.
 		a = nil
 	}
-	return a, true, func(a *pb.Agreement) bool { return !observed(a) || ofRoute(a) }
+	return a, true, func(a *pb.Agreement) bool {
+		// A step that is too new for the cache is known by its binding.
+		return ofRoute(a) || !observed(a) && a.GetGrpc() == route.GetGrpc() && a.GetHttp() == route.GetHttp()
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"strconv"
+	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
@@ -67,6 +68,11 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 	enforced := !observed(in.Agreement)
 	switch {
+	case len(in.Permits) > 0 && strays(in.Agreement, r) && enforced:
+		// Claiming it would record this request's reply as the outcome of work that never ran.
+		httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_NO_PERMIT,
+			"the permit is for %s: a hop must pass it on only with the request that it forwards", in.Agreement.GetHttp())).Write(w)
+		return
 	case redirect != nil && enforced:
 		// The handler's own redirect would be stored as the result, and use up the ID.
 		w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(pb.Outcome_OUTCOME_NOT_APPLIED))
@@ -93,6 +99,12 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	default:
 		rc.next.ServeHTTP(w, unread(r, body))
 	}
+}
+
+// strays reports whether r cannot be a's request. A gateway may rewrite a path, but not a method.
+func strays(a *pb.Agreement, r *http.Request) bool {
+	method, _, isHTTP := strings.Cut(a.GetHttp(), " ")
+	return isHTTP && !strings.EqualFold(method, r.Method) && (method != http.MethodGet || r.Method != http.MethodHead)
 }
 
 func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arrival, body []byte, admits func(*pb.Agreement) bool) {

@@ -49,13 +49,32 @@ func TestObservedCallsStillReachAnEnforcedRoute(t *testing.T) {
 		`old: {sender: orders, receiver: payments, http: POST /charges, mode: observe`)
 	rl := w.Client("payments")
 	guarded := httpguard.Middleware(rl)(counted(&w.effects, http.HandlerFunc(w.charge)))
-	w.send(w.sender("trials"), w.serve(guarded)+"/charges", "k").ends(sdk.Completed, 201)
+	w.send(w.sender("trials"), w.serve(guarded), "k").ends(sdk.Completed, 201)
 
 	// An operation keeps the revision that it began under.
 	handover := w.serve(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
 		w.register(rl, `old: {sender: orders, receiver: payments, http: POST /charges`)
 		guarded.ServeHTTP(rw, r)
 	}))
-	w.send(w.sender("orders"), handover+"/charges", "k").ends(sdk.Completed, 201)
+	w.send(w.sender("orders"), handover, "k").ends(sdk.Completed, 201)
 	w.counts(0, 2)
+}
+
+func TestRealPermitOpensNoOtherWork(t *testing.T) {
+	for name, stray := range map[string]struct{ method, path string }{
+		"a look-up":            {http.MethodGet, "/customers"},
+		"another step's route": {http.MethodPost, "/refunds"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := newWorld(t, owned, `refund: {sender: orders, receiver: payments, http: POST /refunds`)
+			guarded := httpguard.Middleware(w.Client("payments"))(counted(&w.effects, http.HandlerFunc(w.charge)))
+			hop := w.serve(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
+				r.Method, r.URL.Path, r.RequestURI = stray.method, stray.path, stray.path
+				guarded.ServeHTTP(rw, r)
+			}))
+			w.send(w.sender("orders"), hop, "k").ends(sdk.NotApplied, 0)
+			w.counts(0, 0)
+		})
+	}
 }
