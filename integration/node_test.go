@@ -24,6 +24,7 @@ import (
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/integration/internal/harness"
+	"github.com/retryledger/retryledger/internal/permit"
 	"github.com/retryledger/retryledger/internal/pgtest"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/sdk"
@@ -372,6 +373,17 @@ func TestNodeReceiverRunsNothingWithoutTheLedger(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 	b.server.Resume()
+	b.wantEffects(t, "order-1", 0)
+}
+
+func TestNodeReceiverRunsNothingUnderAnotherMethodsPermit(t *testing.T) {
+	t.Parallel()
+	b := startBilingual(t, patientStep+"}\n  trial: {sender: orders, receiver: payments, grpc: /shop.v1.Payments/Try, mode: observe", "")
+	madeUp := permit.Permit{Key: &pb.OperationKey{Step: "checkout/trial", Id: "order-1"}, Revision: 1, Attempt: 1, Nonce: make([]byte, 16)}
+	md := metadata.MD{"idempotency-key": {"order-1"}, "retryledger-permit": {madeUp.String()}}
+	if got := deliverCharge(t.Context(), harness.Conn(t, b.node.addr), md, &shopv1.ChargeRequest{Amount: 100}); got.reason != pb.Reason_REASON_NO_PERMIT {
+		t.Errorf("got %+v", got)
+	}
 	b.wantEffects(t, "order-1", 0)
 }
 

@@ -50,6 +50,11 @@ async function receive(ledger, step, rpc, { metadata, request }, handler, traile
 
   if (answer.decision === 'DECISION_GRANTED') {
     const { key, agreement } = subject;
+    if (agreement.grpc !== rpc.path) {
+      // Anybody can write a permit, and an observed step grants every claim.
+      release(ledger, key, token).catch(() => {});
+      throw new Refusal('NO_PERMIT', 'the permit is not for this method');
+    }
     const lease = keepLease(ledger, key, token, sent + millis(answer.duration));
     const end = { children: 0 };
     try {
