@@ -265,7 +265,9 @@ func (r *review) counts(state pb.State) *pb.AuditCounts {
 	if r.timedOut {
 		c.TimedOut = 1
 	}
-	if settled(r.op) && (r.timedOut || r.troubled || r.op.Escalated || c.Attempts > 1) {
+	// A retry that applied the work again did harm, and is no recovery.
+	twice := slices.ContainsFunc(r.events, func(e event) bool { return e.kind == pb.AuditKind_AUDIT_KIND_APPLIED_TWICE })
+	if settled(r.op) && !twice && (r.timedOut || r.troubled || r.op.Escalated || c.Attempts > 1) {
 		c.Recovered = 1
 	}
 	if slices.ContainsFunc(r.events, func(e event) bool { return groupOf(e.kind) != groupTolerated }) {

@@ -301,3 +301,16 @@ func TestAuditKeepsFewLayersAndExamplesButCountsAll(t *testing.T) {
 	equal(t, "entries", len(breaches), 17)
 	equal(t, "the rest", fmt.Sprint(breaches[0].Layer, breaches[0].Operations, len(breaches[0].Examples)), "*984 3")
 }
+
+func TestWorkThatAppliedTwiceIsNotCountedAsRecovered(t *testing.T) {
+	s := begin(t, observe)
+	s.observedFailures(1)
+	s.succeed(s.ask())
+	if c := s.audit().Counts; c.Recovered != 1 {
+		t.Errorf("after one effect: %v, want 1 recovered", c)
+	}
+	s.succeed(s.ask())
+	if c := s.audit().Counts; c.Recovered != 0 || c.Completed != 1 || c.Breached != 1 {
+		t.Errorf("after two effects: %v, want 1 completed and breached, and none recovered", c)
+	}
+}

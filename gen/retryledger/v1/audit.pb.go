@@ -890,7 +890,8 @@ type AuditCounts struct {
 	Unresolved uint64 `protobuf:"varint,5,opt,name=unresolved,proto3" json:"unresolved,omitempty"`
 	// PENDING or PROCESSING.
 	UnderWay uint64 `protobuf:"varint,6,opt,name=under_way,json=underWay,proto3" json:"under_way,omitempty"`
-	// COMPLETED or FAILED after a timeout, a lost reply, a retry or a time in doubt.
+	// COMPLETED or FAILED after a timeout, a lost reply, a retry or a time in doubt,
+	// and with no APPLIED_TWICE breach.
 	Recovered uint64 `protobuf:"varint,7,opt,name=recovered,proto3" json:"recovered,omitempty"`
 	// With an attempt that timed out.
 	TimedOut uint64 `protobuf:"varint,8,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
