@@ -78,23 +78,13 @@ func resultWord(result pb.AuditResult) string {
 
 func (p auditPrinter) figures(step *pb.StepAudit) {
 	c := step.GetCounts()
-	var spread []string
-	for n, operations := range step.GetByDeliveries() {
-		times := fmt.Sprint(n)
-		if n == len(step.GetByDeliveries())-1 {
-			times += " or more"
-		}
-		if operations > 0 {
-			spread = append(spread, explain.Number(operations)+" had "+times)
-		}
-	}
 	p.paragraph("  ", fmt.Sprintf("%s: %s completed, %s failed, %s not applied, %s uncertain, %s still open.",
 		explain.Tally(c.GetOperations(), "operation"), explain.Number(c.GetCompleted()), explain.Number(c.GetFailed()),
 		explain.Number(c.GetNotApplied()), explain.Number(c.GetUnresolved()), explain.Number(c.GetUnderWay())))
 	p.paragraph("  ", fmt.Sprintf("%s recovered against %s unresolved; %s had a timeout.",
 		explain.Number(c.GetRecovered()), explain.Number(c.GetUnresolved()), explain.Number(c.GetTimedOut())))
 	p.paragraph("  ", fmt.Sprintf("Deliveries per operation: %.3f (%s).",
-		float64(c.GetDeliveries())/float64(c.GetOperations()), strings.Join(spread, "; ")))
+		float64(c.GetDeliveries())/float64(c.GetOperations()), explain.AuditDeliveries(step)))
 	if slices.Contains(step.GetOwners(), "*") {
 		p.paragraph("  ", "Its callers hold no permits, so max_attempts does not apply to them.")
 	}

@@ -87,6 +87,25 @@ func AuditGaps(step *pb.StepAudit) []string {
 	return gaps
 }
 
+// AuditDeliveries says how often a step's operations were delivered:
+// "once in 90 operations; twice in 1 operation".
+func AuditDeliveries(step *pb.StepAudit) string {
+	var spread []string
+	for n, operations := range step.GetByDeliveries() {
+		if operations == 0 {
+			continue
+		}
+		times := fmt.Sprint(n, " times")
+		if words := []string{"never", "once", "twice"}; n < len(words) {
+			times = words[n]
+		} else if n == len(step.GetByDeliveries())-1 {
+			times += " or more"
+		}
+		spread = append(spread, times+" in "+Tally(operations, "operation"))
+	}
+	return strings.Join(spread, "; ")
+}
+
 // AuditSummary is a report's result, in a sentence or two.
 func AuditSummary(report *pb.AuditReport) string {
 	steps := func(applies func(*pb.StepAudit) bool) (n uint64) {

@@ -96,6 +96,7 @@ var functions = template.FuncMap{
 	"auditKind":    explain.AuditKind,
 	"auditEntry":   explain.AuditEntry,
 	"auditChecks":  explain.AuditChecks,
+	"deliveries":   explain.AuditDeliveries,
 	"auditGaps":    explain.AuditGaps,
 	"auditSummary": explain.AuditSummary,
 	"percent":      func(share float64) string { return fmt.Sprintf("%.3f%%", 100*share) },
