@@ -23,7 +23,7 @@ func TestAuditGoesFromEmptyToCleanToBreachedToPurged(t *testing.T) {
 	f.begin(chargeKey("stuck"))
 	f.pass(15 * time.Second)
 	f.pass(time.Hour)
-	f.run("audit").want(exitOK, "shop/charge: clean (owner: orders)", "0 recovered against 1 unresolved", "Deliveries per operation: 1.000 (once in 2 operations)",
+	f.run("audit").want(exitOK, "shop/charge: clean (owner: orders)", "0 recovered against 1 unresolved", "Deliveries per operation: 1.000 (2 delivered once)",
 		"Oldest uncertain: for 1h.", "lapsed_lease in 1 operation", "shop/order: empty", "Clean: no breach in 2 operations. With no operation: 2 steps.")
 	f.run("audit", "--strict").want(exitFindings)
 	f.run("audit", "--strict", "--step", "shop/charge", "--from", "2026-03-01", "--to", "2026-03-01").want(exitOK, "Clean")

@@ -88,20 +88,20 @@ func AuditGaps(step *pb.StepAudit) []string {
 }
 
 // AuditDeliveries says how often a step's operations were delivered:
-// "once in 90 operations; twice in 1 operation".
+// "90 delivered once; 1 delivered twice".
 func AuditDeliveries(step *pb.StepAudit) string {
 	var spread []string
 	for n, operations := range step.GetByDeliveries() {
 		if operations == 0 {
 			continue
 		}
-		times := fmt.Sprint(n, " times")
-		if words := []string{"never", "once", "twice"}; n < len(words) {
+		times := fmt.Sprintf("delivered %d times", n)
+		if words := []string{"never delivered", "delivered once", "delivered twice"}; n < len(words) {
 			times = words[n]
 		} else if n == len(step.GetByDeliveries())-1 {
 			times += " or more"
 		}
-		spread = append(spread, times+" in "+Tally(operations, "operation"))
+		spread = append(spread, Number(operations)+" "+times)
 	}
 	return strings.Join(spread, "; ")
 }

@@ -151,7 +151,7 @@ func TestAuditChartsEachDayToScale(t *testing.T) {
 		}
 		s.after(24 * time.Hour)
 	}
-	all := s.get("/audit").want(http.StatusOK, "no breach in 5 operations", "Delivered once in 5 operations")
+	all := s.get("/audit").want(http.StatusOK, "no breach in 5 operations", "5 delivered once")
 	equal(t, "the first bar", all.find(`2026-03-10: 4 operations.*? height="(.*?)"`), "150.00")
 	equal(t, "the second bar", all.find(`2026-03-11: 1 operation,.*? height="(.*?)"`), "37.50")
 	s.get("/audit?from=2026-03-11&to=2026-03-11").want(http.StatusOK, "no breach in 1 operation.")
