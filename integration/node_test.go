@@ -24,7 +24,6 @@ import (
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/integration/internal/harness"
-	"github.com/retryledger/retryledger/internal/permit"
 	"github.com/retryledger/retryledger/internal/pgtest"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/sdk"
@@ -378,9 +377,13 @@ func TestNodeReceiverRunsNothingWithoutTheLedger(t *testing.T) {
 
 func TestNodeReceiverRunsNothingUnderAnotherMethodsPermit(t *testing.T) {
 	t.Parallel()
-	b := startBilingual(t, patientStep+"}\n  trial: {sender: orders, receiver: payments, grpc: /shop.v1.Payments/Try, mode: observe", "")
-	madeUp := permit.Permit{Key: &pb.OperationKey{Step: "checkout/trial", Id: "order-1"}, Revision: 1, Attempt: 1, Nonce: make([]byte, 16)}
-	md := metadata.MD{"idempotency-key": {"order-1"}, "retryledger-permit": {madeUp.String()}}
+	b := startBilingual(t, patientStep+"}\n  trial: {sender: orders, receiver: payments, grpc: /shop.v1.Payments/Try, attempt_timeout: 10s", "")
+	sent, err := pb.NewLedgerClient(harness.Conn(t, b.server.Addr)).RecordAttempt(t.Context(), &pb.RecordAttemptRequest{
+		Key: &pb.OperationKey{Step: "checkout/trial", Id: "order-1"}, Service: "orders", Revision: 1, Token: []byte(rand.Text()),
+		Intent: pb.Intent_INTENT_SEND, Fingerprint: &pb.Fingerprint{Scheme: "v1", Digest: []byte("digest")},
+	})
+	harness.Must(t, err)
+	md := metadata.MD{"idempotency-key": {"order-1"}, "retryledger-permit": {sent.GetAnswer().GetPermit()}}
 	if got := deliverCharge(t.Context(), harness.Conn(t, b.node.addr), md, &shopv1.ChargeRequest{Amount: 100}); got.reason != pb.Reason_REASON_NO_PERMIT {
 		t.Errorf("got %+v", got)
 	}

@@ -15,11 +15,10 @@ var errLeaseLost = errors.New("retryledger: the claim's lease could not be renew
 // cannot. It returns the function that stops it. Most work is over before the
 // first renewal, and costs only a timer.
 func (c *claimant) keepLease(end time.Time, lost func(error)) (stop func()) {
-	req := &pb.RenewRequest{Key: c.key, Service: c.Service(), ClaimToken: c.token}
-	lease := c.agreement.GetLease().AsDuration()
+	token, lease := c.token, c.agreement.GetLease().AsDuration()
 	ctx, cancel := context.WithCancel(context.Background())
 	timer := time.AfterFunc(time.Until(end)/3, func() {
-		c.renew(ctx, req, end, lease)
+		c.renew(ctx, c.key, token, end, lease)
 		if ctx.Err() == nil {
 			lost(errLeaseLost)
 		}
@@ -31,9 +30,9 @@ func (c *claimant) keepLease(end time.Time, lost func(error)) (stop func()) {
 }
 
 // renew returns when the lease is lost, or ctx ends.
-func (g *Guard) renew(ctx context.Context, claim *pb.RenewRequest, end time.Time, lease time.Duration) {
+func (g *Guard) renew(ctx context.Context, key *pb.OperationKey, claim []byte, end time.Time, lease time.Duration) {
 	for {
-		req := &pb.RenewRequest{Key: claim.Key, Service: claim.Service, ClaimToken: claim.ClaimToken, Token: newToken()}
+		req := &pb.RenewRequest{Key: key, Service: g.Service(), ClaimToken: claim, Token: newToken()}
 		sent := time.Now()
 		timed, cancel := context.WithDeadline(ctx, end)
 		result, err := g.link.Do(timed, &pb.BatchItem{Request: &pb.BatchItem_Renew{Renew: req}})

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"runtime"
@@ -41,6 +42,16 @@ type pending struct {
 // Try sends one request once, in the next batch. The request must not be
 // changed afterwards: it may still be on its way when Try returns.
 func (l *Link) Try(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	if l.life.Err() != nil {
+		return nil, errClosed
+	}
+	lone := l.callers.Add(1) == 1 && !l.folding.Load()
+	defer l.callers.Add(-1)
+	if lone && patient(ctx) {
+		// With nothing to fold, handing the request over would only add to its latency.
+		return l.alone(ctx, item)
+	}
+
 	p := &pending{ctx: ctx, item: item, done: make(chan struct{})}
 	select {
 	case l.queue <- p:
@@ -49,37 +60,61 @@ func (l *Link) Try(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, er
 		case l.queue <- p:
 		case <-ctx.Done():
 			return nil, ctx.Err()
-		case <-l.life.Done():
-			return nil, errClosed
 		}
+	}
+	if l.life.Err() != nil {
+		l.failQueued()
 	}
 	select {
 	case <-p.done:
 	case <-ctx.Done():
 		return nil, ctx.Err()
-	case <-l.life.Done():
-		return nil, errClosed
 	}
 	if p.err != nil && rpcerr.Reason(p.err) == pb.Reason_REASON_ASK_ALONE {
-		results, err := l.call(ctx, []*pb.BatchItem{item})
-		if err != nil {
-			return nil, err
-		}
-		return unpack(results[0])
+		return l.alone(ctx, item)
 	}
 	return p.result, p.err
 }
 
+// patient reports whether a call under ctx lasts long enough to find out a stalled server.
+func patient(ctx context.Context) bool {
+	deadline, ok := ctx.Deadline()
+	return !ok || time.Until(deadline) > callTimeout
+}
+
+func (l *Link) alone(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	results, err := l.call(ctx, []*pb.BatchItem{item})
+	if err != nil {
+		return nil, cmp.Or(ctx.Err(), err)
+	}
+	return unpack(results[0])
+}
+
 // fold sends whatever has queued up. It uses no timer: a lone request leaves at once.
 func (l *Link) fold() {
+	defer l.failQueued()
 	batch := make([]*pending, 0, maxBatchItems)
 	for {
 		select {
 		case first := <-l.queue:
 			batch = l.gather(batch[:0], first)
+			l.folding.Store(len(batch) > 1)
 			l.send(batch)
 			clear(batch)
 		case <-l.life.Done():
+			return
+		}
+	}
+}
+
+// failQueued empties the queue of a link that is closed.
+func (l *Link) failQueued() {
+	for {
+		select {
+		case p := <-l.queue:
+			p.err = errClosed
+			close(p.done)
+		default:
 			return
 		}
 	}

@@ -53,6 +53,9 @@ type Link struct {
 	conn     *grpc.ClientConn
 	registry pb.RegistryClient
 	queue    chan *pending
+	// callers counts the requests under way, and folding says whether the last batch held several.
+	callers atomic.Int32
+	folding atomic.Bool
 	// retries paces the repeats of requests that an overloaded server refused.
 	retries *rate.Limiter
 

@@ -8,6 +8,8 @@ steps:
     repeatable: forever
     lease: 3s
     attempt_timeout: 5s
+    max_attempts: 2
+    budget: 11s
     cooldown: 1s
 
   authorize:
@@ -16,6 +18,7 @@ steps:
     grpc: /shop.v1.Cards/Authorize
     parent: charge
     external: true
+    attempt_timeout: 1s
     budget: 4s
 
   receipt:

@@ -51,7 +51,7 @@ async function receive(ledger, step, rpc, { metadata, request }, handler, traile
   if (answer.decision === 'DECISION_GRANTED') {
     const { key, agreement } = subject;
     if (agreement.grpc !== rpc.path) {
-      // Anybody can write a permit, and an observed step grants every claim.
+      // Running it would record this method's reply as the outcome of other work.
       release(ledger, key, token).catch(() => {});
       throw new Refusal('NO_PERMIT', 'the permit is not for this method');
     }
