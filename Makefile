@@ -20,7 +20,7 @@ NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
 
 .PHONY: test programs clients lint generate check-generated tools
-.PHONY: check-compat baseline dist check-dist soak soak-sim soak-faults bench
+.PHONY: check-compat baseline dist check-dist soak soak-sim soak-faults soak-memory bench
 
 # Runs every test beside a private PostgreSQL, and fails if one is skipped.
 # Most tests wait rather than compute, so more run at once than there are cores.
@@ -75,7 +75,7 @@ check-dist: dist
 	tools/check-dist '$(VERSION)'
 
 # The runs that are too long for CI.
-soak: soak-sim soak-faults
+soak: soak-sim soak-faults soak-memory
 
 soak-sim:
 	go test ./internal/sim -timeout 0 -sim.histories=1000000
@@ -84,6 +84,9 @@ soak-sim:
 # The long fault run, on real processes.
 soak-faults: programs
 	go test ./integration/faultrun -v -count=1 -timeout=30m -operations=100000 -faults=200
+
+soak-memory:
+	go test ./server ./sdk -v -count=1 -timeout=30m -run 'Memory(StaysPerOperation)?$$' -finished=100000
 
 # Needs the machine to itself.
 bench:

@@ -3,6 +3,7 @@ package sdk_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"runtime"
 	"strings"
@@ -124,6 +125,8 @@ func TestCancelledOperationIsNotBlamedOnItsLastRound(t *testing.T) {
 	}
 }
 
+var finished = flag.Int("finished", 100, "how many operations must leave no memory behind")
+
 func TestNothingOfAFinishedOperationStaysInMemory(t *testing.T) {
 	// A timer that was left running would hold its operation for longer than the test waits.
 	w := newWorld(t, "lease: 1h", "run_timeout: 2h", "attempt_timeout: 10m", "budget: 1h")
@@ -152,7 +155,7 @@ func TestNothingOfAFinishedOperationStaysInMemory(t *testing.T) {
 		return reply, nil
 	}, loseReplies(20)), w.Client("orders", tap).DialOptions()...)
 
-	const calls = 100
+	calls := int32(*finished)
 	for i := range int64(calls) {
 		req := &shop.ChargeRequest{Amount: i}
 		runtime.AddCleanup(req, hold(), 1)
@@ -160,7 +163,7 @@ func TestNothingOfAFinishedOperationStaysInMemory(t *testing.T) {
 	}
 	w.wantCounts(calls, calls)
 	// A goroutine's stack, or a stopped timer that is not yet swept, may still point at the last few.
-	for deadline := time.Now().Add(30 * time.Second); held.Load() >= calls/2; runtime.GC() {
+	for deadline := time.Now().Add(30 * time.Second); held.Load() >= 50; runtime.GC() {
 		if time.Now().After(deadline) {
 			t.Fatalf("%d keys, requests and replies of %d calls are still held", held.Load(), calls)
 		}

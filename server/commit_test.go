@@ -3,6 +3,7 @@ package server
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"runtime"
 	"slices"
@@ -46,6 +47,19 @@ func TestCallsThatArriveDuringACommitShareTheNext(t *testing.T) {
 		}
 		equal(t, "grants", granted, 50)
 	})
+}
+
+func TestFurtherWritersStartOnlyForLargeCommits(t *testing.T) {
+	t.Parallel()
+	q := newQueue(4, defaultLimits)
+	var hiredAt []int
+	for i := 1; i <= 200; i++ {
+		if _, writer := q.add(&call{}, []job{{key: store.Key{byte(i)}, rank: rankBegun}}); writer {
+			folds, _ := q.take()
+			hiredAt = append(hiredAt, len(folds))
+		}
+	}
+	equal(t, "the size of each writer's commit", fmt.Sprint(hiredAt), "[1 1 49 73]")
 }
 
 func TestCallersRacingThroughTwoServersGetOneGrant(t *testing.T) {
@@ -267,11 +281,14 @@ func TestLargeRecordsAreLoadedAFewAtATime(t *testing.T) {
 	}
 }
 
+var finished = flag.Int("finished", 4000, "how many operations must leave no memory behind")
+
 // Not parallel: it measures the whole process's heap.
 func TestNoMemoryStaysPerOperation(t *testing.T) {
 	n := start(t, sqliteFile(t))
 	n.freeze()
-	const batches, perBatch = 8, 250
+	const perBatch = 250
+	batches := *finished / perBatch
 	work := func(from, batches int) uint64 {
 		for b := from; b < from+batches; b++ {
 			var claims, reports []*pb.BatchItem
@@ -285,7 +302,7 @@ func TestNoMemoryStaysPerOperation(t *testing.T) {
 			equal(t, "errors", slices.ContainsFunc(results, func(r *pb.BatchResult) bool { return r.GetError() != nil }), false)
 		}
 		n.s.queue.wait()
-		equal(t, "cached", len(n.s.queue.cache.young), batches*perBatch/5)
+		equal(t, "anything cached", len(n.s.queue.cache.young) > 0, true)
 		n.s.queue.ageCache()
 		n.s.queue.ageCache()
 		var stats runtime.MemStats

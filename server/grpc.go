@@ -14,6 +14,7 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
+	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
@@ -29,7 +30,11 @@ const (
 // newGRPCServer registers the services. exposed means that other machines can reach them.
 func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
 	logger := logging.LoggerFunc(func(ctx context.Context, level logging.Level, msg string, fields ...any) {
-		s.log.Log(ctx, slog.Level(level), msg, fields...)
+		// A unary call is logged only once it is over, so these would be false.
+		facts := logging.Fields(fields)
+		facts.Delete("grpc.start_time")
+		facts.Delete("grpc.time_ms")
+		s.log.Log(ctx, slog.Level(level), msg, facts...)
 	})
 	logOptions := []logging.Option{logging.WithLogOnEvents(logging.FinishCall), logging.WithLevels(callLevel)}
 	onPanic := recovery.WithRecoveryHandler(s.panicked)
@@ -40,7 +45,7 @@ func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
 	rpc := grpc.NewServer(
 		grpc.Creds(creds),
 		grpc.ChainUnaryInterceptor(s.metrics.countCall,
-			logging.UnaryServerInterceptor(logger, logOptions...), recovery.UnaryServerInterceptor(onPanic), s.guardUnary),
+			s.ifLogged(logging.UnaryServerInterceptor(logger, logOptions...)), recovery.UnaryServerInterceptor(onPanic), s.guardUnary),
 		grpc.ChainStreamInterceptor(
 			logging.StreamServerInterceptor(logger, logOptions...), recovery.StreamServerInterceptor(onPanic), s.guardStream),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
@@ -62,6 +67,18 @@ func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
 	healthpb.RegisterHealthServer(rpc, healthService{s.health, s.running})
 	reflection.Register(rpc)
 	return rpc
+}
+
+// ifLogged shows log a finished call only if its line would be kept. Preparing
+// one for every call would cost more than deciding it.
+func (s *Server) ifLogged(log grpc.UnaryServerInterceptor) grpc.UnaryServerInterceptor {
+	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+		resp, err := handler(ctx, req)
+		if !s.log.Enabled(ctx, slog.Level(callLevel(status.Code(err)))) {
+			return resp, err
+		}
+		return log(ctx, req, info, func(context.Context, any) (any, error) { return resp, err })
+	}
 }
 
 // callLevel keeps quiet about what is routine, and about what comes in floods:

@@ -175,6 +175,7 @@ func openNode(t *testing.T, db string, changes ...func(*setup)) *node {
 	set := setup{limits: defaultLimits, level: slog.LevelWarn}
 	set.refreshEvery, set.pollEvery, set.sweepEvery, set.cacheFor = never, never, never, never
 	set.backlogFor = 0
+	set.linesPerWriter = 0 // so that stall can occupy every writer
 	set.Agreements = []*pb.Agreement{agreement(charge, "orders", "payments"), agreement(hook, "*", "payments"), agreement(ship, "billing", "depot")}
 	for _, change := range changes {
 		change(&set)

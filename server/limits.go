@@ -17,6 +17,8 @@ const (
 	// One commit takes at most this many requests, and stops at this many bytes.
 	maxPassJobs  = 1024
 	maxPassBytes = 8 << 20
+	// eagerWriters commit whatever is ready, however little.
+	eagerWriters = 2
 	// maxListings leaves database connections for commits.
 	maxListings = 2
 	// maxFeedPages bounds the places in feeds that are waited at, as each costs a query.
@@ -33,6 +35,8 @@ type limits struct {
 	// queuedJobs and queuedBytes bound the requests accepted and not yet answered.
 	queuedJobs, queuedBytes int
 	waiters, followers      int
+	// linesPerWriter is how many operations must wait, for each writer at work, before a further one starts.
+	linesPerWriter int
 
 	// refreshEvery paces pings, and the search for what other servers added to a journal or feed.
 	refreshEvery time.Duration
@@ -48,16 +52,17 @@ type limits struct {
 }
 
 var defaultLimits = limits{
-	queuedJobs:   8192,
-	queuedBytes:  64 << 20,
-	waiters:      12000,
-	followers:    4096,
-	refreshEvery: time.Second,
-	pollEvery:    100 * time.Millisecond,
-	sweepEvery:   250 * time.Millisecond,
-	cacheFor:     10 * time.Second,
-	trustFor:     5 * time.Second,
-	backlogFor:   time.Second,
+	queuedJobs:     8192,
+	queuedBytes:    64 << 20,
+	waiters:        12000,
+	followers:      4096,
+	linesPerWriter: 24,
+	refreshEvery:   time.Second,
+	pollEvery:      100 * time.Millisecond,
+	sweepEvery:     250 * time.Millisecond,
+	cacheFor:       10 * time.Second,
+	trustFor:       5 * time.Second,
+	backlogFor:     time.Second,
 }
 
 // streams bounds the calls on one connection. Waits alone can never fill it, or

@@ -124,10 +124,16 @@ func (q *queue) list(l *line) {
 	}
 }
 
-func (q *queue) hasReady() bool { return len(q.begun)+len(q.opening) > 0 }
+// needs reports whether what is ready calls for a writer beside others. Two work
+// at any load, so that one stalled commit stops nothing. Beyond that, a commit
+// costs more than the wait that it saves, unless it is large.
+func (q *queue) needs(others int) bool {
+	ready := len(q.begun) + len(q.opening)
+	return ready > 0 && (others < eagerWriters || ready > others*q.limits.linesPerWriter)
+}
 
 func (q *queue) hire() bool {
-	if q.writing == q.writers || !q.hasReady() {
+	if q.writing == q.writers || !q.needs(q.writing) {
 		return false
 	}
 	q.writing++
@@ -189,7 +195,7 @@ func (q *queue) release(folds []*fold) {
 func (q *queue) rest() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.hasReady() {
+	if q.needs(q.writing - 1) {
 		return false
 	}
 	if q.writing--; q.writing == 0 {

@@ -19,9 +19,11 @@ import (
 
 const (
 	// Requests that arrive while this many batches are out share the next one.
-	batchesInFlight = 2
+	batchesInFlight = 3
 	maxQueued       = 4096
 	maxBatchItems   = 256
+	// minShare is the least that a batch may hold before it leaves room for the others.
+	minShare = 16
 	// A batch closes at this size, which leaves room under gRPC's 4 MiB for one more result.
 	maxBatchBytes = 2 << 20
 	// callTimeout is how long a stalled server can hold a request before another is tried.
@@ -121,13 +123,15 @@ func (l *Link) failQueued() {
 }
 
 func (l *Link) gather(batch []*pending, p *pending) []*pending {
+	// If one batch took every caller, each side would idle while the other worked.
+	share := min(max(int(l.callers.Load())/batchesInFlight+1, minShare), maxBatchItems)
 	size, yielded := 0, false
 	for {
 		if p != nil && p.ctx.Err() == nil {
 			batch = append(batch, p)
 			size += proto.Size(p.item)
 		}
-		if len(batch) == maxBatchItems || size >= maxBatchBytes {
+		if len(batch) == share || size >= maxBatchBytes {
 			return batch
 		}
 		select {

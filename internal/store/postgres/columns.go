@@ -12,17 +12,19 @@ import (
 )
 
 // Each statement takes one array per column, and returns the keys that it changed.
+// In a select list unnest streams, where in FROM it would first copy each column.
 // Citus allows only immutable functions in an UPDATE, and casting text to an
 // array of numbers is not one: that is why terms are text.
 const (
-	changingArrays = `$1::uuid[], $2::bigint[], $3::timestamptz[], $4::timestamptz[], $5::integer[], $6::integer[],
-		$7::integer[], $8::boolean[], $9::text[], $10::bytea[], $11::bytea[]`
+	changingArrays = `unnest($1::uuid[]), unnest($2::bigint[]), unnest($3::timestamptz[]), unnest($4::timestamptz[]),
+		unnest($5::integer[]), unnest($6::integer[]), unnest($7::integer[]), unnest($8::boolean[]),
+		unnest($9::text[]), unnest($10::bytea[]), unnest($11::bytea[])`
 	changingNames = `key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, record, result`
 
 	insertRows = `INSERT INTO retryledger_operations (` + changingNames + `, created_at, step, scope)
 		SELECT key, version, due_at, inspect_at, findings, state, rare_state, in_flight,
 			string_to_array(terms, ','), record, result, created_at, step, scope
-		FROM unnest(` + changingArrays + `, $12::timestamptz[], $13::bytea[], $14::bigint[])
+		FROM (SELECT ` + changingArrays + `, unnest($12::timestamptz[]), unnest($13::bytea[]), unnest($14::bigint[]))
 			AS w (` + changingNames + `, created_at, step, scope)
 		ON CONFLICT (key) DO NOTHING
 		RETURNING key`
@@ -32,7 +34,7 @@ const (
 			state = w.state, rare_state = w.rare_state, in_flight = w.in_flight,
 			terms = string_to_array(w.terms, ','), record = w.record,
 			result = CASE WHEN w.keep_result THEN o.result ELSE w.result END
-		FROM unnest(` + changingArrays + `, $12::boolean[], $13::bigint[])
+		FROM (SELECT ` + changingArrays + `, unnest($12::boolean[]), unnest($13::bigint[]))
 			AS w (` + changingNames + `, keep_result, expected)
 		WHERE o.key = ANY ($1) AND o.key = w.key AND o.version = w.expected
 		RETURNING o.key`
