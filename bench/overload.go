@@ -22,39 +22,27 @@ const slowDisk = `
 
 // overload offers a server ten times what it can do, from callers that never back off.
 func overload(ctx context.Context, l *lab) error {
-	const (
-		perBatch = 50
-		duration = 15 * time.Second
-	)
 	server := l.ledger(ctx, l.database(ctx))
 	l.exec(ctx, server.db, slowDisk)
-	capacity := l.throughSDK(ctx, "capacity", server)
 	if l.err != nil {
 		return l.err
 	}
-	capacity.callers = 2048
-	s, err := l.measure(ctx, capacity, l.duration)
-	if err != nil {
+	// A first, lesser flood saturates the server, and so shows what it can do.
+	probe, tally := &flood{}, &flood{}
+	if err := probe.run(ctx, server.stub, 10_000, 10*time.Second); err != nil {
 		return err
 	}
-
-	var tally flood
-	group, floodCtx := errgroup.WithContext(ctx)
-	start := time.Now()
-	arrive(floodCtx, int(10*s.perSecond/perBatch)+1, duration, func(time.Time) {
-		group.Go(func() error { return tally.offer(floodCtx, server.stub, perBatch) })
-	})
-	offering := time.Since(start)
-	if err := group.Wait(); err != nil {
+	capacity := probe.completedPerSecond
+	if err := tally.run(ctx, server.stub, 10*capacity, 20*time.Second); err != nil {
 		return err
 	}
-	elapsed := time.Since(start)
-	if stored := capacity.stored() - capacity.done; stored != tally.granted || len(tally.refusals) == 0 {
-		return fmt.Errorf("%d claims were granted and %d completed, with %d batches refused", tally.granted, stored, len(tally.refusals))
+	if stored := l.completed(ctx, server, claimStep)(); stored != probe.granted+tally.granted || len(probe.refusals) == 0 {
+		return fmt.Errorf("%d claims were granted and %d completed; finding the capacity met %d refusals",
+			probe.granted+tally.granted, stored, len(probe.refusals))
 	}
-	l.report.addFigure("overload: capacity on a slowed database", s.perSecond, "operations/s")
-	l.report.addFigure("overload: offered", float64(tally.offered)/offering.Seconds()/s.perSecond, "times capacity")
-	l.report.addFigure("overload: completed, none of them refused once claimed", float64(tally.granted)/elapsed.Seconds(), "operations/s")
+	l.report.addFigure("overload: capacity on a slowed database", capacity, "operations/s")
+	l.report.addFigure("overload: offered", tally.offeredPerSecond/capacity, "times capacity")
+	l.report.addFigure("overload: completed, none of them refused once claimed", tally.completedPerSecond, "operations/s")
 	l.report.addFigure("overload: time to a refusal, median", milliseconds(percentile(tally.refusals, 50)), "ms")
 	l.report.addFigure("overload: time to a refusal, p99", milliseconds(percentile(tally.refusals, 99)), "ms")
 	l.report.addFigure("overload: the server's peak memory", peakMemory(server.pid), "MB")
@@ -66,6 +54,22 @@ type flood struct {
 	offered, granted int64
 	// refusals is how long each batch took that was refused whole.
 	refusals []time.Duration
+
+	offeredPerSecond, completedPerSecond float64
+}
+
+// run offers so many new operations a second, and waits for those that were granted.
+func (f *flood) run(ctx context.Context, stub pb.LedgerClient, perSecond float64, duration time.Duration) error {
+	const perBatch = 50
+	group, ctx := errgroup.WithContext(ctx)
+	start := time.Now()
+	arrive(ctx, int(perSecond/perBatch)+1, duration, func(time.Time) {
+		group.Go(func() error { return f.offer(ctx, stub, perBatch) })
+	})
+	offering := time.Since(start)
+	err := group.Wait()
+	f.offeredPerSecond, f.completedPerSecond = float64(f.offered)/offering.Seconds(), float64(f.granted)/time.Since(start).Seconds()
+	return err
 }
 
 // offer claims n operations, and completes those that are granted.

@@ -312,7 +312,8 @@ func TestNoMemoryStaysPerOperation(t *testing.T) {
 		return stats.HeapAlloc
 	}
 	warm := work(0, 2)
-	if grown := int64(work(2, batches) - warm); grown > 32*batches*perBatch {
+	// The runtime's own pools and stacks account for the fixed part.
+	if grown := int(work(2, batches) - warm); grown > 192<<10+8*batches*perBatch {
 		t.Errorf("%d more operations left %d bytes", batches*perBatch, grown)
 	}
 	equal(t, "keys", len(n.s.queue.lines), 0)

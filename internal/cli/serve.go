@@ -97,7 +97,7 @@ func (f *serveFlags) serve(cmd *cobra.Command) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.Close()) }()
-	defer tuneCollector()()
+	defer paceCollector()()
 	return s.Serve(cmd.Context(), rpc, web)
 }
 

@@ -3,23 +3,23 @@ package cli
 import (
 	"io"
 	"os"
-	"runtime/debug"
+	"runtime"
 	"sync"
 	"time"
 )
 
-// tuneCollector suits the garbage collector to a server, whose live heap is a
-// few megabytes: by default it would run many times a second. The limit takes
-// that back as the heap grows. GOGC or GOMEMLIMIT overrides both.
-func tuneCollector() (undo func()) {
+// ballastBytes is counted as live, but never touched and so never resident.
+// A server's own live heap is a few megabytes, at which the collector would run
+// many times a second. Unlike a higher GOGC, this adds a fixed amount under overload.
+const ballastBytes = 40 << 20
+
+// paceCollector holds the ballast until release is called, unless the operator has tuned the collector.
+func paceCollector() (release func()) {
 	if os.Getenv("GOGC") != "" || os.Getenv("GOMEMLIMIT") != "" {
 		return func() {}
 	}
-	percent, limit := debug.SetGCPercent(800), debug.SetMemoryLimit(200<<20)
-	return func() {
-		debug.SetGCPercent(percent)
-		debug.SetMemoryLimit(limit)
-	}
+	ballast := make([]byte, ballastBytes)
+	return func() { runtime.KeepAlive(ballast) }
 }
 
 const (
