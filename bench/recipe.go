@@ -67,18 +67,26 @@ func (l *lab) bestPool(ctx context.Context) int {
 	if l.pool > 0 {
 		return l.pool
 	}
+	defer l.cleanUpTo(len(l.cleanups))
+	sizes := []int{8, 16, 32, 64, 128, 256}
+	pools := make([]*contestant, len(sizes))
+	for i, size := range sizes {
+		pools[i] = l.recipe(ctx, "recipe", size)
+	}
+	// They take turns, or the machine's changes of pace would choose. The first turn warms up.
+	for turn := 0; turn <= 4 && l.err == nil; turn++ {
+		for _, c := range pools {
+			if s, err := l.measure(ctx, c, warmUp); l.check(err) && turn > 0 {
+				c.samples = append(c.samples, s)
+			}
+		}
+	}
 	best, fastest := 1, 0.0
-	for size := 8; size <= 256 && l.err == nil; size *= 2 {
-		started := len(l.cleanups)
-		c := l.recipe(ctx, "recipe", size)
-		_, err := l.measure(ctx, c, warmUp)
-		l.check(err)
-		s, err := l.measure(ctx, c, l.duration)
-		l.check(err)
-		l.cleanUpTo(started)
-		log.Printf("recipe with a pool of %-22d %8.0f/s", size, s.perSecond)
-		if s.perSecond > fastest {
-			best, fastest = size, s.perSecond
+	for i := 0; i < len(pools) && l.err == nil; i++ {
+		rate := pools[i].spread(perSecond).Median
+		log.Printf("recipe with a pool of %-22d %8.0f/s", sizes[i], rate)
+		if rate > fastest {
+			best, fastest = sizes[i], rate
 		}
 	}
 	return best
