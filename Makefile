@@ -24,9 +24,12 @@ GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
 
 # Runs every test beside a private PostgreSQL, and fails if one is skipped.
 # Most tests wait rather than compute, so more run at once than there are cores.
+# Compiling comes first, with a lazier collector than the tests should have. Lint runs go vet.
 test: programs clients
+	GOGC=400 go build ./...
+	GOGC=400 go build -race ./...
 	RETRYLEDGER_TEST_STRICT=1 go run ./internal/pgtest/withpg -- \
-		go test -race -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/pgtest/noskip
+		go test -race -vet=off -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/pgtest/noskip
 
 # Installs the programs that tests run, if any is missing.
 programs:
@@ -42,7 +45,7 @@ clients: $(NPM_PACKAGES)
 
 lint: .bin/golangci-lint .bin/buf
 	for module in $(MODULES); do \
-		(cd $$module && go vet ./... && "$(BIN)/golangci-lint" run --allow-parallel-runners ./...) || exit; \
+		(cd $$module && GOGC=400 go vet ./... && GOGC=200 "$(BIN)/golangci-lint" run --allow-parallel-runners ./...) || exit; \
 	done
 	.bin/buf lint
 	.bin/buf format --diff --exit-code
@@ -98,8 +101,10 @@ tools: $(GENERATORS) .bin/golangci-lint .bin/apidiff
 
 .bin/protoc-gen-go .bin/protoc-gen-go-grpc: tools/go.mod
 .bin/buf: tools/buf/go.mod
+# It runs for a second, so optimizing it would only cost time.
+.bin/buf: TOOLFLAGS := -gcflags='all=-N -l -dwarf=false'
 .bin/golangci-lint: tools/lint/go.mod
 .bin/apidiff: tools/apidiff/go.mod
 $(GENERATORS) .bin/golangci-lint .bin/apidiff:
-	cd $(<D) && GOBIN="$(BIN)" go install tool
+	cd $(<D) && GOGC=400 GOBIN="$(BIN)" go install $(TOOLFLAGS) -ldflags='-s -w' tool
 	@touch $@

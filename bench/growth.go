@@ -58,10 +58,10 @@ func (l *lab) holding(ctx context.Context, operations int) *contestant {
 		settle: func() {
 			ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 			defer cancel()
-			for rows() != want && link.Sleep(ctx, time.Second) {
-			}
-			if ctx.Err() != nil {
-				l.check(fmt.Errorf("the sweeper did not purge what was measured: %w", ctx.Err()))
+			for rows() != want && l.err == nil {
+				if !link.Sleep(ctx, time.Second) {
+					l.check(fmt.Errorf("the sweeper did not purge what was measured: %w", ctx.Err()))
+				}
 			}
 			l.exec(ctx, server.db, "VACUUM")
 		},
