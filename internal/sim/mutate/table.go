@@ -165,8 +165,8 @@ var mutations = []mutation{
 	{
 		name:    "G9: a receiver runs its handler without the ledger",
 		file:    "internal/guard/claim.go",
-		old:     "	case c.observed():\n		return c.unclaimed(ctx)",
-		new:     "	case c.observed() || err != nil:\n		return c.unclaimed(ctx)",
+		old:     "	case c.observed():\n		outcome :=",
+		new:     "	case c.observed() || err != nil:\n		outcome :=",
 		killers: []test{{"sdk", "TestReceiverWithoutTheLedgerRunsNothingAndReleasesItsClaim"}},
 	},
 	{
