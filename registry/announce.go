@@ -9,9 +9,9 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
 
-// Announce describes a revision in plain sentences, one topic a line, for a
+// announce describes a revision in plain sentences, one topic a line, for a
 // reader who has seen nothing else. previous is nil for a new step.
-func Announce(previous, next *pb.Agreement) string {
+func announce(previous, next *pb.Agreement) string {
 	lines := []string{headline(previous, next)}
 	topic := func(label, text string) {
 		if text != "" {

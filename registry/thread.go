@@ -59,7 +59,7 @@ func RevisionPost(head *pb.Post, previous, next *pb.Agreement) *pb.Post {
 		Time:     timestamppb.New(next.GetCreatedAt().AsTime()),
 		Author:   authorOf(next),
 		Kind:     pb.PostKind_POST_KIND_REVISION,
-		Text:     Announce(previous, next),
+		Text:     announce(previous, next),
 		Step:     next.GetStep(),
 		Revision: next.GetRevision(),
 	})
