@@ -80,10 +80,15 @@ func (au *Audit) revision(step string, number uint32) *revisionTally {
 	return nil
 }
 
-// Add takes a stored operation, or nil for a row that cannot be read. misfiled
-// says that the row's key is not that of the operation in it. An operation from
-// before the period matters only if it is uncertain, and a later one not at all.
-func (au *Audit) Add(op *pb.Operation, misfiled bool) {
+// Add takes a stored operation, or nil for a row that cannot be read. An operation
+// from before the period matters only if it is uncertain, and a later one not at all.
+func (au *Audit) Add(op *pb.Operation) { au.add(op) }
+
+// AddMisfiled is [Audit.Add] for an operation that was stored under another's key.
+func (au *Audit) AddMisfiled(op *pb.Operation) { au.add(op, pb.AuditKind_AUDIT_KIND_ID_MISMATCH) }
+
+// add reviews op, and counts with it the breaches that its own log cannot show.
+func (au *Audit) add(op *pb.Operation, breaches ...pb.AuditKind) {
 	began := op.GetCreatedAt().AsTime()
 	revision := au.revision(op.GetKey().GetStep(), op.GetRevision())
 	switch {
@@ -107,8 +112,8 @@ func (au *Audit) Add(op *pb.Operation, misfiled bool) {
 
 	r := review{op: op, agreement: revision.agreement, now: au.now}
 	r.run()
-	if misfiled {
-		r.note(pb.AuditKind_AUDIT_KIND_ID_MISMATCH, "")
+	for _, kind := range breaches {
+		r.note(kind, "")
 	}
 	var counted []*pb.AuditEntry
 	for _, e := range r.events {

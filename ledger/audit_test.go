@@ -43,7 +43,7 @@ func (s *script) auditOf(from time.Time, posts []*pb.Post, ops ...*pb.Operation)
 		audit.AddPost("checkout", post)
 	}
 	for _, op := range ops {
-		audit.Add(op, false)
+		audit.Add(op)
 	}
 	return audit.Report(s.now)
 }

@@ -250,7 +250,11 @@ func (r *auditRun) add(page auditPage) {
 			r.log.Error("an audit cannot read a row", "key", hex.EncodeToString(row.Key[:]))
 			op = nil
 		}
-		r.audit.Add(op, ident.Hash(op.GetKey()) != row.Key)
+		if op != nil && ident.Hash(op.GetKey()) != row.Key {
+			r.audit.AddMisfiled(op)
+		} else {
+			r.audit.Add(op)
+		}
 	}
 	if n := len(page.rows); n > 0 {
 		r.rows, r.reached = r.rows+uint64(n), timestamppb.New(page.rows[n-1].CreatedAt)

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -69,6 +70,20 @@ func TestAuditReportsAnUnreadableRowAndReadsOn(t *testing.T) {
 	report := must(n.auditReport(&pb.AuditRequest{}))(t)
 	equal(t, "report", fmt.Sprint(report.GetResult(), report.GetUnreadableRows(), report.GetCounts().GetOperations()), "AUDIT_RESULT_BREACHED 1 1")
 	equal(t, "the key is logged", strings.Contains(n.log.String(), "key=ab00"), true)
+}
+
+func TestAuditReportsARowThatHoldsAnotherOperation(t *testing.T) {
+	t.Parallel()
+	n := start(t, sqliteFile(t))
+	claim := n.claimed("a")
+	n.complete(success(claim, "ok"))
+	op := n.stored(claim.GetKey())
+	stray := store.Row{Key: store.Key{0xab}, Version: op.GetVersion(), CreatedAt: op.GetCreatedAt().AsTime(), Record: must(proto.Marshal(op))(t)}
+	must(n.db.Commit(t.Context(), []store.Write{{Row: stray, Step: hook}}))(t)
+
+	breaches := must(n.auditReport(&pb.AuditRequest{Step: hook}))(t).GetSteps()[0].GetLogs().GetBreaches()
+	equal(t, "breaches", len(breaches), 1)
+	equal(t, "the breach", fmt.Sprint(breaches[0].GetKind(), breaches[0].GetOperations()), "AUDIT_KIND_ID_MISMATCH 1")
 }
 
 func TestBadAuditRequestsAreRefused(t *testing.T) {
