@@ -16,6 +16,9 @@ type Verifier func(ctx context.Context, op Operation) (Verdict, error)
 
 // Verdict is what a [Verifier] found. The zero value is "don't know yet".
 type Verdict struct {
+	// This forbids ==, so that a later release may add a slice.
+	_ [0]func()
+
 	Outcome Outcome
 	// Reply goes with Completed: the reply that callers get. A
 	// *retryledgerv1.Reply is stored as it is, which serves HTTP and functions.
