@@ -113,8 +113,8 @@ func (m mutation) try() error {
 	return nil
 }
 
-// writeOverlay puts the mutated file in dir, and returns the path to give to -overlay.
-func (m mutation) writeOverlay(dir string) (string, error) {
+// apply returns the text of the mutated file.
+func (m mutation) apply() (string, error) {
 	source, err := os.ReadFile(m.file)
 	if err != nil {
 		return "", err
@@ -122,10 +122,19 @@ func (m mutation) writeOverlay(dir string) (string, error) {
 	if n := strings.Count(string(source), m.old); n != 1 {
 		return "", fmt.Errorf("it no longer applies: %s holds %q %d times, not once", m.file, m.old, n)
 	}
+	return strings.Replace(string(source), m.old, m.new, 1), nil
+}
+
+// writeOverlay puts the mutated file in dir, and returns the path to give to -overlay.
+func (m mutation) writeOverlay(dir string) (string, error) {
+	text, err := m.apply()
+	if err != nil {
+		return "", err
+	}
 	mutated, overlay := filepath.Join(dir, "mutated.go"), filepath.Join(dir, "overlay.json")
 	index, err := json.Marshal(struct{ Replace map[string]string }{map[string]string{m.file: mutated}})
 	return overlay, errors.Join(err,
-		os.WriteFile(mutated, []byte(strings.Replace(string(source), m.old, m.new, 1)), 0o600),
+		os.WriteFile(mutated, []byte(text), 0o600),
 		os.WriteFile(overlay, index, 0o600))
 }
 

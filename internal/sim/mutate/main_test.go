@@ -2,9 +2,41 @@ package main
 
 import (
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 )
+
+// The table matches text, so an edit elsewhere can outdate it long before anyone runs it.
+func TestEveryMutationStillAppliesAndNamesTestsThatExist(t *testing.T) {
+	t.Chdir("../../..")
+	for _, m := range mutations {
+		if _, err := m.apply(); err != nil {
+			t.Errorf("%s: %v", m.name, err)
+		}
+		for _, killer := range m.killers {
+			if !declared(t, killer) {
+				t.Errorf("%s: %s has no %s", m.name, killer.pkg, killer.name)
+			}
+		}
+	}
+}
+
+func declared(t *testing.T, killer test) bool {
+	t.Helper()
+	files, err := filepath.Glob(filepath.Join(killer.pkg, "*_test.go"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return slices.ContainsFunc(files, func(file string) bool {
+		source, err := os.ReadFile(file)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return strings.Contains(string(source), "\nfunc "+killer.name+"(")
+	})
+}
 
 func TestOnlyAFailingTestCatchesAMutation(t *testing.T) {
 	t.Chdir(t.TempDir())
