@@ -39,8 +39,9 @@ func TestExternalCallWhoseReplyIsLostIsEscalatedNotResent(t *testing.T) {
 		_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a"))
 	}
 	w.wantCounts(1, 1)
-	if a := w.awaitState("a", pb.State_STATE_UNCERTAIN).GetAttempts(); len(a) != 1 || a[0].GetEnd().GetStatus() != "UNAVAILABLE" {
-		t.Errorf("the log is %v", a)
+	op := w.awaitState("a", pb.State_STATE_UNCERTAIN)
+	if a := op.GetAttempts(); !op.GetEscalated() || len(a) != 1 || a[0].GetEnd().GetStatus() != "UNAVAILABLE" {
+		t.Errorf("the record is %v", op)
 	}
 }
 
