@@ -102,10 +102,16 @@ func TestG4ChangedPayloadConflictsInEveryState(t *testing.T) {
 			s.t.Fatalf("the conflicts changed more than the findings: %v", after)
 		}
 		s.found("PAYLOAD_CHANGED orders x1", "UNDECLARED_RETRY * x1", "PAYLOAD_CHANGED orders x1")
-		if state == "PROCESSING" {
-			s.complete(claim, "COMPLETED", result("charged 100")).is("RECORDED")
-			s.ask().replays("charged 100")
+		switch state {
+		case "COMPLETED", "FAILED":
+			s.ask().replays("original")
+			return
+		case "PENDING", "NOT_APPLIED":
+			s.pass(cooldown)
+			_, claim = s.run()
 		}
+		s.complete(claim, "COMPLETED", result("charged 100")).is("RECORDED")
+		s.ask().replays("charged 100")
 	})
 }
 
