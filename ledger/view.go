@@ -3,7 +3,6 @@ package ledger
 import (
 	"time"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -12,8 +11,9 @@ import (
 // View is op as readers see it: without tokens and permits, and with the end
 // of each attempt that its claim or its deadline implies. A lapsed lease shows
 // as UNCERTAIN at once, but no certain state shows before it is written.
+// It shares its keys, fingerprints and times with op.
 func View(op *pb.Operation, a *pb.Agreement, now time.Time) *pb.Operation {
-	view, now := proto.CloneOf(op), clock(op, now)
+	view, now := draft(op), clock(op, now)
 	if lease := findClaim(view, running).GetLeaseUntil(); view.State == pb.State_STATE_PROCESSING && !now.Before(lease.AsTime()) {
 		// Marked as changed already, so the version stays the stored one.
 		d := decision{op: view, agreement: a, now: now, stamp: lease, changed: true}

@@ -52,34 +52,34 @@ const (
 
 func insertArgs(writes []*store.Write) []any {
 	return append(changingArgs(writes),
-		column(writes, func(w *store.Write) time.Time { return w.CreatedAt }),
-		column(writes, func(w *store.Write) []byte { return []byte(w.Step) }),
-		column(writes, func(w *store.Write) int64 { return w.Scope }))
+		times.of(writes, func(w *store.Write) time.Time { return w.CreatedAt }),
+		byteas.of(writes, func(w *store.Write) []byte { return []byte(w.Step) }),
+		int8s.of(writes, func(w *store.Write) int64 { return w.Scope }))
 }
 
 func updateArgs(writes []*store.Write) []any {
 	return append(changingArgs(writes),
-		column(writes, func(w *store.Write) bool { return w.KeepResult }),
-		column(writes, expectedOf))
+		bools.of(writes, func(w *store.Write) bool { return w.KeepResult }),
+		int8s.of(writes, expectedOf))
 }
 
 func deleteArgs(writes []*store.Write) []any {
-	return []any{column(writes, keyOf), column(writes, expectedOf)}
+	return []any{uuids.of(writes, keyOf), int8s.of(writes, expectedOf)}
 }
 
 func changingArgs(writes []*store.Write) []any {
 	return []any{
-		column(writes, keyOf),
-		column(writes, func(w *store.Write) int64 { return w.Version }),
-		column(writes, func(w *store.Write) pgtype.Timestamptz { return nullTime(w.DueAt) }),
-		column(writes, func(w *store.Write) pgtype.Timestamptz { return nullTime(w.InspectAt) }),
-		column(writes, func(w *store.Write) int32 { return w.Findings }),
-		column(writes, func(w *store.Write) int32 { return w.State }),
-		column(writes, rareStateOf),
-		column(writes, func(w *store.Write) bool { return statement.InFlight(w.State) }),
-		column(writes, termsOf),
-		column(writes, func(w *store.Write) []byte { return statement.NotNull(w.Record) }),
-		column(writes, resultOf),
+		uuids.of(writes, keyOf).reserving(writes),
+		int8s.of(writes, func(w *store.Write) int64 { return w.Version }),
+		times.of(writes, func(w *store.Write) time.Time { return w.DueAt }),
+		times.of(writes, func(w *store.Write) time.Time { return w.InspectAt }),
+		int4s.of(writes, func(w *store.Write) pgtype.Int4 { return pgtype.Int4{Int32: w.Findings, Valid: true} }),
+		int4s.of(writes, func(w *store.Write) pgtype.Int4 { return pgtype.Int4{Int32: w.State, Valid: true} }),
+		int4s.of(writes, rareStateOf),
+		bools.of(writes, func(w *store.Write) bool { return statement.InFlight(w.State) }),
+		texts.of(writes, termsOf),
+		byteas.of(writes, func(w *store.Write) []byte { return statement.NotNull(w.Record) }),
+		byteas.of(writes, resultOf),
 	}
 }
 
@@ -92,7 +92,7 @@ func column[From, To any](items []From, field func(From) To) pgtype.FlatArray[To
 	return values
 }
 
-func keyOf(w *store.Write) pgtype.UUID { return uuid(w.Key) }
+func keyOf(w *store.Write) store.Key { return w.Key }
 
 func expectedOf(w *store.Write) int64 { return w.Expected }
 
@@ -103,9 +103,7 @@ func resultOf(w *store.Write) []byte {
 	return w.Result
 }
 
-func termsOf(w *store.Write) pgtype.Text {
-	return pgtype.Text{String: strings.Join(column(w.Terms, termText), ","), Valid: len(w.Terms) > 0}
-}
+func termsOf(w *store.Write) string { return strings.Join(column(w.Terms, termText), ",") }
 
 func termText(term int64) string { return strconv.FormatInt(term, 36) }
 

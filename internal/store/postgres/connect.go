@@ -29,6 +29,7 @@ func connect(ctx context.Context, rawURL string) (*pgxpool.Pool, error) {
 	if !strings.Contains(rawURL, "pool_max_conns=") {
 		config.MaxConns = defaultPoolSize
 	}
+	config.AfterConnect = acceptArrays
 	conn := config.ConnConfig
 	if conn.ConnectTimeout == 0 {
 		conn.ConnectTimeout = defaultConnectTimeout

@@ -27,8 +27,9 @@ const (
 
 // commitOne inserts or updates one row that has no settlements.
 func (s *Store) commitOne(ctx context.Context, w *store.Write) ([]bool, error) {
-	args := append(make([]any, 0, 14), keyOf(w), w.Version, nullTime(w.DueAt), nullTime(w.InspectAt), w.Findings, w.State,
-		rareStateOf(w), statement.InFlight(w.State), termsOf(w), statement.NotNull(w.Record), resultOf(w))
+	args := append(make([]any, 0, 14), uuid(w.Key), w.Version, nullTime(w.DueAt), nullTime(w.InspectAt), w.Findings, w.State,
+		rareStateOf(w), statement.InFlight(w.State), pgtype.Text{String: termsOf(w), Valid: len(w.Terms) > 0},
+		statement.NotNull(w.Record), resultOf(w))
 	sql := updateRow
 	if w.Expected == 0 {
 		sql, args = insertRow, append(args, w.CreatedAt, []byte(w.Step), w.Scope)
