@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
 )
@@ -29,6 +29,8 @@ const limitLockWait = `SET LOCAL lock_timeout = '5s'`
 //
 // It never says "not applied" in observe mode, of a claim made by a process with
 // no verifier, or while a guarded call that the handler made may have applied.
+// A call on a step with sender "*" cannot be traced, so that step must name this
+// one as its parent, which rules "not applied" out altogether.
 func Verifier(rl *sdk.Client, pool *pgxpool.Pool) sdk.Verifier {
 	return func(ctx context.Context, op sdk.Operation) (sdk.Verdict, error) {
 		if op.Record.GetCreatedAt() == nil {
@@ -92,7 +94,14 @@ func (o operation) notApplied(ctx context.Context) (sdk.Verdict, error) {
 	case child != nil:
 		return sdk.Verdict{}, fmt.Errorf("pgtx: the transaction did not commit, but its call %s %q may have applied", child.GetStep(), child.GetId())
 	}
-	// A marker stops a commit, but not a call.
-	calls := slices.ContainsFunc(o.guard.Steps().All(), func(a *pb.Agreement) bool { return a.GetParent() == o.agreement.GetStep() })
+	calls := false
+	for _, a := range o.guard.Steps().All() {
+		child := a.GetParent() == o.agreement.GetStep()
+		if child && a.GetSender() == registry.Anyone {
+			return sdk.Verdict{}, fmt.Errorf("pgtx: the transaction did not commit, but a call on %s may have applied: with sender %q it cannot be traced", a.GetStep(), registry.Anyone)
+		}
+		// A marker stops a commit, but not a call.
+		calls = calls || child
+	}
 	return sdk.Verdict{Outcome: sdk.NotApplied, Fenced: !calls, Why: "there is no receipt, and a marker keeps the attempt from committing"}, nil
 }

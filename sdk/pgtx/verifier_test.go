@@ -267,3 +267,23 @@ func TestGuardedCallThatAppliedKeepsARollbackUncertain(t *testing.T) {
 		t.Errorf("got %+v, %v; want not applied, unfenced", verdict, err)
 	}
 }
+
+func TestCallOnAnOpenStepKeepsARollbackUncertain(t *testing.T) {
+	w := newWorld(t, `
+  notify: {sender: "*", receiver: payments, function: true, parent: book}`)
+	w.verifyByHand()
+	_, err := w.do("called", func(ctx context.Context) ([]byte, error) {
+		_, err := w.rl.Do(ctx, "shop/notify", "n", nil, func(context.Context) ([]byte, error) { return nil, nil })
+		w.must(err)
+		return w.book(ctx, fail(errors.New("no seats")))
+	})
+	w.wantOutcome(err, sdk.Uncertain, "no seats")
+	if verdict, err := w.look("called"); verdict.Outcome != sdk.Uncertain || !strings.Contains(fmt.Sprint(err), "shop/notify") {
+		t.Errorf("got %+v, %v; want no verdict, and the step named", verdict, err)
+	}
+
+	w.crash("committed")
+	if verdict, err := w.look("committed"); verdict.Outcome != sdk.Completed || err != nil {
+		t.Errorf("got %+v, %v; want completed", verdict, err)
+	}
+}
