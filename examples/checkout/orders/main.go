@@ -5,7 +5,9 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"io"
 	"log"
+	"os"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -24,12 +26,12 @@ var (
 
 func main() {
 	flag.Parse()
-	if err := run(context.Background()); err != nil {
+	if err := run(context.Background(), os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(ctx context.Context) error {
+func run(ctx context.Context, out io.Writer) error {
 	rl, err := sdk.Dial(ctx, *ledgerAddr, sdk.AsService("orders"))
 	if err != nil {
 		return err
@@ -47,7 +49,11 @@ func run(ctx context.Context) error {
 	reply, err := shopv1.NewPaymentsClient(conn).Charge(ctx, req, sdk.OperationID(*id))
 	switch sdk.OutcomeOf(err) {
 	case sdk.Completed:
-		fmt.Println("paid:", reply.GetChargeId())
+		if err != nil { // The reply has expired, say.
+			fmt.Fprintln(out, "paid, but there is no reply:", err)
+			return nil
+		}
+		fmt.Fprintln(out, "paid:", reply.GetChargeId())
 		return nil
 	case sdk.Failed:
 		return fmt.Errorf("declined: %w", err)
