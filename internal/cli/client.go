@@ -214,6 +214,8 @@ func (f *clientFlags) describe(st *status.Status) string {
 		cause := strings.Trim(strings.TrimPrefix(st.Message(), "connection error: desc = "), `"`)
 		hint := "Is `retryledger serve` running there? Name another server with --server or RETRYLEDGER_SERVER."
 		switch {
+		case strings.Contains(cause, "certificate is valid for"), strings.Contains(cause, "wanted to match"), strings.Contains(cause, "IP SANs"):
+			hint = "Give --server the host name that the server's certificate has."
 		case strings.Contains(cause, "handshake"):
 			hint = "Check that the server uses TLS, and that --tls-ca names the authority that signed its certificate."
 		case strings.Contains(cause, "preface"):
@@ -241,6 +243,12 @@ type callError struct {
 
 func (e callError) Error() string              { return e.words }
 func (e callError) GRPCStatus() *status.Status { return e.status }
+
+// denied says that a call was refused for its token, and so did nothing.
+func denied(err error) bool {
+	code := status.Code(err)
+	return code == codes.PermissionDenied || code == codes.Unauthenticated
+}
 
 // bearer sends a token with every call.
 type bearer string

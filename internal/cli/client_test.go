@@ -13,8 +13,10 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
@@ -77,6 +79,21 @@ func TestTokenLeavesTheMachineOnlyUnderTLSOrInsecure(t *testing.T) {
 		c.flags.token = "secret"
 		if _, _, err := c.flags.transport(); (err == nil) != c.allowed {
 			t.Errorf("%+v: error %v, want allowed %v", c.flags, err, c.allowed)
+		}
+	}
+}
+
+func TestACertificateForAnotherHostIsNotBlamedOnItsAuthority(t *testing.T) {
+	t.Parallel()
+	named := &x509.Certificate{DNSNames: []string{"ledger.internal"}}
+	for _, err := range []error{
+		named.VerifyHostname("127.0.0.1"),
+		named.VerifyHostname("localhost"),
+		new(x509.Certificate).VerifyHostname("localhost"),
+	} {
+		st := status.Newf(codes.Unavailable, "connection error: desc = %q", "transport: authentication handshake failed: "+err.Error())
+		if words := new(clientFlags).describe(st); !strings.Contains(words, "Give --server the host name") {
+			t.Errorf("no hint at the host name in: %s", words)
 		}
 	}
 }

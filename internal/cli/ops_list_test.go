@@ -90,6 +90,16 @@ func TestOnlyTheTableHasALimitAndItSaysSo(t *testing.T) {
 	}
 }
 
+func TestASettlementByALaterAttemptIsNotCalledLate(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	key := orderKey("", "order-1")
+	f.orders(pb.Outcome_OUTCOME_UNCERTAIN, key)
+	f.run("ops", "resolve", "shop/order", "order-1", "--as", "not-applied", "--why", "absent").want(exitOK)
+	f.orders(pb.Outcome_OUTCOME_COMPLETED, key)
+	f.run("ops", "settlements", "shop/order").want(exitOK, "COMPLETED shop/order order-1 (reported by a claim)")
+}
+
 func TestSettlementsResumeAndFollow(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)

@@ -185,6 +185,9 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 	}
 	show := explain.Show(row.Key).Line(r.server.repeatable()...)
 	resp, err := c.ledger.Resolve(cmd.Context(), item.GetResolve())
+	if denied(err) {
+		return fmt.Errorf("nothing was recorded: %w", err)
+	}
 	if err != nil {
 		return fmt.Errorf("%w\nTo see whether the verdict was recorded:\n  %s", err, show)
 	}

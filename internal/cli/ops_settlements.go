@@ -66,7 +66,7 @@ func printSettlement(w io.Writer, s *pb.Settlement, asJSON bool) error {
 	if asJSON {
 		return printJSONLine(w, s)
 	}
-	cause := "a late report from its claim"
+	cause := "reported by a claim"
 	if v := s.GetVerdict(); v != nil {
 		cause = fmt.Sprintf("%s by %s: %s", explain.Verdict(v.GetKind()), v.GetBy(), v.GetWhy())
 	}

@@ -3,12 +3,15 @@ package cli
 import (
 	"bufio"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
@@ -41,7 +44,14 @@ func newOpsShowCommand(server *clientFlags) *cobra.Command {
 		if d.agreement, err = c.agreement(cmd.Context(), key.GetStep(), d.GetOperation().GetRevision()); err != nil {
 			return err
 		}
-		if d.children, err = collect(c.operations(cmd.Context(), &pb.ListOperationsRequest{Parent: key})); err != nil {
+		d.children, err = collect(c.operations(cmd.Context(), &pb.ListOperationsRequest{Parent: key}))
+		if status.Code(err) == codes.InvalidArgument {
+			// The key is known to be good, so this is a service, which may not list across steps.
+			// Advice that missed a child would be unsafe.
+			return errors.New("ops show needs an operator's token, as the operation may have children in any step\n" +
+				"A service's token can read its own steps with `retryledger ops list --step STEP --json`")
+		}
+		if err != nil {
 			return err
 		}
 		if *asJSON {

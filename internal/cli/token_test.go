@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
 
 func tokenLine(t *testing.T, args ...string) printed {
@@ -32,6 +34,20 @@ func TestTokensAreKeptThroughAServer(t *testing.T) {
 	tokenLine(t, "list", server, operator).
 		want(exitOK, "oncall operator 2026-03-01T06:00:00Z -", idOfSecret(secret)+" orders service 2026-03-01T06:00:00Z 2026-03-01T06:00:00Z").without(secret)
 	tokenLine(t, "list", server, operator, "--json").want(exitOK, `"revokedBy": "oncall"`).without("hash")
+}
+
+func TestAServiceTokenIsToldWhatItCannotDo(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	key := chargeKey("order-1")
+	f.report(key, f.begin(key), pb.Outcome_OUTCOME_UNCERTAIN)
+	operator := "--token-file=" + scratchFile(t, "token", f.run("token", "create", "oncall", "--role", "operator").want(exitOK).stdout)
+	sender := "--token-file=" + scratchFile(t, "token", f.run("token", "create", "orders", "--role", "service", operator).want(exitOK).stdout)
+
+	f.run("ops", "show", "shop/charge", "order-1", sender).want(exitFailure, "needs an operator's token").without("step is missing")
+	f.run("ops", "resolve", "shop/charge", "order-1", "--as", "failed", "--why", "absent", sender).
+		want(exitFailure, "nothing was recorded").without("To see whether")
+	f.run("ops", "list", "--step", "shop/charge", "--json", sender).want(exitOK, "order-1", "STATE_UNCERTAIN")
 }
 
 func TestTokensAreKeptStraightInTheDatabase(t *testing.T) {
