@@ -51,9 +51,13 @@ func (g *Guard) ReceiverStep(bound []*pb.Agreement, permits []string) (a *pb.Agr
 
 // Receive runs an arrival's handler at most once for each claim that the ledger grants.
 func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
-	defer RunFrom(ctx).beginChild()(&c)
+	parent := RunFrom(ctx)
+	defer parent.beginChild()(&c)
 	defer g.noteConclusion(in.Agreement, "receiver", &c)
 
+	if err := parent.announce(ctx, UntracedCalls, in.Agreement); err != nil {
+		return failure(nil, err)
+	}
 	s := g.subject(nil, in.Agreement, in.Digest)
 	s.references = in.References
 	claim := claimant{subject: s, resentBy: in.ResentBy, work: in.Run}

@@ -21,6 +21,8 @@ type Run struct {
 	guard *Guard
 	// children counts the handler's guarded calls that have not ended FAILED.
 	children atomic.Int32
+	// announced holds the kinds of call that the ledger heard of while the claim stood.
+	announced [len(callsValues)]atomic.Bool
 	// transaction is the state of the handler's pgtx transaction.
 	transaction atomic.Int32
 }
@@ -62,8 +64,7 @@ func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, claimWait)
 	defer cancel()
-	req := &pb.AttachRequest{Key: r.Key, Service: r.guard.Service(), References: []*pb.Reference{ref}}
-	result, err := r.guard.link.Do(ctx, &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}})
+	result, err := r.guard.link.Do(ctx, r.attachItem(ref))
 	if err != nil {
 		return fmt.Errorf("retryledger: attach a reference: %s", failure(r.Key, err).Message)
 	}
@@ -71,4 +72,9 @@ func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
 		return errors.New("retryledger: the operation has no room for another reference, or was erased")
 	}
 	return nil
+}
+
+func (r *Run) attachItem(ref *pb.Reference) *pb.BatchItem {
+	req := &pb.AttachRequest{Key: r.Key, Service: r.guard.Service(), References: []*pb.Reference{ref}}
+	return &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}}
 }

@@ -71,6 +71,9 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	defer parent.beginChild()(&c)
 	defer g.noteConclusion(call.Agreement, "sender", &c)
 
+	if err := parent.announceSend(ctx, g, call.Agreement); err != nil {
+		return failure(nil, err)
+	}
 	if g.Forwards(call.Agreement) {
 		return g.forward(ctx, call)
 	}

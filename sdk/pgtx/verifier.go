@@ -10,7 +10,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
-	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
 )
@@ -24,13 +23,14 @@ const limitLockWait = `SET LOCAL lock_timeout = '5s'`
 //
 // With a receipt, the operation is completed with its reply. Without one, the
 // verifier first writes a marker that makes each claim in doubt fail at its
-// commit, so "not applied" is proved without waiting for that claim. Later
-// claims are not affected. On a standby the marker fails, and nothing is settled.
+// commit, so "not applied" is proved without waiting for that claim, unless it
+// has begun a guarded call. Later claims are not affected. On a standby the
+// marker fails, and nothing is settled.
 //
 // It never says "not applied" in observe mode, of a claim made by a process with
 // no verifier, or while a guarded call that the handler made may have applied.
-// A call on a step with sender "*" cannot be traced, so that step must name this
-// one as its parent, which rules "not applied" out altogether.
+// A call that cannot be traced, such as one on a step with sender "*", rules
+// "not applied" out for the operation whose handler made it.
 func Verifier(rl *sdk.Client, pool *pgxpool.Pool) sdk.Verifier {
 	return func(ctx context.Context, op sdk.Operation) (sdk.Verdict, error) {
 		if op.Record.GetCreatedAt() == nil {
@@ -94,14 +94,17 @@ func (o operation) notApplied(ctx context.Context) (sdk.Verdict, error) {
 	case child != nil:
 		return sdk.Verdict{}, fmt.Errorf("pgtx: the transaction did not commit, but its call %s %q may have applied", child.GetStep(), child.GetId())
 	}
-	calls := false
-	for _, a := range o.guard.Steps().All() {
-		child := a.GetParent() == o.agreement.GetStep()
-		if child && a.GetSender() == registry.Anyone {
-			return sdk.Verdict{}, fmt.Errorf("pgtx: the transaction did not commit, but a call on %s may have applied: with sender %q it cannot be traced", a.GetStep(), registry.Anyone)
-		}
-		// A marker stops a commit, but not a call.
-		calls = calls || child
+	calls := guard.CallsOf(o.record)
+	if calls == guard.UntracedCalls {
+		return sdk.Verdict{}, errors.New(`pgtx: the transaction did not commit, but a call that cannot be traced may have applied: ` +
+			`the handler made one, or the operation's references are full or erased`)
 	}
-	return sdk.Verdict{Outcome: sdk.NotApplied, Fenced: !calls, Why: "there is no receipt, and a marker keeps the attempt from committing"}, nil
+	for _, a := range o.guard.Steps().All() {
+		// Such a call leaves even when it cannot be announced.
+		if a.GetMode() == pb.Mode_MODE_OBSERVE && a.GetParent() == o.agreement.GetStep() {
+			return sdk.Verdict{}, fmt.Errorf("pgtx: the transaction did not commit, but a call on %s may have applied: in observe mode it need not be recorded", a.GetStep())
+		}
+	}
+	// A marker stops a commit, but not the further calls of a handler that has announced one.
+	return sdk.Verdict{Outcome: sdk.NotApplied, Fenced: calls == guard.NoCalls, Why: "there is no receipt, and a marker keeps the attempt from committing"}, nil
 }

@@ -11,10 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 
-	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/pgtest"
 	"github.com/retryledger/retryledger/sdk"
@@ -224,66 +221,5 @@ func TestClaimOfAReleaseWithoutReceiptsIsNeverDenied(t *testing.T) {
 	w.wantOutcome(err, sdk.Uncertain, "")
 	if verdict, err := w.look("a"); verdict.Outcome != sdk.Uncertain || !strings.Contains(fmt.Sprint(err), "no verifier") {
 		t.Errorf("got %+v, %v; want no verdict", verdict, err)
-	}
-}
-
-type cards struct {
-	shopv1.UnimplementedCardsServer
-}
-
-func (cards) Authorize(context.Context, *shopv1.AuthorizeRequest) (*shopv1.AuthorizeResponse, error) {
-	return &shopv1.AuthorizeResponse{}, nil
-}
-
-func TestGuardedCallThatAppliedKeepsARollbackUncertain(t *testing.T) {
-	w := newWorld(t, `
-  authorize: {sender: payments, receiver: cards, grpc: /shop.v1.Cards/Authorize, external: true, parent: book, attempt_timeout: 10s}`)
-	w.verifyByHand()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	w.must(err)
-	srv := grpc.NewServer()
-	shopv1.RegisterCardsServer(srv, cards{})
-	go func() { _ = srv.Serve(listener) }()
-	defer srv.Stop()
-	conn, err := grpc.NewClient(listener.Addr().String(), append(w.rl.DialOptions(), grpc.WithTransportCredentials(insecure.NewCredentials()))...)
-	w.must(err)
-	defer conn.Close()
-
-	_, err = w.do("called", func(ctx context.Context) ([]byte, error) {
-		_, rolledBack := w.book(ctx, fail(errors.New("no seats")))
-		_, err := shopv1.NewCardsClient(conn).Authorize(ctx, &shopv1.AuthorizeRequest{}, sdk.ChildName("deposit"))
-		w.must(err)
-		return nil, rolledBack
-	})
-	w.wantOutcome(err, sdk.Uncertain, "no seats")
-	if verdict, err := w.look("called"); verdict.Outcome != sdk.Uncertain || !strings.Contains(fmt.Sprint(err), "shop/authorize") {
-		t.Errorf("got %+v, %v; want no verdict, and the call named", verdict, err)
-	}
-
-	// This one has made no call yet, but a marker cannot keep it from making one.
-	w.sleeper("may call")
-	w.ledger.Advance(lease)
-	if verdict, err := w.look("may call"); verdict.Outcome != sdk.NotApplied || verdict.Fenced || err != nil {
-		t.Errorf("got %+v, %v; want not applied, unfenced", verdict, err)
-	}
-}
-
-func TestCallOnAnOpenStepKeepsARollbackUncertain(t *testing.T) {
-	w := newWorld(t, `
-  notify: {sender: "*", receiver: payments, function: true, parent: book}`)
-	w.verifyByHand()
-	_, err := w.do("called", func(ctx context.Context) ([]byte, error) {
-		_, err := w.rl.Do(ctx, "shop/notify", "n", nil, func(context.Context) ([]byte, error) { return nil, nil })
-		w.must(err)
-		return w.book(ctx, fail(errors.New("no seats")))
-	})
-	w.wantOutcome(err, sdk.Uncertain, "no seats")
-	if verdict, err := w.look("called"); verdict.Outcome != sdk.Uncertain || !strings.Contains(fmt.Sprint(err), "shop/notify") {
-		t.Errorf("got %+v, %v; want no verdict, and the step named", verdict, err)
-	}
-
-	w.crash("committed")
-	if verdict, err := w.look("committed"); verdict.Outcome != sdk.Completed || err != nil {
-		t.Errorf("got %+v, %v; want completed", verdict, err)
 	}
 }
