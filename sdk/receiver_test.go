@@ -182,6 +182,18 @@ func TestOwningReceiverStopsAtMaxAttempts(t *testing.T) {
 	w.wantCounts(1, 3)
 }
 
+func TestCallerWithoutTheSDKIsToldWhatItLacks(t *testing.T) {
+	for rule, want := range map[string]string{"sender: orders": "no permit", `sender: "*"`: "idempotency-key"} {
+		t.Run(rule, func(t *testing.T) {
+			w := newWorld(t, rule)
+			_, err := w.dial(w.receive(w.Client("payments"), w.charge)).Charge(t.Context(), &shop.ChargeRequest{})
+			if sdk.Reason(err) != pb.Reason_REASON_BAD_ID || !strings.Contains(fmt.Sprint(err), want) {
+				t.Errorf("got %v, want BAD_ID with %q", err, want)
+			}
+		})
+	}
+}
+
 func TestRequestWithoutAValidPermitNeverRuns(t *testing.T) {
 	w := newWorld(t)
 	client := w.dial(w.receive(w.Client("payments"), w.charge))

@@ -90,6 +90,11 @@ func (g *Guard) name(ctx context.Context, in Arrival) (*pb.OperationKey, string,
 	}
 	id := cmp.Or(ids...)
 	if err := ident.CheckID(id); err != nil {
+		if a := in.Agreement; len(in.Permits) == 0 && a.GetSender() != registry.Anyone {
+			// An ID alone would only earn this caller the next refusal.
+			return nil, "", Refusal(pb.Reason_REASON_BAD_ID,
+				"the request has no permit and no valid ID; on step %s its sender must run the interceptor, which sends both", a.GetStep()).Err()
+		}
 		return nil, "", Refusal(pb.Reason_REASON_BAD_ID, "%v: send 1 to %d printable ASCII characters in %s", err, ident.MaxLength, IDHeader).Err()
 	}
 	if len(in.Permits) == 1 {
