@@ -61,6 +61,10 @@ func (r *review) run() {
 			kind = pb.AuditKind_AUDIT_KIND_BROKEN_LOG
 		}
 		r.note(kind, f.Layer)
+		if f.Kind == pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER {
+			// No guard counted the request, but its reply shows that it arrived.
+			r.deliveries += uint64(f.Count)
+		}
 	}
 	r.checkNumbers()
 	r.checkOverlap()

@@ -226,6 +226,14 @@ func TestAuditReadsTheLogWhereNoFindingWasWritten(t *testing.T) {
 	}
 }
 
+func TestAuditCountsADeliveryToAnUnguardedReceiver(t *testing.T) {
+	s := begin(t)
+	s.end(s.ask(), "OK", watching, bare)
+	step := s.audit()
+	equal(t, "deliveries", step.Counts.Deliveries, 1)
+	equal(t, "operations delivered once", step.ByDeliveries[1], 1)
+}
+
 func TestAuditNeedsEachUsedRevisionPostedInAnIntactChain(t *testing.T) {
 	s := begin(t)
 	s.revise("owner: receiver")
