@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/dbos-inc/dbos-transact-golang/dbos"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"google.golang.org/grpc"
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
@@ -31,6 +32,7 @@ const (
 	guardedRole = "guarded"
 	recipeRole  = "recipe"
 	dbosRole    = "dbos"
+	halvesRole  = "halves"
 )
 
 // chargeID makes a reply of about 256 bytes.
@@ -67,6 +69,19 @@ func (p payments) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.Ch
 	return &shop.ChargeResponse{ChargeId: id}, err
 }
 
+// halves runs the recipe's first statement, or its second if the request has a result as its customer.
+type halves struct {
+	shop.UnimplementedPaymentsServer
+	pool *pgxpool.Pool
+}
+
+func (h halves) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+	if req.GetCustomer() == "" {
+		return &shop.ChargeResponse{}, recipeInsert(ctx, h.pool, req.GetRequestId())
+	}
+	return &shop.ChargeResponse{}, recipeUpdate(ctx, h.pool, req.GetRequestId(), []byte(req.GetCustomer()))
+}
+
 // serveCharge keeps its operations at target: a ledger, or a database with a pool of that size.
 func serveCharge(ctx context.Context, role, target, poolSize string) error {
 	service := payments{charge: func(context.Context, string) (string, error) { return chargeID, nil }}
@@ -83,6 +98,9 @@ func serveCharge(ctx context.Context, role, target, poolSize string) error {
 		pool, err := newPool(ctx, target, size)
 		if err != nil {
 			return err
+		}
+		if role == halvesRole {
+			return serve(ctx, halves{pool: pool})
 		}
 		service.charge = func(ctx context.Context, id string) (string, error) {
 			return chargeID, runRecipe(ctx, pool, id, []byte(chargeID))
@@ -106,7 +124,10 @@ func serveCharge(ctx context.Context, role, target, poolSize string) error {
 			}
 		}
 	}
+	return serve(ctx, service, opts...)
+}
 
+func serve(ctx context.Context, service shop.PaymentsServer, opts ...grpc.ServerOption) error {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return err

@@ -47,7 +47,7 @@ func inLab(ctx context.Context, s settings, results *report, suite suite) (err e
 		return err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(l.folder)) }()
-	if l.cluster, err = pgtest.NewCluster("max_connections=900", "shared_buffers=4GB", "max_wal_size=16GB"); err != nil {
+	if l.cluster, err = pgtest.NewCluster("max_connections=900", "shared_buffers=4GB", "min_wal_size=16GB", "max_wal_size=16GB"); err != nil {
 		return err
 	}
 	defer func() {
@@ -57,9 +57,17 @@ func inLab(ctx context.Context, s settings, results *report, suite suite) (err e
 	if durable := query[string](ctx, l, l.cluster.DSN(), "SELECT current_setting('fsync') || current_setting('synchronous_commit')"); durable != "onon" {
 		l.check(errors.New("PostgreSQL does not sync its commits"))
 	}
+	l.recycleLog(ctx)
 	results.Machine = fmt.Sprintf("%d cores, %s/%s, %s, PostgreSQL %s", runtime.NumCPU(), runtime.GOOS, runtime.GOARCH, runtime.Version(),
 		query[string](ctx, l, l.cluster.DSN(), "SELECT split_part(current_setting('server_version'), ' ', 1)"))
 	return errors.Join(suite.run(ctx, l), l.err)
+}
+
+// recycleLog leaves PostgreSQL with spare files for its write-ahead log, as one that
+// has run for a while has. A new cluster would stall every commit while it fills each with zeros.
+func (l *lab) recycleLog(ctx context.Context) {
+	const files = 64
+	l.exec(ctx, l.cluster.DSN(), strings.Repeat("SELECT pg_create_restore_point('spare'), pg_switch_wal();", files)+"CHECKPOINT")
 }
 
 func (l *lab) check(err error) bool {

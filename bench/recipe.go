@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/redis/go-redis/v9"
 
+	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	"github.com/retryledger/retryledger/internal/pgtest"
 )
 
@@ -31,12 +32,36 @@ var result = func() []byte {
 var errNotNew = errors.New("a new ID was taken for a known one")
 
 func runRecipe(ctx context.Context, pool *pgxpool.Pool, id string, result []byte) error {
+	if err := recipeInsert(ctx, pool, id); err != nil {
+		return err
+	}
+	return recipeUpdate(ctx, pool, id, result)
+}
+
+func recipeInsert(ctx context.Context, pool *pgxpool.Pool, id string) error {
 	tag, err := pool.Exec(ctx, `INSERT INTO idempotency (id, state) VALUES ($1, 'processing') ON CONFLICT DO NOTHING`, id)
 	if err != nil || tag.RowsAffected() != 1 {
 		return errors.Join(err, errNotNew)
 	}
-	_, err = pool.Exec(ctx, `UPDATE idempotency SET state = 'completed', result = $2 WHERE id = $1`, id, result)
+	return nil
+}
+
+func recipeUpdate(ctx context.Context, pool *pgxpool.Pool, id string, result []byte) error {
+	_, err := pool.Exec(ctx, `UPDATE idempotency SET state = 'completed', result = $2 WHERE id = $1`, id, result)
 	return err
+}
+
+// remoteRecipe is the recipe with each statement behind a gRPC call: the least that any ledger server could cost.
+func (l *lab) remoteRecipe(ctx context.Context, name string) *contestant {
+	dsn := l.recipeDatabase(ctx)
+	client := shop.NewPaymentsClient(l.conn(l.self(ctx, halvesRole, dsn, "1").addr))
+	return &contestant{name: name, stored: l.counter(ctx, dsn, recipeCount), work: func(ctx context.Context, id string) error {
+		if _, err := client.Charge(ctx, &shop.ChargeRequest{RequestId: id}); err != nil {
+			return err
+		}
+		_, err := client.Charge(ctx, &shop.ChargeRequest{RequestId: id, Customer: chargeID})
+		return err
+	}}
 }
 
 func (l *lab) recipeDatabase(ctx context.Context) string {

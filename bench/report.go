@@ -35,8 +35,9 @@ type row struct {
 }
 
 type ratio struct {
-	Name   string  `json:"name"`
-	Value  spread  `json:"value"`
+	Name  string `json:"name"`
+	Value spread `json:"value"`
+	// Target is 0 for a ratio that only explains another.
 	Target float64 `json:"target"`
 	AtMost bool    `json:"target_is_a_maximum"`
 	Met    bool    `json:"met"`
@@ -137,7 +138,11 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 		if ratio.Met {
 			verdict = "met"
 		}
-		fmt.Fprintf(t, "%s\t%s\t%s %g: %s\n", ratio.Name, ratio.Value.format(2), bound, ratio.Target, verdict)
+		target := "none"
+		if ratio.Target != 0 {
+			target = fmt.Sprintf("%s %g: %s", bound, ratio.Target, verdict)
+		}
+		fmt.Fprintf(t, "%s\t%s\t%s\n", ratio.Name, ratio.Value.format(2), target)
 	}
 	fmt.Fprintln(t)
 	for _, f := range r.Figures {

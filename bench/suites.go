@@ -38,12 +38,14 @@ func latency(ctx context.Context, l *lab) error {
 	recipe := l.recipe(ctx, "recipe, one caller", 1)
 	viaSDK := l.throughSDK(ctx, "SDK, one caller", l.ledger(ctx, l.database(ctx)))
 	viaStubs := l.throughStubs(ctx, "unary stubs, one caller", l.ledger(ctx, l.database(ctx)))
-	recipe.callers, viaSDK.callers, viaStubs.callers = 1, 1, 1
-	if err := l.race(ctx, recipe, viaSDK, viaStubs); err != nil {
+	remote := l.remoteRecipe(ctx, "recipe behind gRPC, one caller")
+	recipe.callers, viaSDK.callers, viaStubs.callers, remote.callers = 1, 1, 1, 1
+	if err := l.race(ctx, recipe, viaSDK, viaStubs, remote); err != nil {
 		return err
 	}
 	l.report.noSlower(viaSDK, recipe, 2)
 	l.report.noSlower(viaStubs, recipe, 2)
+	l.report.Ratios = append(l.report.Ratios, compare(remote, recipe, medianLatency, 0))
 	return nil
 }
 
