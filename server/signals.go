@@ -3,11 +3,11 @@ package server
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"log/slog"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/code"
 
@@ -36,7 +36,7 @@ func (s *Server) signal(before, op *pb.Operation, a *pb.Agreement) {
 		if round.GetEndedAt() == nil || at(before.GetRounds(), i).GetEndedAt() != nil {
 			continue
 		}
-		reason := word(round.GetStopReason(), "STOP_REASON_")
+		reason := stopWords.of(round.GetStopReason())
 		s.metrics.rounds.WithLabelValues(step, reason).Inc()
 		if round.GetStopReason() != pb.StopReason_STOP_REASON_SETTLED {
 			s.logOperation(slog.LevelInfo, "round ended", op, slog.Int("round", i+1), slog.String("reason", reason))
@@ -44,11 +44,20 @@ func (s *Server) signal(before, op *pb.Operation, a *pb.Agreement) {
 	}
 	for i, f := range op.GetFindings() {
 		if added := f.GetCount() - at(before.GetFindings(), i).GetCount(); added > 0 {
-			kind := word(f.GetKind(), "FINDING_KIND_")
+			kind := findingWords.of(f.GetKind())
 			s.metrics.findings.WithLabelValues(step, kind, layerLabel(a, f.GetLayer())).Add(float64(added))
 			s.logOperation(slog.LevelWarn, "finding", op,
 				slog.String("kind", kind), slog.String("layer", f.GetLayer()), slog.Int("attempt", int(f.GetAttempt())), slog.Int("count", int(f.GetCount())))
 		}
+	}
+	// After a restore, these lines say what must be done again.
+	for i, v := range op.GetVerdicts() {
+		if i >= len(before.GetVerdicts()) {
+			s.logOperation(slog.LevelInfo, "verdict", op, slog.String("kind", verdictWords.of(v.GetKind())), slog.String("by", v.GetBy()))
+		}
+	}
+	if e := op.GetErasure(); e != nil && before.GetErasure() == nil {
+		s.logOperation(slog.LevelInfo, "erasure", op, slog.String("by", e.GetBy()))
 	}
 	switch state := op.GetState(); state {
 	case before.GetState(), pb.State_STATE_UNSPECIFIED, pb.State_STATE_PENDING, pb.State_STATE_PROCESSING:
@@ -56,7 +65,7 @@ func (s *Server) signal(before, op *pb.Operation, a *pb.Agreement) {
 		s.logOperation(slog.LevelWarn, "operation is uncertain", op)
 		fallthrough
 	default:
-		s.metrics.outcomes.WithLabelValues(step, word(state, "STATE_")).Inc()
+		s.metrics.outcomes.WithLabelValues(step, stateWords.of(state)).Inc()
 	}
 }
 
@@ -69,9 +78,25 @@ func at[T any](list []*T, i int) *T {
 	return list[i]
 }
 
-func word(value fmt.Stringer, prefix string) string {
-	return strings.ToLower(strings.TrimPrefix(value.String(), prefix))
+// words holds an enum's values as logs and labels spell them.
+type words[E ~int32] map[E]string
+
+var (
+	stateWords   = wordsOf[pb.State](pb.State_name, "STATE_")
+	stopWords    = wordsOf[pb.StopReason](pb.StopReason_name, "STOP_REASON_")
+	findingWords = wordsOf[pb.FindingKind](pb.FindingKind_name, "FINDING_KIND_")
+	verdictWords = wordsOf[pb.VerdictKind](pb.VerdictKind_name, "VERDICT_KIND_")
+)
+
+func wordsOf[E ~int32](names map[int32]string, prefix string) words[E] {
+	w := words[E]{}
+	for number, name := range names {
+		w[E(number)] = strings.ToLower(strings.TrimPrefix(name, prefix))
+	}
+	return w
 }
+
+func (w words[E]) of(value E) string { return cmp.Or(w[value], otherLabel) }
 
 // ending is the first word that the ledger has on how an attempt ended. The
 // zero value is an attempt that nobody spoke of.
@@ -139,11 +164,12 @@ func (s *Server) logOperation(level slog.Level, event string, op *pb.Operation, 
 	if !s.log.Enabled(ctx, level) {
 		return
 	}
-	key := op.GetKey()
-	attrs := append(make([]slog.Attr, 0, 12),
+	// A Logger would look up the caller's place in the source, for every attempt.
+	key, line := op.GetKey(), slog.NewRecord(time.Now(), level, event, 0)
+	line.AddAttrs(append(append(make([]slog.Attr, 0, 12),
 		slog.String("step", key.GetStep()), slog.String("scope", key.GetScope()), slog.String("id", key.GetId()),
-		slog.String("state", word(op.GetState(), "STATE_")))
-	s.log.LogAttrs(ctx, level, event, append(attrs, facts...)...)
+		slog.String("state", stateWords.of(op.GetState()))), facts...)...)
+	_ = s.log.Handler().Handle(ctx, line) // A Logger drops this error too.
 }
 
 // otherLabel stands for any text that a caller could have made up.

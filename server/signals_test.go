@@ -156,3 +156,19 @@ func TestStatusLabelsAreAClosedSet(t *testing.T) {
 		equal(t, status, statusLabel(status), want)
 	}
 }
+
+func TestVerdictsAndErasuresAreLoggedOnceWithoutTheirEvidence(t *testing.T) {
+	t.Parallel()
+	n := start(t, sqliteFile(t), func(s *setup) { s.level = slog.LevelInfo })
+	key := claimRequest("a").GetKey()
+	cancel := &pb.ResolveRequest{Key: key, Token: token(), Kind: pb.VerdictKind_VERDICT_KIND_CANCELLED, By: "operator", Why: "evidence"}
+	for range 2 {
+		must(n.Resolve(t.Context(), cancel))(t)
+		must(n.Erase(t.Context(), &pb.EraseRequest{Key: key, By: "auditor", Why: "evidence"}))(t)
+	}
+	_, log := n.signals()
+	holdsLines(t, log, "id=a state=not_applied kind=cancelled by=operator", "id=a state=not_applied by=auditor")
+	equal(t, "verdict lines", strings.Count(log, "msg=verdict"), 1)
+	equal(t, "erasure lines", strings.Count(log, "msg=erasure"), 1)
+	equal(t, "the evidence is logged", strings.Contains(log, "evidence"), false)
+}
