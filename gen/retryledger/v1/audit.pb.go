@@ -899,7 +899,8 @@ type AuditCounts struct {
 	Breached uint64 `protobuf:"varint,9,opt,name=breached,proto3" json:"breached,omitempty"`
 	// Their attempts.
 	Attempts uint64 `protobuf:"varint,10,opt,name=attempts,proto3" json:"attempts,omitempty"`
-	// Their deliveries: the requests that reached the receiver's guard.
+	// Their deliveries: the requests that reached the receiver's guard, or that an
+	// unguarded receiver answered with a success.
 	Deliveries    uint64 `protobuf:"varint,11,opt,name=deliveries,proto3" json:"deliveries,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

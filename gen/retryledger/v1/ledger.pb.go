@@ -2492,7 +2492,7 @@ type Settlement struct {
 	State State `protobuf:"varint,3,opt,name=state,proto3,enum=retryledger.v1.State" json:"state,omitempty"`
 	// When.
 	Time *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=time,proto3" json:"time,omitempty"`
-	// The verdict behind it. Unset if a claim's late report settled it.
+	// The verdict behind it. Unset if a claim's own report settled it.
 	Verdict       *Verdict `protobuf:"bytes,5,opt,name=verdict,proto3" json:"verdict,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
