@@ -138,7 +138,7 @@ func startDoomedLedger(t *testing.T, db string) *doomedLedger {
 }
 
 func (l *doomedLedger) startServices() {
-	l.client = harness.Client(l.t, l.server.Addr, "orders", sdk.WithToken(l.tokens["orders"]))
+	l.client = harness.Client(l.t, l.server.Addr, "orders", sdk.WithToken(l.tokens["orders"]+"\n")) // as read from a file
 	l.orders = harness.Conn(l.t, l.payments.Serve(l.t, l.server.Addr, sdk.WithToken(l.tokens["payments"])), l.client.DialOptions()...)
 }
 

@@ -28,6 +28,7 @@ const (
 
 // Command is a well-formed request about one operation.
 type Command struct {
+	_        [0]func() // Comparing would be a promise that no later field could break.
 	item     *pb.BatchItem
 	key      *pb.OperationKey
 	service  string
@@ -254,16 +255,16 @@ func checkFingerprint(f *pb.Fingerprint) error {
 }
 
 func checkResult(r *pb.Result) error {
-	if n := len(r.GetData()); n > MaxResult {
+	if n := len(r.GetData()); n > ident.MaxResult {
 		return errorf(pb.Reason_REASON_TOO_LARGE,
-			"the result is %d bytes long, over the limit of %d: leave it out and set result_too_large", n, MaxResult)
+			"the result is %d bytes long, over the limit of %d: leave it out and set result_too_large", n, ident.MaxResult)
 	}
 	return cmp.Or(checkLabel("result.scheme", r.GetScheme()), checkLabel("result.key_id", r.GetKeyId()), checkUnknown("result", r))
 }
 
 func checkReferences(refs []*pb.Reference) error {
-	if len(refs) > MaxReferences {
-		return badRequest("%d references are over the limit of %d", len(refs), MaxReferences)
+	if len(refs) > ident.MaxReferences {
+		return badRequest("%d references are over the limit of %d", len(refs), ident.MaxReferences)
 	}
 	for _, ref := range refs {
 		if err := cmp.Or(ident.CheckReference(ref), checkUnknown("a reference", ref)); err != nil {

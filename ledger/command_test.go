@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/ledger"
 )
 
@@ -81,7 +82,7 @@ func TestBadRequestNamesItsCause(t *testing.T) {
 		{"claim", with("resent_by", "a\tb"), "BAD_REQUEST", "resent_by"},
 		{"renew", with("claim_token", nil), "BAD_REQUEST", "claim_token"},
 		{"complete", with("outcome", nil), "BAD_REQUEST", "outcome"},
-		{"complete", result(strings.Repeat("a", ledger.MaxResult+1)), "TOO_LARGE", "result_too_large"},
+		{"complete", result(strings.Repeat("a", ident.MaxResult+1)), "TOO_LARGE", "result_too_large"},
 		{"resolve", with("kind", nil), "BAD_REQUEST", "kind"},
 		{"resolve", with("examined_version", nil), "BAD_REQUEST", "examined_version"},
 		{"resolve", with("by", nil), "BAD_REQUEST", "by is missing"},
@@ -95,7 +96,7 @@ func TestBadRequestNamesItsCause(t *testing.T) {
 	s.decide(&pb.BatchItem{}).is("error BAD_REQUEST")
 	s.forward("orders", sent).is("error BAD_REQUEST").says("only a passive hop")
 	equal(t, "version", s.record.Version(), claim.Version)
-	s.complete(claim, "COMPLETED", result(strings.Repeat("a", ledger.MaxResult))).is("RECORDED")
+	s.complete(claim, "COMPLETED", result(strings.Repeat("a", ident.MaxResult))).is("RECORDED")
 }
 
 func TestOnlyThePartiesNamedMayAsk(t *testing.T) {

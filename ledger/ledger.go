@@ -15,9 +15,6 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
 
-// MaxResult is the size of the largest result that is stored, in bytes.
-const MaxResult = 1 << 20
-
 // format is the record format that this release reads and writes.
 const format = 1
 

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/ledger"
 )
 
@@ -112,10 +113,10 @@ func TestReferencesAreBoundedAndNeverFailAWrite(t *testing.T) {
 	s := begin(t)
 	claim := s.claim(s.ask(references("0", "0")), references("0", "1"))
 	equal(t, "references", len(s.view().References), 2)
-	s.attach(references(numbers(ledger.MaxReferences - 1)...)).is("RECORDED")
+	s.attach(references(numbers(ident.MaxReferences - 1)...)).is("RECORDED")
 	s.attach(references("a", "b")).is("REFUSED TOO_LARGE").writesNothing()
 	s.complete(claim, "COMPLETED", references("a", "b")).is("RECORDED")
-	equal(t, "references", len(s.view().References), ledger.MaxReferences)
+	equal(t, "references", len(s.view().References), ident.MaxReferences)
 }
 
 func TestRepeatedRefusalsAreCountedNotAppended(t *testing.T) {

@@ -4,10 +4,8 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
 )
-
-// MaxReferences is how many references one operation holds.
-const MaxReferences = 16
 
 // withReferences is the operation's references and those of refs that are new.
 func (d *decision) withReferences(refs []*pb.Reference) []*pb.Reference {
@@ -23,7 +21,7 @@ func (d *decision) withReferences(refs []*pb.Reference) []*pb.Reference {
 // refer keeps as many of refs as fit. A label must never fail the write that it rides on.
 func (d *decision) refer(refs []*pb.Reference) {
 	all := d.withReferences(refs)
-	all = all[:min(len(all), MaxReferences)]
+	all = all[:min(len(all), ident.MaxReferences)]
 	if len(all) > len(d.op.References) && d.op.Erasure == nil {
 		d.touch()
 		d.op.References = all
@@ -36,7 +34,7 @@ func (d *decision) attach(req *pb.AttachRequest) (*pb.Answer, error) {
 		return nil, unknown(d.op.Key)
 	case d.op.Erasure != nil:
 		return d.refuse(pb.Reason_REASON_WRONG_STATE), nil
-	case len(d.withReferences(req.References)) > MaxReferences:
+	case len(d.withReferences(req.References)) > ident.MaxReferences:
 		return d.refuse(pb.Reason_REASON_TOO_LARGE), nil
 	}
 	d.refer(req.References)

@@ -227,6 +227,7 @@ func TestDialNamesWhatIsWrong(t *testing.T) {
 		"sdk.AsService":      {addr, nil},
 		"connection refused": {addr, []sdk.Option{sdk.AsService("orders")}},
 		"empty":              {addr + ",", []sdk.Option{sdk.AsService("orders")}},
+		"printable ASCII":    {addr, []sdk.Option{sdk.AsService("orders"), sdk.WithToken("two\nlines")}},
 		"in the clear":       {"passthrough:///ledger.invalid:7411", []sdk.Option{sdk.AsService("orders"), sdk.WithToken("secret")}},
 	} {
 		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)

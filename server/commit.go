@@ -81,13 +81,15 @@ func (s *Server) pass() {
 	ctx, cancel := context.WithTimeout(s.life, storeTimeout)
 	defer cancel()
 
+	// One time for all puts a commit's new rows side by side in the indexes.
+	now := s.store.Now()
 	writing := make([]*fold, 0, len(folds))
 	var unproved []*fold
 	for i := range folds {
 		f := &folds[i]
 		// Only a versioned write proves a guess, so one that writes nothing is no answer.
 		if guess := f.before.Operation != nil || f.jobs[0].command.Opens(); guess && !f.doubted {
-			if s.decide(ctx, f, time.Time{}); f.writes() {
+			if s.decide(ctx, f, now, time.Time{}); f.writes() {
 				writing = append(writing, f)
 				continue
 			}
@@ -126,6 +128,7 @@ func (s *Server) loadAndDecide(ctx context.Context, folds []*fold) {
 		keys[i] = f.line.key
 	}
 	rows, err := s.load(ctx, keys)
+	now := s.store.Now()
 	for i, f := range folds {
 		f.before, f.after = ledger.Record{}, ledger.Record{}
 		switch {
@@ -140,21 +143,21 @@ func (s *Server) loadAndDecide(ctx context.Context, folds []*fold) {
 				continue
 			}
 			f.before = record
-			s.decide(ctx, f, rows[i].DueAt)
+			s.decide(ctx, f, now, rows[i].DueAt)
 		}
 	}
 }
 
 // decide applies a fold's jobs to its record. due is that of its row, if it was read.
-func (s *Server) decide(ctx context.Context, f *fold, due time.Time) {
-	if err := s.contain(func() error { return s.apply(ctx, f, due) }); err != nil {
+func (s *Server) decide(ctx context.Context, f *fold, now, due time.Time) {
+	if err := s.contain(func() error { return s.apply(ctx, f, now, due) }); err != nil {
 		f.fail(s.public(err))
 	}
 }
 
-func (s *Server) apply(ctx context.Context, f *fold, due time.Time) (err error) {
+func (s *Server) apply(ctx context.Context, f *fold, now, due time.Time) (err error) {
 	f.after = f.before
-	at := ledger.Moment{Now: s.store.Now()}
+	at := ledger.Moment{Now: now}
 	var settlements [][]byte
 	step := func(next ledger.Record) error {
 		settlement := ledger.Settlement(f.after, next)

@@ -12,8 +12,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/rpcerr"
-	"github.com/retryledger/retryledger/ledger"
 )
 
 func TestGuardedCallTakesOneWritePerRequestAndNoRead(t *testing.T) {
@@ -119,7 +119,7 @@ func TestBadInputWritesNothing(t *testing.T) {
 	}
 	ctx := t.Context()
 	refused(t, errOf(n.Status(ctx, &pb.StatusRequest{Key: keyOf(hook, "a")})), pb.Reason_REASON_UNKNOWN_OPERATION)
-	refused(t, errOf(n.Complete(ctx, success(claimRequest("a"), strings.Repeat("x", ledger.MaxResult+1)))), pb.Reason_REASON_TOO_LARGE)
+	refused(t, errOf(n.Complete(ctx, success(claimRequest("a"), strings.Repeat("x", ident.MaxResult+1)))), pb.Reason_REASON_TOO_LARGE)
 	err := errOf(n.Complete(ctx, success(claimRequest("a"), strings.Repeat("x", maxMessageBytes))))
 	equal(t, "an oversized message", status.Code(err), codes.ResourceExhausted)
 	var items []*pb.BatchItem
@@ -157,7 +157,7 @@ func TestBatchDecidesInOrderInOneCommitAndItemsFailAlone(t *testing.T) {
 
 func TestBatchReplyStaysUnderTheLimit(t *testing.T) {
 	t.Parallel()
-	n, body := start(t, sqliteFile(t)), strings.Repeat("x", ledger.MaxResult)
+	n, body := start(t, sqliteFile(t)), strings.Repeat("x", ident.MaxResult)
 	n.complete(success(n.claimed("big"), body))
 	var items []*pb.BatchItem
 	for range maxBatchItems - 1 {

@@ -10,8 +10,8 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/store"
-	"github.com/retryledger/retryledger/ledger"
 )
 
 func (n *node) listAll(req *pb.ListOperationsRequest) (all []*pb.Operation) {
@@ -136,7 +136,7 @@ func TestPageIsCappedInBytes(t *testing.T) {
 	var claims []*pb.BatchItem
 	for i := range 300 {
 		claim := claimRequest(fmt.Sprint(i))
-		for r := range ledger.MaxReferences {
+		for r := range ident.MaxReferences {
 			claim.References = append(claim.References, &pb.Reference{Name: fmt.Sprint(r), Value: strings.Repeat("x", 255)})
 		}
 		claims = append(claims, claimItem(claim))

@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
+	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/keyring"
 	"github.com/retryledger/retryledger/internal/verdictfile"
 	"github.com/retryledger/retryledger/ledger"
@@ -100,8 +101,8 @@ func (r *resolver) result(key *pb.OperationKey, reply string) (*pb.Result, error
 	if err != nil {
 		return nil, err
 	}
-	if size := len(result.GetData()); size > ledger.MaxResult {
-		return nil, fmt.Errorf("the reply takes %d bytes, over the limit of %d", size, ledger.MaxResult)
+	if size := len(result.GetData()); size > ident.MaxResult {
+		return nil, fmt.Errorf("the reply takes %d bytes, over the limit of %d", size, ident.MaxResult)
 	}
 	return result, nil
 }

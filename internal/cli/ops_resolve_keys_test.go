@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/keyring"
-	"github.com/retryledger/retryledger/ledger"
 )
 
 func ringOf(names ...string) (text string) {
@@ -54,7 +54,7 @@ func TestReplyOfAKeyedOperationNeedsItsKeyRing(t *testing.T) {
 	f.resolve(key, "completed", "--reply", reply, "--key-ring", scratchFile(t, "keys", "k1=hunter2")).want(exitFailure, "line 1").without("hunter2")
 	f.resolve(key, "completed", "--reply", reply, "--key-ring=").want(exitFailure, "--key-ring: ")
 	// This fits in the clear, but not with its nonce and tag.
-	f.resolve(key, "completed", "--reply", `"`+strings.Repeat("x", ledger.MaxResult-10)+`"`, ring).want(exitWrongCall, "over the limit")
+	f.resolve(key, "completed", "--reply", `"`+strings.Repeat("x", ident.MaxResult-10)+`"`, ring).want(exitWrongCall, "over the limit")
 	f.wantState(pb.State_STATE_UNCERTAIN, key)
 
 	f.resolve(key, "completed", "--reply", reply, ring).want(exitOK).without("without a key ring")

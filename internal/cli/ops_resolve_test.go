@@ -8,7 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/ledger"
+	"github.com/retryledger/retryledger/internal/ident"
 )
 
 func (f *fixture) wantReply(key *pb.OperationKey, want string) {
@@ -55,7 +55,7 @@ func TestCompletedCarriesAValidReply(t *testing.T) {
 	const reply = `{"id": 9007199254740993, "name": "é"}`
 
 	f.resolve(keys[0], "completed", "--reply", `{id: 1}`).want(exitWrongCall, "not valid JSON")
-	f.resolve(keys[0], "completed", "--reply", `"`+strings.Repeat("x", ledger.MaxResult)+`"`).want(exitWrongCall, "over the limit")
+	f.resolve(keys[0], "completed", "--reply", `"`+strings.Repeat("x", ident.MaxResult)+`"`).want(exitWrongCall, "over the limit")
 	f.resolve(keys[0], "completed", "--why", strings.Repeat("x", 1025)).want(exitWrongCall, "over the limit")
 	f.resolve(keys[0], "failed", "--reply", reply).want(exitWrongCall, "only the verdict completed")
 	f.resolve(keys[0], "completed", "--reply", reply, "--dry-run").want(exitOK, "Dry run", "would be COMPLETED")

@@ -4,9 +4,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/ledger"
+	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -37,7 +38,7 @@ func CallsOf(op *pb.Operation) Calls {
 		})
 	}
 	switch {
-	case op.GetErasure() != nil, len(op.GetReferences()) >= ledger.MaxReferences:
+	case op.GetErasure() != nil, len(op.GetReferences()) >= ident.MaxReferences:
 		// An announcement may have been removed, or have found no room.
 		return UntracedCalls
 	case announced(UntracedCalls):
@@ -68,17 +69,16 @@ func (r *Run) announce(ctx context.Context, calls Calls, a *pb.Agreement) error 
 		return nil
 	}
 	item := r.attachItem(&pb.Reference{Name: callsReference, Value: callsValues[calls]})
+	deadline := time.Now().Add(claimWait)
 	if s := r.guard.subject(r.Key, a, nil); s.observed() {
 		// Nothing that the ledger says, or fails to say, stops an observed call.
-		if _, err := s.do(ctx, item); err != nil {
+		if _, err := s.do(ctx, deadline, item); err != nil {
 			r.guard.deliver(item, reportTime)
 		}
 		return nil
 	}
 
-	ctx, cancel := context.WithTimeout(ctx, claimWait)
-	defer cancel()
-	result, err := r.guard.link.Do(ctx, item)
+	result, err := r.guard.link.DoBy(ctx, deadline, item)
 	if err != nil {
 		refused := failure(nil, err)
 		refused.Message = fmt.Sprintf("the call on %s was not made: %s", a.GetStep(), refused.Message)

@@ -34,7 +34,7 @@ type claimant struct {
 func (c *claimant) run(ctx context.Context) Conclusion {
 	c.token = newToken()
 	sent := time.Now()
-	answer, err := c.claim(ctx)
+	answer, err := c.claim(ctx, sent.Add(claimWait))
 	unanswered := err != nil && link.Transient(err)
 	switch {
 	case answer.GetDecision() == pb.Decision_DECISION_GRANTED:
@@ -73,11 +73,9 @@ func (c *claimant) run(ctx context.Context) Conclusion {
 	return c.report(ctx, req)
 }
 
-func (c *claimant) claim(ctx context.Context) (*pb.Answer, error) {
-	ctx, cancel := context.WithTimeout(ctx, claimWait)
-	defer cancel()
+func (c *claimant) claim(ctx context.Context, deadline time.Time) (*pb.Answer, error) {
 	_, verifier := c.verifiers.Load(c.key.GetStep())
-	return c.ask(ctx, func() *pb.BatchItem {
+	return c.ask(ctx, deadline, func() *pb.BatchItem {
 		return &pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: &pb.ClaimRequest{
 			Key:         c.key,
 			Service:     c.Service(),
@@ -117,30 +115,29 @@ func (c *claimant) observedConclusion(outcome pb.Outcome) Conclusion {
 // perform does the work under its lease, and returns the report that it calls for.
 func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd time.Time) *pb.CompleteRequest {
 	run := &Run{Key: c.key, Attempt: attempt, Agreement: c.agreement, guard: c.Guard}
-	work, lost := ctx, func(error) {}
+	work := ctx
 	if !c.attached {
 		work = withRun(work, run)
 	}
+	// Cutting a handler off because its caller left would only manufacture uncertainty.
+	leased := work
+	if !c.attached || c.observed() {
+		leased = context.WithoutCancel(work)
+	}
+	leased, end := context.WithCancelCause(leased)
+	defer end(nil)
+	defer c.keepLease(leased, leaseEnd, end).Stop()
 	if !c.observed() {
-		if !c.attached {
-			// Cutting a handler off because its caller left would only manufacture uncertainty.
-			work = context.WithoutCancel(work)
-		}
 		var cancel context.CancelFunc
-		work, lost = context.WithCancelCause(work)
-		defer lost(nil)
-		work, cancel = context.WithDeadline(work, sent.Add(c.agreement.GetRunTimeout().AsDuration()))
+		work, cancel = context.WithDeadline(leased, sent.Add(c.agreement.GetRunTimeout().AsDuration()))
 		defer cancel()
 	}
-	defer c.keepLease(leaseEnd, lost)()
 
 	returned := false
 	defer func() {
 		if !returned {
 			// The panic goes on to whatever recovers it, once the ledger knows.
-			brief, cancel := briefly(ctx)
-			defer cancel()
-			c.complete(brief, c.request(pb.Outcome_OUTCOME_UNCERTAIN, "PANIC"))
+			c.complete(context.WithoutCancel(ctx), time.Now().Add(grace), c.request(pb.Outcome_OUTCOME_UNCERTAIN, "PANIC"))
 		}
 	}()
 	c.last = c.work(work, c.agreement)
@@ -188,12 +185,11 @@ func (c *claimant) report(ctx context.Context, req *pb.CompleteRequest) Conclusi
 		c.deliver(completeItem(req), reportTime)
 		return c.observedConclusion(req.Outcome)
 	}
+	var deadline time.Time
 	if !c.attached {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), c.agreement.GetRunTimeout().AsDuration())
-		defer cancel()
+		ctx, deadline = context.WithoutCancel(ctx), time.Now().Add(c.agreement.GetRunTimeout().AsDuration())
 	}
-	c.reported = c.complete(ctx, req)
+	c.reported = c.complete(ctx, deadline, req)
 	switch {
 	case c.reported.GetDecision() == pb.Decision_DECISION_RECORDED:
 		return live(c.key, req.Outcome)
@@ -212,16 +208,14 @@ func (c *claimant) unsettled() Conclusion {
 	return refused
 }
 
-// complete repeats a report within ctx, briefly beyond it, and then in the
-// background: however late, it is the best evidence there is. It returns nil
-// if there was no answer in time.
-func (c *claimant) complete(ctx context.Context, req *pb.CompleteRequest) *pb.Answer {
+// complete repeats a report until the deadline, or briefly beyond the end of ctx,
+// and then in the background: however late, it is the best evidence there is.
+// It returns nil if there was no answer in time.
+func (c *claimant) complete(ctx context.Context, deadline time.Time, req *pb.CompleteRequest) *pb.Answer {
 	item := completeItem(req)
-	result, err := c.link.Do(ctx, item)
+	result, err := c.link.DoBy(ctx, deadline, item)
 	if err != nil && ctx.Err() != nil {
-		brief, cancel := briefly(ctx)
-		defer cancel()
-		result, err = c.link.Do(brief, item)
+		result, err = c.link.DoBy(context.WithoutCancel(ctx), time.Now().Add(grace), item)
 	}
 	if err != nil {
 		c.config.Logger.Error("the ledger did not take an outcome", "step", c.key.GetStep(), "id", c.key.GetId(),

@@ -2,6 +2,7 @@ package guard
 
 import (
 	"context"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/permit"
@@ -21,10 +22,8 @@ func (g *Guard) forward(ctx context.Context, call Call) Conclusion {
 
 	var answer *pb.Answer
 	if err == nil {
-		timed, cancel := context.WithTimeout(ctx, claimWait)
-		defer cancel()
 		token := newToken()
-		answer, err = s.ask(timed, func() *pb.BatchItem {
+		answer, err = s.ask(ctx, time.Now().Add(claimWait), func() *pb.BatchItem {
 			return &pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: &pb.RecordAttemptRequest{
 				Key:           s.key,
 				Service:       g.Service(),

@@ -128,11 +128,6 @@ func (g *Guard) background(limit time.Duration, report func(context.Context)) {
 	}()
 }
 
-// briefly outlives ctx by the grace period at most.
-func briefly(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.WithoutCancel(ctx), grace)
-}
-
 func newToken() []byte {
 	token := make([]byte, 12)
 	rand.Read(token)

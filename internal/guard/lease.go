@@ -11,22 +11,15 @@ import (
 
 var errLeaseLost = errors.New("retryledger: the claim's lease could not be renewed")
 
-// keepLease renews the claim's lease, which ends at end, and calls lost if it
-// cannot. It returns the function that stops it. Most work is over before the
-// first renewal, and costs only a timer.
-func (c *claimant) keepLease(end time.Time, lost func(error)) (stop func()) {
+// keepLease renews the claim's lease, which ends at end, for as long as ctx
+// lasts, and calls lost if it cannot. Most work is over before the first
+// renewal, and costs only the timer that is returned.
+func (c *claimant) keepLease(ctx context.Context, end time.Time, lost context.CancelCauseFunc) *time.Timer {
 	token, lease := c.token, c.agreement.GetLease().AsDuration()
-	ctx, cancel := context.WithCancel(context.Background())
-	timer := time.AfterFunc(time.Until(end)/3, func() {
+	return time.AfterFunc(time.Until(end)/3, func() {
 		c.renew(ctx, c.key, token, end, lease)
-		if ctx.Err() == nil {
-			lost(errLeaseLost)
-		}
+		lost(errLeaseLost)
 	})
-	return func() {
-		timer.Stop()
-		cancel()
-	}
 }
 
 // renew returns when the lease is lost, or ctx ends.
@@ -34,9 +27,7 @@ func (g *Guard) renew(ctx context.Context, key *pb.OperationKey, claim []byte, e
 	for {
 		req := &pb.RenewRequest{Key: key, Service: g.Service(), ClaimToken: claim, Token: newToken()}
 		sent := time.Now()
-		timed, cancel := context.WithDeadline(ctx, end)
-		result, err := g.link.Do(timed, &pb.BatchItem{Request: &pb.BatchItem_Renew{Renew: req}})
-		cancel()
+		result, err := g.link.DoBy(ctx, end, &pb.BatchItem{Request: &pb.BatchItem_Renew{Renew: req}})
 		answer := answerOf(result)
 		if err == nil && answer.GetDecision() != pb.Decision_DECISION_GRANTED {
 			return

@@ -64,20 +64,21 @@ func (r *retrier) run(ctx context.Context) Conclusion {
 
 // askInTime asks what to do next, while the caller has time.
 func (r *retrier) askInTime(ctx context.Context) (*pb.Answer, error) {
-	timed, cancel := context.WithDeadline(ctx, r.deadline)
-	defer cancel()
-	if err := timed.Err(); err != nil {
+	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	return r.next(timed, ctx)
+	if !time.Now().Before(r.deadline) {
+		return nil, context.DeadlineExceeded
+	}
+	return r.next(ctx, ctx, r.deadline)
 }
 
-// next makes one request within ctx, on behalf of caller.
-func (r *retrier) next(ctx, caller context.Context) (*pb.Answer, error) {
+// next makes one request within ctx and the deadline, on behalf of caller.
+func (r *retrier) next(ctx, caller context.Context, deadline time.Time) (*pb.Answer, error) {
 	if r.token == nil {
 		r.token = newToken()
 	}
-	answer, err := r.ask(ctx, func() *pb.BatchItem {
+	answer, err := r.ask(ctx, deadline, func() *pb.BatchItem {
 		req := &pb.RecordAttemptRequest{
 			Key:         r.key,
 			Service:     r.Service(),
@@ -116,11 +117,10 @@ func (r *retrier) giveUp(ctx context.Context, cause error) Conclusion {
 	if r.observed() || neverAsked || !outOfTime || !link.Transient(cause) {
 		return r.explain(ctx, failure(r.key, cause))
 	}
-	brief, cancel := briefly(ctx)
-	defer cancel()
+	detached, deadline := context.WithoutCancel(ctx), time.Now().Add(grace)
 	if r.token != nil && r.intent == pb.Intent_INTENT_SEND {
 		// The request that was cut off may have won a permit, which only its token can find.
-		answer, err := r.next(brief, ctx)
+		answer, err := r.next(detached, ctx, deadline)
 		switch {
 		case err != nil:
 			return r.explain(ctx, failure(r.key, cause))
@@ -131,7 +131,7 @@ func (r *retrier) giveUp(ctx context.Context, cause error) Conclusion {
 		}
 	}
 	r.intent = pb.Intent_INTENT_GIVE_UP
-	answer, err := r.next(brief, ctx)
+	answer, err := r.next(detached, ctx, deadline)
 	if err != nil {
 		return r.explain(ctx, failure(r.key, cause))
 	}

@@ -10,7 +10,6 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/permit"
-	"github.com/retryledger/retryledger/ledger"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -169,8 +168,8 @@ func (g *Guard) scopeOf(ctx context.Context, given *string) (string, error) {
 }
 
 func checkReferences(refs []*pb.Reference) error {
-	if len(refs) > ledger.MaxReferences {
-		return Refusal(pb.Reason_REASON_BAD_REQUEST, "%d references are over the limit of %d", len(refs), ledger.MaxReferences).Err()
+	if len(refs) > ident.MaxReferences {
+		return Refusal(pb.Reason_REASON_BAD_REQUEST, "%d references are over the limit of %d", len(refs), ident.MaxReferences).Err()
 	}
 	for _, ref := range refs {
 		if err := ident.CheckReference(ref); err != nil {

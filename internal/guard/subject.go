@@ -10,8 +10,8 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/fingerprint"
+	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/link"
-	"github.com/retryledger/retryledger/ledger"
 )
 
 const (
@@ -47,8 +47,8 @@ func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, digest Digester) 
 
 func (s *subject) observed() bool { return s.agreement.GetMode() == pb.Mode_MODE_OBSERVE }
 
-// ask sends the request that build makes, again after each STALE.
-func (s *subject) ask(ctx context.Context, build func() *pb.BatchItem) (*pb.Answer, error) {
+// ask sends the request that build makes, again after each STALE, until the deadline.
+func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.BatchItem) (*pb.Answer, error) {
 	for range maxStale {
 		if scheme := s.agreement.GetFingerprintScheme(); scheme != "" && scheme != fingerprint.Scheme {
 			return nil, Refusal(pb.Reason_REASON_BAD_REQUEST, "the step pins fingerprint scheme %q, which this release does not know", scheme).Err()
@@ -59,7 +59,7 @@ func (s *subject) ask(ctx context.Context, build func() *pb.BatchItem) (*pb.Answ
 				return nil, err
 			}
 		}
-		answer, err := s.do(ctx, build())
+		answer, err := s.do(ctx, deadline, build())
 		if err != nil || answer.GetDecision() != pb.Decision_DECISION_STALE {
 			return answer, err
 		}
@@ -71,17 +71,17 @@ func (s *subject) ask(ctx context.Context, build func() *pb.BatchItem) (*pb.Answ
 	return nil, Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "the agreement kept changing").Err()
 }
 
-func (s *subject) do(ctx context.Context, item *pb.BatchItem) (*pb.Answer, error) {
+func (s *subject) do(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.Answer, error) {
 	if !s.observed() {
-		result, err := s.link.Do(ctx, item)
+		result, err := s.link.DoBy(ctx, deadline, item)
 		return answerOf(result), err
 	}
 	if time.Now().UnixNano() < s.skipUntil.Load() {
 		return nil, errSkipped
 	}
-	brief, cancel := context.WithTimeout(ctx, observeWait)
+	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	result, err := s.link.Try(brief, item)
+	result, err := s.link.Try(ctx, time.Now().Add(observeWait), item)
 	if err != nil && link.Transient(err) && ctx.Err() == nil {
 		s.skipUntil.Store(time.Now().Add(observeSkip).UnixNano())
 	}
@@ -118,7 +118,7 @@ func (g *Guard) encode(key *pb.OperationKey, a *pb.Agreement, build func() *pb.R
 		g.config.Logger.Error("the reply cannot be stored", "step", key.GetStep(), "id", key.GetId())
 		return nil, false
 	}
-	if len(result.GetData()) > ledger.MaxResult {
+	if len(result.GetData()) > ident.MaxResult {
 		return nil, true
 	}
 	return result, false

@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/retryledger/retryledger/ledger"
+	"github.com/retryledger/retryledger/internal/ident"
 )
 
 // AskStorable makes a request ask only for a reply that can be replayed to any
@@ -62,6 +62,6 @@ func Plain(reply http.Header, body []byte) []byte {
 		return body
 	}
 	// What can be read of a damaged body is all that there is to judge.
-	plain, _ := io.ReadAll(io.LimitReader(r, ledger.MaxResult))
+	plain, _ := io.ReadAll(io.LimitReader(r, ident.MaxResult))
 	return plain
 }

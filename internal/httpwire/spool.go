@@ -6,7 +6,7 @@ import (
 	"io"
 	"os"
 
-	"github.com/retryledger/retryledger/ledger"
+	"github.com/retryledger/retryledger/internal/ident"
 )
 
 // Spool holds a reply's body until the ledger has its outcome: in memory while
@@ -24,7 +24,7 @@ func (s *Spool) Write(p []byte) (int, error) {
 	if s.err != nil {
 		return 0, s.err
 	}
-	n := min(len(p), ledger.MaxResult-len(s.head))
+	n := min(len(p), ident.MaxResult-len(s.head))
 	s.head = append(s.head, p[:n]...)
 	s.size += int64(len(p))
 	if n < len(p) {

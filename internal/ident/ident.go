@@ -1,5 +1,5 @@
-// Package ident checks and hashes the names of operations. The SDK and the
-// ledger share it, so that both refuse the same input in the same words.
+// Package ident checks and hashes the names of operations, and bounds what they
+// hold. The SDK and the ledger share it, so that both refuse the same input in the same words.
 package ident
 
 import (
@@ -16,6 +16,10 @@ import (
 const (
 	// MaxLength bounds an ID, a scope and a reference's value.
 	MaxLength = 255
+	// MaxResult is the size of the largest result that is stored, in bytes.
+	MaxResult = 1 << 20
+	// MaxReferences is how many references one operation holds.
+	MaxReferences = 16
 
 	maxReferenceName = 32
 )

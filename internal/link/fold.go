@@ -1,7 +1,6 @@
 package link
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"runtime"
@@ -22,7 +21,7 @@ const (
 	batchesInFlight = 3
 	maxQueued       = 4096
 	maxBatchItems   = 256
-	// minShare is the least that a batch may hold before it leaves room for the others.
+	// minShare is the size from which batches count as large, and are kept alike.
 	minShare = 16
 	// A batch closes at this size, which leaves room under gRPC's 4 MiB for one more result.
 	maxBatchBytes = 2 << 20
@@ -30,82 +29,24 @@ const (
 	callTimeout = 2 * time.Second
 )
 
-var errClosed = status.Error(codes.Canceled, "the retryledger client is closed")
-
-// pending is a request on its way. Once done is closed, result or err is set.
-type pending struct {
-	ctx    context.Context
-	item   *pb.BatchItem
-	done   chan struct{}
-	result *pb.BatchResult
-	err    error
-}
-
-// Try sends one request once, in the next batch. The request must not be
-// changed afterwards: it may still be on its way when Try returns.
-func (l *Link) Try(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
-	if l.life.Err() != nil {
-		return nil, errClosed
-	}
-	lone := l.callers.Add(1) == 1 && !l.folding.Load()
-	defer l.callers.Add(-1)
-	if lone && patient(ctx) {
-		// With nothing to fold, handing the request over would only add to its latency.
-		return l.alone(ctx, item)
-	}
-
-	p := &pending{ctx: ctx, item: item, done: make(chan struct{})}
-	select {
-	case l.queue <- p:
-	default:
-		select {
-		case l.queue <- p:
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-	}
-	if l.life.Err() != nil {
-		l.failQueued()
-	}
-	select {
-	case <-p.done:
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-	if p.err != nil && rpcerr.Reason(p.err) == pb.Reason_REASON_ASK_ALONE {
-		return l.alone(ctx, item)
-	}
-	return p.result, p.err
-}
-
-// patient reports whether a call under ctx lasts long enough to find out a stalled server.
-func patient(ctx context.Context) bool {
-	deadline, ok := ctx.Deadline()
-	return !ok || time.Until(deadline) > callTimeout
-}
-
-func (l *Link) alone(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
-	results, err := l.call(ctx, []*pb.BatchItem{item})
-	if err != nil {
-		return nil, cmp.Or(ctx.Err(), err)
-	}
-	return unpack(results[0])
-}
-
 // fold sends whatever has queued up. It uses no timer: a lone request leaves at once.
 func (l *Link) fold() {
 	defer l.failQueued()
 	batch := make([]*pending, 0, maxBatchItems)
-	for {
-		select {
-		case first := <-l.queue:
-			batch = l.gather(batch[:0], first)
-			l.folding.Store(len(batch) > 1)
-			l.send(batch)
-			clear(batch)
-		case <-l.life.Done():
-			return
-		}
+	for l.life.Err() == nil {
+		batch = l.gather(batch[:0])
+		l.send(batch)
+		l.land(len(batch))
+		clear(batch)
+	}
+}
+
+// land notes that a batch is back, which may be what the next one waits for.
+func (l *Link) land(requests int) {
+	l.out.Add(-int32(requests))
+	select {
+	case l.landed <- struct{}{}:
+	default:
 	}
 }
 
@@ -115,36 +56,56 @@ func (l *Link) failQueued() {
 		select {
 		case p := <-l.queue:
 			p.err = errClosed
-			close(p.done)
+			p.done <- struct{}{}
 		default:
 			return
 		}
 	}
 }
 
-func (l *Link) gather(batch []*pending, p *pending) []*pending {
-	// If one batch took every caller, each side would idle while the other worked.
-	share := min(max(int(l.callers.Load())/batchesInFlight+1, minShare), maxBatchItems)
-	size, yielded := 0, false
-	for {
-		if p != nil && p.ctx.Err() == nil {
+// gather fills one batch at a time, since several would each leave half empty.
+func (l *Link) gather(batch []*pending) []*pending {
+	l.gathering <- struct{}{}
+	defer func() { <-l.gathering }()
+filling:
+	for size, yielded := 0, false; size < maxBatchBytes && len(batch) < l.share(); {
+		var p *pending
+		switch {
+		case len(l.queue) > 0 || len(batch) < l.least():
+			select {
+			case p = <-l.queue:
+			case <-l.landed:
+			case <-l.life.Done():
+				return batch
+			}
+		case !yielded:
+			// The callers that the last batch woke are about to ask again.
+			yielded = true
+			runtime.Gosched()
+		default:
+			break filling
+		}
+		if p != nil && p.wanted() {
 			batch = append(batch, p)
 			size += proto.Size(p.item)
 		}
-		if len(batch) == share || size >= maxBatchBytes {
-			return batch
-		}
-		select {
-		case p = <-l.queue:
-		default:
-			if yielded {
-				return batch
-			}
-			// The callers that the last batch woke are about to ask again.
-			p, yielded = nil, true
-			runtime.Gosched()
-		}
 	}
+	l.out.Add(int32(len(batch)))
+	l.folding.Store(len(batch) > 1)
+	return batch
+}
+
+// least is what a batch waits for. Beside large ones, a small one would cost more than the wait that it saves.
+func (l *Link) least() int {
+	if each := int(l.out.Load()) / (batchesInFlight - 1); each >= minShare {
+		return each
+	}
+	return 1
+}
+
+// share is the most that a batch takes. If one took every caller, each side would idle while the other worked.
+func (l *Link) share() int {
+	return min(max(int(l.callers.Load())/batchesInFlight+1, minShare), maxBatchItems)
 }
 
 func (l *Link) send(batch []*pending) {
@@ -164,7 +125,7 @@ func (l *Link) send(batch []*pending) {
 		if p.err = err; err == nil {
 			p.result, p.err = unpack(results[i])
 		}
-		close(p.done)
+		p.done <- struct{}{}
 	}
 }
 

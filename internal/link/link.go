@@ -25,6 +25,7 @@ import (
 	"google.golang.org/grpc/resolver/manual"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
 )
 
 const (
@@ -53,6 +54,13 @@ type Link struct {
 	conn     *grpc.ClientConn
 	registry pb.RegistryClient
 	queue    chan *pending
+	// gathering is full while a batch fills. Waiting for a mutex would stop the clock of a synctest.
+	gathering chan struct{}
+	// out counts the requests in batches that have left, and landed signals that one is back.
+	out    atomic.Int32
+	landed chan struct{}
+	// spare holds *pending values that can be used again.
+	spare sync.Pool
 	// callers counts the requests under way, and folding says whether the last batch held several.
 	callers atomic.Int32
 	folding atomic.Bool
@@ -74,28 +82,35 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Link{
-		Ledger:   pb.NewLedgerClient(privateConn{conn}),
-		conn:     conn,
-		registry: pb.NewRegistryClient(privateConn{conn}),
-		queue:    make(chan *pending, maxQueued),
-		retries:  rate.NewLimiter(overloadRetries, overloadRetries),
-	}
-	l.steps.Store(&Steps{})
-	l.life, l.stop = context.WithCancel(context.WithoutCancel(ctx))
+	l := start(ctx, pb.NewLedgerClient(privateConn{conn}))
+	l.conn, l.registry = conn, pb.NewRegistryClient(privateConn{conn})
 	if _, ok := ctx.Deadline(); !ok {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, dialTimeout)
 		defer cancel()
 	}
-	if err := l.repeat(ctx, func() error { return l.Refresh(ctx) }); err != nil {
+	if err := l.repeat(ctx, time.Time{}, func() error { return l.Refresh(ctx) }); err != nil {
 		return nil, errors.Join(fmt.Errorf("load the agreements from %s: %w", target, err), l.Close())
 	}
 	l.loops.Go(l.follow)
+	return l, nil
+}
+
+// start returns a Link that folds requests for ledger.
+func start(ctx context.Context, ledger pb.LedgerClient) *Link {
+	l := &Link{
+		Ledger:    ledger,
+		queue:     make(chan *pending, maxQueued),
+		gathering: make(chan struct{}, 1),
+		landed:    make(chan struct{}, 1),
+		retries:   rate.NewLimiter(overloadRetries, overloadRetries),
+	}
+	l.steps.Store(&Steps{})
+	l.life, l.stop = context.WithCancel(context.WithoutCancel(ctx))
 	for range batchesInFlight {
 		l.loops.Go(l.fold)
 	}
-	return l, nil
+	return l
 }
 
 // Close fails the requests still under way.
@@ -106,6 +121,12 @@ func (l *Link) Close() error {
 }
 
 func connect(target string, opts Options) (*grpc.ClientConn, error) {
+	// A token that was read from a file ends with a newline.
+	if opts.Token = strings.TrimSpace(opts.Token); opts.Token != "" {
+		if err := ident.CheckText("the access token", opts.Token); err != nil {
+			return nil, err
+		}
+	}
 	creds := insecure.NewCredentials()
 	if opts.TLS != nil {
 		creds = credentials.NewTLS(opts.TLS)

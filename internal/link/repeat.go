@@ -39,12 +39,17 @@ func Transient(err error) bool {
 // Do sends one request until the ledger answers it or ctx ends. Repeating is
 // safe, because every write carries its token.
 func (l *Link) Do(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	return l.DoBy(ctx, time.Time{}, item)
+}
+
+// DoBy is Do, but also ends at the deadline, unless that is zero.
+func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
 	var (
 		result *pb.BatchResult
 		shed   error
 	)
-	err := l.repeat(ctx, func() (err error) {
-		result, err = l.Try(ctx, item)
+	err := l.repeat(ctx, deadline, func() (err error) {
+		result, err = l.Try(ctx, deadline, item)
 		if err != nil && rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED && opens(item) && !l.retries.Allow() {
 			shed, err = err, nil
 		}
@@ -63,19 +68,21 @@ func opens(item *pb.BatchItem) bool {
 	return item.GetClaim() != nil && item.GetClaim().GetPermit() == ""
 }
 
-// repeat calls try until it gets past transient errors or ctx ends. The error
+// repeat calls try until it gets past transient errors or time is up. The error
 // then is the ledger's last, which says more than the context's.
-func (l *Link) repeat(ctx context.Context, try func() error) error {
+func (l *Link) repeat(ctx context.Context, deadline time.Time, try func() error) error {
 	var cause error
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
 		err := try()
 		if err == nil || !Transient(err) {
 			return err
 		}
-		if cause == nil || ctx.Err() == nil {
+		timed, cancel := until(ctx, deadline)
+		if cause == nil || timed.Err() == nil {
 			cause = err
 		}
-		if !Sleep(ctx, rpcerr.From(err).RetryAfter+jitter(pause)) || l.life.Err() != nil {
+		rested := Sleep(timed, rpcerr.From(err).RetryAfter+jitter(pause))
+		if cancel(); !rested || l.life.Err() != nil {
 			return cause
 		}
 	}

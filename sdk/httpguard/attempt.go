@@ -12,7 +12,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/httpwire"
-	"github.com/retryledger/retryledger/ledger"
+	"github.com/retryledger/retryledger/internal/ident"
 )
 
 // attempts sends one call's request, as often as the guard says.
@@ -110,7 +110,7 @@ func (a *attempts) pass(out *http.Request, ticket guard.Ticket) (*httpwire.Spool
 	held := new(httpwire.Spool)
 	if ticket.External && a.verdict != nil && resp.StatusCode != http.StatusSwitchingProtocols {
 		// The caller meets any error again when it reads on.
-		_, _ = io.CopyN(held, resp.Body, ledger.MaxResult)
+		_, _ = io.CopyN(held, resp.Body, ident.MaxResult)
 		head, _ := held.Head()
 		resp.Body = httpwire.ReadCloser{Reader: io.MultiReader(bytes.NewReader(head), resp.Body), Closer: resp.Body}
 	}

@@ -15,7 +15,7 @@ import (
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/ledger"
+	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -213,7 +213,7 @@ func TestCallThatLeavesNoReferenceStillKeepsARollbackUncertain(t *testing.T) {
 		w.must(err)
 	}
 	w.rollBack("full", func(ctx context.Context) {
-		for i := range ledger.MaxReferences {
+		for i := range ident.MaxReferences {
 			w.must(sdk.Attach(ctx, "n", fmt.Sprint(i)))
 		}
 		w.must(c.call(ctx, "x"))
