@@ -19,15 +19,14 @@ MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
 NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
 
-.PHONY: test programs clients lint generate check-generated tools
+.PHONY: test compiled programs lint generate check-generated tools
 .PHONY: check-compat baseline dist check-dist soak soak-sim soak-faults soak-memory bench
 
 # Runs every test beside a private PostgreSQL, and fails if one is skipped.
 # Most tests wait rather than compute, so more run at once than there are cores.
-# Compiling comes first, with a lazier collector than the tests should have. Lint runs go vet.
-test: programs clients
-	GOGC=400 go build ./...
-	GOGC=400 go build -race ./...
+# Compiling comes first, beside the downloads. Lint runs go vet.
+test:
+	$(MAKE) --no-print-directory --jobs=2 compiled programs $(NPM_PACKAGES)
 	RETRYLEDGER_TEST_STRICT=1 go run ./internal/pgtest/withpg -- \
 		go test -race -vet=off -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/pgtest/noskip
 
@@ -35,9 +34,11 @@ test: programs clients
 programs:
 	tools/install-programs
 
-# Installs the npm packages that tests run, and compiles stripe-go outside any test's time.
-clients: $(NPM_PACKAGES)
-	go -C integration/testdata/stripe-go build -buildvcs=false -o /dev/null .
+# Compiles outside any test's time, with a lazier collector than the tests should have.
+compiled:
+	GOGC=400 go build ./...
+	GOGC=400 go build -race ./...
+	GOGC=400 go -C integration/testdata/stripe-go build -buildvcs=false -o /dev/null .
 
 %/node_modules: %/package-lock.json | programs
 	cd $* && npm ci

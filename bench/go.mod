@@ -50,3 +50,9 @@ require (
 )
 
 replace github.com/retryledger/retryledger => ../
+
+// DBOS asks for newer ones. SQLite is measured as it ships, on the versions that it names.
+replace (
+	modernc.org/libc => modernc.org/libc v1.80.1
+	modernc.org/memory => modernc.org/memory v1.12.1
+)

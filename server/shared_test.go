@@ -15,7 +15,7 @@ func TestServerTenMinutesFastSeesTheSameLiveLease(t *testing.T) {
 	t.Parallel()
 	db := pgtest.DSN(t)
 	right, fast := start(t, db), openNode(t, db)
-	equal(t, "Close", fast.db.Store.Close(), nil)
+	equal(t, "Close", fast.db.Close(), nil)
 	fast.db.Store = must(postgres.Open(t.Context(), db, postgres.Options{
 		LocalNow: func() time.Time { return time.Now().Add(10 * time.Minute) },
 	}))(t)
