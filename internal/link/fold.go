@@ -23,13 +23,15 @@ const (
 	maxBatchItems   = 256
 	// minShare is the size from which batches count as large, and are kept alike.
 	minShare = 16
+	// maxHold ends a batch's wait for more requests, so that a stalled server holds up no others.
+	maxHold = 50 * time.Millisecond
 	// A batch closes at this size, which leaves room under gRPC's 4 MiB for one more result.
 	maxBatchBytes = 2 << 20
 	// callTimeout is how long a stalled server can hold a request before another is tried.
 	callTimeout = 2 * time.Second
 )
 
-// fold sends whatever has queued up. It uses no timer: a lone request leaves at once.
+// fold sends whatever has queued up. Unless large batches are out, a request leaves at once.
 func (l *Link) fold() {
 	defer l.failQueued()
 	batch := make([]*pending, 0, maxBatchItems)
@@ -67,14 +69,20 @@ func (l *Link) failQueued() {
 func (l *Link) gather(batch []*pending) []*pending {
 	l.gathering <- struct{}{}
 	defer func() { <-l.gathering }()
+	var held <-chan time.Time
 filling:
 	for size, yielded := 0, false; size < maxBatchBytes && len(batch) < l.share(); {
 		var p *pending
 		switch {
 		case len(l.queue) > 0 || len(batch) < l.least():
+			if held == nil && len(batch) > 0 && len(l.queue) == 0 {
+				held = time.After(maxHold)
+			}
 			select {
 			case p = <-l.queue:
 			case <-l.landed:
+			case <-held:
+				break filling
 			case <-l.life.Done():
 				return batch
 			}

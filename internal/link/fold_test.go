@@ -112,11 +112,24 @@ func TestSmallBatchWaitsOnlyBesideLargeOnesAndOnlyUntilTheyAreBack(t *testing.T)
 			if seen := g.seen(); seen != want {
 				t.Errorf("beside %d requests, %d left at once, want %d", out, seen, want)
 			}
+			began := time.Now()
 			l.land(int(out))
 			close(g.pass)
-			if err := <-answered; err != nil {
-				t.Errorf("once %d requests were back: %v", out, err)
+			if err := <-answered; err != nil || time.Since(began) != 0 {
+				t.Errorf("once %d requests were back: got %v after %v, want an answer at once", out, err, time.Since(began))
 			}
 		})
 	}
+}
+
+func TestLargeBatchesThatStallHoldUpARequestOnlyBriefly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, g := gated(t)
+		l.out.Add(maxBatchItems)
+		close(g.pass)
+		began := time.Now()
+		if err := ask(t, l, 0); err != nil || time.Since(began) != maxHold {
+			t.Errorf("got %v after %v, want an answer after %v", err, time.Since(began), maxHold)
+		}
+	})
 }
