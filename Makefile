@@ -90,7 +90,7 @@ soak-faults: programs
 	go test ./integration/faultrun -v -count=1 -timeout=30m -operations=100000 -faults=200
 
 soak-memory:
-	go test ./server ./sdk -v -count=1 -timeout=30m -run 'Memory(StaysPerOperation)?$$' -finished=100000
+	go test ./server ./sdk -count=1 -timeout=30m -run 'Memory(StaysPerOperation)?$$' -finished=100000
 
 # Needs the machine to itself.
 bench:
