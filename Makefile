@@ -19,16 +19,17 @@ MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
 NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
 
-.PHONY: test compiled programs lint generate check-generated tools
+.PHONY: test prepared compiled programs lint generate check-generated tools
 .PHONY: check-compat baseline dist check-dist soak soak-sim soak-faults soak-memory bench
 
 # Runs every test beside a private PostgreSQL, and fails if one is skipped.
 # Most tests wait rather than compute, so more run at once than there are cores.
-# Compiling comes first, beside the downloads. Lint runs go vet.
-test:
-	$(MAKE) --no-print-directory --jobs=2 compiled programs $(NPM_PACKAGES)
-	RETRYLEDGER_TEST_STRICT=1 go run ./internal/pgtest/withpg -- \
+# Lint runs go vet.
+test: prepared
+	RETRYLEDGER_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go run ./internal/pgtest/withpg -- \
 		go test -race -vet=off -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/pgtest/noskip
+
+prepared: compiled programs $(NPM_PACKAGES)
 
 # Installs the programs that tests run, if any is missing.
 programs:
