@@ -263,12 +263,12 @@ func checkResult(r *pb.Result) error {
 }
 
 func checkReferences(refs []*pb.Reference) error {
-	if len(refs) > ident.MaxReferences {
-		return badRequest("%d references are over the limit of %d", len(refs), ident.MaxReferences)
+	if err := ident.CheckReferences(refs); err != nil {
+		return badRequest("%v", err)
 	}
 	for _, ref := range refs {
-		if err := cmp.Or(ident.CheckReference(ref), checkUnknown("a reference", ref)); err != nil {
-			return badRequest("%v", err)
+		if err := checkUnknown("a reference", ref); err != nil {
+			return err
 		}
 	}
 	return nil

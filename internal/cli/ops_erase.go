@@ -57,10 +57,12 @@ func newOpsEraseCommand(server *clientFlags) *cobra.Command {
 			return err
 		}
 		e.by, e.progress.w = by(), cmd.ErrOrStderr()
-		if err := e.eraseAll(cmd.Context(), c, ops); denied(err) {
-			return fmt.Errorf("stopped after %s: %w", explain.Count(e.Erased, "operation"), err)
-		} else if err != nil {
-			return fmt.Errorf("stopped after %s: %w\nIt is safe to run the same command again", explain.Count(e.Erased, "operation"), err)
+		if err := e.eraseAll(cmd.Context(), c, ops); err != nil {
+			advice := "\nIt is safe to run the same command again"
+			if denied(err) {
+				advice = ""
+			}
+			return fmt.Errorf("stopped after %s: %w%s", explain.Count(e.Erased, "operation"), err, advice)
 		}
 		if *asJSON {
 			return printValue(cmd.OutOrStdout(), e.eraseReport)

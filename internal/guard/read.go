@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"iter"
+	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -26,10 +27,8 @@ func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb
 	if key.Scope, err = g.scopeOf(ctx, scope); err != nil {
 		return nil, nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, claimWait)
-	defer cancel()
 	req := &pb.StatusRequest{Key: key, Service: g.Service(), WithResult: true}
-	result, err := g.link.Do(ctx, &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
+	result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
 	if err != nil {
 		return nil, nil, failure(key, err).Err()
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
@@ -62,9 +63,7 @@ func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
 	if r.Attempt == 0 {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, claimWait)
-	defer cancel()
-	result, err := r.guard.link.Do(ctx, r.attachItem(ref))
+	result, err := r.guard.link.DoBy(ctx, time.Now().Add(claimWait), r.attachItem(ref))
 	if err != nil {
 		return fmt.Errorf("retryledger: attach a reference: %s", failure(r.Key, err).Message)
 	}

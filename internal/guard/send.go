@@ -168,13 +168,8 @@ func (g *Guard) scopeOf(ctx context.Context, given *string) (string, error) {
 }
 
 func checkReferences(refs []*pb.Reference) error {
-	if len(refs) > ident.MaxReferences {
-		return Refusal(pb.Reason_REASON_BAD_REQUEST, "%d references are over the limit of %d", len(refs), ident.MaxReferences).Err()
-	}
-	for _, ref := range refs {
-		if err := ident.CheckReference(ref); err != nil {
-			return Refusal(pb.Reason_REASON_BAD_REQUEST, "%v", err).Err()
-		}
+	if err := ident.CheckReferences(refs); err != nil {
+		return Refusal(pb.Reason_REASON_BAD_REQUEST, "%v", err).Err()
 	}
 	return nil
 }

@@ -63,6 +63,19 @@ func CheckReference(ref *pb.Reference) error {
 	return CheckText("reference "+name, ref.GetValue())
 }
 
+// CheckReferences says why one request cannot carry refs.
+func CheckReferences(refs []*pb.Reference) error {
+	if len(refs) > MaxReferences {
+		return fmt.Errorf("%d references are over the limit of %d", len(refs), MaxReferences)
+	}
+	for _, ref := range refs {
+		if err := CheckReference(ref); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Sum hashes parts, each behind its length, so that no two lists hash alike.
 func Sum(parts ...string) [sha256.Size]byte {
 	buf := make([]byte, 0, 256)

@@ -35,7 +35,7 @@ type pending struct {
 // afterwards: it may still be on its way when Try returns.
 //
 // The deadline could be part of ctx, but a context for each request would be
-// most of what a guarded call allocates.
+// a large part of what a guarded call allocates.
 func (l *Link) Try(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
 	if l.life.Err() != nil {
 		return nil, errClosed
