@@ -32,6 +32,8 @@ func NewCluster(settings ...string) (*Cluster, error) {
 	return newCluster(settings, "initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale")
 }
 
+const followedSynchronously = "EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming' AND sync_state = 'sync')"
+
 // NewStandby starts a copy of the cluster that follows it.
 func (c *Cluster) NewStandby(replication Replication) (*Cluster, error) {
 	standby, err := newCluster(c.settings, "pg_basebackup", "--dbname="+c.DSN(), "--write-recovery-conf", "--checkpoint=fast")
@@ -40,7 +42,7 @@ func (c *Cluster) NewStandby(replication Replication) (*Cluster, error) {
 	}
 	following := "EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming')"
 	if replication == Synchronous {
-		following = "EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming' AND sync_state = 'sync')"
+		following = followedSynchronously
 		err = c.Set("synchronous_standby_names", "*")
 	}
 	if err == nil {
