@@ -211,8 +211,8 @@ func TestKilledPgtxReceiverLeavesOneRowForEachCompletedOperation(t *testing.T) {
 		}
 	}
 	harness.Eventually(t, func() error {
-		if left := textColumn(t, s.pool, `SELECT id FROM retryledger_receipts WHERE NOT marker`); len(left) > 0 {
-			return fmt.Errorf("the clean-up left the receipts of %v", left)
+		if left := textColumn(t, s.pool, `SELECT id FROM retryledger_receipts WHERE NOT marker AND length(operation) = 16`); len(left) > 0 {
+			return fmt.Errorf("the clean-up left the claims' rows of %v", left)
 		}
 		return nil
 	})

@@ -137,6 +137,9 @@ func listQuery(req *pb.ListOperationsRequest, now time.Time) (q store.Query, err
 	if req.Scope != nil {
 		q.Scope = new(scopeHash(req.GetScope()))
 	}
+	if req.GetErased() {
+		q.Term = new(erasedTerm)
+	}
 	if parent := req.GetParent(); parent != nil {
 		if parent.GetStep() == "" || parent.GetId() == "" {
 			return q, badRequest("parent needs a step and an ID")
@@ -182,6 +185,7 @@ func matches(req *pb.ListOperationsRequest, op *pb.Operation) bool {
 	}
 	return (req.Scope == nil || op.GetKey().GetScope() == req.GetScope()) &&
 		(len(req.GetStates()) == 0 || slices.Contains(req.GetStates(), op.GetState())) &&
+		(!req.GetErased() || op.GetErasure() != nil) &&
 		(req.GetParent() == nil || ident.SameKey(op.GetParent(), req.GetParent())) &&
 		(ref == nil || slices.ContainsFunc(op.GetReferences(), wanted))
 }

@@ -105,9 +105,14 @@ func terms(op *pb.Operation) []int64 {
 	if op.GetParent() != nil {
 		terms = append(terms, parentTerm(op.GetParent()))
 	}
+	if op.GetErasure() != nil {
+		terms = append(terms, erasedTerm)
+	}
 	slices.Sort(terms)
 	return slices.Compact(terms)
 }
+
+var erasedTerm = shortHash("erased")
 
 // referenceTerm leaves out the name, which a search may not know.
 func referenceTerm(ref *pb.Reference) int64 { return shortHash("reference", ref.GetValue()) }

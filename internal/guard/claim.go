@@ -29,6 +29,8 @@ type claimant struct {
 	// last is the work's latest Return, and reported the answer to its report.
 	last     Return
 	reported *pb.Answer
+	// concluded is set if the work's latest Return was overruled.
+	concluded *Conclusion
 }
 
 func (c *claimant) run(ctx context.Context) Conclusion {
@@ -70,7 +72,7 @@ func (c *claimant) run(ctx context.Context) Conclusion {
 	if c.faults != nil && c.faults.Crashes(c.agreement) {
 		return broken(c.key)
 	}
-	return c.report(ctx, req)
+	return c.overruled(c.report(ctx, req))
 }
 
 func (c *claimant) claim(ctx context.Context, deadline time.Time) (*pb.Answer, error) {
@@ -148,6 +150,7 @@ func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd t
 	if req.Outcome == pb.Outcome_OUTCOME_COMPLETED || req.Outcome == pb.Outcome_OUTCOME_FAILED {
 		req.Result, req.ResultTooLarge = c.encode(c.key, c.agreement, c.last.Reply)
 	}
+	c.overrule(run, req)
 	return req
 }
 

@@ -44,6 +44,25 @@ func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb
 	}, nil
 }
 
+// Erased reads a page of the step's erased operations. next is empty after the last page.
+func (g *Guard) Erased(ctx context.Context, step, page string) (keys []*pb.OperationKey, next string, err error) {
+	ctx, cancel := context.WithTimeout(ctx, link.MaxWait)
+	defer cancel()
+	resp, err := g.link.Ledger.ListOperations(ctx, &pb.ListOperationsRequest{
+		Service: g.Service(), Step: step, Erased: true, PageSize: 1000, PageToken: page,
+	})
+	if err != nil {
+		return nil, "", failure(nil, err).Err()
+	}
+	for _, op := range resp.GetOperations() {
+		// A server that does not know the filter lists them all.
+		if op.GetErasure() != nil {
+			keys = append(keys, op.GetKey())
+		}
+	}
+	return keys, resp.GetNextPageToken(), nil
+}
+
 // Settlements follows a step's feed from a position, through outages of the
 // ledger. It ends with one error: the context's, or one that waiting cannot cure.
 func (g *Guard) Settlements(ctx context.Context, step string, after uint64) iter.Seq2[*pb.Settlement, error] {

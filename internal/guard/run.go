@@ -18,6 +18,8 @@ type Run struct {
 	Attempt uint32
 	// Agreement is the one that the claim was granted under, and nil without a claim.
 	Agreement *pb.Agreement
+	// concluded is set by Conclude.
+	concluded atomic.Pointer[Conclusion]
 
 	guard *Guard
 	// children counts the handler's guarded calls that have not ended FAILED.

@@ -3,9 +3,12 @@ package pgtx
 import (
 	"context"
 	_ "embed"
+	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
@@ -13,29 +16,46 @@ import (
 var schema string
 
 const (
-	// The last thing that the schema creates.
-	selectMigrated = `SELECT to_regclass('retryledger_outbox_due') IS NOT NULL`
+	// indexesHeading divides the schema into what is needed and what only speeds it up.
+	indexesHeading = "-- The indexes below are only for speed."
+	// These look for the last thing that each part creates.
+	hasTables  = `to_regclass('retryledger_outbox_due') IS NOT NULL`
+	hasIndexes = `to_regclass('retryledger_receipts_claims_by_id') IS NOT NULL`
 	// Each schema has its own lock. The first number is "rltx" in ASCII.
 	lockMigration = `SELECT pg_advisory_xact_lock(1919710328, hashtext(current_schema()))`
 )
 
-// Schema is the SQL that [Migrate] runs, for a migration tool of your own.
+// Schema is the SQL that [Migrate] runs, for a migration tool of your own. It
+// also brings the tables of an earlier release up to date.
 func Schema() string { return schema }
 
 // Migrate creates the tables of this package and of the outbox, in the first
 // schema of the pool's search path. Any number of replicas may call it at once.
-// Once the tables exist it only reads, so it needs no right to create any.
+// Once the tables exist it needs no right to create or alter any: it adds the
+// indexes that they lack only if it may.
 func Migrate(ctx context.Context, pool *pgxpool.Pool) error {
-	var migrated bool
-	err := pool.QueryRow(ctx, selectMigrated).Scan(&migrated)
-	if err == nil && !migrated {
-		err = pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-			_, err := tx.Exec(ctx, lockMigration+";\n"+schema)
-			return err
-		})
+	var tables, indexes bool
+	err := pool.QueryRow(ctx, `SELECT `+hasTables+`, `+hasIndexes).Scan(&tables, &indexes)
+	// Apart, since one transaction that locked both tables could deadlock with a handler's.
+	createTables, createIndexes, _ := strings.Cut(schema, indexesHeading)
+	if err == nil && !tables {
+		err = migrate(ctx, pool, createTables)
+	}
+	if err == nil && !indexes {
+		err = migrate(ctx, pool, createIndexes)
+		if e, ok := errors.AsType[*pgconn.PgError](err); ok && (e.Code == noPrivilege || e.Code == readOnly) {
+			return nil
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("pgtx: create the tables: %w", err)
 	}
 	return nil
+}
+
+func migrate(ctx context.Context, pool *pgxpool.Pool, sql string) error {
+	return pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, lockMigration+";\n"+sql)
+		return err
+	})
 }

@@ -33,7 +33,9 @@ var (
 //
 // A gRPC handler's fn returns its reply. An HTTP handler's returns one from
 // httpguard.Reply, and a guarded function's a *retryledgerv1.Reply with Data.
-// If an earlier claim has committed, Run returns that reply without calling fn.
+// If an earlier claim has committed, even one that a restored ledger has
+// forgotten, Run returns that reply without calling fn. If the reply is not kept,
+// it returns an error that leaves the operation completed.
 //
 // An error from fn rolls back. Unless it is a confirmed rejection, or the
 // handler has made a guarded call, the claim is then released as not applied.
@@ -83,20 +85,31 @@ func once(ctx context.Context, pool *pgxpool.Pool, w work) (earlier *pb.Reply, e
 		run.RolledBack()
 		return nil, err
 	}
-	if c != nil && c.attempt > 1 && !c.observed() {
-		r, err := c.earlierReceipt(ctx, pool)
-		if err != nil {
+	enforced := c != nil && !c.observed()
+	if enforced {
+		switch r, err := c.earlierReceipt(ctx, pool); {
+		case err != nil:
 			run.RolledBack()
-			return nil, failure("look for a receipt", err)
-		}
-		if r != nil {
-			return c.replay(r)
+			return nil, err
+		case r != nil:
+			return c.replay(ctx, pool)
 		}
 	}
 	rolledBack, err := transact(ctx, pool, c, w)
-	if rolledBack {
-		run.RolledBack()
+	if !rolledBack {
+		return nil, err
 	}
+	if enforced {
+		// The ledger keeps the claims that it knows from speaking for each other.
+		// One that it has forgotten may have committed meanwhile, and caused this error.
+		switch forgotten, lookErr := c.forgottenReceipt(ctx, pool); {
+		case forgotten:
+			return c.replay(ctx, pool)
+		case lookErr != nil && keyTaken(err):
+			return nil, err
+		}
+	}
+	run.RolledBack()
 	return nil, err
 }
 

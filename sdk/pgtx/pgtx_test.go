@@ -216,7 +216,7 @@ func TestReceiptKeepsNoMoreThanTheLedgerWould(t *testing.T) {
 	t.Run("by default", func(t *testing.T) {
 		w := newWorld(t, "")
 		w.crash("a")
-		w.wantCount(plain, 1)
+		w.wantCount(plain, 2)
 	})
 	t.Run("with keys", func(t *testing.T) {
 		ring, err := sdk.ParseKeyRing([]byte("k=" + strings.Repeat("A", 43) + "="))
@@ -238,9 +238,8 @@ func TestReceiptKeepsNoMoreThanTheLedgerWould(t *testing.T) {
 		w.crash("a")
 		w.wantCount("retryledger_receipts WHERE result IS NULL", 1)
 		_, err := w.call("a")
-		w.wantOutcome(err, sdk.Uncertain, "not stored")
-		w.verify()
-		w.await("a", pb.State_STATE_COMPLETED)
+		w.wantOutcome(err, sdk.Completed, "not kept")
+		w.wantState("a", pb.State_STATE_COMPLETED)
 		w.wantCount("bookings", 1)
 	})
 }
@@ -302,6 +301,8 @@ func TestEverythingWorksThroughPgBouncer(t *testing.T) {
 	w.crash("a")
 	w.await("a", pb.State_STATE_COMPLETED)
 	w.wantReply("a", "booked by 2")
+	w.wantCleaned(0)
+	w.pass(pastKeepLog)
 	w.wantCleaned(1)
 }
 
@@ -312,5 +313,5 @@ func TestExampleBooksOnce(t *testing.T) {
 	t.Setenv("RETRYLEDGER_SERVER", w.ledger.Addr())
 	Example()
 	w.wantCount("bookings", 1)
-	w.wantCount("retryledger_receipts", 0)
+	w.wantCount(committedClaims, 0)
 }

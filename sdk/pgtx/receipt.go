@@ -1,33 +1,107 @@
 package pgtx
 
 import (
-	"context"
-	"errors"
+	"bytes"
+	"cmp"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/ident"
 )
 
+// This file is what the rows of retryledger_receipts mean, whatever driver reads
+// them. schema.sql describes the three kinds.
+//
+// The first release knows only claims' rows, and removes one once its operation
+// is settled. Each commit still writes one, with the reply, so that release's
+// verifier can run beside this one.
+
+// No hash starts like these, so each kind of row has a range of the primary key.
 const (
-	receiptsTable = "retryledger_receipts"
-
-	insertReceipt = `INSERT INTO retryledger_receipts (operation, attempt, marker, step, scope, id, result)
-		VALUES ($1, $2, false, $3, $4, $5, $6)`
-	insertMarkers = `INSERT INTO retryledger_receipts (operation, attempt, marker)
-		SELECT $1, unnest($2::bigint[]), true ON CONFLICT DO NOTHING`
-	selectReceipt = `SELECT attempt, result FROM retryledger_receipts WHERE operation = $1 AND NOT marker`
-
-	// observeWait is how long observed work waits for the ledger.
-	observeWait = 500 * time.Millisecond
+	replyPrefix   = "\xff\xff\xff\xff\xff\xff\xff\x01"
+	receiptPrefix = "\xff\xff\xff\xff\xff\xff\xff\x02"
 )
+
+const otherRequest = "the ID has committed with a different payload, in work that the ledger has forgotten"
+
+// rowKey names the rows of the claims in a record.
+func rowKey(record *pb.Operation) []byte {
+	key, created := record.GetKey(), record.GetCreatedAt().AsTime().UnixNano()
+	sum := ident.Sum("receipt", key.GetStep(), key.GetScope(), key.GetId(), strconv.FormatInt(created, 10))
+	return sum[:16]
+}
+
+func receiptKey(key *pb.OperationKey) []byte { return prefixed(receiptPrefix, key) }
+func replyKey(key *pb.OperationKey) []byte   { return prefixed(replyPrefix, key) }
+
+func prefixed(prefix string, key *pb.OperationKey) []byte {
+	hash := ident.Hash(key)
+	return append([]byte(prefix), hash[:]...)
+}
+
+// row is any row but a marker.
+type row struct {
+	key       []byte
+	attempt   int64
+	result    []byte
+	writtenAt time.Time
+}
+
+// receipt is the proof that one attempt committed.
+type receipt struct {
+	*pb.Receipt
+	attempt int64
+	// result is nil if no reply is kept.
+	result []byte
+	// implied means that only a claim's row was found, which has no time of its grant.
+	implied bool
+}
+
+// receipt reads a receipt's own row.
+func (r row) receipt() (*receipt, error) {
+	read := &receipt{Receipt: &pb.Receipt{}, attempt: r.attempt}
+	if err := proto.Unmarshal(r.result, read.Receipt); err != nil {
+		return nil, fmt.Errorf("pgtx: the receipt of attempt %d is damaged: %w", r.attempt, err)
+	}
+	return read, nil
+}
+
+// impliedReceipt is the receipt that a claim's row stands for. The record, which
+// may be nil or another one, tells the rest if it is the row's own.
+func (r row) impliedReceipt(record *pb.Operation, keepLog *pb.Period) *receipt {
+	implied := &pb.Receipt{Record: r.key, GrantedAt: timestamppb.New(r.writtenAt), KeepLog: keepLog}
+	if bytes.Equal(r.key, rowKey(record)) {
+		implied.GrantedAt = cmp.Or(grantedAt(record, r.attempt), implied.GrantedAt)
+		implied.Fingerprint = record.GetReceiverFingerprint()
+	}
+	return &receipt{Receipt: implied, attempt: r.attempt, result: r.result, implied: true}
+}
+
+// expiredBefore reports whether record is a new operation's, which uses r's ID
+// again after keep_log. The ledger purges no record sooner, so it can only have
+// made one before then by forgetting r's.
+func (r *receipt) expiredBefore(record *pb.Operation) bool {
+	age := record.GetCreatedAt().AsTime().Sub(r.GetGrantedAt().AsTime())
+	return !bytes.Equal(r.GetRecord(), rowKey(record)) && outlasts(age, r.GetKeepLog())
+}
+
+func outlasts(age time.Duration, keep *pb.Period) bool {
+	return !keep.GetForever() && age >= keep.GetDuration().AsDuration()
+}
+
+// listedIn reports whether the record has the claim that wrote r. Its number alone
+// may mislead, since a restored ledger uses numbers again.
+func (r *receipt) listedIn(record *pb.Operation) bool {
+	granted := grantedAt(record, r.attempt)
+	return bytes.Equal(r.GetRecord(), rowKey(record)) && granted != nil && (r.implied || proto.Equal(r.GetGrantedAt(), granted))
+}
 
 // operation is the ledger's record of one, with what it takes to read its rows.
 type operation struct {
@@ -36,36 +110,67 @@ type operation struct {
 	agreement *pb.Agreement
 }
 
-// rowKey names the rows of the operation that record describes.
-func rowKey(record *pb.Operation) []byte {
-	key, created := record.GetKey(), record.GetCreatedAt().AsTime().UnixNano()
-	sum := ident.Sum("receipt", key.GetStep(), key.GetScope(), key.GetId(), strconv.FormatInt(created, 10))
-	return sum[:16]
-}
-
 func (o operation) observed() bool { return o.agreement.GetMode() == pb.Mode_MODE_OBSERVE }
 
-// receipt is the proof that one attempt committed.
-type receipt struct {
-	attempt int64
-	result  []byte
-}
-
-// scanReceipt reads the row of selectReceipt, and returns nil if there is none.
-func scanReceipt(row pgx.Row) (*receipt, error) {
-	var r receipt
-	switch err := row.Scan(&r.attempt, &r.result); {
-	case errors.Is(err, pgx.ErrNoRows):
-		return nil, nil
-	case err != nil:
-		return nil, err
+// receiptAmong finds the operation's receipt among the rows of its ID, or returns nil.
+func (o operation) receiptAmong(rows []row) (*receipt, error) {
+	var (
+		own    *receipt
+		reply  []byte
+		claims []row
+	)
+	for _, r := range rows {
+		switch {
+		case bytes.HasPrefix(r.key, []byte(receiptPrefix)):
+			var err error
+			if own, err = r.receipt(); err != nil {
+				return nil, err
+			}
+		case bytes.HasPrefix(r.key, []byte(replyPrefix)):
+			reply = r.result
+		default:
+			claims = append(claims, r)
+		}
 	}
-	return &r, nil
+	var implied *receipt
+	for _, claim := range claims {
+		if own != nil && bytes.Equal(claim.key, own.GetRecord()) {
+			// An unsettled operation's reply outlasts keep_result here.
+			own.result = claim.result
+		} else if r := claim.impliedReceipt(o.record, o.agreement.GetKeepLog()); !r.expiredBefore(o.record) {
+			implied = r
+		}
+	}
+	if own == nil || own.expiredBefore(o.record) {
+		return implied, nil
+	}
+	if own.result == nil {
+		own.result = reply
+	}
+	return own, nil
 }
 
-// reply is what r holds, or nil if the step stores no result of its size.
+// otherRequest reports whether r is known to be for another payload. Fingerprints
+// under different keys cannot be compared.
+func (o operation) otherRequest(r *receipt) bool {
+	was, is := r.GetFingerprint(), o.record.GetReceiverFingerprint()
+	if was == nil || is == nil || was.GetScheme() != is.GetScheme() || was.GetKeyId() != is.GetKeyId() {
+		return false
+	}
+	// The two revisions may ignore different fields.
+	return !bytes.Equal(was.GetDigest(), is.GetDigest()) && !bytes.Equal(wholeDigest(was), wholeDigest(is))
+}
+
+func wholeDigest(f *pb.Fingerprint) []byte {
+	if len(f.GetWholeDigest()) > 0 {
+		return f.GetWholeDigest()
+	}
+	return f.GetDigest()
+}
+
+// reply is what r holds, or nil if none is kept.
 func (o operation) reply(r *receipt) (*pb.Reply, error) {
-	if r.result == nil {
+	if r.result == nil || o.record.GetErasure() != nil {
 		return nil, nil
 	}
 	result := &pb.Result{}
@@ -79,61 +184,32 @@ func (o operation) reply(r *receipt) (*pb.Reply, error) {
 	return reply, nil
 }
 
-// claim is the attempt that a handler is running.
-type claim struct {
-	operation
-	attempt int64
+// committedRows is what an attempt commits together with its work.
+func (o operation) committedRows(attempt int64, reply *pb.Reply) ([]row, error) {
+	key := o.record.GetKey()
+	proof, err := proto.Marshal(&pb.Receipt{
+		Record:      rowKey(o.record),
+		GrantedAt:   cmp.Or(grantedAt(o.record, attempt), o.record.GetUpdatedAt()),
+		KeepLog:     o.agreement.GetKeepLog(),
+		Fingerprint: o.record.GetReceiverFingerprint(),
+	})
+	rows := []row{{key: rowKey(o.record), attempt: attempt}, {key: receiptKey(key), attempt: attempt, result: proof}}
+	if result := o.guard.Encode(key, o.agreement, reply); result != nil && err == nil {
+		rows[0].result, err = proto.Marshal(result)
+		rows = append(rows, row{key: replyKey(key), attempt: attempt, result: rows[0].result})
+	}
+	if err != nil {
+		return nil, fmt.Errorf("pgtx: the reply cannot be stored: %w", err)
+	}
+	return rows, nil
 }
 
-// claimOf reads the record that run belongs to. It returns nil for observed
-// work that must go on without the ledger.
-func claimOf(ctx context.Context, run *guard.Run) (*claim, error) {
-	g, key := run.Guard(), run.Key
-	c := &claim{operation: operation{guard: g, agreement: run.Agreement}, attempt: int64(run.Attempt)}
-	if c.observed() {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, observeWait)
-		defer cancel()
+// grantedAt is when an attempt got its claim, or nil if the record lists no such claim.
+func grantedAt(record *pb.Operation, attempt int64) *timestamppb.Timestamp {
+	all := record.GetAttempts()
+	if i := slices.IndexFunc(all, func(a *pb.Attempt) bool { return int64(a.GetNumber()) == attempt }); i >= 0 {
+		return all[i].GetClaim().GetGrantedAt()
 	}
-	var err error
-	switch c.record, _, err = g.Status(ctx, key.GetStep(), key.GetId(), &key.Scope); {
-	case err == nil:
-		return c, nil
-	case c.observed():
-		return nil, nil
-	}
-	return nil, failure("read the operation from the ledger", err)
-}
-
-// earlierReceipt is the receipt of a claim before this one, or nil. A later
-// claim's does not count: this one was superseded, and must report no effect.
-func (c *claim) earlierReceipt(ctx context.Context, pool *pgxpool.Pool) (*receipt, error) {
-	return scanReceipt(pool.QueryRow(ctx, selectReceipt+` AND attempt < $2`, rowKey(c.record), c.attempt))
-}
-
-func (c *claim) replay(r *receipt) (*pb.Reply, error) {
-	reply, err := c.reply(r)
-	if reply == nil && err == nil {
-		err = fmt.Errorf("pgtx: attempt %d committed, but its reply was not stored", r.attempt)
-	}
-	return reply, err
-}
-
-// queueReceipt adds the statement that fails if the claim was fenced, or another has committed.
-func (c *claim) queueReceipt(batch *pgx.Batch, reply *pb.Reply) error {
-	key := c.record.GetKey()
-	var data []byte
-	if result := c.guard.Encode(key, c.agreement, reply); result != nil {
-		var err error
-		if data, err = proto.Marshal(result); err != nil {
-			return fmt.Errorf("pgtx: the reply cannot be stored: %w", err)
-		}
-	}
-	insert := insertReceipt
-	if c.observed() {
-		insert += ` ON CONFLICT DO NOTHING`
-	}
-	batch.Queue(insert, rowKey(c.record), c.attempt, key.GetStep(), key.GetScope(), key.GetId(), data)
 	return nil
 }
 

@@ -1,10 +1,14 @@
 -- The tables of sdk/pgtx and sdk/pgtx/outbox, in the application's own database.
 
--- A row is either the receipt of a claim that committed, or the marker that
--- keeps a claim from ever committing. The primary key lets only one be written.
+-- The start of `operation` says what a row is.
+--
+--   ffffffffffffff02  A receipt: the operation has committed. It is named by step,
+--                     scope and ID alone, so it is found whatever the ledger forgot.
+--   ffffffffffffff01  The reply of that receipt.
+--   anything lower    A claim's row, named by the ledger's record. It says that the
+--                     claim committed or, as a marker, keeps it from ever doing so.
+--                     The primary key lets only one of the two be written.
 CREATE TABLE IF NOT EXISTS retryledger_receipts (
-    -- A hash of the step, scope and ID, and of when the ledger first saw them:
-    -- an ID that is used again after its record was purged is a new operation.
     operation  bytea       NOT NULL,
     attempt    bigint      NOT NULL,
     marker     boolean     NOT NULL,
@@ -12,13 +16,13 @@ CREATE TABLE IF NOT EXISTS retryledger_receipts (
     step       text,
     scope      text,
     id         text,
-    -- A retryledger.v1.Result, or NULL if the step stores none.
+    -- A retryledger.v1.Receipt in a receipt. Otherwise a retryledger.v1.Result, or NULL.
     result     bytea,
     written_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (operation, attempt)
 );
 
--- Of two live claims on a repeatable step, only one can commit.
+-- Of two live claims, only one can commit.
 CREATE UNIQUE INDEX IF NOT EXISTS retryledger_receipts_one_effect
     ON retryledger_receipts (operation) WHERE NOT marker;
 
@@ -37,3 +41,14 @@ CREATE TABLE IF NOT EXISTS retryledger_outbox (
 
 CREATE INDEX IF NOT EXISTS retryledger_outbox_due
     ON retryledger_outbox (destination, due_at);
+
+-- The indexes below are only for speed.
+
+CREATE INDEX IF NOT EXISTS retryledger_receipts_by_age
+    ON retryledger_receipts (step, written_at) WHERE operation > '\xffffffffffffff02';
+
+CREATE INDEX IF NOT EXISTS retryledger_receipts_replies_by_age
+    ON retryledger_receipts (step, written_at) WHERE operation > '\xffffffffffffff01' AND operation < '\xffffffffffffff02';
+
+CREATE INDEX IF NOT EXISTS retryledger_receipts_claims_by_id
+    ON retryledger_receipts (id, scope) WHERE NOT marker AND operation < '\xffffffffffffff01';

@@ -29,6 +29,7 @@ const (
 	readOnly             = "25006"
 	serializationFailure = "40001"
 	deadlockDetected     = "40P01"
+	noPrivilege          = "42501"
 	undefinedTable       = "42P01"
 )
 
@@ -67,8 +68,9 @@ func transact(ctx context.Context, pool *pgxpool.Pool, c *claim, w work) (rolled
 	// The receipt and the commit leave in one write, so a handler that is paused
 	// never holds an uncommitted receipt for the verifier to wait on.
 	batch := &pgx.Batch{}
+	var standby bool
 	if c != nil {
-		batch.Queue(pipeline.Durable)
+		pipeline.QueueDurable(batch, &standby)
 		if err := c.queueReceipt(batch, reply); err != nil {
 			return true, err
 		}
@@ -82,6 +84,11 @@ func transact(ctx context.Context, pool *pgxpool.Pool, c *claim, w work) (rolled
 		return refused(err), failure("commit", err)
 	}
 	end = tx.Commit
+	if standby && !c.observed() {
+		if err := pipeline.AwaitStandby(ctx, tx.Conn(), writeNothing); err != nil {
+			return false, failure("confirm the commit", err)
+		}
+	}
 	return false, nil
 }
 
@@ -141,7 +148,7 @@ func failure(doing string, cause error) error {
 	case errors.Is(cause, pgx.ErrTxCommitRollback):
 		e.code, e.message = codes.Internal, e.message+", because a statement failed and its error was not returned"
 	case !ok:
-	case pg.Code == uniqueViolation && pg.TableName == receiptsTable:
+	case keyTaken(cause):
 		e.code, e.message = codes.Aborted, e.message+", because this attempt was ruled not applied, or another has committed"
 	case conflict(pg):
 		e.code, e.message = codes.Aborted, e.message+", because of a concurrent transaction"
@@ -151,6 +158,12 @@ func failure(doing string, cause error) error {
 		e.code = codes.Internal
 	}
 	return e
+}
+
+// keyTaken reports whether a commit failed on a marker, or on another claim's receipt.
+func keyTaken(err error) bool {
+	e, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && e.Code == uniqueViolation && e.TableName == receiptsTable
 }
 
 func conflict(e *pgconn.PgError) bool {

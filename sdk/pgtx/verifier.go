@@ -24,7 +24,8 @@ const limitLockWait = `SET LOCAL lock_timeout = '5s'`
 // verifier first writes a marker that makes each claim in doubt fail at its
 // commit, so "not applied" is proved without waiting for that claim, unless it
 // has begun a guarded call. Later claims are not affected. On a standby the
-// marker fails, and nothing is settled.
+// marker fails, and nothing is settled; nor is anything while a synchronous
+// standby may lack the receipt or the marker.
 //
 // It never says "not applied" in observe mode, of a claim made by a process with
 // no verifier, or while a guarded call that the handler made may have applied.
@@ -60,22 +61,29 @@ func (o operation) fence(ctx context.Context, pool *pgxpool.Pool) (r *receipt, e
 	if !o.observed() {
 		fenced = attempts(o.record, mayCommit)
 	}
-	err = pipeline.Commit(ctx, pool, func(batch *pgx.Batch) {
+	var rows []row
+	err = pipeline.CommitDurably(ctx, pool, func(batch *pgx.Batch) {
 		batch.Queue(limitLockWait)
-		batch.Queue(pipeline.Durable)
 		batch.Queue(insertMarkers, rowKey(o.record), fenced)
-		batch.Queue(selectReceipt, rowKey(o.record)).QueryRow(func(row pgx.Row) (err error) {
-			r, err = scanReceipt(row)
-			return err
-		})
-	})
-	return r, err
+		o.queueLookup(batch, &rows)
+	}, func() string { return writeNothing })
+	if err != nil {
+		return nil, err
+	}
+	return o.receiptAmong(rows)
 }
 
 func (o operation) completed(r *receipt) (sdk.Verdict, error) {
+	if o.otherRequest(r) {
+		return sdk.Verdict{}, errors.New("pgtx: " + otherRequest)
+	}
 	reply, err := o.reply(r)
 	if err != nil {
 		return sdk.Verdict{}, err
 	}
-	return sdk.Verdict{Outcome: sdk.Completed, Reply: reply, Why: fmt.Sprintf("attempt %d committed its receipt", r.attempt)}, nil
+	why := fmt.Sprintf("attempt %d committed its receipt", r.attempt)
+	if !r.listedIn(o.record) {
+		why = "an attempt that the ledger has forgotten committed its receipt"
+	}
+	return sdk.Verdict{Outcome: sdk.Completed, Reply: reply, Why: why}, nil
 }

@@ -208,7 +208,8 @@ func TestReceiptAndMarkerAreDurableWhateverTheDefault(t *testing.T) {
 	w.ledger.Advance(lease)
 	w.await("a", pb.State_STATE_PENDING)
 	w.wantReply("a", "booked by 2")
-	w.wantCount(`retryledger_receipts WHERE setting = 'on'`, 2)
+	w.wantCount(`retryledger_receipts WHERE marker`, 1)
+	w.wantCount(`retryledger_receipts WHERE setting <> 'on'`, 0)
 }
 
 func TestClaimOfAReleaseWithoutReceiptsIsNeverDenied(t *testing.T) {

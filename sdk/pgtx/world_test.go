@@ -50,7 +50,11 @@ func openWorld(t *testing.T, dsn, fields string, opts ...sdk.Option) *world {
 }
 
 func newLedger(t *testing.T, fields string) *sdktest.Ledger {
-	return sdktest.New(t, `
+	return sdktest.New(t, agreements(fields))
+}
+
+func agreements(fields string) string {
+	return `
 workflow: shop
 steps:
   book:
@@ -59,7 +63,7 @@ steps:
     function: true
     lease: 1h
     run_timeout: 10h
-    `+fields)
+    ` + fields
 }
 
 func connect(t *testing.T, dsn string, change ...func(*pgxpool.Config)) *pgxpool.Pool {

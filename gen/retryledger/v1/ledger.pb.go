@@ -2162,7 +2162,9 @@ type ListOperationsRequest struct {
 	// Default 100, at most 1,000. A page may be shorter and still not the last.
 	PageSize uint32 `protobuf:"varint,12,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// The last response's next_page_token.
-	PageToken     string `protobuf:"bytes,13,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,13,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// Only those whose body and references were erased.
+	Erased        bool `protobuf:"varint,14,opt,name=erased,proto3" json:"erased,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2288,6 +2290,13 @@ func (x *ListOperationsRequest) GetPageToken() string {
 	return ""
 }
 
+func (x *ListOperationsRequest) GetErased() bool {
+	if x != nil {
+		return x.Erased
+	}
+	return false
+}
+
 // ListOperationsResponse is a page of operations.
 type ListOperationsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2364,7 +2373,9 @@ type ListSettlementsRequest struct {
 	// Default 100, at most 1,000.
 	PageSize uint32 `protobuf:"varint,4,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// If there is nothing new, wait this long for it, up to 30s.
-	Wait          *durationpb.Duration `protobuf:"bytes,5,opt,name=wait,proto3" json:"wait,omitempty"`
+	Wait *durationpb.Duration `protobuf:"bytes,5,opt,name=wait,proto3" json:"wait,omitempty"`
+	// The last_digest that came with that position, if the reader has it.
+	AfterDigest   []byte `protobuf:"bytes,6,opt,name=after_digest,json=afterDigest,proto3" json:"after_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2434,11 +2445,23 @@ func (x *ListSettlementsRequest) GetWait() *durationpb.Duration {
 	return nil
 }
 
+func (x *ListSettlementsRequest) GetAfterDigest() []byte {
+	if x != nil {
+		return x.AfterDigest
+	}
+	return nil
+}
+
 // ListSettlementsResponse is a page of the feed.
 type ListSettlementsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// By rising position. Nothing is ever added below a position once it is read.
-	Settlements   []*Settlement `protobuf:"bytes,1,rep,name=settlements,proto3" json:"settlements,omitempty"`
+	Settlements []*Settlement `protobuf:"bytes,1,rep,name=settlements,proto3" json:"settlements,omitempty"`
+	// The reader's position is beyond the feed's end, or holds another settlement
+	// than after_digest says, as after a restore. The page starts from 0 instead.
+	Restarted bool `protobuf:"varint,2,opt,name=restarted,proto3" json:"restarted,omitempty"`
+	// Identifies the page's last settlement or, if it has none, the one that it follows.
+	LastDigest    []byte `protobuf:"bytes,3,opt,name=last_digest,json=lastDigest,proto3" json:"last_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2476,6 +2499,20 @@ func (*ListSettlementsResponse) Descriptor() ([]byte, []int) {
 func (x *ListSettlementsResponse) GetSettlements() []*Settlement {
 	if x != nil {
 		return x.Settlements
+	}
+	return nil
+}
+
+func (x *ListSettlementsResponse) GetRestarted() bool {
+	if x != nil {
+		return x.Restarted
+	}
+	return false
+}
+
+func (x *ListSettlementsResponse) GetLastDigest() []byte {
+	if x != nil {
+		return x.LastDigest
 	}
 	return nil
 }
@@ -2721,7 +2758,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12.\n" +
 	"\x06reason\x18\x03 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12:\n" +
 	"\vretry_after\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter\"\xc4\x04\n" +
+	"retryAfter\"\xdc\x04\n" +
 	"\x15ListOperationsRequest\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\tR\x04step\x12-\n" +
@@ -2737,22 +2774,27 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\fnewest_first\x18\v \x01(\bR\vnewestFirst\x12\x1b\n" +
 	"\tpage_size\x18\f \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\r \x01(\tR\tpageTokenB\b\n" +
+	"page_token\x18\r \x01(\tR\tpageToken\x12\x16\n" +
+	"\x06erased\x18\x0e \x01(\bR\x06erasedB\b\n" +
 	"\x06_scope\"\xa9\x01\n" +
 	"\x16ListOperationsResponse\x129\n" +
 	"\n" +
 	"operations\x18\x01 \x03(\v2\x19.retryledger.v1.OperationR\n" +
 	"operations\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x12,\n" +
-	"\x03now\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x03now\"\xa8\x01\n" +
+	"\x03now\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x03now\"\xcb\x01\n" +
 	"\x16ListSettlementsRequest\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\tR\x04step\x12\x14\n" +
 	"\x05after\x18\x03 \x01(\x04R\x05after\x12\x1b\n" +
 	"\tpage_size\x18\x04 \x01(\rR\bpageSize\x12-\n" +
-	"\x04wait\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x04wait\"W\n" +
+	"\x04wait\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12!\n" +
+	"\fafter_digest\x18\x06 \x01(\fR\vafterDigest\"\x96\x01\n" +
 	"\x17ListSettlementsResponse\x12<\n" +
-	"\vsettlements\x18\x01 \x03(\v2\x1a.retryledger.v1.SettlementR\vsettlements\"\xe8\x01\n" +
+	"\vsettlements\x18\x01 \x03(\v2\x1a.retryledger.v1.SettlementR\vsettlements\x12\x1c\n" +
+	"\trestarted\x18\x02 \x01(\bR\trestarted\x12\x1f\n" +
+	"\vlast_digest\x18\x03 \x01(\fR\n" +
+	"lastDigest\"\xe8\x01\n" +
 	"\n" +
 	"Settlement\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\x04R\bposition\x12.\n" +

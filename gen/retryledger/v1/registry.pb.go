@@ -594,7 +594,10 @@ func (x *ListRevisionsResponse) GetNextPageToken() string {
 type FollowStepsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The last position received. 0 starts at the beginning.
-	After         uint64 `protobuf:"varint,1,opt,name=after,proto3" json:"after,omitempty"`
+	After uint64 `protobuf:"varint,1,opt,name=after,proto3" json:"after,omitempty"`
+	// The history received with that position. At position 0 it is 32 zero bytes.
+	// Without it, only a position beyond the last shows that the ledger was restored.
+	History       []byte `protobuf:"bytes,2,opt,name=history,proto3" json:"history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -636,6 +639,13 @@ func (x *FollowStepsRequest) GetAfter() uint64 {
 	return 0
 }
 
+func (x *FollowStepsRequest) GetHistory() []byte {
+	if x != nil {
+		return x.History
+	}
+	return nil
+}
+
 // FollowStepsResponse is the next run of revisions. The first is sent at once,
 // even when it is empty.
 type FollowStepsResponse struct {
@@ -645,7 +655,10 @@ type FollowStepsResponse struct {
 	// The position of the last revision so far.
 	Position uint64 `protobuf:"varint,2,opt,name=position,proto3" json:"position,omitempty"`
 	// The follower now has all that was stored when it connected.
-	CaughtUp      bool `protobuf:"varint,3,opt,name=caught_up,json=caughtUp,proto3" json:"caught_up,omitempty"`
+	CaughtUp bool `protobuf:"varint,3,opt,name=caught_up,json=caughtUp,proto3" json:"caught_up,omitempty"`
+	// A digest of every revision up to the position. Only the first release's
+	// servers leave it out.
+	History       []byte `protobuf:"bytes,4,opt,name=history,proto3" json:"history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -699,6 +712,13 @@ func (x *FollowStepsResponse) GetCaughtUp() bool {
 		return x.CaughtUp
 	}
 	return false
+}
+
+func (x *FollowStepsResponse) GetHistory() []byte {
+	if x != nil {
+		return x.History
+	}
+	return nil
 }
 
 // RetireStepRequest names the step to retire.
@@ -854,15 +874,17 @@ const file_retryledger_v1_registry_proto_rawDesc = "" +
 	"\n" +
 	"agreements\x18\x01 \x03(\v2\x19.retryledger.v1.AgreementR\n" +
 	"agreements\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"*\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"D\n" +
 	"\x12FollowStepsRequest\x12\x14\n" +
-	"\x05after\x18\x01 \x01(\x04R\x05after\"\x89\x01\n" +
+	"\x05after\x18\x01 \x01(\x04R\x05after\x12\x18\n" +
+	"\ahistory\x18\x02 \x01(\fR\ahistory\"\xa3\x01\n" +
 	"\x13FollowStepsResponse\x129\n" +
 	"\n" +
 	"agreements\x18\x01 \x03(\v2\x19.retryledger.v1.AgreementR\n" +
 	"agreements\x12\x1a\n" +
 	"\bposition\x18\x02 \x01(\x04R\bposition\x12\x1b\n" +
-	"\tcaught_up\x18\x03 \x01(\bR\bcaughtUp\"\x87\x01\n" +
+	"\tcaught_up\x18\x03 \x01(\bR\bcaughtUp\x12\x18\n" +
+	"\ahistory\x18\x04 \x01(\fR\ahistory\"\x87\x01\n" +
 	"\x11RetireStepRequest\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x120\n" +
 	"\x11expected_revision\x18\x02 \x01(\rH\x00R\x10expectedRevision\x88\x01\x01\x12\x16\n" +

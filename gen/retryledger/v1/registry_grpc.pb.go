@@ -45,6 +45,10 @@ type RegistryClient interface {
 	// ListRevisions reads every revision of one step, oldest first.
 	ListRevisions(ctx context.Context, in *ListRevisionsRequest, opts ...grpc.CallOption) (*ListRevisionsResponse, error)
 	// FollowSteps streams every revision after a position, then each new one.
+	// It fails with ABORTED once the follower holds revisions that the ledger does
+	// not, as after a restore; follow from 0 then. A follower that sends no history,
+	// and asks again from a position that was refused, gets every revision under
+	// positions from 2^32 on.
 	FollowSteps(ctx context.Context, in *FollowStepsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FollowStepsResponse], error)
 	// RetireStep stores a revision that takes no new operations. Those under way
 	// finish, and their IDs still refuse to run again.
@@ -146,6 +150,10 @@ type RegistryServer interface {
 	// ListRevisions reads every revision of one step, oldest first.
 	ListRevisions(context.Context, *ListRevisionsRequest) (*ListRevisionsResponse, error)
 	// FollowSteps streams every revision after a position, then each new one.
+	// It fails with ABORTED once the follower holds revisions that the ledger does
+	// not, as after a restore; follow from 0 then. A follower that sends no history,
+	// and asks again from a position that was refused, gets every revision under
+	// positions from 2^32 on.
 	FollowSteps(*FollowStepsRequest, grpc.ServerStreamingServer[FollowStepsResponse]) error
 	// RetireStep stores a revision that takes no new operations. Those under way
 	// finish, and their IDs still refuse to run again.

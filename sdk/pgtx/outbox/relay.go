@@ -32,6 +32,9 @@ const (
 			ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED)
 		UPDATE retryledger_outbox SET tries = tries + 1, due_at = now() + $3::bigint * interval '1 microsecond'
 		FROM due WHERE serial = taken RETURNING ` + columns
+	// The division fails if the message is gone, and nothing was written.
+	touchMessage = `WITH touched AS (UPDATE retryledger_outbox SET tries = tries WHERE serial = %d RETURNING 1)
+		SELECT 1 / count(*) FROM touched`
 	// The due time is the relay's token: one that outstayed it cannot disturb the next.
 	// A NULL pause parks the message.
 	returnMessage = `UPDATE retryledger_outbox SET due_at = now() + $3::bigint * interval '1 microsecond', last_error = $4
@@ -140,12 +143,21 @@ func (r Relay) serve(ctx context.Context, destination string, route Route) {
 	}
 }
 
+// take returns only messages that no crash or failover can lose. Its own commit
+// comes after theirs in the log, so it vouches for them however they were written.
 func (r Relay) take(ctx context.Context, destination string, limit int) (taken []Message, err error) {
-	err = r.commit(ctx, func(batch *pgx.Batch) {
+	ctx, cancel := context.WithTimeout(ctx, statementTime)
+	defer cancel()
+	err = pipeline.CommitDurably(ctx, r.Pool, func(batch *pgx.Batch) {
 		batch.Queue(takeMessages, destination, limit, 2*r.Timeout.Microseconds()).Query(func(rows pgx.Rows) (err error) {
 			taken, err = pgx.CollectRows(rows, scanMessage)
 			return err
 		})
+	}, func() string {
+		if len(taken) == 0 {
+			return ""
+		}
+		return fmt.Sprintf(touchMessage, taken[0].Serial)
 	})
 	if err != nil {
 		return nil, err

@@ -1,0 +1,3 @@
+package pgtx
+
+var RowKey = rowKey
