@@ -23,6 +23,10 @@ var (
 // Store is safe for concurrent use. A method that returns nil has synced its
 // writes to disk; one that returns any error but ErrTaken may still have committed.
 // A limit of zero means no limit.
+//
+// Where the database has a synchronous standby, a method returns nil only once
+// the standby has what it wrote or read. Versions, Due and Backlog do not wait
+// for that: they may say where to look, but no answer may rest on them.
 type Store interface {
 	// Now is the database's time, carried forward from the last Ping. It does no I/O.
 	Now() time.Time

@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/store/statement"
 )
 
 // Under Citus the operations live on workers, and the other tables on the
@@ -81,19 +82,20 @@ func (s *Store) visibleSettlements(ctx context.Context, step string, after, limi
 		key      store.Key
 		replaces int64
 	}
-	page, err := query(ctx, s, forRanges, selectSettlementsAndRows, []any{[]byte(step), after, limit},
-		func(r pgx.CollectableRow) (e settlement, err error) {
+	page, err := read[settlement]{first: forRanges, sql: selectSettlementsAndRows, args: []any{[]byte(step), after, limit},
+		scan: func(r pgx.CollectableRow) (e settlement, err error) {
 			e.Journal = step
 			err = r.Scan(&e.Position, &e.Data, (*keyColumn)(&e.key), &e.replaces)
 			return e, err
-		})
+		}}.confirmedIfAny(ctx, s)
 	if len(page) == 0 {
 		return nil, err
 	}
-	versions, err := s.Versions(ctx, column(page, func(e settlement) store.Key { return e.key }))
+	rows, err := readVersions(column(page, func(e settlement) store.Key { return e.key })).confirmed(ctx, s)
 	if err != nil {
 		return nil, err
 	}
+	versions := statement.Versions(rows)
 	var entries []store.Entry
 	for _, e := range page {
 		if versions[e.key] == e.replaces {
@@ -140,7 +142,7 @@ func (s *Store) distribute(ctx context.Context) (bool, error) {
 	if err := s.pool.QueryRow(ctx, selectDistributed).Scan(&already); err != nil || already {
 		return false, err
 	}
-	err := pgx.BeginTxFunc(ctx, s.pool, readCommitted, func(tx pgx.Tx) error {
+	err := s.transact(ctx, func(tx pgx.Tx) error {
 		if _, err := tx.Exec(ctx, lockMigrations); err != nil {
 			return err
 		}

@@ -37,7 +37,10 @@ func connect(ctx context.Context, rawURL string) (*pgxpool.Pool, error) {
 	if conn.RuntimeParams["application_name"] == "" {
 		conn.RuntimeParams["application_name"] = "retryledger"
 	}
-	conn.OnNotice = noteWarning
+	conn.OnNotice = func(conn *pgconn.PgConn, notice *pgconn.Notice) {
+		noteWarning(conn, notice)
+		noteCancelledWait(conn, notice)
+	}
 	if conn.ValidateConnect == nil {
 		conn.ValidateConnect = refuseStandby
 	}

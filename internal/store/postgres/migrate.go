@@ -12,8 +12,9 @@ import (
 // Each schema has its own lock. The first number is "rldg" in ASCII.
 const lockMigrations = `SELECT pg_advisory_xact_lock(1919706215, hashtext(current_schema())), ` + durable
 
-// Whoever waited for a lock must see what its holder wrote, whatever the database's default.
-var readCommitted = pgx.TxOptions{IsoLevel: pgx.ReadCommitted}
+// The ledger may be in a later schema of the search path, and new tables go in the first.
+const enterLedgerSchema = `SELECT set_config('search_path', relnamespace::regnamespace || ', ' || current_setting('search_path'), true)
+	FROM pg_class WHERE oid = 'retryledger_migrations'::regclass`
 
 // migrate only reads a database that is up to date, so a server needs no right
 // to create tables once the migrate command has run.
@@ -34,7 +35,15 @@ func (s *Store) migrate(ctx context.Context) (change schema.Change, err error) {
 		return schema.Change{Before: state.Version, After: state.Version}, s.release.Check(state)
 	}
 
-	err = pgx.BeginTxFunc(ctx, s.pool, readCommitted, func(tx pgx.Tx) (err error) {
+	err = s.transact(ctx, func(tx pgx.Tx) (err error) {
+		if exists {
+			_, err = tx.Exec(ctx, enterLedgerSchema)
+		} else {
+			err = refuseSecondLedger(ctx, tx)
+		}
+		if err != nil {
+			return err
+		}
 		if _, err := tx.Exec(ctx, lockMigrations); err != nil {
 			return err
 		}

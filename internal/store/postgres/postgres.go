@@ -37,6 +37,9 @@ type Store struct {
 	// citus is whether the database's server has loaded Citus. That takes a
 	// restart, so Ping learns of it before anybody can distribute the table.
 	citus atomic.Bool
+	// synchronous is whether the last read found a synchronous standby. It only
+	// saves a round trip: every read asks again.
+	synchronous atomic.Bool
 }
 
 var _ store.Store = (*Store)(nil)
@@ -122,13 +125,21 @@ func (s *Store) send(ctx context.Context, batch *pgx.Batch) error {
 	return s.withConn(ctx, func(conn *pgx.Conn) error { return conn.SendBatch(ctx, batch).Close() })
 }
 
+// Whoever waited for a lock must see what its holder wrote, whatever the database's default.
+var readCommitted = pgx.TxOptions{IsoLevel: pgx.ReadCommitted}
+
+// transact runs a transaction of several round trips.
+func (s *Store) transact(ctx context.Context, work func(pgx.Tx) error) error {
+	return s.withConn(ctx, func(conn *pgx.Conn) error { return pgx.BeginTxFunc(ctx, conn, readCommitted, work) })
+}
+
 func (s *Store) withConn(ctx context.Context, use func(*pgx.Conn) error) error {
 	conn, err := s.pool.Acquire(ctx)
 	if err != nil {
 		return err
 	}
 	defer conn.Release()
-	err = use(conn.Conn())
+	err = replicated(conn.Conn(), use)
 	if errors.Is(err, store.ErrStandby) {
 		// The next connection may find the primary.
 		_ = conn.Conn().Close(ctx)

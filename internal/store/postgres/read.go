@@ -32,39 +32,34 @@ var dialect = statement.Dialect{
 	Key:     func(key store.Key) any { return uuid(key) },
 }
 
-// query runs one read and scans its rows.
-func query[T any](ctx context.Context, s *Store, first prelude, sql string, args []any, scan pgx.RowToFunc[T]) (all []T, err error) {
-	err = retryAborted(func() error {
-		batch := newBatch(first)
-		batch.Queue(sql, args...).Query(func(rows pgx.Rows) (err error) {
-			all, err = pgx.AppendRows([]T(nil), rows, scan)
-			return err
-		})
-		if s.citus.Load() {
-			return s.onCitus(ctx, first, func(tx pgx.Tx) error { return tx.SendBatch(ctx, batch).Close() })
-		}
-		return s.send(ctx, batch)
-	})
-	if err != nil {
-		return nil, err
-	}
-	return all, nil
+// query reads rows that a failover may undo, so they are only a hint.
+func query[T any](ctx context.Context, s *Store, first prelude, sql string, args []any, scan pgx.RowToFunc[T]) ([]T, error) {
+	all, _, err := read[T]{first: first, sql: sql, args: args, scan: scan}.run(ctx, s, false)
+	return all, err
+}
+
+func readOperations(first prelude, sql string, args []any, scan pgx.RowToFunc[store.Row]) read[store.Row] {
+	return read[store.Row]{first, sql, args, scan, func(row store.Row) store.Key { return row.Key }}
 }
 
 // Load implements store.Store.
 func (s *Store) Load(ctx context.Context, keys []store.Key) ([]store.Row, error) {
-	return query(ctx, s, forKeys, selectRows, []any{column(keys, uuid)}, func(r pgx.CollectableRow) (row store.Row, err error) {
+	return readOperations(forKeys, selectRows, []any{column(keys, uuid)}, func(r pgx.CollectableRow) (row store.Row, err error) {
 		err = r.Scan(append(rowFields(&row), &row.Result)...)
+		return row, err
+	}).confirmed(ctx, s)
+}
+
+func readVersions(keys []store.Key) read[store.Row] {
+	return readOperations(forKeys, selectVersions, []any{column(keys, uuid)}, func(r pgx.CollectableRow) (row store.Row, err error) {
+		err = r.Scan((*keyColumn)(&row.Key), &row.Version)
 		return row, err
 	})
 }
 
 // Versions implements store.Store.
 func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]int64, error) {
-	found, err := query(ctx, s, forKeys, selectVersions, []any{column(keys, uuid)}, func(r pgx.CollectableRow) (row store.Row, err error) {
-		err = r.Scan((*keyColumn)(&row.Key), &row.Version)
-		return row, err
-	})
+	found, _, err := readVersions(keys).run(ctx, s, false)
 	if err != nil {
 		return nil, err
 	}
@@ -82,10 +77,10 @@ func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key,
 // List implements store.Store.
 func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
 	sql, args := dialect.List(q)
-	return query(ctx, s, listPrelude(q), sql, args, func(r pgx.CollectableRow) (row store.Row, err error) {
+	return readOperations(listPrelude(q), sql, args, func(r pgx.CollectableRow) (row store.Row, err error) {
 		err = r.Scan(rowFields(&row)...)
 		return row, err
-	})
+	}).confirmed(ctx, s)
 }
 
 func listPrelude(q store.Query) prelude {
@@ -128,11 +123,12 @@ func (s *Store) Last(ctx context.Context, journal string) (store.Entry, error) {
 }
 
 func (s *Store) entries(ctx context.Context, sql, journal string, rest ...any) ([]store.Entry, error) {
-	return query(ctx, s, forRanges, sql, append([]any{[]byte(journal)}, rest...), func(r pgx.CollectableRow) (store.Entry, error) {
+	args := append([]any{[]byte(journal)}, rest...)
+	return read[store.Entry]{first: forRanges, sql: sql, args: args, scan: func(r pgx.CollectableRow) (store.Entry, error) {
 		entry := store.Entry{Journal: journal}
 		err := r.Scan(&entry.Position, &entry.Data)
 		return entry, err
-	})
+	}}.confirmedIfAny(ctx, s)
 }
 
 // rowFields are the destinations of statement.RowColumns.

@@ -13,7 +13,7 @@ import (
 // On a quiet server nothing folds, and arrays and a join would be most of a commit's cost.
 const (
 	// forKey leaves "key = $1" only the primary key, even if the table was empty when it was planned.
-	forKey prelude = `SELECT pg_is_in_recovery(), ` + durable + `, set_config('enable_seqscan', 'off', true)`
+	forKey prelude = selectStandby + `, ` + durable + `, set_config('enable_seqscan', 'off', true)`
 
 	insertRow = `INSERT INTO retryledger_operations (` + changingNames + `, created_at, step, scope)
 		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, string_to_array($9, ','), $10, $11, $12, $13, $14)

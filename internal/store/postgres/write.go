@@ -59,7 +59,7 @@ func (s *Store) Commit(ctx context.Context, writes []store.Write) ([]bool, error
 		case citus:
 			return s.onCitus(ctx, forKeys, write)
 		case settles:
-			return pgx.BeginTxFunc(ctx, s.pool, readCommitted, write)
+			return s.transact(ctx, write)
 		}
 		return s.send(ctx, batch)
 	})
