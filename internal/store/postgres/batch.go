@@ -15,7 +15,8 @@ import (
 type prelude string
 
 const (
-	selectStandby = `SELECT pg_is_in_recovery(), current_setting('synchronous_standby_names') <> ''`
+	hasSynchronousStandby = `current_setting('synchronous_standby_names') <> ''`
+	selectStandby         = `SELECT pg_is_in_recovery(), ` + hasSynchronousStandby
 
 	// The other levels of synchronous_commit sync and wait for the standby, and are
 	// the operator's choice. Only a warning tells of a wait that was cancelled.
@@ -68,6 +69,7 @@ func newBatchAsking(first prelude, synchronous *bool) *pgx.Batch {
 
 // SQLSTATE codes.
 const (
+	plainWarning         = "01000"
 	uniqueViolation      = "23505"
 	serializationFailure = "40001"
 	deadlockDetected     = "40P01"

@@ -20,13 +20,16 @@ import (
 
 // Workers get a setting only from SET LOCAL in a transaction block. A commit
 // that touches one worker is as durable as that worker's synchronous_commit.
+// The coordinator passes a worker's warning on as a debug message, so it alone sends those.
 const beginOnCitus = `BEGIN ISOLATION LEVEL READ COMMITTED;
-	SET LOCAL client_min_messages = warning;
+	SET LOCAL citus.worker_min_messages = warning;
 	SET LOCAL citus.enable_deadlock_prevention = off;
 	SET LOCAL citus.propagate_set_commands = 'local';
+	SET LOCAL client_min_messages = warning;
 	SET LOCAL synchronous_commit = on;
 	SET LOCAL enable_seqscan = off;
-	SET LOCAL jit = off;`
+	SET LOCAL jit = off;
+	SELECT set_config('client_min_messages', 'debug1', true);`
 
 // workerPlans repeats for the workers what each prelude tells the coordinator's planner.
 var workerPlans = map[prelude]string{
@@ -43,7 +46,8 @@ func (s *Store) onCitus(ctx context.Context, first prelude, work func(pgx.Tx) er
 			return work(tx)
 		})
 		// Citus only warns of a worker that missed the second phase, and that
-		// worker shows its old rows until Citus recovers the transaction.
+		// worker shows its old rows until Citus recovers the transaction. A worker
+		// only warns that its wait for a synchronous standby was cancelled.
 		if warning, warned := notes[lastWarning]; warned && err == nil {
 			return fmt.Errorf("a Citus worker may not have finished the commit: %s", warning)
 		}
@@ -54,7 +58,7 @@ func (s *Store) onCitus(ctx context.Context, first prelude, work func(pgx.Tx) er
 const lastWarning = "last warning"
 
 func noteWarning(conn *pgconn.PgConn, notice *pgconn.Notice) {
-	if notice.SeverityUnlocalized == "WARNING" {
+	if notice.SeverityUnlocalized == "WARNING" || notice.Code == plainWarning {
 		conn.CustomData()[lastWarning] = notice.Message
 	}
 }
@@ -91,7 +95,8 @@ func (s *Store) visibleSettlements(ctx context.Context, step string, after, limi
 	if len(page) == 0 {
 		return nil, err
 	}
-	rows, err := readVersions(column(page, func(e settlement) store.Key { return e.key })).confirmed(ctx, s)
+	keys := column(page, func(e settlement) store.Key { return e.key })
+	rows, err := readOperations(forKeys, selectVersions, []any{column(keys, uuid)}, scanVersion).confirmed(ctx, s)
 	if err != nil {
 		return nil, err
 	}

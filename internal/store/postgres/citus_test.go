@@ -295,3 +295,37 @@ func TestCitusWorkersScanNoShard(t *testing.T) {
 	check("update", forKeys, updateRows, updateArgs(writes), "pkey")
 	check("delete", forKeys, deleteRows, deleteArgs(writes), "pkey")
 }
+
+func TestCitusAnswersFromNoRowThatAWorkersStandbyLacks(t *testing.T) {
+	ctx, dsn := t.Context(), pgtest.DSN(t)
+	openAt(t, dsn)
+	s, cutOff := openAt(t, asCarelessRole(t, dsn)), workersOf(t, dsn)[0]
+	w := storetest.Settling(storetest.Insert(cutOff.owns[0]), "settled")
+	storetest.Apply(t, s, w)
+
+	// A standby that is named and absent makes every commit on the worker wait.
+	nameStandby := func(name string) {
+		pgtest.Exec(t, cutOff.dsn, "ALTER SYSTEM SET synchronous_standby_names = '"+name+"'")
+		pgtest.Exec(t, cutOff.dsn, "SELECT pg_reload_conf()")
+	}
+	nameStandby("absent")
+	defer nameStandby("")
+	eventually(t, cutOff.conn, "current_setting('synchronous_standby_names') <> ''")
+	// Commits wait only once the checkpointer has seen the setting.
+	pgtest.Exec(t, cutOff.dsn, "CHECKPOINT")
+	for name, call := range map[string]func() error{
+		"Commit":      func() error { return errorOf(s.Commit(ctx, []store.Write{storetest.Insert(cutOff.owns[1])})) },
+		"Load":        func() error { return errorOf(s.Load(ctx, []store.Key{w.Key})) },
+		"List":        func() error { return errorOf(s.List(ctx, store.Query{})) },
+		"Settlements": func() error { return errorOf(s.Settlements(ctx, w.Step, 0, 0)) },
+	} {
+		done := make(chan error, 1)
+		go func() { done <- call() }()
+		for ; len(done) == 0; time.Sleep(5 * time.Millisecond) {
+			ask[bool](t, cutOff.conn, "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
+		}
+		if err := <-done; err == nil || !strings.Contains(err.Error(), "synchronous replication") {
+			t.Errorf("%s = %v, want an error about the standby", name, err)
+		}
+	}
+}

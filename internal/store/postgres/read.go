@@ -50,16 +50,14 @@ func (s *Store) Load(ctx context.Context, keys []store.Key) ([]store.Row, error)
 	}).confirmed(ctx, s)
 }
 
-func readVersions(keys []store.Key) read[store.Row] {
-	return readOperations(forKeys, selectVersions, []any{column(keys, uuid)}, func(r pgx.CollectableRow) (row store.Row, err error) {
-		err = r.Scan((*keyColumn)(&row.Key), &row.Version)
-		return row, err
-	})
+func scanVersion(r pgx.CollectableRow) (row store.Row, err error) {
+	err = r.Scan((*keyColumn)(&row.Key), &row.Version)
+	return row, err
 }
 
 // Versions implements store.Store.
 func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]int64, error) {
-	found, _, err := readVersions(keys).run(ctx, s, false)
+	found, err := query(ctx, s, forKeys, selectVersions, []any{column(keys, uuid)}, scanVersion)
 	if err != nil {
 		return nil, err
 	}

@@ -47,7 +47,8 @@ const (
 	barrier = `SELECT ` + durable + `, ` + emitMessage
 
 	// workerBarrier is a barrier on each Citus worker that holds one of the rows.
-	workerBarrier = `SELECT count(` + emitMessage + `)` + byKeys
+	// Only the worker knows whether it has a synchronous standby.
+	workerBarrier = `SELECT count(CASE WHEN ` + hasSynchronousStandby + ` THEN ` + emitMessage + ` END)` + byKeys
 )
 
 // read is a query, and how to scan its rows.
@@ -56,7 +57,7 @@ type read[T any] struct {
 	sql   string
 	args  []any
 	scan  pgx.RowToFunc[T]
-	// key is set if the rows are operations, which Citus keeps on its workers.
+	// key is set to confirm operations, which Citus keeps on its workers.
 	key func(T) store.Key
 }
 
@@ -96,7 +97,7 @@ func (r read[T]) run(ctx context.Context, s *Store, withBarrier bool) (all []T, 
 			return s.send(ctx, batch)
 		}
 		return s.onCitus(ctx, r.first, func(tx pgx.Tx) error {
-			if err := tx.SendBatch(ctx, batch).Close(); err != nil || !withBarrier || r.key == nil {
+			if err := tx.SendBatch(ctx, batch).Close(); err != nil || r.key == nil || len(all) == 0 {
 				return err
 			}
 			_, err := tx.Exec(ctx, workerBarrier, column(column(all, r.key), uuid))
