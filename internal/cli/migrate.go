@@ -34,23 +34,21 @@ func (f *databaseFlags) given() bool { return f.flags.Changed("db") || f.flags.C
 // name is the database from the command line, or else the environment, or else the default.
 func (f *databaseFlags) name() (string, error) {
 	db, file := f.db, f.urlFile
-	both := f.flags.Changed("db") && f.flags.Changed("db-url-file")
 	switch {
-	case f.flags.Changed("db"):
-		file = ""
 	case !f.given():
-		file = os.Getenv(flagVariable("db-url-file"))
-		if value := os.Getenv(flagVariable("db")); value != "" {
-			db, both = value, file != ""
-		}
+		db, file = os.Getenv(flagVariable("db")), os.Getenv(flagVariable("db-url-file"))
+	case !f.flags.Changed("db"):
+		db = ""
+	case !f.flags.Changed("db-url-file"):
+		file = ""
 	}
 	switch {
-	case both:
-		return "", wrongCall("give --db or --db-url-file, not both")
-	case file != "":
+	case blank(db) && blank(file):
+		return defaultDatabase, refuseEmptyVariables(f.flags, "db", "db-url-file")
+	case blank(db):
 		return readDatabaseURL(file)
-	case db == "" || f.flags.Changed("db-url-file"):
-		return "", wrongCall("the database's name is empty")
+	case !blank(file):
+		return "", wrongCall("give --db or --db-url-file, not both")
 	case db == sqlite.Memory:
 		return "", wrongCall("a database in memory would forget every operation at exit: give a file's path or a postgres:// URL")
 	}

@@ -88,11 +88,14 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 }
 
 // prepare makes every command note that it started, so that whatever cobra
-// refuses before then counts as a wrong call. It also makes a group refuse an
-// unknown subcommand, where cobra would print help and succeed.
+// refuses before then counts as a wrong call. It also refuses empty flags, and a
+// group's unknown subcommand, where cobra would print help and succeed.
 func prepare(cmd *cobra.Command, started *bool) {
 	if run := cmd.RunE; run != nil {
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
+			if err := refuseEmptyFlags(cmd.Flags()); err != nil {
+				return err
+			}
 			*started = true
 			return run(cmd, args)
 		}

@@ -36,6 +36,8 @@ var connectionString = regexp.MustCompile(`(?i)://|^\W*postgres(ql)?(:|//)|:.*@|
 func openAndMigrate(ctx context.Context, dsn string) (store.Store, schema.Change, error) {
 	scheme, rest, isURL := strings.Cut(strings.TrimSpace(dsn), "://")
 	switch scheme = strings.ToLower(scheme); {
+	case strings.TrimSpace(dsn) == "":
+		return nil, schema.Change{}, errors.New("the database's name is empty: give a file's path or a postgres:// URL")
 	case isURL && (scheme == "postgres" || scheme == "postgresql"):
 		s, err := postgres.Open(ctx, "postgres://"+rest, postgres.Options{})
 		if err != nil {
