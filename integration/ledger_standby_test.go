@@ -1,0 +1,159 @@
+package integration
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/integration/internal/harness"
+	"github.com/retryledger/retryledger/integration/internal/shop"
+	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/sdk/pgtx"
+)
+
+// eachEndOfAWait runs a test for each way in which a commit comes to show without the standby.
+func eachEndOfAWait(t *testing.T, test func(t *testing.T, pair *pgtest.Pair, endWait func())) {
+	t.Parallel()
+	for name, end := range map[string]func(*testing.T, *pgtest.Pair){
+		"the server gives up":   func(*testing.T, *pgtest.Pair) {},
+		"the wait is cancelled": func(_ *testing.T, pair *pgtest.Pair) { pair.CancelWaits() },
+		"the primary restarts": func(t *testing.T, pair *pgtest.Pair) {
+			harness.Must(t, errors.Join(pair.Primary.Crash(), pair.Primary.Restart()))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			pair := pgtest.StartPair(t)
+			test(t, pair, func() {
+				pair.AwaitCommit()
+				end(t, pair)
+			})
+		})
+	}
+}
+
+// awaitRowOnPrimary waits until the primary shows an operation in a state.
+func awaitRowOnPrimary(t *testing.T, pair *pgtest.Pair, state pb.State) {
+	t.Helper()
+	pool := applicationPool(t, pair.DSN())
+	harness.Eventually(t, func() error {
+		return pool.QueryRow(t.Context(), "SELECT FROM retryledger_operations WHERE state = $1", int32(state)).Scan()
+	})
+}
+
+func TestClaimThatTheLedgersStandbyLacksStartsNoWork(t *testing.T) {
+	eachEndOfAWait(t, func(t *testing.T, pair *pgtest.Pair, endWait func()) {
+		servers := harness.ServeMany(t, 2, pair.DSN(), shop.Agreement(t, `sender: "*", lease: 1m`))
+		payments := new(shop.Payments)
+		caller := harness.Conn(t, payments.Serve(t, harness.Target(servers...)))
+
+		pair.Cut()
+		var first sync.WaitGroup
+		first.Go(func() { _, _ = shop.Charge(t.Context(), caller, "a") })
+		t.Cleanup(first.Wait)
+		endWait()
+		awaitRowOnPrimary(t, pair, pb.State_STATE_PROCESSING)
+		// The receiver repeats its Claim, and a duplicate keeps the servers reading if it has given up.
+		first.Go(func() { _, _ = shop.Charge(t.Context(), caller, "a") })
+		pair.AwaitCommit()
+		if made := payments.Charges("a"); len(made) > 0 {
+			t.Errorf("charged %q under a claim that the standby lacks", made)
+		}
+
+		pair.Failover()
+		first.Wait()
+		var charge string
+		harness.Eventually(t, func() (err error) {
+			charge, err = shop.Charge(t.Context(), caller, "a")
+			return err
+		})
+		payments.WantOnce(t, "a", charge, nil)
+	})
+}
+
+// chargeWithReceipt charges in pool, and then calls committed.
+type chargeWithReceipt struct {
+	shopv1.UnimplementedPaymentsServer
+	pool      *pgxpool.Pool
+	committed func()
+}
+
+func (c chargeWithReceipt) Charge(ctx context.Context, _ *shopv1.ChargeRequest) (*shopv1.ChargeResponse, error) {
+	defer c.committed()
+	return pgtx.Run(ctx, c.pool, func(tx pgx.Tx) (*shopv1.ChargeResponse, error) {
+		reply := &shopv1.ChargeResponse{ChargeId: rand.Text()}
+		_, err := tx.Exec(ctx, "INSERT INTO charges VALUES ($1)", reply.GetChargeId())
+		return reply, err
+	})
+}
+
+func TestOutcomeThatTheLedgersStandbyLacksIsNotRelayedOrCleanedUp(t *testing.T) {
+	eachEndOfAWait(t, func(t *testing.T, pair *pgtest.Pair, endWait func()) {
+		ctx, dsn := t.Context(), pgtest.DSN(t)
+		pgtest.Exec(t, dsn, "CREATE TABLE charges (id text)")
+		pool := applicationPool(t, dsn)
+		harness.Must(t, pgtx.Migrate(ctx, pool))
+		// No renewal comes between the cut and the Complete.
+		servers := harness.ServeMany(t, 2, pair.DSN(), shop.Agreement(t, `sender: "*", lease: 1m, run_timeout: 1h`))
+		rl := harness.Client(t, harness.Target(servers...), "payments")
+		harness.Must(t, rl.Verify(shop.Step, pgtx.Verifier(rl, pool)))
+		committed, cut := make(chan struct{}), make(chan struct{})
+		caller := harness.Conn(t, shop.Serve(t, chargeWithReceipt{pool: pool, committed: sync.OnceFunc(func() {
+			close(committed)
+			select {
+			case <-cut:
+			case <-ctx.Done():
+			}
+		})}, rl.UnaryServerInterceptor()))
+
+		var first sync.WaitGroup
+		first.Go(func() { _, _ = shop.Charge(ctx, caller, "a") })
+		t.Cleanup(first.Wait)
+		<-committed
+		pair.Cut()
+		close(cut)
+		endWait()
+		awaitRowOnPrimary(t, pair, pb.State_STATE_COMPLETED)
+
+		// Nobody can be answered, so each asks for as long as an answer would take.
+		brief, cancel := context.WithTimeout(ctx, 2*time.Second)
+		defer cancel()
+		var askers sync.WaitGroup
+		askers.Go(func() { _, _ = pgtx.Clean(brief, rl, pool) })
+		askers.Go(func() {
+			if op, err := rl.Status(brief, shop.Step, "a"); err == nil {
+				t.Errorf("Status relayed %s", op.Record.GetState())
+			}
+		})
+		askers.Go(func() {
+			if charge, err := shop.Charge(brief, caller, "a"); err == nil {
+				t.Errorf("charge %s was replayed", charge)
+			}
+		})
+		askers.Wait()
+		if receipts := textColumn(t, pool, "SELECT id FROM retryledger_receipts"); len(receipts) != 1 {
+			t.Errorf("the clean-up left the receipts %q, want the one", receipts)
+		}
+
+		pair.Failover()
+		harness.Eventually(t, func() error {
+			charge, err := shop.Charge(ctx, caller, "a")
+			if made := textColumn(t, pool, "SELECT id FROM charges"); len(made) != 1 || err == nil && made[0] != charge {
+				t.Fatalf("the caller got %q, and the charges are %q", charge, made)
+			}
+			if err != nil {
+				return fmt.Errorf("the charge is not settled: %w", err)
+			}
+			return nil
+		})
+	})
+}
