@@ -40,6 +40,7 @@ compiled:
 	GOGC=400 go build ./...
 	GOGC=400 go build -race ./...
 	GOGC=400 go -C integration/testdata/stripe-go build -buildvcs=false -o /dev/null .
+	GOGC=400 go -C integration/testdata/middleware-v1 build -buildvcs=false -o /dev/null .
 
 %/node_modules: %/package-lock.json | programs
 	cd $* && npm ci

@@ -2,16 +2,13 @@ package sdk
 
 import (
 	"context"
+	"slices"
 	"strconv"
-	"sync/atomic"
 	"time"
 
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/retry"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/peer"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -21,8 +18,16 @@ import (
 
 const pushbackHeader = "grpc-retry-pushback-ms"
 
+// grpcCall is a call on its way from the guard to the interceptors after it.
+type grpcCall struct {
+	method   string
+	response proto.Message
+	opts     []grpc.CallOption
+	invoke   func(context.Context, []grpc.CallOption) error
+}
+
 // send makes one attempt, and reads what came back.
-func send(ctx context.Context, ticket guard.Ticket, response proto.Message, invoke func(context.Context, []grpc.CallOption) error) guard.Return {
+func (c grpcCall) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 	md, ok := metadata.FromOutgoingContext(ctx)
 	if !ok {
 		md = metadata.MD{}
@@ -35,25 +40,29 @@ func send(ctx context.Context, ticket guard.Ticket, response proto.Message, invo
 		md.Set(guard.PermitHeader, ticket.Permit)
 	}
 
-	var (
-		trailer  metadata.MD
-		receiver peer.Peer
-		finished atomic.Bool
-	)
-	opts := []grpc.CallOption{grpc.Trailer(&trailer)}
+	ctx, opts := metadata.NewOutgoingContext(ctx, md), slices.Clip(c.opts)
 	if !ticket.Observed {
 		// With no buffer to resend from, gRPC's own retries cannot happen.
 		opts = append(opts, grpc.MaxRetryRPCBufferSize(0), retry.Disable())
 	}
-	if ticket.External {
-		opts = append(opts, grpc.Peer(&receiver), grpc.OnFinish(func(error) { finished.Store(true) }))
+	var (
+		trailer metadata.MD
+		unsent  bool
+		err     error
+	)
+	switch {
+	case ticket.External && ticket.Observed:
+		trailer, unsent, err = c.watch(ctx, opts)
+	case ticket.External:
+		trailer, unsent, err = c.sendOnce(ctx, opts)
+	default:
+		// A guarded receiver refuses a resend itself, and logs who made it.
+		err = c.invoke(ctx, append(opts, grpc.Trailer(&trailer)))
 	}
-	err := invoke(metadata.NewOutgoingContext(ctx, md), opts)
 
-	ret := returnOf(func() *pb.Reply { return messageReply(response) }, err)
+	ret := returnOf(func() *pb.Reply { return messageReply(c.response) }, err)
 	ret.Declared, ret.Reason = guard.ParseOutcome(trailer[guard.OutcomeHeader]), rpcerr.Reason(err)
-	if code := status.Code(err); finished.Load() && receiver.Addr == nil && (code == codes.Unavailable || code == codes.DeadlineExceeded) {
-		// gRPC saw these options and never opened a stream.
+	if unsent {
 		ret.Class = guard.Unsent
 	}
 	if values := trailer[pushbackHeader]; len(values) > 0 {

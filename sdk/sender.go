@@ -17,9 +17,11 @@ import (
 	"github.com/retryledger/retryledger/internal/guard"
 )
 
-// DialOptions guards the calls made on a connection.
+// DialOptions guards the calls made on a connection. Prefer it to the bare
+// interceptor: on an external step it also stops the resends of a later
+// interceptor that drops the call's options.
 func (c *Client) DialOptions() []grpc.DialOption {
-	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(c.UnaryClientInterceptor())}
+	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(c.UnaryClientInterceptor()), grpc.WithPerRPCCredentials(connectionGate{})}
 }
 
 // UnaryClientInterceptor is the interceptor in [Client.DialOptions], for a chain of your own.
@@ -27,7 +29,7 @@ func (c *Client) DialOptions() []grpc.DialOption {
 // It asks the ledger before every send, and retries only if this service owns
 // the step's retries. For a guarded call it switches off the retries of the
 // gRPC service config and of go-grpc-middleware. Interceptors after it run
-// once for each attempt.
+// once for each attempt, and on an external step only their first send leaves.
 func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 	g := c.guard()
 	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
@@ -47,10 +49,11 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		}
 
 		var last guard.Return
+		onward := grpcCall{method: method, response: response, opts: opts, invoke: func(ctx context.Context, opts []grpc.CallOption) error {
+			return invoke(ctx, method, req, reply, cc, opts...)
+		}}
 		call.Send = func(ctx context.Context, ticket guard.Ticket) guard.Return {
-			last = send(ctx, ticket, response, func(ctx context.Context, extra []grpc.CallOption) error {
-				return invoke(ctx, method, req, reply, cc, append(slices.Clip(opts), extra...)...)
-			})
+			last = onward.send(ctx, ticket)
 			return last
 		}
 		conclusion := g.Send(ctx, call)
