@@ -3,16 +3,16 @@ package httpwire
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptrace"
 	"strings"
-	"sync/atomic"
 )
 
-var errResend = errors.New("the connection broke after the request was written")
+var errResend = errors.New("the transport tried to send the request a second time, as a retry or after a redirect, and was stopped")
 
-// UnsentError is the failure of a request that never had a connection.
+// UnsentError is the failure of a request that provably never had a connection.
 type UnsentError struct{ Err error }
 
 func (e UnsentError) Error() string { return e.Err.Error() }
@@ -25,22 +25,31 @@ func Safe(method string) bool {
 	return method == "" || method == http.MethodGet || method == http.MethodHead || method == http.MethodOptions || method == http.MethodTrace
 }
 
-// SendOnce sends a request in such a way that net/http cannot resend it. The
-// request's context must end once the reply has been read.
+// SendOnce sends a request in such a way that neither net/http nor a base that
+// wraps it can send it again. The request's context must end once the reply
+// has been read.
 func SendOnce(base http.RoundTripper, req *http.Request) (*http.Response, error) {
-	var asked, connected, written atomic.Bool
 	ctx, cancel := context.WithCancelCause(req.Context())
+	_, bare := base.(*http.Transport)
+	gate, dials := newGate(req, bare, cancel), newDials(req)
 	req = req.Clone(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
-		GetConn: func(string) { asked.Store(true) },
-		GotConn: func(httptrace.GotConnInfo) {
-			connected.Store(true)
-			// HTTP/2 resends any request without a body, but looks at the context first.
-			if written.Load() {
-				cancel(errResend)
-			}
-		},
-		WroteHeaderField: func(string, []string) { written.Store(true) },
+		GetConn:              dials.ask,
+		DNSStart:             func(httptrace.DNSStartInfo) { dials.begin() },
+		ConnectStart:         func(string, string) { dials.begin() },
+		ConnectDone:          dials.end,
+		TLSHandshakeStart:    dials.begin,
+		TLSHandshakeDone:     dials.shookHands,
+		GotConn:              func(info httptrace.GotConnInfo) { gate.connect(ctx, dials.connect(), info.Conn) },
+		WroteHeaderField:     gate.field,
+		WroteHeaders:         gate.endHeaders,
+		GotFirstResponseByte: gate.answer,
 	}))
+	if req.Cancel == nil { //nolint:staticcheck // Unlike the context, it reaches only the copies of this request.
+		req.Cancel = gate.stopCopies //nolint:staticcheck // As above.
+	}
+	if !bare {
+		dials.watchBody(req)
+	}
 
 	// HTTP/1 resends a request that it can rewind, if the method is safe or the
 	// header map has one of these keys in canonical form.
@@ -56,8 +65,20 @@ func SendOnce(base http.RoundTripper, req *http.Request) (*http.Response, error)
 	}
 
 	resp, err := base.RoundTrip(req)
-	if err != nil && asked.Load() && !connected.Load() {
+	seen := gate.close()
+	switch {
+	case err == nil && (seen.resent && !seen.answered || resp.Request != nil && resp.Request.Response != nil && resp.Request.Response != req.Response):
+		// The base made this reply up, or got it by following a redirect.
+		if resp.Body != nil {
+			resp.Body.Close()
+		}
+		return nil, errors.New("the transport returned a reply that is not the one to the request as it was first sent")
+	case err == nil:
+		return resp, nil
+	case seen.resent && !errors.Is(err, errResend):
+		return nil, fmt.Errorf("%w: %w", errResend, err)
+	case !seen.sent && dials.failed(err, bare):
 		return nil, UnsentError{err}
 	}
-	return resp, err
+	return nil, err
 }
