@@ -12,6 +12,7 @@ import (
 	"unicode/utf8"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/servemux"
 )
 
 const maxBinding = 512
@@ -61,6 +62,9 @@ func canonicalPattern(text string) (string, error) {
 		return "", errors.New("would match * and :name literally; write {name} for a segment, or {name...} for the rest of the path")
 	case strings.ContainsFunc(host, func(r rune) bool { return r > unicode.MaxASCII }):
 		return "", errors.New("must give its host in ASCII")
+	}
+	if err := servemux.Check(); err != nil {
+		return "", fmt.Errorf("cannot be checked: %w", err)
 	}
 	pattern := method + " " + strings.ToLower(host) + "/" + path
 	if err := handle(http.NewServeMux(), pattern); err != nil {

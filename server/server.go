@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/health"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/servemux"
 	"github.com/retryledger/retryledger/internal/store"
 	"github.com/retryledger/retryledger/internal/store/open"
 	"github.com/retryledger/retryledger/internal/store/sqlite"
@@ -79,6 +80,9 @@ type Server struct {
 
 // Open opens the database and reads the agreements. Nothing runs until Serve.
 func Open(ctx context.Context, config Config) (*Server, error) {
+	if err := servemux.Check(); err != nil {
+		return nil, err
+	}
 	db, err := openStore(ctx, config)
 	if err != nil {
 		return nil, err

@@ -18,6 +18,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/proxy"
+	"github.com/retryledger/retryledger/internal/servemux"
 	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -78,6 +79,9 @@ func (f *proxyFlags) run(cmd *cobra.Command) error {
 		return err
 	}
 	if config.Logger, err = (&serveFlags{logFormat: f.logFormat, logLevel: f.logLevel}).logger(cmd.ErrOrStderr()); err != nil {
+		return err
+	}
+	if err := servemux.Check(); err != nil {
 		return err
 	}
 	l, err := listenAt("--listen", f.listen)

@@ -13,6 +13,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/link"
+	"github.com/retryledger/retryledger/internal/servemux"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -24,19 +25,27 @@ type Router struct {
 	table atomic.Pointer[table]
 }
 
+// newRouter panics if no route could match, since every request would then pass unguarded.
+func newRouter(g *guard.Guard, part func(*pb.Agreement) string) *Router {
+	if err := servemux.Check(); err != nil {
+		panic("retryledger: " + err.Error())
+	}
+	return &Router{guard: g, part: part}
+}
+
 // Receiving routes the requests that a service claims.
 func Receiving(g *guard.Guard) *Router {
-	return &Router{guard: g, part: func(a *pb.Agreement) string {
+	return newRouter(g, func(a *pb.Agreement) string {
 		if a.GetReceiver() == g.Service() && !a.GetExternal() {
 			return "receiver"
 		}
 		return ""
-	}}
+	})
 }
 
 // Sending routes the requests that a service sends or forwards.
 func Sending(g *guard.Guard) *Router {
-	return &Router{guard: g, part: func(a *pb.Agreement) string {
+	return newRouter(g, func(a *pb.Agreement) string {
 		switch {
 		case a.GetSender() == registry.Anyone:
 			return "anyone to " + a.GetReceiver()
@@ -44,7 +53,7 @@ func Sending(g *guard.Guard) *Router {
 			return "sender " + a.GetSender()
 		}
 		return ""
-	}}
+	})
 }
 
 // Empty reports whether no step is routed at present.

@@ -25,7 +25,8 @@ import (
 // does nothing, Hijack fails, and 1xx replies are dropped.
 //
 // Put it after recovery, authentication, rate limits and validation, so that
-// their refusals claim nothing.
+// their refusals claim nothing. It panics under GODEBUG httpmuxgo121=1, with
+// which no route would match.
 func Middleware(client *sdk.Client, opts ...Option) func(http.Handler) http.Handler {
 	g := (*guard.Guard)(client)
 	routes, s := httpwire.Receiving(g), settingsOf(opts)
