@@ -3,6 +3,7 @@ module github.com/retryledger/retryledger
 go 1.26.0
 
 require (
+	connectrpc.com/connect v1.21.0
 	github.com/Shopify/toxiproxy/v2 v2.11.0
 	github.com/anishathalye/porcupine v1.3.1
 	github.com/bufbuild/protocompile v0.14.1

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -79,6 +80,8 @@ func TestRecordedDoubtOutlastsEveryRetention(t *testing.T) {
 	})
 }
 
+var oldDefault = regexp.MustCompile(`("401",\s*"403",)\s*"408",`)
+
 func (s *session) wantSnapshot(expected string) {
 	var recorded map[string]json.RawMessage
 	check(s.t, json.Unmarshal([]byte(expected), &recorded))
@@ -87,6 +90,8 @@ func (s *session) wantSnapshot(expected string) {
 		s.t.Errorf("the ledger shows %d subjects, and %d were recorded", len(current), len(recorded))
 	}
 	for subject, text := range recorded {
+		// Release 1's default released a claim on a 408, and is read without it.
+		text = oldDefault.ReplaceAll(text, []byte("$1"))
 		var got, want any
 		if err := errors.Join(json.Unmarshal(current[subject], &got), json.Unmarshal(text, &want)); err != nil || !reflect.DeepEqual(got, want) {
 			var line bytes.Buffer

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -41,6 +42,18 @@ func repeatable(a *pb.Agreement) bool { return a.GetRepeatable() != nil }
 // retryable reports whether the owner tries again after a status. An attempt
 // that ended without one, or without any reply, always counts.
 func retryable(a *pb.Agreement, status string) bool {
-	return status == "" || status == "TIMEOUT" || status == "DISCONNECTED" ||
+	return status == "" || status == protocol.Timeout || status == protocol.Disconnected ||
 		slices.Contains(a.GetRetryOn().GetNames(), status)
+}
+
+// checkUnderstood refuses a client that would ignore a field of the step.
+// Observing refuses nothing.
+func checkUnderstood(a *pb.Agreement, service string, understands []string) error {
+	for _, field := range protocol.Needs(a) {
+		if !slices.Contains(understands, field) && !observed(a) {
+			return errorf(pb.Reason_REASON_CLIENT_TOO_OLD,
+				"step %s sets %s, which the SDK or proxy of %s does not understand: upgrade it, or remove the field", a.GetStep(), field, service)
+		}
+	}
+	return nil
 }

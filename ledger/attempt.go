@@ -3,6 +3,7 @@ package ledger
 import (
 	"bytes"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -26,6 +27,9 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	known := d.knownFingerprint(req.Service)
 	if answer := d.stale(req.Revision, known, req.Fingerprint); answer != nil {
 		return answer, nil
+	}
+	if err := checkUnderstood(d.agreement, req.Service, req.Understands); err != nil && sending {
+		return nil, err
 	}
 	if slices.Contains(d.agreement.GetPassive(), req.Service) && sending {
 		return d.forward(req, forward), nil
@@ -219,8 +223,10 @@ func (d *decision) logEnding(req *pb.RecordAttemptRequest) error {
 	attempt.End = attemptEnd(d.op, d.agreement, attempt, d.now, pb.Witness_WITNESS_SENDER)
 	attempt.End.Status, attempt.End.RetryAfter, attempt.End.NoRetry = ending.Status, ending.RetryAfter, ending.NoRetry
 
+	// A redirect without an outcome is no success: it comes from something before the guard.
+	redirect := strings.HasPrefix(ending.Status, "3")
 	switch {
-	case ending.BareSuccess && !guarded(d.op, attempt):
+	case ending.BareSuccess && !redirect && !guarded(d.op, attempt):
 		receiver := d.agreement.GetReceiver()
 		d.logFinding(pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER, receiver, attempt.Number, req.Token)
 		if d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_FAILED {

@@ -31,6 +31,9 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, er
 	if answer := d.stale(req.Revision, d.op.ReceiverFingerprint, req.Fingerprint); answer != nil {
 		return answer, nil
 	}
+	if err := checkUnderstood(d.agreement, req.Service, req.Understands); err != nil {
+		return nil, err
+	}
 	if differs(d.op.ReceiverFingerprint, req.Fingerprint) && (own == nil || enforced) {
 		d.logFinding(pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED, attempt.GetLayer(), attempt.GetNumber(), req.Token)
 		if enforced {
@@ -107,7 +110,7 @@ func (d *decision) grant(req *pb.ClaimRequest, attempt *pb.Attempt) *pb.Answer {
 	if d.op.ReceiverFingerprint == nil {
 		d.op.ReceiverFingerprint = req.Fingerprint
 	}
-	attempt.Claim = &pb.Claim{Token: req.Token, Instance: req.Instance, Verifier: req.Verifier, GrantedAt: d.stamp}
+	attempt.Claim = &pb.Claim{Token: req.Token, Instance: req.Instance, Verifier: req.Verifier, AnnouncesCalls: req.AnnouncesCalls, GrantedAt: d.stamp}
 	d.extend(attempt.Claim)
 	if !settled(d.op) {
 		d.enter(pb.State_STATE_PROCESSING)

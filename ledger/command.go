@@ -35,6 +35,8 @@ type Command struct {
 	revision uint32
 	// permit is the one to claim with or to forward, if it could be read.
 	permit *permit.Permit
+	// children are the records that a denial is weighed against.
+	children []*pb.Operation
 }
 
 // NewCommand checks all that can be checked without the record or the
@@ -61,7 +63,7 @@ func NewCommand(item *pb.BatchItem) (Command, error) {
 	case *pb.BatchItem_Inspect:
 		err = cmp.Or(c.name(req.Inspect, ""), checkToken("token", req.Inspect.GetToken()))
 	case *pb.BatchItem_Attach:
-		err = cmp.Or(c.name(req.Attach, ""), checkReferences(req.Attach.GetReferences()))
+		err = cmp.Or(c.name(req.Attach, ""), checkReferences(req.Attach.GetReferences()), checkCall(req.Attach.GetCall()))
 	case *pb.BatchItem_Erase:
 		c.key = req.Erase.GetKey()
 		err = cmp.Or(checkKey(c.key), checkNote("by", req.Erase.GetBy()), checkNote("why", req.Erase.GetWhy()))
@@ -129,7 +131,7 @@ func (c Command) checkParty(a *pb.Agreement) error {
 		}
 		allowed = c.service == "" || c.service == asker && Party(a, asker)
 	case *pb.BatchItem_Attach:
-		allowed = Party(a, c.service) && !slices.Contains(a.GetPassive(), c.service)
+		allowed = c.service == claimant(a) || req.Attach.GetCall() == nil && Party(a, c.service) && !slices.Contains(a.GetPassive(), c.service)
 	case *pb.BatchItem_Status, *pb.BatchItem_Erase:
 		allowed = c.service == "" || Party(a, c.service)
 	default:
@@ -181,11 +183,29 @@ func checkResolve(r *pb.ResolveRequest) error {
 	if _, known := pb.VerdictKind_name[int32(r.GetKind())]; !known || r.GetKind() == pb.VerdictKind_VERDICT_KIND_UNSPECIFIED {
 		return badRequest("kind must be COMPLETED, FAILED, NOT_APPLIED or CANCELLED")
 	}
-	if r.GetExaminedVersion() == 0 && r.GetKind() != pb.VerdictKind_VERDICT_KIND_CANCELLED {
+	if r.GetForce() && r.GetService() != "" {
+		return errorf(pb.Reason_REASON_FORBIDDEN, "only a person may force a verdict")
+	}
+	if r.GetExaminedVersion() == 0 && r.GetKind() != pb.VerdictKind_VERDICT_KIND_CANCELLED && !recovers(r) {
 		return badRequest("examined_version is missing: read the operation, look at the real world, then give the version that was read")
 	}
 	return cmp.Or(checkToken("token", r.GetToken()), checkNote("by", cmp.Or(r.GetBy(), r.GetService())),
 		checkNote("why", r.GetWhy()), checkResult(r.GetResult()))
+}
+
+func checkCall(call *pb.Call) error {
+	key := call.GetKey()
+	if key == nil {
+		return nil
+	}
+	if err := cmp.Or(registry.CheckStep(key.GetStep()), ident.CheckText("the scope", key.GetScope()), ident.CheckText("the ID", key.GetId())); err != nil {
+		return badRequest("call.key: %v", err)
+	}
+	err := cmp.Or(checkUnknown("call", call), checkUnknown("call.key", key), checkUnknown("call.created_at", call.GetCreatedAt()))
+	if call.GetCreatedAt() == nil || call.GetToken() != nil {
+		err = cmp.Or(err, checkToken("call.token", call.GetToken()))
+	}
+	return err
 }
 
 func badRequest(format string, args ...any) error {
@@ -247,7 +267,7 @@ func checkDuration(field string, d *durationpb.Duration) error {
 }
 
 func checkFingerprint(f *pb.Fingerprint) error {
-	if n := len(f.GetDigest()); n == 0 || n > maxDigest || len(f.GetWholeDigest()) > maxDigest {
+	if n := len(f.GetDigest()); n == 0 || n > maxDigest || max(len(f.GetWholeDigest()), len(f.GetCanonicalDigest())) > maxDigest {
 		return badRequest("the fingerprint needs a digest of 1 to %d bytes", maxDigest)
 	}
 	return cmp.Or(checkLabel("fingerprint.scheme", f.GetScheme()), checkLabel("fingerprint.key_id", f.GetKeyId()),

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // complete logs a claim's report, and acts on it as far as the other claims allow.
@@ -11,19 +12,29 @@ func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
 		return d.refuse(pb.Reason_REASON_CLAIM_LOST)
 	}
 	c := attempt.Claim
-	r := report(c, req.Outcome)
+	outcome := req.Outcome
+	if !req.Explicit && protocol.Overstated(d.agreement, outcome, req.Status) {
+		outcome = pb.Outcome_OUTCOME_UNCERTAIN
+	}
+	r := report(c, outcome)
 	if r == nil {
 		first := firstReport(c) == nil
 		denied := c.Denied || released(c) || report(c, pb.Outcome_OUTCOME_FAILED) != nil
-		r = &pb.Report{Time: d.stamp, Outcome: req.Outcome, Status: req.Status, Explicit: req.Explicit, RetryAfter: req.RetryAfter}
+		r = &pb.Report{Time: d.stamp, Outcome: outcome, Status: req.Status, Explicit: req.Explicit, RetryAfter: req.RetryAfter}
+		if outcome != req.Outcome {
+			r.Corrected = req.Outcome
+		}
 		c.Reports = append(c.Reports, r)
+		if req.AnnouncedCalls {
+			c.AnnouncesCalls = new(true)
+		}
 		d.touch()
 		d.refer(req.References)
 		switch {
-		case req.Outcome == pb.Outcome_OUTCOME_COMPLETED:
+		case outcome == pb.Outcome_OUTCOME_COMPLETED:
 			r.Decisive = d.reportEffect(attempt, req, denied)
 		case first && !denied:
-			r.Decisive = d.reportOther(c, req)
+			r.Decisive = d.reportOther(c, r, req)
 		}
 	}
 
@@ -34,6 +45,9 @@ func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
 		answer = d.answer(pb.Decision_DECISION_RECORDED)
 	case settled(d.op):
 		answer = d.stored()
+	case outcome != req.Outcome:
+		// RECORDED would let the claimant pass its own reading on to the caller.
+		answer = d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
 	case req.Outcome == pb.Outcome_OUTCOME_UNCERTAIN, req.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED && nothingApplied:
 		answer = d.answer(pb.Decision_DECISION_RECORDED)
 	default:
@@ -64,7 +78,7 @@ func (d *decision) reportEffect(attempt *pb.Attempt, req *pb.CompleteRequest, de
 
 // reportOther acts on a claim's first report when that is no success, and
 // reports whether it settled the operation.
-func (d *decision) reportOther(c *pb.Claim, req *pb.CompleteRequest) bool {
+func (d *decision) reportOther(c *pb.Claim, r *pb.Report, req *pb.CompleteRequest) bool {
 	d.outdate()
 	if settled(d.op) || findClaim(d.op, running) != nil {
 		return false
@@ -73,11 +87,11 @@ func (d *decision) reportOther(c *pb.Claim, req *pb.CompleteRequest) bool {
 	alone := !d.otherInDoubt(c)
 	forAll := req.Explicit && repeatable(d.agreement) && c == lastClaim(d.op) && findClaim(d.op, applied) == nil
 	switch {
-	case req.Outcome == pb.Outcome_OUTCOME_FAILED && (alone || forAll):
+	case r.Outcome == pb.Outcome_OUTCOME_FAILED && (alone || forAll):
 		d.denyClaims(c)
 		d.settle(pb.State_STATE_FAILED, req.Result, req.ResultTooLarge)
 		return true
-	case req.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED && alone:
+	case r.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED && alone:
 		d.reopen()
 	default:
 		d.enter(pb.State_STATE_UNCERTAIN)

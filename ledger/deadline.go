@@ -35,7 +35,7 @@ func Due(op *pb.Operation, a *pb.Agreement) time.Time {
 		switch {
 		case op.State == pb.State_STATE_PROCESSING && running(c):
 			due = earliest(due, c.GetLeaseUntil().AsTime())
-		case op.State == pb.State_STATE_UNCERTAIN && inDoubt(c) && !over(c, a):
+		case op.State == pb.State_STATE_UNCERTAIN && inDoubt(c) && !over(c):
 			due = earliest(due, runDeadline(c, a))
 		}
 	}
@@ -46,10 +46,8 @@ func (d *decision) advance() {
 	d.lapse()
 	if d.op.State == pb.State_STATE_UNCERTAIN {
 		for _, c := range claims(d.op) {
-			if inDoubt(c) && !over(c, d.agreement) && d.passed(runDeadline(c, d.agreement)) {
-				// A version of its own, so that a look taken before it cannot deny the claim.
-				d.outdate()
-				c.Overdue, d.op.Inspection = true, nil
+			if inDoubt(c) && !over(c) && d.passed(runDeadline(c, d.agreement)) {
+				d.markOverdue(c)
 			}
 		}
 	}
@@ -60,6 +58,18 @@ func (d *decision) advance() {
 		d.touch()
 		d.op.Body, d.result = pb.Body_BODY_EXPIRED, nil
 	}
+}
+
+// markOverdue takes a version of its own, so that a look taken before it cannot deny the claim.
+func (d *decision) markOverdue(c *pb.Claim) {
+	if returned(c, d.agreement) {
+		// A person did not have to wait for this, so only a verifier's look is outdated.
+		d.touch()
+		c.OverdueVersion = d.op.Version
+	} else {
+		d.outdate()
+	}
+	c.Overdue, d.op.Inspection = true, nil
 }
 
 // lapse ends the leases that have run out. It outdates no look, as it proves nothing.

@@ -175,9 +175,20 @@ func (d *decision) stale(revision uint32, known, given *pb.Fingerprint) *pb.Answ
 	return answer
 }
 
+// differs reports two requests that are not the same under any spelling.
 func differs(known, given *pb.Fingerprint) bool {
-	return known != nil && given != nil &&
-		(known.GetScheme() != given.GetScheme() || !bytes.Equal(known.GetDigest(), given.GetDigest()))
+	if known == nil || given == nil {
+		return false
+	}
+	same := bytes.Equal(known.Digest, given.Digest) || bytes.Equal(canonical(known), canonical(given))
+	return known.Scheme != given.Scheme || !same
+}
+
+func canonical(f *pb.Fingerprint) []byte {
+	if len(f.CanonicalDigest) > 0 {
+		return f.CanonicalDigest
+	}
+	return f.Digest
 }
 
 // answer describes the operation as it now stands, so it comes after every change.

@@ -39,6 +39,8 @@ func draft(op *pb.Operation) *pb.Operation {
 		Escalated:           op.Escalated,
 		Inspection:          proto.CloneOf(op.Inspection),
 		Erasure:             proto.CloneOf(op.Erasure),
+		Calls:               copies(op.Calls, proto.CloneOf),
+		UnlistedCalls:       op.UnlistedCalls,
 	})
 }
 
@@ -72,18 +74,27 @@ func draftClaim(c *pb.Claim) *pb.Claim {
 		return nil
 	}
 	return withUnknown(c, &pb.Claim{
-		Instance:     c.Instance,
-		GrantedAt:    c.GrantedAt,
-		LeaseUntil:   c.LeaseUntil,
-		Verifier:     c.Verifier,
-		Lapsed:       c.Lapsed,
-		Overdue:      c.Overdue,
-		Denied:       c.Denied,
-		Reports:      copies(c.Reports, proto.CloneOf),
-		LateRenewals: c.LateRenewals,
-		Token:        c.Token,
-		RenewalToken: c.RenewalToken,
+		Instance:       c.Instance,
+		GrantedAt:      c.GrantedAt,
+		LeaseUntil:     c.LeaseUntil,
+		Verifier:       c.Verifier,
+		Lapsed:         c.Lapsed,
+		Overdue:        c.Overdue,
+		Denied:         c.Denied,
+		Reports:        copies(c.Reports, proto.CloneOf),
+		LateRenewals:   c.LateRenewals,
+		Token:          c.Token,
+		RenewalToken:   c.RenewalToken,
+		OverdueVersion: c.OverdueVersion,
+		AnnouncesCalls: copyOf(c.AnnouncesCalls),
 	})
+}
+
+func copyOf[T any](value *T) *T {
+	if value == nil {
+		return nil
+	}
+	return new(*value)
 }
 
 // withUnknown gives a copy the fields that a newer release wrote in the original.
@@ -94,10 +105,10 @@ func withUnknown[M proto.Message](original, copied M) M {
 	return copied
 }
 
-func copies[T any](list []T, copyOf func(T) T) []T {
+func copies[T any](list []T, clone func(T) T) []T {
 	list = slices.Clone(list)
 	for i, item := range list {
-		list[i] = copyOf(item)
+		list[i] = clone(item)
 	}
 	return list
 }

@@ -117,17 +117,17 @@ func released(c *pb.Claim) bool {
 // A lapsed lease is not evidence: the claimant may be paused, not dead.
 func inDoubt(c *pb.Claim) bool { return applied(c) || !released(c) && !c.Denied }
 
-// over reports whether a claim's work can do nothing more.
-func over(c *pb.Claim, a *pb.Agreement) bool {
-	switch firstReport(c).GetOutcome() {
-	case pb.Outcome_OUTCOME_UNSPECIFIED:
-		return c.Overdue
-	case pb.Outcome_OUTCOME_UNCERTAIN:
-		// The handler has returned, but a request that it sent on may yet land.
-		return c.Overdue || !a.GetExternal() && !repeatable(a)
-	default:
-		return true
-	}
+// over reports whether a claim's work can do nothing more: it reported a certain
+// outcome, or run_timeout has passed.
+func over(c *pb.Claim) bool {
+	return c.Overdue || firstReport(c) != nil && firstReport(c).Outcome != pb.Outcome_OUTCOME_UNCERTAIN
+}
+
+// returned reports a handler that ended in doubt. A write of its own that timed
+// out may still land, so a verifier must wait. A person, who comes later and
+// knows the system, need not, except where the work is a request sent elsewhere.
+func returned(c *pb.Claim, a *pb.Agreement) bool {
+	return firstReport(c) != nil && !a.GetExternal() && !repeatable(a)
 }
 
 func runDeadline(c *pb.Claim, a *pb.Agreement) time.Time {

@@ -99,7 +99,7 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 		result.Response = &pb.BatchResult_Complete{Complete: resp}
 	case *pb.BatchItem_Resolve:
 		resp := &pb.ResolveResponse{}
-		resp.Answer, err = d.resolve(req.Resolve)
+		resp.Answer, err = d.resolve(req.Resolve, c.children)
 		result.Response = &pb.BatchResult_Resolve{Resolve: resp}
 	case *pb.BatchItem_Inspect:
 		var resp *pb.InspectResponse

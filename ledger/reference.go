@@ -32,6 +32,8 @@ func (d *decision) attach(req *pb.AttachRequest) (*pb.Answer, error) {
 	switch {
 	case d.unseen:
 		return nil, unknown(d.op.Key)
+	case req.Call != nil:
+		return d.attachCall(req.Call), nil
 	case d.op.Erasure != nil:
 		return d.refuse(pb.Reason_REASON_WRONG_STATE), nil
 	case len(d.withReferences(req.References)) > ident.MaxReferences:

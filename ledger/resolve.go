@@ -18,9 +18,9 @@ const (
 )
 
 // resolve records a verdict that the record allows.
-func (d *decision) resolve(req *pb.ResolveRequest) (*pb.Answer, error) {
+func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*pb.Answer, error) {
 	cancel := req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED
-	if d.unseen && !cancel {
+	if d.unseen && !cancel && !recovers(req) {
 		return nil, unknown(d.op.Key)
 	}
 	repeat := slices.ContainsFunc(d.op.Verdicts, func(v *pb.Verdict) bool { return bytes.Equal(v.Token, req.Token) })
@@ -29,6 +29,15 @@ func (d *decision) resolve(req *pb.ResolveRequest) (*pb.Answer, error) {
 	}
 	if refusal := d.checkVerdict(req); refusal != nil {
 		return refusal, nil
+	}
+	var forced bool
+	if denies(req) {
+		refusal := d.checkCalls(children)
+		if forced = refusal != nil; forced && !req.Force {
+			return refusal, nil
+		}
+	} else if forced = recovers(req) && d.op.State != pb.State_STATE_UNCERTAIN; forced {
+		d.recoverEffect(req)
 	}
 
 	d.outdate()
@@ -39,6 +48,7 @@ func (d *decision) resolve(req *pb.ResolveRequest) (*pb.Answer, error) {
 		Why:             req.Why,
 		ExaminedVersion: req.ExaminedVersion,
 		Token:           req.Token,
+		Forced:          forced,
 	})
 	switch req.Kind {
 	case pb.VerdictKind_VERDICT_KIND_COMPLETED:
@@ -57,37 +67,65 @@ func (d *decision) resolve(req *pb.ResolveRequest) (*pb.Answer, error) {
 	return d.answer(pb.Decision_DECISION_RECORDED), nil
 }
 
-// checkVerdict returns the refusal of a verdict, or nil.
-func (d *decision) checkVerdict(req *pb.ResolveRequest) *pb.Answer {
-	cancel := req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED
-	allowed := d.op.State == pb.State_STATE_UNCERTAIN
-	if cancel {
-		// An observed operation cannot be sealed, as its arrivals are never refused.
-		allowed = !observed(d.agreement) && (d.op.State == pb.State_STATE_PENDING || d.op.State == pb.State_STATE_NOT_APPLIED)
+// denies reports a verdict that says that the claims in doubt applied nothing.
+func denies(req *pb.ResolveRequest) bool {
+	return req.GetKind() == pb.VerdictKind_VERDICT_KIND_FAILED || req.GetKind() == pb.VerdictKind_VERDICT_KIND_NOT_APPLIED
+}
+
+// recovers reports a person's word that the work applied, whatever the ledger remembers.
+func recovers(req *pb.ResolveRequest) bool {
+	return req.GetForce() && req.GetKind() == pb.VerdictKind_VERDICT_KIND_COMPLETED
+}
+
+// recoverEffect prepares to complete an operation that was not in doubt.
+// Its sender may have heard otherwise, so the feed must tell it.
+func (d *decision) recoverEffect(req *pb.ResolveRequest) {
+	if d.op.State == pb.State_STATE_NOT_APPLIED {
+		d.logFinding(pb.FindingKind_FINDING_KIND_CONTRADICTION, d.agreement.GetReceiver(), lastAttempt(d.op).GetNumber(), req.Token)
 	}
-	switch examined := req.ExaminedVersion; {
+	d.op.Escalated = true
+}
+
+// checkVerdict returns the refusal of a verdict that the state or the claims rule out, or nil.
+func (d *decision) checkVerdict(req *pb.ResolveRequest) *pb.Answer {
+	nothingApplied := d.op.State == pb.State_STATE_PENDING || d.op.State == pb.State_STATE_NOT_APPLIED
+	allowed := d.op.State == pb.State_STATE_UNCERTAIN || recovers(req) && nothingApplied
+	if req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED {
+		// An observed operation cannot be sealed, as its arrivals are never refused.
+		allowed = nothingApplied && !observed(d.agreement)
+	}
+	examined := req.ExaminedVersion
+	switch {
 	case !allowed:
 		return d.refuse(pb.Reason_REASON_WRONG_STATE)
-	case examined != 0 && (examined < d.op.EvidenceVersion || examined > d.loaded):
+	case examined == 0 && recovers(req) && !d.unseen, examined != 0 && (examined < d.op.EvidenceVersion || examined > d.loaded):
 		return d.refuse(pb.Reason_REASON_OUTDATED)
-	case cancel || req.Kind == pb.VerdictKind_VERDICT_KIND_COMPLETED:
+	case !denies(req):
 		return nil
-	case findClaim(d.op, applied) != nil:
-		return d.refuse(pb.Reason_REASON_EFFECT_REPORTED)
 	}
-	// Seeing nothing proves nothing while a claim may still act.
-	var end time.Time
-	for attempt, c := range claims(d.op) {
-		if inDoubt(c) && !over(c, d.agreement) && !slices.Contains(req.FencedAttempts, attempt.Number) {
-			end = latest(end, runDeadline(c, d.agreement))
+	if attempt := findClaimed(d.op, applied); attempt != nil {
+		refusal := d.refuse(pb.Reason_REASON_EFFECT_REPORTED)
+		refusal.Attempt = attempt.Number
+		return refusal
+	}
+	// Seeing nothing proves nothing while a claim may still act. The newest is the last to end.
+	for _, attempt := range slices.Backward(d.op.Attempts) {
+		if c := attempt.Claim; c != nil && inDoubt(c) && d.mayAct(attempt, req) {
+			refusal := d.refuse(pb.Reason_REASON_CLAIM_NOT_OVER)
+			refusal.Attempt, refusal.Duration = attempt.Number, d.until(runDeadline(c, d.agreement))
+			return refusal
 		}
 	}
-	if end.IsZero() {
-		return nil
+	return nil
+}
+
+// mayAct reports whether an attempt's claim could still apply when the verdict's author looked.
+func (d *decision) mayAct(attempt *pb.Attempt, req *pb.ResolveRequest) bool {
+	c, person := attempt.Claim, req.Service == ""
+	if slices.Contains(req.FencedAttempts, attempt.Number) || person && returned(c, d.agreement) {
+		return false
 	}
-	refusal := d.refuse(pb.Reason_REASON_CLAIM_NOT_OVER)
-	refusal.Duration = d.until(end)
-	return refusal
+	return !over(c) || req.ExaminedVersion < c.OverdueVersion
 }
 
 // inspect gives one verifier at a time a turn.
@@ -127,7 +165,7 @@ func Settlement(before, after Record) *pb.Settlement {
 	}
 	s := &pb.Settlement{Key: op.Key, State: op.State, Time: op.UpdatedAt}
 	if v := last(op.Verdicts); v != nil && verdictState(v.Kind) == op.State {
-		s.Verdict = &pb.Verdict{Time: v.Time, Kind: v.Kind, By: v.By, Why: v.Why, ExaminedVersion: v.ExaminedVersion}
+		s.Verdict = &pb.Verdict{Time: v.Time, Kind: v.Kind, By: v.By, Why: v.Why, ExaminedVersion: v.ExaminedVersion, Forced: v.Forced}
 	}
 	return s
 }

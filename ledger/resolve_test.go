@@ -161,6 +161,7 @@ func TestVerifiersTakeTurnsAtALengtheningPace(t *testing.T) {
 	s.inspect().is("REFUSED WRONG_STATE")
 	equal(t, "next turn", ledger.InspectAt(s.record.Operation), time.Time{})
 	s.complete(claim, "UNCERTAIN")
+	s.sweep(runTimeout)
 	for full := 2 * time.Second; full < time.Hour; full *= 2 {
 		turn := s.inspect().is("GRANTED")
 		equal(t, "version to examine", turn.response.GetInspect().Operation.Version, turn.Version)

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // longest caps every computed pause, so that no sum of them overflows.
@@ -99,8 +100,10 @@ func (d *decision) nextAttempt(limit time.Time) (time.Time, pb.StopReason) {
 	backoff := doubled(rule.GetInitial().AsDuration(), made-1, rule.GetMax().AsDuration())
 	asked := retryAfter(attempt)
 	start := latest(closedAt(attempt).Add(jittered(backoff, attempt.GetNonce())), asked)
+	// A sender that does not mean to follow a redirect says so with no_retry.
+	follows := protocol.Redirects(attempt.GetEnd().GetStatus()) && d.op.State == pb.State_STATE_PENDING
 	switch {
-	case attempt.GetEnd().GetNoRetry() || !retryable(d.agreement, status):
+	case attempt.GetEnd().GetNoRetry() || !follows && !retryable(d.agreement, status):
 		return start, pb.StopReason_STOP_REASON_NOT_RETRYABLE
 	case made >= d.agreement.GetMaxAttempts():
 		return start, pb.StopReason_STOP_REASON_ATTEMPTS_SPENT

@@ -34,8 +34,9 @@ const (
 
 // Rules that many scripts add. A patient round outlasts a lease and a run_timeout.
 const (
-	patient = "budget: 5m"
-	anyone  = `sender: "*"`
+	patient  = "budget: 5m"
+	anyone   = `sender: "*"`
+	overHTTP = "http: POST /charges"
 )
 
 // script plays requests against one operation, from "orders" to "payments".
@@ -48,6 +49,8 @@ type script struct {
 	feed      []*pb.Settlement
 	now       time.Time
 	serial    int
+	// children are the records that a server would read for a verdict.
+	children []*pb.Operation
 	// hurried skips the checks that copy the record, while a test only fills its log.
 	hurried bool
 }
@@ -67,7 +70,10 @@ func begin(t testing.TB, rules ...string) *script {
 // revise registers the step's next revision.
 func (s *script) revise(rules ...string) *pb.Agreement {
 	s.t.Helper()
-	lines := append([]string{"receiver: payments", "grpc: /shop.v1.Payments/Charge"}, rules...)
+	lines := append([]string{"receiver: payments"}, rules...)
+	if !slices.Contains(rules, overHTTP) {
+		lines = append(lines, "grpc: /shop.v1.Payments/Charge")
+	}
 	if !slices.Contains(rules, anyone) {
 		lines = append(lines, "sender: orders")
 	}
@@ -339,7 +345,7 @@ func (s *script) decide(item *pb.BatchItem) reply {
 		copies[i] = proto.Clone(arg)
 	}
 	random := sha256.Sum256(s.token())
-	next, response, err := ledger.Decide(s.record, s.agreement(), command, ledger.Moment{Now: s.now, Random: [24]byte(random[:])})
+	next, response, err := ledger.Decide(s.record, s.agreement(), command.WithChildren(s.children), ledger.Moment{Now: s.now, Random: [24]byte(random[:])})
 	if !slices.EqualFunc(args, copies, proto.Equal) {
 		s.t.Fatalf("Decide changed an argument, for %v", item)
 	}

@@ -64,6 +64,9 @@ func redact(op *pb.Operation) {
 	for _, v := range op.Verdicts {
 		v.Token = nil
 	}
+	for _, call := range op.Calls {
+		call.Token = nil
+	}
 	if op.Inspection != nil {
 		op.Inspection.Token = nil
 	}

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // announce describes a revision in plain sentences, one topic a line, for a
@@ -205,6 +206,12 @@ func inDoubt(a *pb.Agreement) string {
 	}
 	if statuses := a.GetNotAppliedOn().GetNames(); len(statuses) > 0 {
 		text += fmt.Sprintf(" A status of %s means that the attempt applied nothing.", series(statuses, "or"))
+	}
+	if statuses := a.GetUncertainOn().GetNames(); len(statuses) > 0 {
+		text += fmt.Sprintf(" A status of %s proves nothing, and leaves the attempt uncertain.", series(statuses, "or"))
+	}
+	if as := a.GetUncertainAs(); as != "" {
+		text += fmt.Sprintf(" The application sees %s for an uncertain outcome, and %s when nothing applied.", as, protocol.NotAppliedAs(as))
 	}
 	return text
 }

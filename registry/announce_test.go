@@ -28,7 +28,7 @@ func TestAnnouncementIsRightForEachKindOfStep(t *testing.T) {
 			"Only payments, the receiver", "orders sends once", "Who is passive: orders must not", "payments asks the ledger", "no second round",
 		}, []string{"Only orders", "broken connection"}},
 		"external": {httpStep + "external: true; parent: order", []string{
-			"payments is a third party", "a timeout, a broken connection, 408", "derived from the operation of shop/order", "401, 403, 408, 425 or 429 means",
+			"payments is a third party", "a timeout, a broken connection, 408", "derived from the operation of shop/order", "401, 403, 425 or 429 means",
 		}, nil},
 		"repeatable":         {grpcStep + "repeatable: 12h", []string{"harmless for 12h from the first attempt. After that"}, nil},
 		"repeatable forever": {grpcStep + "repeatable: forever", []string{"run again at any time"}, []string{"is not run again"}},

@@ -63,6 +63,8 @@ var fields = []field{
 	},
 	statusField("retry_on", (*pb.Agreement).GetRetryOn, func(a *pb.Agreement, v *pb.Statuses) { a.RetryOn = v }),
 	statusField("not_applied_on", (*pb.Agreement).GetNotAppliedOn, func(a *pb.Agreement, v *pb.Statuses) { a.NotAppliedOn = v }),
+	statusField("uncertain_on", (*pb.Agreement).GetUncertainOn, func(a *pb.Agreement, v *pb.Statuses) { a.UncertainOn = v }),
+	newField("uncertain_as", (*pb.Agreement).GetUncertainAs, func(a *pb.Agreement, v string) { a.UncertainAs = v }, readText, strings.Clone),
 	countField("max_attempts", (*pb.Agreement).GetMaxAttempts, func(a *pb.Agreement, v uint32) { a.MaxAttempts = v }),
 	durationField("attempt_timeout", (*pb.Agreement).GetAttemptTimeout, func(a *pb.Agreement, v *durationpb.Duration) { a.AttemptTimeout = v }),
 	durationField("backoff.initial",

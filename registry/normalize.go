@@ -39,7 +39,7 @@ func Normalize(a *pb.Agreement) (*pb.Agreement, error) {
 	if err := CheckStep(a.GetStep()); err != nil {
 		d.refuse("step", "step: %v", err)
 	}
-	for _, m := range []proto.Message{a, a.GetBackoff(), a.GetRetryOn(), a.GetNotAppliedOn(), a.GetKeepLog(), a.GetRepeatable()} {
+	for _, m := range []proto.Message{a, a.GetBackoff(), a.GetRetryOn(), a.GetNotAppliedOn(), a.GetUncertainOn(), a.GetKeepLog(), a.GetRepeatable()} {
 		if len(m.ProtoReflect().GetUnknown()) > 0 {
 			d.refuse("", "the agreement sets a field that this release does not know; upgrade the server first")
 			break
@@ -191,32 +191,6 @@ func checkFieldPath(path string) (string, error) {
 		return "", fmt.Errorf("%s is not a field path of up to %d characters, such as request_id or meta.sent_at", quote(path), maxFieldPath)
 	}
 	return path, nil
-}
-
-func (d *draft) normalizeStatuses() {
-	if d.broken["binding"] {
-		return // the protocol is not known
-	}
-	canonical := canonicalCode
-	retryOn, notAppliedOn := []string{"UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED"}, []string{}
-	if d.a.GetHttp() != "" {
-		canonical = canonicalHTTPStatus
-		retryOn, notAppliedOn = []string{"408", "409", "425", "429", "502", "503", "504"}, []string{"401", "403", "408", "425", "429"}
-	}
-	statuses := func(field string, given *pb.Statuses, names []string) *pb.Statuses {
-		if given != nil {
-			names = given.GetNames()
-		}
-		return &pb.Statuses{Names: d.canonicalList(field, names, func(name string) (string, error) {
-			status, err := canonical(name)
-			if err != nil {
-				return "", fmt.Errorf("%s %w", quote(name), err)
-			}
-			return status, nil
-		})}
-	}
-	d.a.RetryOn = statuses("retry_on", d.a.GetRetryOn(), retryOn)
-	d.a.NotAppliedOn = statuses("not_applied_on", d.a.GetNotAppliedOn(), notAppliedOn)
 }
 
 func (d *draft) normalizeChoices() {

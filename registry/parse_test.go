@@ -82,7 +82,7 @@ func TestDefaultsAreFilledIn(t *testing.T) {
 	wantEqual(t, parse(t, stepFile(grpcStep))[0], agreement(t, common+`grpc: "/shop.Payments/Pay"
 		retry_on {names: ["UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED"]} not_applied_on {}`))
 	wantEqual(t, parse(t, stepFile(httpStep))[0], agreement(t, common+`http: "POST /pay"
-		retry_on {names: ["408", "409", "425", "429", "502", "503", "504"]} not_applied_on {names: ["401", "403", "408", "425", "429"]}`))
+		retry_on {names: ["408", "409", "425", "429", "502", "503", "504"]} not_applied_on {names: ["401", "403", "425", "429"]}`))
 }
 
 func TestEveryFieldIsRead(t *testing.T) {
@@ -207,7 +207,19 @@ func TestEachMistakeIsOneProblemWithItsLineAndField(t *testing.T) {
 		{grpcStep + "not_applied_on: [ok]", 7, "not_applied_on", "not an error status"},
 		{httpStep + "retry_on: [UNAVAILABLE]", 7, "retry_on", "not an HTTP status"},
 		{httpStep + "retry_on: [5xx]", 7, "retry_on", "single codes"},
-		{httpStep + "not_applied_on: [302]", 7, "not_applied_on", "not an error status"},
+		{httpStep + "not_applied_on: [204]", 7, "not_applied_on", "not an error status"},
+		{httpStep + "uncertain_on: [202]", 7, "uncertain_on", "not an error status"},
+		{httpStep + "retry_on: [302]", 7, "retry_on", "not an error status"},
+		{httpStep + "uncertain_on: [403]", 7, "uncertain_on", "403, and so does not_applied_on ([401, 403, 425, 429], the default)"},
+		{grpcStep + "not_applied_on: [ABORTED]; uncertain_on: [aborted]", 8, "uncertain_on", "ABORTED, and so does not_applied_on"},
+		{grpcStep + "uncertain_as: OK", 7, "uncertain_as", "would read as a success"},
+		{httpStep + "uncertain_as: 302", 7, "uncertain_as", "would read as a success"},
+		{grpcStep + "uncertain_as: Unavailable", 7, "uncertain_as", `would read as "not applied"`},
+		{grpcStep + "not_applied_on: [ABORTED]; uncertain_as: ABORTED", 8, "uncertain_as", `would read as "not applied"`},
+		{httpStep + "uncertain_as: 503", 7, "uncertain_as", `would read as "not applied"`},
+		{httpStep + "uncertain_as: 429", 7, "uncertain_as", `would read as "not applied"`},
+		{httpStep + "uncertain_as: UNKNOWN", 7, "uncertain_as", "is not an HTTP status"},
+		{httpStep + "uncertain_as: [500, 502]", 7, "uncertain_as", "a single value"},
 
 		{"sender: a; receiver: a; grpc: a.B/C", 5, "receiver", "are both a"},
 		{grpcStep + "passive: [orders]", 7, "passive", "names the sender"},
@@ -323,4 +335,13 @@ func FuzzParse(f *testing.F) {
 			wantEqual(t, normalize(t, a), a)
 		}
 	})
+}
+
+func TestDefaultsThatAreStatedAreStoredAsDefaults(t *testing.T) {
+	for step, stated := range map[string]string{
+		httpStep: "not_applied_on: [401, 403, 408, 425, 429]; uncertain_on: []; uncertain_as: 412",
+		grpcStep: "uncertain_on: []; uncertain_as: FailedPrecondition",
+	} {
+		wantEqual(t, parse(t, stepFile(step+stated))[0], parse(t, stepFile(step))[0])
+	}
 }

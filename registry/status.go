@@ -7,6 +7,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // grpcCodes is in the order of the codes' numbers.
@@ -44,13 +47,70 @@ func canonicalCode(text string) (string, error) {
 	return "", errors.New("is not a gRPC code, such as UNAVAILABLE")
 }
 
-func canonicalHTTPStatus(text string) (string, error) {
-	text = strings.TrimSpace(text)
-	switch {
-	case !httpStatus.MatchString(text):
-		return "", errors.New("is not an HTTP status; an http step takes single codes from 400 to 599")
-	case text < "400":
-		return "", errSuccess
+// httpStatusFrom reads the HTTP statuses from least on.
+func httpStatusFrom(least string) func(string) (string, error) {
+	return func(text string) (string, error) {
+		text = strings.TrimSpace(text)
+		switch {
+		case !httpStatus.MatchString(text):
+			return "", fmt.Errorf("is not an HTTP status; an http step takes single codes from %s to 599", least)
+		case text < least:
+			return "", errSuccess
+		}
+		return text, nil
 	}
-	return text, nil
+}
+
+func (d *draft) normalizeStatuses() {
+	if d.broken["binding"] {
+		return // the protocol is not known
+	}
+	a := d.a
+	failure, failureOrRedirect, refusal := canonicalCode, canonicalCode, "FAILED_PRECONDITION"
+	retryOn, notAppliedOn := []string{"UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED"}, []string{}
+	if a.GetHttp() != "" {
+		failure, failureOrRedirect, refusal = httpStatusFrom("400"), httpStatusFrom("300"), "412"
+		retryOn, notAppliedOn = []string{"408", "409", "425", "429", "502", "503", "504"}, protocol.DefaultNotAppliedOn()
+	}
+	a.RetryOn = d.statuses("retry_on", a.GetRetryOn(), retryOn, failure)
+	a.NotAppliedOn = d.statuses("not_applied_on", a.GetNotAppliedOn(), notAppliedOn, failureOrRedirect)
+	a.NotAppliedOn.Names = protocol.NotAppliedOn(a)
+
+	// These two are stored unset at their defaults, which keeps older clients welcome.
+	if a.UncertainOn = d.statuses("uncertain_on", a.GetUncertainOn(), nil, failureOrRedirect); len(a.UncertainOn.Names) == 0 {
+		a.UncertainOn = nil
+	}
+	if given := strings.TrimSpace(a.GetUncertainAs()); given != "" {
+		var err error
+		if a.UncertainAs, err = failure(given); errors.Is(err, errSuccess) {
+			d.refuse("uncertain_as", "uncertain_as: %s would read as a success; give an error status, such as UNKNOWN or 502", quote(given))
+		} else if err != nil {
+			d.refuse("uncertain_as", "uncertain_as: %s %v", quote(given), err)
+		}
+	}
+	if strings.TrimSpace(a.GetUncertainAs()) == "" || a.GetUncertainAs() == refusal {
+		a.UncertainAs = ""
+	}
+
+	for _, status := range a.GetUncertainOn().GetNames() {
+		d.clash(slices.Contains(a.GetNotAppliedOn().GetNames(), status), "uncertain_on not_applied_on",
+			"uncertain_on has %s, and so does %s; a status cannot both prove nothing and prove that nothing applied", status, d.show("not_applied_on"))
+	}
+	as := a.GetUncertainAs()
+	d.clash(slices.Contains(slices.Concat(notAppliedOn, a.GetNotAppliedOn().GetNames()), as) || as == protocol.NotAppliedAs(as), "uncertain_as",
+		`uncertain_as: %s would read as "not applied", and invite the work to be sent again; give another status, such as UNKNOWN or 502`, as)
+}
+
+// statuses checks a list of statuses, or supplies its default.
+func (d *draft) statuses(field string, given *pb.Statuses, names []string, canonical func(string) (string, error)) *pb.Statuses {
+	if d.defaulted[field] = given == nil; given != nil {
+		names = given.GetNames()
+	}
+	return &pb.Statuses{Names: d.canonicalList(field, names, func(name string) (string, error) {
+		status, err := canonical(name)
+		if err != nil {
+			return "", fmt.Errorf("%s %w", quote(name), err)
+		}
+		return status, nil
+	})}
 }

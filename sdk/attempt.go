@@ -62,9 +62,7 @@ func (c grpcCall) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 
 	ret := returnOf(func() *pb.Reply { return messageReply(c.response) }, err)
 	ret.Declared, ret.Reason = guard.ParseOutcome(trailer[guard.OutcomeHeader]), rpcerr.Reason(err)
-	if unsent {
-		ret.Class = guard.Unsent
-	}
+	ret.Unsent = unsent
 	if values := trailer[pushbackHeader]; len(values) > 0 {
 		ms, err := strconv.ParseInt(values[0], 10, 32)
 		ret.NoRetry = err != nil || ms < 0

@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // UnaryServerInterceptor guards the methods whose steps this service receives.
@@ -73,7 +74,7 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 		in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
 			if !admits(a) {
 				err = guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this method").Err()
-				return guard.Return{Status: "FAILED_PRECONDITION", Class: guard.Unsent}
+				return guard.Return{Evidence: protocol.Evidence{Status: "FAILED_PRECONDITION", Unsent: true}}
 			}
 			own := req
 			if _, current := req.(proto.Message); current && a.GetOwner() == pb.Owner_OWNER_RECEIVER {
@@ -81,17 +82,30 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 				own = proto.Clone(request)
 			}
 			reply, err = handler(ctx, own)
+			silent := err == nil && ctx.Err() != nil && isNil(reply)
+			if silent && a.GetMode() != pb.Mode_MODE_OBSERVE {
+				// gRPC would send an empty reply, and call it a success.
+				err = status.FromContextError(ctx.Err()).Err()
+			}
 			ret := returnOf(func() *pb.Reply { return messageReply(asMessage(reply)) }, err)
-			ret.Declared = guard.Declared(err)
+			ret.Declared, ret.Silent = guard.Declared(err), silent
 			return ret
 		}
 		conclusion := g.Receive(ctx, in)
 		trailer.Set(guard.OutcomeHeader, guard.FormatOutcome(conclusion.Outcome))
-		if conclusion.Live {
-			return reply, err
+		switch {
+		case !conclusion.Live:
+			return answer(conclusion, info.FullMethod, trailer)
+		case conclusion.Shown() != "":
+			return reply, conclusion.Wrap(err)
 		}
-		return answer(conclusion, info.FullMethod, trailer)
+		return reply, err
 	}
+}
+
+func isNil(reply any) bool {
+	m := asMessage(reply)
+	return m == nil || !m.ProtoReflect().IsValid()
 }
 
 // siblings reports whether a and b are two methods of one gRPC service. A method
@@ -111,7 +125,7 @@ func answer(c guard.Conclusion, method string, trailer metadata.MD) (proto.Messa
 	if err == nil {
 		return reply, nil
 	}
-	if c.Reply == nil && status.Code(err) == codes.FailedPrecondition {
+	if c.Reply == nil && c.Code() == codes.FailedPrecondition {
 		trailer.Set(pushbackHeader, "-1")
 	}
 	return nil, err

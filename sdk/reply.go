@@ -17,31 +17,25 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 )
 
 // returnOf describes a call or a handler that ended with reply or err.
 func returnOf(reply func() *pb.Reply, err error) guard.Return {
 	if err == nil {
-		return guard.Return{Status: "OK", Class: guard.Success, Reply: reply}
+		return guard.Return{Evidence: protocol.Evidence{Status: "OK"}, Reply: reply}
 	}
 	s := guard.StatusOf(err)
 	details := rpcerr.From(cmp.Or(s.Err(), err))
 	ret := guard.Return{
-		Status:     rpccode.Code_UNKNOWN.String(),
+		Evidence:   protocol.Evidence{Status: rpccode.Code_UNKNOWN.String(), Reason: details.Reason},
 		RetryAfter: details.RetryAfter,
 		Reply:      func() *pb.Reply { return errorReply(err) },
 		Err:        err,
 	}
 	if name, known := rpccode.Code_name[int32(s.Code())]; known && s.Code() != codes.OK {
 		ret.Status = name
-	}
-	switch s.Code() {
-	case codes.InvalidArgument, codes.FailedPrecondition, codes.NotFound, codes.AlreadyExists, codes.OutOfRange:
-		// A guard's refusal uses these codes too, and confirms nothing.
-		if details.Reason == pb.Reason_REASON_UNSPECIFIED {
-			ret.Class = guard.Rejection
-		}
 	}
 	return ret
 }

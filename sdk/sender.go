@@ -15,6 +15,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/fingerprint"
 	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // DialOptions guards the calls made on a connection. Prefer it to the bare
@@ -37,13 +38,26 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		if err := bind(ctx, g, method, &call); err != nil {
 			return err
 		}
+		unguarded := func(a *pb.Agreement) (err error) {
+			refusal := guard.Pass(ctx, a, func() protocol.Evidence {
+				var trailer metadata.MD
+				err = invoke(withoutOwnPermit(ctx), method, req, reply, cc, append(slices.Clip(opts), grpc.Trailer(&trailer))...)
+				e := returnOf(nil, err).Evidence
+				e.Declared = guard.ParseOutcome(trailer[guard.OutcomeHeader])
+				return e
+			})
+			return cmp.Or(refusal, err)
+		}
 		if call.Agreement == nil {
+			if a := g.Misdescribed(ctx, g.Steps().Method(method)); a != nil {
+				return unguarded(a)
+			}
 			return invoke(withoutOwnPermit(ctx), method, req, reply, cc, opts...)
 		}
 		request, response := asMessage(req), asMessage(reply)
 		if err := describe(ctx, g, method, request, &call); err != nil {
 			if call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
-				return invoke(ctx, method, req, reply, cc, opts...)
+				return unguarded(call.Agreement)
 			}
 			return err
 		}

@@ -29,8 +29,8 @@ type Verdict struct {
 	Why string
 	// Fenced says that the verifier made it impossible for op.Attempt to apply,
 	// before it looked. Without that, NotApplied and Failed count only once the
-	// attempt's handler has returned or its run_timeout has passed, and the
-	// verifier is asked again then.
+	// attempt's run_timeout has passed, and the verifier is asked again then: even
+	// after the handler has returned, a write of its own may still land.
 	Fenced bool
 }
 

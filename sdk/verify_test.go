@@ -46,7 +46,7 @@ func TestCallerReceivesTheVerdictAsAnOrdinaryReply(t *testing.T) {
 
 func TestFailedVerdictCarriesItsError(t *testing.T) {
 	w := newWorld(t)
-	rl := w.verifying(says(sdk.Verdict{Outcome: sdk.Failed, Err: status.Error(codes.InvalidArgument, "declined")}))
+	rl := w.verifying(says(sdk.Verdict{Outcome: sdk.Failed, Err: status.Error(codes.InvalidArgument, "declined"), Fenced: true}))
 	client := w.dial(w.receive(rl, failing(errUnavailable)), w.Client("orders").DialOptions()...)
 	if err := w.wantError(sdk.Failed, pb.Reason_REASON_UNSPECIFIED)(w.call(client, "a")); status.Convert(err).Message() != "declined" {
 		t.Errorf("got %v", err)

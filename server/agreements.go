@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/internal/store"
 	"github.com/retryledger/retryledger/registry"
@@ -73,6 +74,10 @@ func (a *agreements) extend(entries []store.Entry) error {
 		revision := &pb.Agreement{}
 		if err := proto.Unmarshal(entry.Data, revision); err != nil {
 			return err
+		}
+		if statuses := revision.GetNotAppliedOn(); statuses != nil {
+			// Clients of release 1 take this list as it is served.
+			statuses.Names = protocol.NotAppliedOn(revision)
 		}
 		step := revision.GetStep()
 		next.log, next.steps[step] = append(next.log, revision), append(next.steps[step], revision)

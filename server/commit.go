@@ -196,7 +196,7 @@ func (s *Server) apply(ctx context.Context, f *fold, now, due time.Time) (err er
 			j.err = s.public(err)
 			continue
 		}
-		j.result = result
+		j.result, j.operation, j.agreement = result, next.Operation, f.agreement
 		if err := step(next); err != nil {
 			return err
 		}

@@ -83,7 +83,7 @@ func (s ledgerService) Batch(ctx context.Context, req *pb.BatchRequest) (*pb.Bat
 		}
 		return caller.admitItem(item)
 	}, items...)
-	if err := s.run(ctx, jobs); err != nil {
+	if err := s.runWithFamily(ctx, jobs); err != nil {
 		return nil, err
 	}
 	results := make([]*pb.BatchResult, len(jobs))
@@ -107,7 +107,7 @@ func errorResult(err error) *pb.BatchResult {
 
 func (s *Server) one(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
 	jobs := s.prepare(ctx, nil, item)
-	if err := s.run(ctx, jobs); err != nil {
+	if err := s.runWithFamily(ctx, jobs); err != nil {
 		return nil, err
 	}
 	return jobs[0].result, jobs[0].err
@@ -143,7 +143,7 @@ func (s *Server) prepare(ctx context.Context, vet func(*pb.BatchItem) error, ite
 				j.err = unknownStep(step)
 			}
 		}
-		j.key, j.command, j.size = ident.Hash(command.Key()), command, proto.Size(item)
+		j.key, j.item, j.command, j.size = ident.Hash(command.Key()), item, command, proto.Size(item)
 		j.lasting = item.GetComplete() != nil
 		switch {
 		case j.lasting || item.GetRenew() != nil:

@@ -24,6 +24,7 @@ const (
 // job is one request about one operation.
 type job struct {
 	key     store.Key
+	item    *pb.BatchItem
 	command ledger.Command
 	// sweep means that there is no command: only deadlines are applied.
 	sweep bool
@@ -37,6 +38,9 @@ type job struct {
 	// neither field may be read until the call is done.
 	result *pb.BatchResult
 	err    error
+	// operation and agreement are those that the result speaks of.
+	operation *pb.Operation
+	agreement *pb.Agreement
 }
 
 // call is the jobs that one caller waits for.

@@ -25,7 +25,7 @@ type resolver struct {
 	server                      *clientFlags
 	scope, as, why, reply, from string
 	version                     int64
-	dryRun                      bool
+	dryRun, force               bool
 	by                          func() string
 	asJSON                      *bool
 	// keys is nil without --key-ring.
@@ -50,6 +50,11 @@ you looked: the verdict is then refused if the operation has changed since.
 filled in; --as and --why then stand in for empty cells. Rows with no verdict
 are left alone, and running a file again is harmless.
 
+--force overrides two refusals, and the log says so. With not-applied or failed
+it denies an operation although a call that its handler made may have applied.
+With completed it records work that the ledger calls pending or not applied, or
+has forgotten, as after a restore.
+
 Where the services use a key ring, a reply needs the same one as --key-ring.`,
 		Example: `  retryledger ops resolve checkout/charge order-8472 --version 5120977 --as completed \
       --why 'charge ch_81 is in the payments table' --reply '{"chargeId": "ch_81"}'
@@ -65,6 +70,7 @@ Where the services use a key ring, a reply needs the same one as --key-ring.`,
 	flags.StringVar(&r.from, "from", "", "read verdicts from this CSV `FILE`, or - for standard input")
 	keyRing := flags.String("key-ring", "", "encrypt replies with the keys in `FILE`")
 	flags.BoolVar(&r.dryRun, "dry-run", false, "say what would be recorded, and record nothing")
+	flags.BoolVar(&r.force, "force", false, "deny an operation over its child, or complete one that the ledger does not doubt or know")
 	cmd.RunE = server.connected(func(cmd *cobra.Command, c *client, args []string) error {
 		defaults := verdictfile.Defaults{Why: strings.TrimSpace(r.why)}
 		if flags.Changed("as") {
@@ -111,7 +117,7 @@ func (r *resolver) result(key *pb.OperationKey, reply string) (*pb.Result, error
 func (r *resolver) request(row verdictfile.Row) (*pb.BatchItem, error) {
 	req := &pb.ResolveRequest{
 		Key: row.Key, Token: []byte(rand.Text()), Kind: row.Kind, ExaminedVersion: row.Version,
-		By: r.by(), Why: row.Why, DryRun: r.dryRun,
+		By: r.by(), Why: row.Why, DryRun: r.dryRun, Force: r.force,
 	}
 	if !utf8.ValidString(req.By + req.Why) {
 		return nil, errors.New("--by and --why must be UTF-8")
@@ -165,9 +171,10 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 	if err != nil {
 		return err
 	}
-	// An ID can be cancelled before its first request arrives.
+	// An ID can be cancelled before its first request arrives, and forgotten work can be recorded.
+	recovers := r.force && row.Kind == pb.VerdictKind_VERDICT_KIND_COMPLETED
 	before, err := c.status(cmd.Context(), row.Key)
-	unseen := unknownOperation(err) && row.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED && row.Version == 0
+	unseen := unknownOperation(err) && (recovers || row.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED) && row.Version == 0
 	if err != nil && !unseen {
 		return err
 	}
@@ -182,7 +189,9 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 		if err := r.checkKeys(before.GetOperation()); err != nil {
 			return fmt.Errorf("nothing was recorded: %w", err)
 		}
-		r.warnOfUnkeyed(cmd, before.GetOperation())
+		if !unseen {
+			r.warnOfUnkeyed(cmd, before.GetOperation())
+		}
 	}
 	show := explain.Show(row.Key).Line(r.server.repeatable()...)
 	resp, err := c.ledger.Resolve(cmd.Context(), item.GetResolve())
@@ -203,8 +212,8 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 			wrap(explain.Refusal(row.Kind, answer, before.GetNow().AsTime()), ""), show)
 	}
 	if unseen {
-		cmd.PrintErrln(wrap("The ledger had no record of this operation. Cancelling keeps exactly this step, scope and ID "+
-			"from running in future, so check their spelling. It proves nothing about the past.", ""))
+		cmd.PrintErrln(wrap("The ledger had no record of this operation. The verdict keeps exactly this step, scope and ID "+
+			"from running in future, so check their spelling.", ""))
 	}
 	if *r.asJSON {
 		return nil

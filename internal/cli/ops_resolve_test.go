@@ -79,3 +79,37 @@ func TestCancellingAnUnseenIDWarnsAndKeepsItFromRunning(t *testing.T) {
 		t.Errorf("the sender was told %v", answer)
 	}
 }
+
+func TestOnlyForceDeniesAParentWhoseChildCompleted(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	parent, child := chargeKey("1"), &pb.OperationKey{Step: "shop/authorize", Id: "child-1"}
+	claim := f.begin(parent)
+	// A client of release 1 names the parent, and no more.
+	sent := f.ask(&pb.RecordAttemptRequest{Key: child, Service: "payments", Parent: parent})
+	f.report(child, f.claim(child, sent.GetPermit()), pb.Outcome_OUTCOME_COMPLETED)
+	f.report(parent, claim, pb.Outcome_OUTCOME_UNCERTAIN)
+
+	version := f.read(parent).GetOperation().GetVersion()
+	f.resolve(parent, "failed").want(exitFailure, "called shop/authorize child-1, which applied", "--force")
+	f.run("ops", "show", parent.Step, parent.Id).want(exitOK, "accepts neither not-applied nor failed").without("--as failed")
+	if now := f.read(parent).GetOperation().GetVersion(); now != version {
+		t.Errorf("the refused verdict moved the version from %d to %d", version, now)
+	}
+	f.resolve(parent, "failed", "--force").want(exitOK, "is now FAILED")
+	f.run("ops", "show", parent.Step, parent.Id).want(exitOK, "forced verdict by")
+}
+
+func TestForceRecordsForgottenWork(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	key := chargeKey("forgotten")
+	f.resolve(key, "completed").want(exitFailure)
+	f.resolve(key, "completed", "--force", "--reply", `{"chargeId":"ch_1"}`).want(exitOK, "had no record", "is now COMPLETED")
+	f.wantReply(key, `{"chargeId":"ch_1"}`)
+	if answer := f.ask(&pb.RecordAttemptRequest{Key: key}); answer.GetDecision() != pb.Decision_DECISION_STORED {
+		t.Errorf("a repeat got %v", answer)
+	}
+	f.run("ops", "show", key.Step, key.Id).want(exitOK, "forced verdict by")
+	f.run("audit", "--since", "1h").want(exitOK)
+}

@@ -83,7 +83,6 @@ func (ad *adviser) uncertain() {
 	}
 	ad.say("The work may or may not have applied, so do not send it again under a new ID. Look for %s in the records of %s, "+
 		"then give a verdict, with your evidence in --why.", key, receiver)
-	ad.weighChildren()
 	if n := ad.op.GetInspection().GetCount(); n > 0 {
 		ad.say("A verifier has looked %s without reaching a verdict. Its next turn is due at %s.",
 			Count(n, "time"), Time(ad.op.GetInspection().GetNextAt().AsTime()))
@@ -101,29 +100,13 @@ func (ad *adviser) uncertain() {
 		ad.offerVerdict("If nothing applied, and it must never run", pb.VerdictKind_VERDICT_KIND_FAILED, "rejected at "+receiver)
 	case pb.Reason_REASON_EFFECT_REPORTED:
 		ad.say("A claim has reported an effect, so the only verdict that the ledger accepts is completed.")
+	case pb.Reason_REASON_CHILD_STANDS:
+		ad.say("The ledger accepts neither not-applied nor failed. %s", standingChild(denial))
 	default:
 		// With no duration, run_timeout has passed but the sweeper has yet to write that.
 		wait := denial.GetDuration().AsDuration()
 		ad.offer(fmt.Sprintf("If you find nothing, that proves nothing yet, as a claim may still act. Start again after %s", moment(ad.now, wait)),
 			Show(ad.op.GetKey()))
-	}
-}
-
-func (ad *adviser) weighChildren() {
-	var applied, open int
-	for _, child := range ad.children {
-		switch child.GetState() {
-		case pb.State_STATE_COMPLETED:
-			applied++
-		case pb.State_STATE_PENDING, pb.State_STATE_PROCESSING, pb.State_STATE_UNCERTAIN:
-			open++
-		}
-	}
-	if open > 0 {
-		ad.say("Its handler made %s with no outcome yet. Settle its children first.", Count(open, "call"))
-	}
-	if applied > 0 {
-		ad.say("Its handler made %s that applied. No verdict undoes that work; a rerun of the handler reaches the same children.", Count(applied, "call"))
 	}
 }
 
@@ -206,7 +189,7 @@ func (ad *adviser) decide(item *pb.BatchItem) *pb.BatchResult {
 	if err != nil {
 		return nil
 	}
-	_, result, err := ledger.Decide(ledger.Record{Operation: ad.op}, ad.agreement, command, ledger.Moment{Now: ad.now})
+	_, result, err := ledger.Decide(ledger.Record{Operation: ad.op}, ad.agreement, command.WithChildren(ad.children), ledger.Moment{Now: ad.now})
 	if err != nil {
 		return nil
 	}

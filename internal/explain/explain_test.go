@@ -150,12 +150,16 @@ func TestAdviceWaitsUntilRunTimeoutIsWritten(t *testing.T) {
 func TestAdvicePointsAtChildrenThatMatter(t *testing.T) {
 	t.Parallel()
 	s := newStory(t, "").send().claim().pass(time.Minute)
-	advice := Advise(s.view(), s.agreement, s.now,
-		&pb.Operation{State: pb.State_STATE_COMPLETED}, &pb.Operation{State: pb.State_STATE_UNCERTAIN},
-		&pb.Operation{State: pb.State_STATE_PROCESSING}, &pb.Operation{State: pb.State_STATE_NOT_APPLIED})
-	text := strings.Join(advice.Paragraphs, " ")
-	if !strings.Contains(text, "2 calls with no outcome") || !strings.Contains(text, "1 call that applied") {
-		t.Error(text)
+	for state, want := range map[pb.State]string{
+		pb.State_STATE_COMPLETED:   "called shop/child 7, which applied",
+		pb.State_STATE_UNCERTAIN:   "called shop/child 7, which is UNCERTAIN and may yet apply",
+		pb.State_STATE_NOT_APPLIED: "",
+	} {
+		advice := Advise(s.view(), s.agreement, s.now, &pb.Operation{Key: &pb.OperationKey{Step: "shop/child", Id: "7"}, State: state})
+		deniable := len(advice.Actions) == 3
+		if text := strings.Join(advice.Paragraphs, " "); !strings.Contains(text, want) || deniable != (want == "") {
+			t.Errorf("%v: %d actions, and %s", state, len(advice.Actions), text)
+		}
 	}
 }
 

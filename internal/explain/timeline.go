@@ -54,7 +54,11 @@ func Timeline(op *pb.Operation, a *pb.Agreement) []Event {
 		t.finding(f)
 	}
 	for _, v := range op.GetVerdicts() {
-		t.add(v.GetTime(), KindVerdict, fmt.Sprintf("verdict by %s: %s", v.GetBy(), Verdict(v.GetKind())), Fact{"why", v.GetWhy()})
+		text := fmt.Sprintf("verdict by %s: %s", v.GetBy(), Verdict(v.GetKind()))
+		if v.GetForced() {
+			text = "forced " + text
+		}
+		t.add(v.GetTime(), KindVerdict, text, Fact{"why", v.GetWhy()})
 	}
 	t.endRoundsBefore(len(op.GetRounds()) + 1)
 	if e := op.GetErasure(); e != nil {
@@ -156,7 +160,11 @@ func (t *timeline) claim(name string, c *pb.Claim) {
 	for _, r := range c.GetReports() {
 		text := fmt.Sprintf("the claim of %s reported %s", name, strings.TrimPrefix(r.GetOutcome().String(), "OUTCOME_"))
 		if r.GetExplicit() {
-			text += ", on the handler's own word"
+			text += ", which it did not infer from the status"
+		}
+		if r.GetCorrected() != pb.Outcome_OUTCOME_UNSPECIFIED {
+			text = fmt.Sprintf("the claim of %s reported %s, which its status does not prove, so UNCERTAIN was recorded",
+				name, strings.TrimPrefix(r.GetCorrected().String(), "OUTCOME_"))
 		}
 		t.add(r.GetTime(), KindClaim, text, Fact{"status", r.GetStatus()})
 	}

@@ -33,6 +33,8 @@ type Digest struct {
 	Sum []byte
 	// Whole also covers the ignored fields. It is nil if none are ignored.
 	Whole []byte
+	// Canonical is Sum for the request in its canonical spelling. It is nil if that is Sum.
+	Canonical []byte
 }
 
 // Parts hashes a request that is a list of byte strings.

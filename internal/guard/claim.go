@@ -2,11 +2,11 @@ package guard
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/link"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 const (
@@ -26,6 +26,8 @@ type claimant struct {
 	attached bool
 
 	token []byte
+	// announcesCalls is what the claim promised.
+	announcesCalls bool
 	// last is the work's latest Return, and reported the answer to its report.
 	last     Return
 	reported *pb.Answer
@@ -76,20 +78,27 @@ func (c *claimant) run(ctx context.Context) Conclusion {
 }
 
 func (c *claimant) claim(ctx context.Context, deadline time.Time) (*pb.Answer, error) {
-	_, verifier := c.verifiers.Load(c.key.GetStep())
+	verifier := c.hasVerifier(c.key.GetStep())
+	c.announcesCalls = c.Guard.announcesCalls(c.key.GetStep())
+	var promise *bool
+	if verifier {
+		promise = new(c.announcesCalls)
+	}
 	return c.ask(ctx, deadline, func() *pb.BatchItem {
 		return &pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: &pb.ClaimRequest{
-			Key:         c.key,
-			Service:     c.Service(),
-			Revision:    c.agreement.GetRevision(),
-			Token:       c.token,
-			Permit:      c.permit,
-			Fingerprint: c.fingerprint,
-			Instance:    c.config.Instance,
-			Verifier:    verifier,
-			ResentBy:    c.resentBy,
-			TraceId:     traceID(ctx),
-			References:  c.references,
+			Key:            c.key,
+			Service:        c.Service(),
+			Revision:       c.agreement.GetRevision(),
+			Token:          c.token,
+			Permit:         c.permit,
+			Fingerprint:    c.fingerprint,
+			Instance:       c.config.Instance,
+			Verifier:       verifier,
+			ResentBy:       c.resentBy,
+			TraceId:        traceID(ctx),
+			References:     c.references,
+			Understands:    protocol.Needs(c.agreement),
+			AnnouncesCalls: promise,
 		}}}
 	})
 }
@@ -104,7 +113,8 @@ func (c *claimant) unclaimed(ctx context.Context) pb.Outcome {
 		ctx = withObserved(ctx)
 	}
 	c.last = c.work(ctx, c.agreement)
-	return classify(c.agreement, c.last, run)
+	outcome, _ := run.end(c.agreement, c.last.Evidence)
+	return outcome
 }
 
 func (c *claimant) observedConclusion(outcome pb.Outcome) Conclusion {
@@ -116,7 +126,7 @@ func (c *claimant) observedConclusion(outcome pb.Outcome) Conclusion {
 
 // perform does the work under its lease, and returns the report that it calls for.
 func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd time.Time) *pb.CompleteRequest {
-	run := &Run{Key: c.key, Attempt: attempt, Agreement: c.agreement, guard: c.Guard}
+	run := &Run{Key: c.key, Attempt: attempt, Agreement: c.agreement, guard: c.Guard, announcesCalls: c.announcesCalls}
 	work := ctx
 	if !c.attached {
 		work = withRun(work, run)
@@ -128,6 +138,7 @@ func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd t
 	}
 	leased, end := context.WithCancelCause(leased)
 	defer end(nil)
+	run.lease = leased
 	defer c.keepLease(leased, leaseEnd, end).Stop()
 	if !c.observed() {
 		var cancel context.CancelFunc
@@ -139,43 +150,23 @@ func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd t
 	defer func() {
 		if !returned {
 			// The panic goes on to whatever recovers it, once the ledger knows.
-			c.complete(context.WithoutCancel(ctx), time.Now().Add(grace), c.request(pb.Outcome_OUTCOME_UNCERTAIN, "PANIC"))
+			req := c.request(pb.Outcome_OUTCOME_UNCERTAIN, protocol.Panic)
+			_, req.AnnouncedCalls = run.end(c.agreement, protocol.Evidence{Declared: req.Outcome})
+			c.complete(context.WithoutCancel(ctx), time.Now().Add(grace), req)
 		}
 	}()
 	c.last = c.work(work, c.agreement)
 	returned = true
 
-	req := c.request(classify(c.agreement, c.last, run), c.last.Status)
-	req.Explicit, req.RetryAfter = c.last.Declared != pb.Outcome_OUTCOME_UNSPECIFIED, pause(c.last.RetryAfter)
+	outcome, announcedCalls := run.end(c.agreement, c.last.Evidence)
+	req := c.request(outcome, c.last.Status)
+	req.Explicit = c.last.Declared != pb.Outcome_OUTCOME_UNSPECIFIED || c.last.Unsent
+	req.RetryAfter, req.AnnouncedCalls = pause(c.last.RetryAfter), announcedCalls
 	if req.Outcome == pb.Outcome_OUTCOME_COMPLETED || req.Outcome == pb.Outcome_OUTCOME_FAILED {
 		req.Result, req.ResultTooLarge = c.encode(c.key, c.agreement, c.last.Reply)
 	}
 	c.overrule(run, req)
 	return req
-}
-
-// classify says what the work's return means, by the first rule that fits.
-func classify(a *pb.Agreement, ret Return, run *Run) pb.Outcome {
-	transaction := run.transaction.Load()
-	switch {
-	case transaction == mayHaveCommitted && ret.Class != Success && ret.Declared != pb.Outcome_OUTCOME_COMPLETED:
-		// No error can speak for a commit. The receipt will.
-		return pb.Outcome_OUTCOME_UNCERTAIN
-	case ret.Declared != pb.Outcome_OUTCOME_UNSPECIFIED:
-		return ret.Declared
-	case ret.Class == Success:
-		return pb.Outcome_OUTCOME_COMPLETED
-	case run.children.Load() > 0:
-		// A child may have applied, whatever the parent's own error says.
-		return pb.Outcome_OUTCOME_UNCERTAIN
-	case ret.Class == Unsent, slices.Contains(a.GetNotAppliedOn().GetNames(), ret.Status):
-		return pb.Outcome_OUTCOME_NOT_APPLIED
-	case ret.Class == Rejection:
-		return pb.Outcome_OUTCOME_FAILED
-	case transaction == rolledBack:
-		return pb.Outcome_OUTCOME_NOT_APPLIED
-	}
-	return pb.Outcome_OUTCOME_UNCERTAIN
 }
 
 func (c *claimant) request(outcome pb.Outcome, status string) *pb.CompleteRequest {

@@ -11,32 +11,13 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/keyring"
 	"github.com/retryledger/retryledger/internal/link"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/rpcerr"
-)
-
-// Class is what a status says by itself.
-type Class int
-
-const (
-	// Other proves nothing.
-	Other Class = iota
-	// Success is a reply.
-	Success
-	// Rejection is a confirmed refusal of the request itself.
-	Rejection
-	// Unsent is a request that never left, as when the dial failed.
-	Unsent
 )
 
 // Return is how one send, or one run of a handler, ended.
 type Return struct {
-	// Status is a gRPC code name, an HTTP code, Timeout or Disconnected.
-	Status string
-	Class  Class
-	// Declared is the outcome on the reply, or the one that the handler gave.
-	Declared pb.Outcome
-	// Reason is set if the reply is the refusal of a guard further on.
-	Reason     pb.Reason
+	protocol.Evidence
 	RetryAfter time.Duration
 	NoRetry    bool
 	// Reply builds what is stored, and returns nil if that would be too large.
@@ -45,12 +26,6 @@ type Return struct {
 	// Err becomes the cause of the caller's error.
 	Err error
 }
-
-// The statuses of an attempt that got no reply, where the protocol has none for it.
-const (
-	Timeout      = "TIMEOUT"
-	Disconnected = "DISCONNECTED"
-)
 
 // Conclusion is what a transport tells its caller: the last Return if Live is
 // set, else Reply if there is one, else the refusal that Err describes.
@@ -66,6 +41,8 @@ type Conclusion struct {
 	Message    string
 	RetryAfter time.Duration
 	Cause      error
+	// UncertainAs is the step's uncertain_as, if this conclusion goes to an application.
+	UncertainAs string
 }
 
 // Settled reports whether the operation is COMPLETED or FAILED.

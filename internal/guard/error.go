@@ -5,10 +5,12 @@ import (
 	"fmt"
 	"strings"
 
+	rpccode "google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 )
 
@@ -16,6 +18,8 @@ import (
 type Error struct {
 	Outcome pb.Outcome
 	Reason  pb.Reason
+	// Shown is as [Conclusion.Shown].
+	Shown string
 
 	// declared marks a handler's word on its own work. A call's error never has
 	// it, so passing one up cannot make the parent look certain.
@@ -70,13 +74,35 @@ func (c Conclusion) Wrap(err error) error {
 	if err == nil {
 		return nil
 	}
-	return &Error{Outcome: c.Outcome, Reason: c.Reason, cause: err}
+	e := &Error{Outcome: c.Outcome, Reason: c.Reason, Shown: c.Shown(), cause: err}
+	if code, ok := rpccode.Code_value[e.Shown]; ok {
+		s := StatusOf(err).Proto()
+		s.Code = code
+		e.status = status.FromProto(s)
+	}
+	return e
 }
 
 // Err is the conclusion as a refusal.
 func (c Conclusion) Err() error {
-	s := (&rpcerr.Error{Code: c.code(), Reason: c.Reason, Message: c.Text(), RetryAfter: c.RetryAfter}).GRPCStatus()
-	return &Error{Outcome: c.Outcome, Reason: c.Reason, message: c.Message, status: s, cause: c.Cause}
+	refusal := &rpcerr.Error{Code: c.Code(), Reason: c.Reason, Message: c.Text(), RetryAfter: c.RetryAfter}
+	if code, ok := rpccode.Code_value[c.Shown()]; ok {
+		refusal.Code = codes.Code(code)
+	}
+	return &Error{Outcome: c.Outcome, Reason: c.Reason, Shown: c.Shown(), message: c.Message, status: refusal.GRPCStatus(), cause: c.Cause}
+}
+
+// Shown is the status that the application sees in place of the reply's own, or
+// empty. With uncertain_as, only a request that was rejected or malformed reads as a rejection.
+func (c Conclusion) Shown() string {
+	replied := c.Outcome == pb.Outcome_OUTCOME_COMPLETED && c.Reason == pb.Reason_REASON_UNSPECIFIED
+	switch {
+	case c.UncertainAs == "", replied, c.Outcome == pb.Outcome_OUTCOME_FAILED, c.Code() == codes.InvalidArgument:
+		return ""
+	case c.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED:
+		return protocol.NotAppliedAs(c.UncertainAs)
+	}
+	return c.UncertainAs
 }
 
 // Text describes a refusal to a person.
@@ -91,9 +117,9 @@ func (c Conclusion) Text() string {
 	return fmt.Sprintf("retryledger: %s %q: %s: %s", c.Key.GetStep(), c.Key.GetId(), outcome, c.Message)
 }
 
-// code keeps every refusal that a retry cannot cure under FailedPrecondition,
-// which no mesh retries.
-func (c Conclusion) code() codes.Code {
+// Code is the gRPC code of the reason. It keeps every refusal that a retry cannot
+// cure under FailedPrecondition, which no mesh retries.
+func (c Conclusion) Code() codes.Code {
 	switch c.Reason {
 	case pb.Reason_REASON_BAD_ID, pb.Reason_REASON_BAD_REQUEST, pb.Reason_REASON_TOO_LARGE:
 		return codes.InvalidArgument

@@ -6,10 +6,11 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/permit"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // forward passes a request on for a passive hop, which the ledger allows once for each permit.
-func (g *Guard) forward(ctx context.Context, call Call) Conclusion {
+func (g *Guard) forward(ctx context.Context, call Call, child *child) Conclusion {
 	s := g.subject(nil, call.Agreement, nil)
 	var err error
 	if p, malformed := permit.Parse(call.Permit); malformed == nil && p.Key.GetStep() == call.Agreement.GetStep() {
@@ -32,12 +33,13 @@ func (g *Guard) forward(ctx context.Context, call Call) Conclusion {
 				Intent:        pb.Intent_INTENT_SEND,
 				Fingerprint:   s.fingerprint,
 				ForwardPermit: call.Permit,
+				Understands:   protocol.Needs(s.agreement),
 			}}}
 		})
 	}
 	switch {
 	case s.observed(), answer.GetDecision() == pb.Decision_DECISION_SEND:
-		return unrecorded(s.key, call.Send(ctx, Ticket{ID: s.key.GetId(), Permit: call.Permit, Observed: s.observed()}))
+		return sendUnrecorded(ctx, call, child, s.key, Ticket{ID: s.key.GetId(), Permit: call.Permit, Observed: s.observed()})
 	case err != nil:
 		return failure(s.key, err)
 	case answer.GetDecision() == pb.Decision_DECISION_STORED:

@@ -51,22 +51,26 @@ func (g *Guard) ReceiverStep(bound []*pb.Agreement, permits []string) (a *pb.Agr
 
 // Receive runs an arrival's handler at most once for each claim that the ledger grants.
 func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
-	parent := RunFrom(ctx)
-	defer parent.beginChild()(&c)
 	defer g.noteConclusion(in.Agreement, "receiver", &c)
-
-	if err := parent.announce(ctx, UntracedCalls, in.Agreement); err != nil {
-		return failure(nil, err)
+	child := RunFrom(ctx).beginChild(in.Agreement.GetStep())
+	defer child.end(&c)
+	if a := in.Agreement; a.GetSender() == registry.Anyone {
+		// With no guard on the sender's side, this reply goes straight to the application.
+		defer showAs(a, &c)
 	}
+
 	s := g.subject(nil, in.Agreement, in.Digest)
 	s.references = in.References
 	claim := claimant{subject: s, resentBy: in.ResentBy, work: in.Run}
 	var err error
-	if s.key, claim.permit, err = g.name(ctx, in); err != nil {
-		if s.observed() {
-			return claim.observedConclusion(claim.unclaimed(ctx))
-		}
+	if s.key, claim.permit, err = g.name(ctx, in); err != nil && !s.observed() {
 		return failure(nil, err)
+	}
+	if err := child.announce(ctx, s.key, s.observed()); err != nil {
+		return failure(nil, err)
+	}
+	if err != nil {
+		return claim.observedConclusion(claim.unclaimed(ctx))
 	}
 	c = claim.run(ctx)
 	if s.agreement.GetOwner() == pb.Owner_OWNER_RECEIVER && !s.observed() && c.Live && !c.Settled() {
@@ -133,7 +137,7 @@ func (c *claimant) rerun(ctx context.Context) Conclusion {
 	switch {
 	case conclusion.Settled():
 		return conclusion
-	case c.last.Class == Success:
+	case c.last.Success():
 		return c.unsettled()
 	}
 	return live(c.key, conclusion.Outcome)

@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/link"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // attempter makes the attempt that a SEND allows. It returns the conclusion if
@@ -19,8 +20,10 @@ type attempter func(ctx context.Context, permit *pb.Answer) (*Conclusion, *pb.En
 // owns the retries. It decides nothing itself; it asks, and does as it is told.
 type retrier struct {
 	*subject
-	parent  *pb.OperationKey
-	attempt attempter
+	parent *pb.OperationKey
+	// parentAttempt is 0 unless the ledger is to check that attempt's claim.
+	parentAttempt uint32
+	attempt       attempter
 	// deadline is when the budget runs out, by the local clock.
 	deadline time.Time
 
@@ -80,17 +83,19 @@ func (r *retrier) next(ctx, caller context.Context, deadline time.Time) (*pb.Ans
 	}
 	answer, err := r.ask(ctx, deadline, func() *pb.BatchItem {
 		req := &pb.RecordAttemptRequest{
-			Key:         r.key,
-			Service:     r.Service(),
-			Revision:    r.agreement.GetRevision(),
-			Token:       r.token,
-			Intent:      r.intent,
-			Fingerprint: r.fingerprint,
-			Round:       r.round,
-			Ending:      r.ending,
-			TraceId:     traceID(caller),
-			References:  r.references,
-			Parent:      r.parent,
+			Key:           r.key,
+			Service:       r.Service(),
+			Revision:      r.agreement.GetRevision(),
+			Token:         r.token,
+			Intent:        r.intent,
+			Fingerprint:   r.fingerprint,
+			Round:         r.round,
+			Ending:        r.ending,
+			TraceId:       traceID(caller),
+			References:    r.references,
+			Parent:        r.parent,
+			ParentAttempt: r.parentAttempt,
+			Understands:   protocol.Needs(r.agreement),
 		}
 		if deadline, ok := caller.Deadline(); ok && r.intent != pb.Intent_INTENT_GIVE_UP {
 			req.TimeLeft = durationpb.New(max(time.Until(deadline), 0))
@@ -158,7 +163,7 @@ func (r *retrier) conclude(ctx context.Context, answer *pb.Answer) Conclusion {
 
 // bare reports whether a send met a success that no guard vouched for.
 func (r *retrier) bare(ret Return) bool {
-	return ret.Class == Success && ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED &&
+	return ret.Success() && ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED &&
 		!r.agreement.GetExternal() && r.Service() == r.agreement.GetSender()
 }
 

@@ -4,11 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // Run is one run of a guarded handler.
@@ -22,12 +23,34 @@ type Run struct {
 	concluded atomic.Pointer[Conclusion]
 
 	guard *Guard
-	// children counts the handler's guarded calls that have not ended FAILED.
-	children atomic.Int32
-	// announced holds the kinds of call that the ledger heard of while the claim stood.
-	announced [len(callsValues)]atomic.Bool
-	// transaction is the state of the handler's pgtx transaction.
-	transaction atomic.Int32
+	// lease ends with errLeaseLost if the claim is lost.
+	lease context.Context
+
+	mu sync.Mutex
+	// children counts the handler's guarded calls that have not ended FAILED, and
+	// unlisted those that left before the ledger had them on record.
+	children, unlisted int
+	// announcesCalls means that the ledger was promised that no call leaves unlisted.
+	announcesCalls bool
+	transaction    protocol.Transaction
+	// outcome is set once the handler has returned.
+	outcome pb.Outcome
+}
+
+// enforced reports whether the run depends on its claim.
+func (r *Run) enforced() bool { return r.Attempt > 0 && r.Agreement.GetMode() != pb.Mode_MODE_OBSERVE }
+
+// end says what the handler's return proves on step a, and whether all its calls
+// are on record. A goroutine that it left behind can change neither from now on.
+func (r *Run) end(a *pb.Agreement, e protocol.Evidence) (outcome pb.Outcome, announcedCalls bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	e.Child, e.Transaction = e.Child || r.children > 0, r.transaction
+	r.outcome = e.Proves(a)
+	if r.outcome == pb.Outcome_OUTCOME_UNCERTAIN && r.unlisted == 0 && r.guard.hasVerifier(a.GetStep()) {
+		r.announcesCalls = true
+	}
+	return r.outcome, r.announcesCalls
 }
 
 type runKey struct{}
@@ -42,20 +65,6 @@ func RunFrom(ctx context.Context) *Run {
 	return run
 }
 
-// beginChild counts a call from its start, since the handler may return while
-// it is under way. It returns the function that takes the call's conclusion.
-func (r *Run) beginChild() func(*Conclusion) {
-	if r == nil {
-		return func(*Conclusion) {}
-	}
-	r.children.Add(1)
-	return func(c *Conclusion) {
-		if c.Outcome == pb.Outcome_OUTCOME_FAILED {
-			r.children.Add(-1)
-		}
-	}
-}
-
 // Attach adds a reference to the run's operation, and returns once it is stored.
 // Its errors carry no status, so that passing one up cannot look like a rejection.
 func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
@@ -65,7 +74,7 @@ func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
 	if r.Attempt == 0 {
 		return nil
 	}
-	result, err := r.guard.link.DoBy(ctx, time.Now().Add(claimWait), r.attachItem(ref))
+	result, err := r.guard.link.DoBy(ctx, time.Now().Add(claimWait), r.attachItem(&pb.AttachRequest{References: []*pb.Reference{ref}}))
 	if err != nil {
 		return fmt.Errorf("retryledger: attach a reference: %s", failure(r.Key, err).Message)
 	}
@@ -75,7 +84,7 @@ func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
 	return nil
 }
 
-func (r *Run) attachItem(ref *pb.Reference) *pb.BatchItem {
-	req := &pb.AttachRequest{Key: r.Key, Service: r.guard.Service(), References: []*pb.Reference{ref}}
+func (r *Run) attachItem(req *pb.AttachRequest) *pb.BatchItem {
+	req.Key, req.Service = r.Key, r.guard.Service()
 	return &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}}
 }

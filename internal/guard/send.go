@@ -10,6 +10,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/permit"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -66,56 +67,88 @@ func (g *Guard) Forwards(a *pb.Agreement) bool {
 
 // Send makes a call as its step's agreement allows.
 func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
-	parent := RunFrom(ctx)
-	defer parent.beginChild()(&c)
-	defer g.noteConclusion(call.Agreement, "sender", &c)
+	a, parent := call.Agreement, RunFrom(ctx)
+	observed := a.GetMode() == pb.Mode_MODE_OBSERVE
+	defer g.noteConclusion(a, "sender", &c)
+	child := parent.beginChild(a.GetStep())
+	defer child.end(&c)
+	if g.Forwards(a) {
+		return g.forward(ctx, call, child)
+	}
+	defer showAs(a, &c)
 
-	if err := parent.announceSend(ctx, g, call.Agreement); err != nil {
-		return failure(nil, err)
-	}
-	if g.Forwards(call.Agreement) {
-		return g.forward(ctx, call)
-	}
 	key, err := g.identify(ctx, call, parent)
 	switch {
-	case err != nil && call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE:
-		return unrecorded(key, call.Send(ctx, Ticket{Observed: true}))
+	case err != nil && observed:
+		return sendUnrecorded(ctx, call, child, key, Ticket{Observed: true})
 	case err != nil:
 		return failure(nil, err)
-	case call.Agreement.GetSender() == registry.Anyone:
-		return unrecorded(key, call.Send(ctx, Ticket{ID: key.Id, Observed: call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE}))
+	case a.GetSender() == registry.Anyone:
+		return sendUnrecorded(ctx, call, child, key, Ticket{ID: key.Id, Observed: observed})
+	case observed:
+	case parent != nil && parent.guard != g:
+		// The parent may be on another ledger, which the permit would not reach.
+		err = child.announce(ctx, key, false)
+	default:
+		err = child.admit()
+	}
+	if err != nil {
+		return failure(nil, err)
 	}
 
-	s := sender{call: call}
+	s := sender{call: call, child: child}
 	s.retrier = retrier{
-		subject:  g.subject(key, call.Agreement, call.Digest),
+		subject:  g.subject(key, a, call.Digest),
 		attempt:  s.send,
-		deadline: time.Now().Add(call.Agreement.GetBudget().AsDuration()),
+		deadline: time.Now().Add(a.GetBudget().AsDuration()),
 	}
 	s.references = call.References
 	if parent != nil {
 		s.parent = parent.Key
+		if parent.guard == g && parent.enforced() {
+			s.parentAttempt = parent.Attempt
+		}
 	}
 	c = s.run(ctx)
-	if s.observed() && s.last == nil {
+	if s.observed() && s.last == nil && !s.heldBack {
 		// Nothing that the ledger says, or fails to say, stops an observed call.
-		return unrecorded(key, call.Send(ctx, s.ticket("")))
+		return sendUnrecorded(ctx, call, child, key, s.ticket(""))
 	}
 	return c
 }
 
+// showAs has a conclusion that goes to an application follow the step's uncertain_as.
+func showAs(a *pb.Agreement, c *Conclusion) {
+	if a.GetMode() != pb.Mode_MODE_OBSERVE {
+		c.UncertainAs = a.GetUncertainAs()
+	}
+}
+
+// sendUnrecorded makes the single send of a call that has no permit of its own.
+func sendUnrecorded(ctx context.Context, call Call, child *child, key *pb.OperationKey, ticket Ticket) Conclusion {
+	if err := child.announce(ctx, key, ticket.Observed); err != nil {
+		return failure(nil, err)
+	}
+	return unrecorded(key, call.Agreement, call.Send(ctx, ticket).Evidence)
+}
+
 // unrecorded concludes a single send on the receiver's word alone. Without the
 // ledger's, a caller is never told NOT_APPLIED.
-func unrecorded(key *pb.OperationKey, ret Return) Conclusion {
-	c := live(key, pb.Outcome_OUTCOME_UNCERTAIN)
-	c.Reason = ret.Reason
-	switch {
-	case ret.Declared == pb.Outcome_OUTCOME_COMPLETED, ret.Declared == pb.Outcome_OUTCOME_FAILED:
-		c.Outcome = ret.Declared
-	case ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED && ret.Class == Success:
-		c.Outcome = pb.Outcome_OUTCOME_COMPLETED
+func unrecorded(key *pb.OperationKey, a *pb.Agreement, e protocol.Evidence) Conclusion {
+	e.Source = sourceOf(a)
+	c := live(key, e.Proves(a))
+	if c.Reason = e.Reason; !c.Settled() {
+		c.Outcome = pb.Outcome_OUTCOME_UNCERTAIN
 	}
 	return c
+}
+
+// sourceOf is who answers the sender of step a.
+func sourceOf(a *pb.Agreement) protocol.Source {
+	if a.GetExternal() {
+		return protocol.ThirdParty
+	}
+	return protocol.Path
 }
 
 // identify names a call's operation.
@@ -184,7 +217,10 @@ func deref(s *string) string {
 // sender makes the attempts of one call.
 type sender struct {
 	retrier
-	call Call
+	call  Call
+	child *child
+	// heldBack means that an observed call could not be announced, and had to be.
+	heldBack bool
 }
 
 func (s *sender) ticket(permit string) Ticket {
@@ -204,19 +240,27 @@ func (s *sender) transmit(ctx context.Context, answer *pb.Answer) Return {
 	start := time.Now()
 	ret := s.call.Send(ctx, s.ticket(answer.GetPermit()))
 	if s.agreement.GetExternal() && s.losesReply(s.key) {
-		ret = Return{Status: Disconnected}
+		ret = Return{Evidence: protocol.Evidence{Status: protocol.Disconnected}}
 	}
+	ret.Source = sourceOf(s.agreement)
 	s.last = &ret
 	s.noteAttempt(ctx, s.key, answer, ret.Status, time.Since(start))
 	return ret
 }
 
 func (s *sender) send(ctx context.Context, answer *pb.Answer) (*Conclusion, *pb.Ending) {
+	if s.observed() {
+		if err := s.child.announce(ctx, s.key, true); err != nil {
+			s.heldBack = true
+			return new(failure(nil, err)), nil
+		}
+	}
 	if s.agreement.GetExternal() {
 		return s.sendExternal(ctx, answer)
 	}
 	ret := s.transmit(ctx, answer)
-	if ret.Class == Success && ret.Declared == pb.Outcome_OUTCOME_COMPLETED {
+	// A guard vouches for its own handler, whose redirect may be a success too.
+	if vouched := (protocol.Evidence{Status: ret.Status}); vouched.Success() && ret.Declared == pb.Outcome_OUTCOME_COMPLETED {
 		return new(live(s.key, ret.Declared)), nil
 	}
 	ending := endingOf(answer, ret)
@@ -241,8 +285,8 @@ func (s *sender) sendExternal(ctx context.Context, answer *pb.Answer) (*Conclusi
 	switch {
 	case ret == nil:
 		ret = &Return{} // Nothing left, so there is no status to log.
-	case s.observed() && ret.Class == Success:
-		return new(unrecorded(s.key, *ret)), nil
+	case s.observed() && ret.Success():
+		return new(unrecorded(s.key, s.agreement, ret.Evidence)), nil
 	case s.observed():
 		return s.concludeObserved(*ret, endingOf(answer, *ret)), nil
 	}
@@ -258,7 +302,7 @@ func (s *sender) concludeObserved(ret Return, ending *pb.Ending) *Conclusion {
 		Key: s.key, Service: s.Service(), Revision: s.agreement.GetRevision(), Token: newToken(), Intent: pb.Intent_INTENT_WATCH, Ending: ending,
 	}}}
 	s.deliver(item, s.agreement.GetBudget().AsDuration())
-	return new(unrecorded(s.key, ret))
+	return new(unrecorded(s.key, s.agreement, ret.Evidence))
 }
 
 func endingOf(answer *pb.Answer, ret Return) *pb.Ending {
@@ -266,12 +310,12 @@ func endingOf(answer *pb.Answer, ret Return) *pb.Ending {
 	switch ret.Reason {
 	case pb.Reason_REASON_PASSIVE_RETRY, pb.Reason_REASON_USED_PERMIT:
 		// This refuses somebody's resend. The reply to the send itself was lost.
-		ending.Status = Disconnected
+		ending.Status = protocol.Disconnected
 	case pb.Reason_REASON_IN_PROGRESS, pb.Reason_REASON_UNCERTAIN:
 		// The guard's advice is for retriers that cannot ask the ledger.
 		ending.RetryAfter = pause(ret.RetryAfter)
 	default:
-		ending.RetryAfter, ending.NoRetry = pause(ret.RetryAfter), ret.NoRetry
+		ending.RetryAfter, ending.NoRetry = pause(ret.RetryAfter), ret.NoRetry || protocol.Redirects(ret.Status) && !ret.SlashRedirect
 	}
 	return ending
 }

@@ -76,16 +76,22 @@ func (s *subject) do(ctx context.Context, deadline time.Time, item *pb.BatchItem
 		result, err := s.link.DoBy(ctx, deadline, item)
 		return answerOf(result), err
 	}
-	if time.Now().UnixNano() < s.skipUntil.Load() {
-		return nil, errSkipped
-	}
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	result, err := s.link.Try(ctx, time.Now().Add(observeWait), item)
-	if err != nil && link.Transient(err) && ctx.Err() == nil {
-		s.skipUntil.Store(time.Now().Add(observeSkip).UnixNano())
-	}
+	result, err := s.tryBriefly(ctx, item)
 	return answerOf(result), err
+}
+
+// tryBriefly is how observed work asks the ledger: once, and not while it is failing.
+func (g *Guard) tryBriefly(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	if time.Now().UnixNano() < g.skipUntil.Load() {
+		return nil, errSkipped
+	}
+	result, err := g.link.Try(ctx, time.Now().Add(observeWait), item)
+	if err != nil && link.Transient(err) && ctx.Err() == nil {
+		g.skipUntil.Store(time.Now().Add(observeSkip).UnixNano())
+	}
+	return result, err
 }
 
 func answerOf(result *pb.BatchResult) *pb.Answer {

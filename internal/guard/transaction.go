@@ -2,32 +2,34 @@ package guard
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"time"
-
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // This file is what a handler's transaction, and its verifier, need of the guard.
 
-// The states of a run's transaction, besides none.
-const (
-	mayHaveCommitted = iota + 1
-	rolledBack
-)
-
-// clockSlack covers the servers' disagreement on the store's time.
-const clockSlack = 5 * time.Second
-
 // Begin notes that the run's one transaction may commit from now on, so that no
-// error of the handler's is certain. It reports false if one may already have.
-func (r *Run) Begin() bool { return r.transaction.Swap(mayHaveCommitted) != mayHaveCommitted }
+// error of the handler's is certain. It reports false if one may already have,
+// or if the handler has returned with an outcome that a commit would make false.
+func (r *Run) Begin() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	denied := r.enforced() && (r.outcome == pb.Outcome_OUTCOME_NOT_APPLIED || r.outcome == pb.Outcome_OUTCOME_FAILED)
+	if denied || r.transaction == protocol.MayHaveCommitted {
+		return false
+	}
+	r.transaction = protocol.MayHaveCommitted
+	return true
+}
 
 // RolledBack notes that the transaction certainly did not commit.
-func (r *Run) RolledBack() { r.transaction.Store(rolledBack) }
+func (r *Run) RolledBack() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.transaction = protocol.RolledBack
+}
 
 // Guard is the Guard that the run is under.
 func (r *Run) Guard() *Guard { return r.guard }
@@ -70,43 +72,4 @@ func (g *Guard) Encode(key *pb.OperationKey, a *pb.Agreement, reply *pb.Reply) *
 // Decode reads a result from [Guard.Encode].
 func (g *Guard) Decode(key *pb.OperationKey, result *pb.Result) (*pb.Reply, error) {
 	return g.config.Keys.Decode(key, result)
-}
-
-// StandingChild finds an operation that op's handler started and that has
-// applied or still may. It returns nil if there is none.
-func (g *Guard) StandingChild(ctx context.Context, op *pb.Operation, a *pb.Agreement) (*pb.OperationKey, error) {
-	var lastGrant time.Time
-	for _, attempt := range op.GetAttempts() {
-		if c := attempt.GetClaim(); c != nil {
-			lastGrant = c.GetGrantedAt().AsTime()
-		}
-	}
-	if lastGrant.IsZero() {
-		return nil, errors.New("the operation has no claim")
-	}
-	for _, child := range g.Steps().All() {
-		if child.GetSender() != g.Service() {
-			continue
-		}
-		req := &pb.ListOperationsRequest{
-			Service:       g.Service(),
-			Step:          child.GetStep(),
-			Parent:        op.GetKey(),
-			States:        []pb.State{pb.State_STATE_PENDING, pb.State_STATE_PROCESSING, pb.State_STATE_COMPLETED, pb.State_STATE_UNCERTAIN},
-			CreatedFrom:   timestamppb.New(op.GetCreatedAt().AsTime().Add(-clockSlack)),
-			CreatedBefore: timestamppb.New(lastGrant.Add(a.GetRunTimeout().AsDuration() + clockSlack)),
-			PageSize:      1000,
-		}
-		for more := true; more; more = req.PageToken != "" {
-			page, err := g.link.Ledger.ListOperations(ctx, req)
-			if err != nil {
-				return nil, err
-			}
-			if found := page.GetOperations(); len(found) > 0 {
-				return found[0].GetKey(), nil
-			}
-			req.PageToken = page.GetNextPageToken()
-		}
-	}
-	return nil, nil
 }

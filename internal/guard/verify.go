@@ -73,6 +73,11 @@ func (g *Guard) Verify(ctx context.Context, step string, look Look) error {
 	return nil
 }
 
+func (g *Guard) hasVerifier(step string) bool {
+	_, ok := g.verifiers.Load(step)
+	return ok
+}
+
 // wakeVerifier spares an operation that this process left uncertain the wait for the next search.
 func (g *Guard) wakeVerifier(key *pb.OperationKey) {
 	if v, ok := g.verifiers.Load(key.GetStep()); ok {
@@ -157,8 +162,11 @@ func (v *verifier) verify(key *pb.OperationKey) error {
 	req.Result, req.ResultTooLarge = v.encode(key, a, verdict.Reply)
 	ctx, cancel = context.WithTimeout(v.life, claimWait)
 	defer cancel()
-	// A refusal needs no handling: the operation gets another turn when it has changed.
-	_, err = v.link.Do(ctx, &pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}})
+	// After a refusal the operation gets another turn. Only a child can keep it uncertain for good.
+	result, err = v.link.Do(ctx, &pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}})
+	if answer := result.GetResolve().GetAnswer(); answer.GetReason() == pb.Reason_REASON_CHILD_STANDS {
+		return fmt.Errorf("nothing was found, but the handler's call %s %q may have applied", answer.GetChild().GetStep(), answer.GetChild().GetId())
+	}
 	return err
 }
 

@@ -28,7 +28,7 @@ func AskStorable(h http.Header) {
 
 func acceptsGzip(request http.Header) bool {
 	accepts := false
-	for _, element := range elements(request, "Accept-Encoding") {
+	for _, element := range Elements(request, "Accept-Encoding") {
 		coding, parameter, _ := strings.Cut(strings.ToLower(element), ";")
 		weight, err := strconv.ParseFloat(strings.TrimPrefix(strings.TrimSpace(parameter), "q="), 64)
 		wanted := err != nil || weight > 0
@@ -44,7 +44,7 @@ func acceptsGzip(request http.Header) bool {
 
 // gunzip reads a reply's body decompressed. It returns nil if the body is not gzip.
 func gunzip(reply http.Header, body []byte) io.Reader {
-	codings := elements(reply, "Content-Encoding")
+	codings := Elements(reply, "Content-Encoding")
 	if len(codings) != 1 || strings.TrimPrefix(strings.ToLower(codings[0]), "x-") != "gzip" {
 		return nil
 	}

@@ -9,6 +9,9 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
 )
 
 // The headers that pass between sender and receiver, in canonical form.
@@ -17,6 +20,9 @@ const (
 	PermitHeader   = "Retryledger-Permit"
 	OutcomeHeader  = "Retryledger-Outcome"
 	ReplayedHeader = "Idempotent-Replayed"
+	// GuardHeader repeats an outcome that a guard wrote. A handler that copies a
+	// child's reply copies both, and so is not taken to declare the child's outcome as its own.
+	GuardHeader = "Retryledger-Guard-Outcome"
 	// RetryHeader overrides what Stripe-style clients would infer from the status.
 	RetryHeader = "Stripe-Should-Retry"
 )
@@ -89,6 +95,18 @@ func Delete(h http.Header, name string) {
 	}
 }
 
+// SetOutcome puts a guard's word on a reply.
+func SetOutcome(h http.Header, outcome pb.Outcome) {
+	h.Set(OutcomeHeader, guard.FormatOutcome(outcome))
+	h.Set(GuardHeader, guard.FormatOutcome(outcome))
+}
+
+// DeleteOutcome takes any outcome off a reply.
+func DeleteOutcome(h http.Header) {
+	h.Del(OutcomeHeader)
+	h.Del(GuardHeader)
+}
+
 // RetryAfter is the longest pause that a reply asks for. A value that cannot be read asks for none.
 func RetryAfter(h http.Header, now time.Time) time.Duration {
 	var longest time.Duration
@@ -109,8 +127,8 @@ func RetryAfter(h http.Header, now time.Time) time.Duration {
 	return min(longest, longestDelay)
 }
 
-// elements are the members of a header that holds a list.
-func elements(h http.Header, name string) []string {
+// Elements are the members of a header that holds a list.
+func Elements(h http.Header, name string) []string {
 	var list []string
 	for _, value := range Values(h, name) {
 		for element := range strings.SplitSeq(value, ",") {

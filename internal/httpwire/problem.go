@@ -24,6 +24,8 @@ const (
 type Problem struct {
 	// Status is 0 if the reason decides it.
 	Status int
+	// Shown replaces the status, as the step's uncertain_as asks. It changes no advice on retrying.
+	Shown string
 	// Reason is unspecified if the fault lies with the service behind the guard.
 	Reason pb.Reason
 	// Outcome is unspecified for a request that no step governs.
@@ -34,7 +36,7 @@ type Problem struct {
 
 // ProblemOf is a conclusion as a refusal.
 func ProblemOf(c guard.Conclusion) Problem {
-	return Problem{Reason: c.Reason, Outcome: c.Outcome, Detail: c.Text(), RetryAfter: c.RetryAfter}
+	return Problem{Reason: c.Reason, Outcome: c.Outcome, Shown: c.Shown(), Detail: c.Text(), RetryAfter: c.RetryAfter}
 }
 
 // ProblemFrom is the refusal that err carries, if it carries one.
@@ -43,7 +45,7 @@ func ProblemFrom(err error) (Problem, bool) {
 	if !ok {
 		return Problem{}, false
 	}
-	return Problem{Reason: e.Reason, Outcome: e.Outcome, Detail: e.Error(), RetryAfter: rpcerr.From(e).RetryAfter}, true
+	return Problem{Reason: e.Reason, Outcome: e.Outcome, Shown: e.Shown, Detail: e.Error(), RetryAfter: rpcerr.From(e).RetryAfter}, true
 }
 
 // status keeps every refusal that a retry cannot cure under 412, which no client retries.
@@ -89,7 +91,8 @@ type stripeError struct {
 // Write sends the problem.
 func (p Problem) Write(w http.ResponseWriter) {
 	status := cmp.Or(p.Status, p.status())
-	body := problemBody{Title: http.StatusText(status), Status: status, Detail: p.Detail, Outcome: guard.FormatOutcome(p.Outcome)}
+	shown := ShownStatus(p.Shown, status)
+	body := problemBody{Title: http.StatusText(shown), Status: shown, Detail: p.Detail, Outcome: guard.FormatOutcome(p.Outcome)}
 	code := "no_reply"
 	if p.Reason != pb.Reason_REASON_UNSPECIFIED {
 		body.Reason = rpcerr.Name(p.Reason)
@@ -110,15 +113,23 @@ func (p Problem) Write(w http.ResponseWriter) {
 	h.Set("Content-Type", problemType)
 	h.Set("Cache-Control", "no-store")
 	if body.Outcome != "" {
-		h.Set(OutcomeHeader, body.Outcome)
+		SetOutcome(h, p.Outcome)
 		h.Set(RetryHeader, strconv.FormatBool(curable))
 	}
 	if p.RetryAfter > 0 || status == http.StatusConflict {
 		h.Set("Retry-After", strconv.FormatInt(int64(max(p.RetryAfter-1, 0)/time.Second)+1, 10))
 	}
-	w.WriteHeader(status)
+	w.WriteHeader(shown)
 	// A client that has left needs no reply.
 	_ = json.NewEncoder(w).Encode(body)
+}
+
+// ShownStatus is the status that [guard.Conclusion.Shown] names, or else own.
+func ShownStatus(shown string, own int) int {
+	if status, err := strconv.Atoi(shown); err == nil {
+		return status
+	}
+	return own
 }
 
 // reasonOf is the reason in a reply, if that is a guard's refusal.
@@ -130,6 +141,5 @@ func reasonOf(h http.Header, body []byte) pb.Reason {
 	if json.Unmarshal(Plain(h, body), &problem) != nil || !strings.HasPrefix(problem.Type, typePrefix) || problem.Reason == "" {
 		return pb.Reason_REASON_UNSPECIFIED
 	}
-	// A newer release's reason is a refusal all the same.
-	return cmp.Or(pb.Reason(pb.Reason_value["REASON_"+problem.Reason]), pb.Reason_REASON_UNCERTAIN)
+	return rpcerr.Named(problem.Reason)
 }

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	rpcstatus "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/protobuf/proto"
@@ -27,21 +26,37 @@ var unstored = []string{
 	"Proxy-Authentication-Info", "Proxy-Authorization", "Set-Cookie", "Set-Cookie2", "Www-Authenticate",
 	"X-Csrf-Token", "X-Xsrf-Token",
 	// One reply's.
-	"Content-Length", "Date", OutcomeHeader, PermitHeader, ReplayedHeader,
+	"Content-Length", "Date", OutcomeHeader, GuardHeader, PermitHeader, ReplayedHeader,
 }
 
 // Store is the form in which the ledger keeps a reply.
 func Store(status int, h http.Header, body []byte) *pb.Reply {
-	stored := &pb.HttpReply{Status: uint32(status), Body: body}
+	return &pb.Reply{Kind: &pb.Reply_Http{Http: &pb.HttpReply{Status: uint32(status), Headers: storeHeader(h), Body: body}}}
+}
+
+func storeHeader(h http.Header) []*pb.HttpHeader {
+	var stored []*pb.HttpHeader
 	h = endToEnd(h)
 	for _, name := range slices.Sorted(maps.Keys(h)) {
 		header := &pb.HttpHeader{Name: name}
 		for _, value := range h[name] {
 			header.Values = append(header.Values, []byte(value))
 		}
-		stored.Headers = append(stored.Headers, header)
+		stored = append(stored, header)
 	}
-	return &pb.Reply{Kind: &pb.Reply_Http{Http: stored}}
+	return stored
+}
+
+func loadHeader(stored []*pb.HttpHeader) http.Header {
+	h := http.Header{}
+	for _, header := range stored {
+		// A name with no value keeps net/http from guessing one.
+		h[header.GetName()] = nil
+		for _, value := range header.GetValues() {
+			h[header.GetName()] = append(h[header.GetName()], string(value))
+		}
+	}
+	return endToEnd(h)
 }
 
 func endToEnd(h http.Header) http.Header {
@@ -52,7 +67,7 @@ func endToEnd(h http.Header) http.Header {
 			kept[name] = append(kept[name], values...)
 		}
 	}
-	for _, name := range slices.Concat(unstored, elements(h, "Connection")) {
+	for _, name := range slices.Concat(unstored, Elements(h, "Connection")) {
 		kept.Del(name)
 	}
 	return kept
@@ -69,22 +84,17 @@ func Replay(c *guard.Conclusion, request http.Header) *http.Response {
 		c.Reason, c.Message = pb.Reason_REASON_NO_RESULT, err.Error()
 		return nil
 	}
-	h := http.Header{}
-	for _, header := range stored.GetHeaders() {
-		// A name with no value keeps net/http from guessing one.
-		h[header.GetName()] = nil
-		for _, value := range header.GetValues() {
-			h[header.GetName()] = append(h[header.GetName()], string(value))
-		}
-	}
 	status := int(stored.GetStatus())
 	resp := &http.Response{
 		Status: strconv.Itoa(status) + " " + http.StatusText(status), StatusCode: status,
 		Proto: "HTTP/1.1", ProtoMajor: 1, ProtoMinor: 1,
-		Header: endToEnd(h),
+		Header: loadHeader(stored.GetHeaders()),
 		Body:   io.NopCloser(bytes.NewReader(stored.GetBody())), ContentLength: int64(len(stored.GetBody())),
 	}
 	resp.Header.Set(ReplayedHeader, "true")
+	if trailers := stored.GetTrailers(); len(trailers) > 0 {
+		resp.Trailer, resp.ContentLength = loadHeader(trailers), -1
+	}
 	if plain := gunzip(resp.Header, stored.GetBody()); plain != nil && !acceptsGzip(request) {
 		resp.Body, resp.ContentLength, resp.Uncompressed = io.NopCloser(plain), -1, true
 		for _, name := range []string{"Content-Encoding", "Content-Digest", "Repr-Digest"} {
@@ -111,33 +121,4 @@ func storedReply(reply *pb.Reply, outcome pb.Outcome) (*pb.HttpReply, error) {
 		}
 	}
 	return nil, errors.New("its stored result is not an HTTP reply")
-}
-
-// ReturnOf describes a reply by what its status and headers say. The body is
-// empty if it was not held.
-func ReturnOf(status int, h http.Header, body *Spool) guard.Return {
-	head, whole := body.Head()
-	ret := guard.Return{
-		Status:     strconv.Itoa(status),
-		Declared:   guard.ParseOutcome(h.Values(OutcomeHeader)),
-		RetryAfter: RetryAfter(h, time.Now()),
-		NoRetry:    strings.EqualFold(h.Get(RetryHeader), "false"),
-		Reply: func() *pb.Reply {
-			if !whole {
-				return nil
-			}
-			return Store(status, h, head)
-		},
-	}
-	if status >= 400 {
-		ret.Reason = reasonOf(h, head)
-	}
-	switch {
-	case status >= 200 && status < 400:
-		ret.Class = guard.Success
-	case status >= 400 && status < 500 && ret.Reason == pb.Reason_REASON_UNSPECIFIED:
-		// A guard's refusal uses these statuses too, and confirms nothing.
-		ret.Class = guard.Rejection
-	}
-	return ret
 }

@@ -56,6 +56,16 @@ func Sending(g *guard.Guard) *Router {
 	})
 }
 
+// Elsewhere routes the requests that other services send to other receivers.
+func Elsewhere(g *guard.Guard) *Router {
+	return &Router{guard: g, part: func(a *pb.Agreement) string {
+		if a.GetReceiver() == g.Service() {
+			return ""
+		}
+		return "sender " + a.GetSender()
+	}}
+}
+
 // Empty reports whether no step is routed at present.
 func (r *Router) Empty() bool { return len(r.current().exact) == 0 }
 

@@ -89,7 +89,7 @@ func (r *Ring) derive(keyID, purpose string, op *pb.OperationKey) ([]byte, error
 
 // Fingerprint applies the named key, if any, to a request's digest.
 func (r *Ring) Fingerprint(keyID string, op *pb.OperationKey, digest fingerprint.Digest) (*pb.Fingerprint, error) {
-	f := &pb.Fingerprint{Scheme: fingerprint.Scheme, KeyId: keyID, Digest: digest.Sum, WholeDigest: digest.Whole}
+	f := &pb.Fingerprint{Scheme: fingerprint.Scheme, KeyId: keyID, Digest: digest.Sum, WholeDigest: digest.Whole, CanonicalDigest: digest.Canonical}
 	if keyID == "" {
 		return f, nil
 	}
@@ -97,7 +97,7 @@ func (r *Ring) Fingerprint(keyID string, op *pb.OperationKey, digest fingerprint
 	if err != nil {
 		return nil, err
 	}
-	f.Digest, f.WholeDigest = sign(key, digest.Sum), sign(key, digest.Whole)
+	f.Digest, f.WholeDigest, f.CanonicalDigest = sign(key, digest.Sum), sign(key, digest.Whole), sign(key, digest.Canonical)
 	return f, nil
 }
 

@@ -103,7 +103,7 @@ func (p *Proxy) rewrite(r *httputil.ProxyRequest) {
 	}
 	// An upstream that echoes headers would let the client declare the outcome.
 	for _, h := range []http.Header{out.Header, out.Trailer} {
-		h.Del(httpwire.OutcomeHeader)
+		httpwire.DeleteOutcome(h)
 		h.Del(httpwire.ReplayedHeader)
 	}
 	// Once upgraded to HTTP/2, a connection would carry guarded requests past the guard.
@@ -161,7 +161,7 @@ func detached(g *guard.Guard, routes *httpwire.Router, next http.RoundTripper) r
 func doubtNotApplied(resp *http.Response) error {
 	said := guard.ParseOutcome(resp.Header.Values(httpwire.OutcomeHeader))
 	if said == pb.Outcome_OUTCOME_NOT_APPLIED && httpguard.OutcomeOf(resp, nil) != sdk.NotApplied {
-		resp.Header.Set(httpwire.OutcomeHeader, guard.FormatOutcome(pb.Outcome_OUTCOME_UNCERTAIN))
+		httpwire.SetOutcome(resp.Header, pb.Outcome_OUTCOME_UNCERTAIN)
 	}
 	return nil
 }
@@ -186,4 +186,8 @@ func (p *Proxy) fail(w http.ResponseWriter, r *http.Request, err error) {
 		p.config.Logger.Warn("the upstream did not answer", "method", r.Method, "error", err)
 	}
 	problem.Write(w)
+	if !guarded {
+		// Here the proxy speaks as the handler, whose reply the guard around it still holds.
+		w.Header().Del(httpwire.GuardHeader)
+	}
 }

@@ -3,6 +3,7 @@
 package rpcerr
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -64,6 +65,11 @@ func (e *Error) GRPCStatus() *status.Status {
 // Name is a reason as an ErrorInfo spells it.
 func Name(reason pb.Reason) string { return strings.TrimPrefix(reason.String(), reasonPrefix) }
 
+// Named reads what Name wrote. A newer release's reason is a refusal all the same.
+func Named(name string) pb.Reason {
+	return cmp.Or(pb.Reason(pb.Reason_value[reasonPrefix+name]), pb.Reason_REASON_UNCERTAIN)
+}
+
 // Code is the gRPC code of a reason.
 func Code(reason pb.Reason) codes.Code {
 	switch reason {
@@ -106,7 +112,7 @@ func From(err error) *Error {
 		switch d := detail.(type) {
 		case *errdetails.ErrorInfo:
 			if d.GetDomain() == Domain {
-				e.Reason = pb.Reason(pb.Reason_value[reasonPrefix+d.GetReason()])
+				e.Reason = Named(d.GetReason())
 			}
 		case *errdetails.RetryInfo:
 			e.RetryAfter = max(d.GetRetryDelay().AsDuration(), 0)

@@ -81,7 +81,7 @@ func TestVerdictRestsOnTheVersionThatWasShown(t *testing.T) {
 	s.after(20 * time.Second)
 	early := s.get(operation).want(http.StatusOK, "lease lapsed", "proves nothing yet").lacks(`value="not-applied"`)
 	form := early.form("verdict", "not-applied", "why", "nothing in the table", "by", "oncall")
-	s.post(operation, form).want(http.StatusConflict, "A claim may still act", "nothing in the table")
+	s.post(operation, form).want(http.StatusConflict, "The claim of attempt 1 may still act", "nothing in the table")
 
 	s.after(time.Minute)
 	// A slip in the form must not move it on to a version that nobody examined.

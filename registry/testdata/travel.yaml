@@ -45,6 +45,8 @@ steps:
     repeatable: 12h
     retry_on: [429, 503]
     not_applied_on: []
+    uncertain_on: [400, 303]
+    uncertain_as: 502
     keep_log: 400d
 ---
 workflow: loyalty

@@ -7,12 +7,14 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/httpwire"
 	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // attempts sends one call's request, as often as the guard says.
@@ -29,6 +31,9 @@ type attempts struct {
 
 func (a *attempts) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 	a.discard()
+	if a.last.SlashRedirect {
+		a.req = withOtherSlash(a.req)
+	}
 	out := a.req.Clone(ctx)
 	if out.Header == nil {
 		out.Header = http.Header{}
@@ -49,9 +54,22 @@ func (a *attempts) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 	if err != nil {
 		a.last = noReply(ctx, err)
 	} else {
-		a.last = a.judge(held, ticket)
+		a.last = a.describe(held, ticket)
 	}
 	return a.last
+}
+
+// withOtherSlash is req with its path's last slash added or removed.
+func withOtherSlash(req *http.Request) *http.Request {
+	req = req.Clone(req.Context())
+	for _, path := range []*string{&req.URL.Path, &req.URL.RawPath} {
+		if bare, had := strings.CutSuffix(*path, "/"); had {
+			*path = bare
+		} else if *path != "" {
+			*path += "/"
+		}
+	}
+	return req
 }
 
 // label puts the ticket in a request's headers.
@@ -118,39 +136,21 @@ func (a *attempts) pass(out *http.Request, ticket guard.Ticket) (*httpwire.Spool
 }
 
 func noReply(ctx context.Context, err error) guard.Return {
-	ret := guard.Return{Status: guard.Disconnected, Err: err}
+	ret := guard.Return{Err: err}
+	ret.Status, ret.Unsent = protocol.Disconnected, errors.As(err, new(httpwire.UnsentError))
 	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		ret.Status = guard.Timeout
-	}
-	if errors.As(err, new(httpwire.UnsentError)) {
-		ret.Class = guard.Unsent
+		ret.Status = protocol.Timeout
 	}
 	return ret
 }
 
-// judge says what the latest reply proves.
-func (a *attempts) judge(held *httpwire.Spool, ticket guard.Ticket) guard.Return {
-	status := a.resp.StatusCode
-	ret := httpwire.ReturnOf(status, a.resp.Header, held)
+// describe gathers the evidence in the latest reply.
+func (a *attempts) describe(held *httpwire.Spool, ticket guard.Ticket) guard.Return {
+	ret := httpwire.Exchange{Request: a.req, Status: a.resp.StatusCode, Header: a.resp.Header, Trailer: a.resp.Trailer, Body: held}.Return()
 	if ticket.Observed {
 		ret.Reply = nil
 	}
-	if ret.Declared != pb.Outcome_OUTCOME_UNSPECIFIED {
-		return ret
-	}
-	switch status {
-	case http.StatusConflict:
-		// Providers answer so while an earlier request with the same key is running.
-		ret.Class = guard.Other
-	case http.StatusMovedPermanently, http.StatusTemporaryRedirect, http.StatusPermanentRedirect:
-		// These ask for the request to be made elsewhere, so they do not show that it was done.
-		ret.Class = guard.Other
-	}
-	if status/100 == 3 && !ticket.External {
-		// With no outcome it comes from something before the guard, such as a login page.
-		ret.Class = guard.Other
-	}
-	if ticket.External && a.verdict != nil && ret.Reason == pb.Reason_REASON_UNSPECIFIED {
+	if ticket.External && a.verdict != nil && ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED && ret.Reason == pb.Reason_REASON_UNSPECIFIED {
 		head, _ := held.Head()
 		if outcome, known := a.verdict(a.resp, httpwire.Plain(a.resp.Header, head)); known {
 			ret.Declared = declaration(outcome)
@@ -163,7 +163,7 @@ func (a *attempts) judge(held *httpwire.Spool, ticket guard.Ticket) guard.Return
 func (a *attempts) result(c guard.Conclusion) (*http.Response, error) {
 	switch {
 	case c.Live && a.resp != nil:
-		return a.resp, nil
+		return a.shown(c), nil
 	case c.Live && a.observed:
 		return nil, a.last.Err
 	case c.Live:
@@ -171,13 +171,21 @@ func (a *attempts) result(c guard.Conclusion) (*http.Response, error) {
 	case a.resp != nil && a.resp.StatusCode >= 400 && a.last.Reason == pb.Reason_REASON_UNSPECIFIED &&
 		(c.Reason == pb.Reason_REASON_STOPPED || c.Reason == pb.Reason_REASON_UNCERTAIN):
 		// The receiver's own error says more than "stopped" would.
-		return a.resp, nil
+		return a.shown(c), nil
 	}
 	a.discard()
 	if resp := httpwire.Replay(&c, a.req.Header); resp != nil {
 		return resp, nil
 	}
 	return nil, c.Err()
+}
+
+// shown is the latest reply, under the status that the step has its application see.
+func (a *attempts) shown(c guard.Conclusion) *http.Response {
+	if status := httpwire.ShownStatus(c.Shown(), 0); status != 0 && !a.last.SlashRedirect {
+		a.resp.StatusCode, a.resp.Status = status, strconv.Itoa(status)+" "+http.StatusText(status)
+	}
+	return a.resp
 }
 
 func (a *attempts) discard() {

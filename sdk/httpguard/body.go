@@ -6,6 +6,7 @@ import (
 	"io"
 	"math"
 	"net/http"
+	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/fingerprint"
@@ -68,6 +69,14 @@ func digester(req *http.Request, body []byte) guard.Digester {
 		method = http.MethodGet
 	}
 	digest := fingerprint.Parts("http", method, req.URL.RequestURI(), string(body))
+	// A router redirects from one spelling to the other, and the client must be able to follow.
+	if path, query, hasQuery := strings.Cut(req.URL.RequestURI(), "?"); len(path) > 1 && strings.HasSuffix(path, "/") {
+		target := strings.TrimSuffix(path, "/")
+		if hasQuery {
+			target += "?" + query
+		}
+		digest.Canonical = fingerprint.Parts("http", method, target, string(body)).Sum
+	}
 	return func(*pb.Agreement) fingerprint.Digest { return digest }
 }
 

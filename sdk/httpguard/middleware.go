@@ -13,6 +13,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -76,7 +77,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	case redirect != nil && enforced:
 		// The handler's own redirect would be stored as the result, and use up the ID.
-		w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(pb.Outcome_OUTCOME_NOT_APPLIED))
+		httpwire.SetOutcome(w.Header(), pb.Outcome_OUTCOME_NOT_APPLIED)
 		redirect.ServeHTTP(w, r)
 		return
 	case malformed != nil && enforced:
@@ -116,7 +117,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 		held.discard()
 		if !concluded && !streamed {
 			// Whatever recovers the panic then answers with an outcome too.
-			w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(pb.Outcome_OUTCOME_UNCERTAIN))
+			httpwire.SetOutcome(w.Header(), pb.Outcome_OUTCOME_UNCERTAIN)
 		}
 	}()
 
@@ -125,7 +126,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 		if !admits(a) {
 			streamed = true
 			httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this route")).Write(w)
-			return guard.Return{Status: strconv.Itoa(http.StatusPreconditionFailed), Class: guard.Unsent}
+			return guard.Return{Evidence: protocol.Evidence{Status: strconv.Itoa(http.StatusPreconditionFailed), Unsent: true}}
 		}
 		// A handler may change its request, and the next run needs the original.
 		own := r.Clone(ctx)
@@ -138,7 +139,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 			}
 		}()
 		if streamed = observed(a); streamed {
-			return observe(rc.next, w, own)
+			return observe(rc.next, w, own, a)
 		}
 		own.ContentLength, own.TransferEncoding = int64(len(body)), nil
 		httpwire.AskStorable(own.Header)
@@ -169,10 +170,13 @@ func answer(w http.ResponseWriter, r *http.Request, c guard.Conclusion) {
 	}
 	defer resp.Body.Close()
 	maps.Copy(w.Header(), resp.Header)
-	w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(c.Outcome))
+	httpwire.SetOutcome(w.Header(), c.Outcome)
 	// Middleware further out that has announced a compression changes the length.
 	if resp.ContentLength > 0 && w.Header().Get("Content-Encoding") == resp.Header.Get("Content-Encoding") {
 		w.Header().Set("Content-Length", strconv.FormatInt(resp.ContentLength, 10))
+	}
+	for name, values := range resp.Trailer {
+		w.Header()[http.TrailerPrefix+name] = values
 	}
 	w.WriteHeader(resp.StatusCode)
 	// A client that has left can ask again.

@@ -88,9 +88,10 @@ func TestHandlersReplyDecidesWhatARetryGets(t *testing.T) {
 		status           int
 		declare, outcome string
 	}{
-		{200, "", "completed"}, {204, "", "completed"}, {303, "", "completed"},
+		{200, "", "completed"}, {204, "", "completed"}, {302, "", "completed"}, {303, "", "completed"},
+		{301, "", "uncertain"}, {307, "", "uncertain"}, {408, "", "uncertain"}, {499, "", "uncertain"}, {460, "", "uncertain"},
 		{400, "", "failed"}, {402, "", "failed"}, {409, "", "failed"}, {422, "", "failed"},
-		{401, "", "not_applied"}, {403, "", "not_applied"}, {408, "", "not_applied"}, {425, "", "not_applied"}, {429, "", "not_applied"},
+		{401, "", "not_applied"}, {403, "", "not_applied"}, {425, "", "not_applied"}, {429, "", "not_applied"},
 		{500, "", "uncertain"}, {503, "", "uncertain"},
 		{503, declare(sdk.NotApplied), "not_applied"}, {500, declare(sdk.Failed), "failed"},
 		{429, declare(sdk.Completed), "completed"}, {200, declare(sdk.Uncertain), "uncertain"},

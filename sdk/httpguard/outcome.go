@@ -1,13 +1,16 @@
 package httpguard
 
 import (
+	"cmp"
 	"context"
 	"net/http"
+	"net/url"
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -27,15 +30,22 @@ func OutcomeOf(resp *http.Response, err error) sdk.Outcome {
 	c, guarded := conclusionOf(resp)
 	if !guarded {
 		// Only the ledger may say "not applied": a reply speaks of one arrival.
-		c.Outcome = guard.ParseOutcome(resp.Header.Values(httpwire.OutcomeHeader))
-		switch {
-		case c.Outcome == pb.Outcome_OUTCOME_UNSPECIFIED && resp.StatusCode/100 == 2:
-			return sdk.Completed
-		case !c.Settled():
+		e := evidenceOf(resp, nil)
+		e.Source = protocol.Path
+		if c.Outcome = e.Proves(nil); !c.Settled() {
 			return sdk.Uncertain
 		}
 	}
 	return sdk.OutcomeOf(&guard.Error{Outcome: c.Outcome})
+}
+
+// evidenceOf is what an exchange shows before its body is read.
+func evidenceOf(resp *http.Response, err error) protocol.Evidence {
+	if err != nil {
+		return protocol.Evidence{Status: protocol.Disconnected}
+	}
+	request := cmp.Or(resp.Request, &http.Request{URL: &url.URL{}})
+	return httpwire.Exchange{Request: request, Status: resp.StatusCode, Header: resp.Header, Trailer: resp.Trailer, Body: new(httpwire.Spool)}.Return().Evidence
 }
 
 // SetOutcome lets a guarded handler say what its reply means, in place of what
@@ -43,6 +53,7 @@ func OutcomeOf(resp *http.Response, err error) sdk.Outcome {
 // run again: say it only if the handler changed nothing. It sets the
 // Retryledger-Outcome header, as a service in another language would.
 func SetOutcome(w http.ResponseWriter, outcome sdk.Outcome) {
+	httpwire.DeleteOutcome(w.Header())
 	w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(declaration(outcome)))
 }
 
@@ -57,14 +68,16 @@ type conclusionKey struct{ of *http.Request }
 type concluded struct {
 	guard.Conclusion
 	observed bool
+	// again means that the reply sends the request to its other spelling, with nothing applied.
+	again bool
 }
 
 // conclude makes resp remember how its call ended, where no header can forge it.
-func conclude(resp *http.Response, req *http.Request, c guard.Conclusion, observed bool) {
+func conclude(resp *http.Response, req *http.Request, c concluded) {
 	c.Reply = nil
 	// The key is the new request, so that a later one that reuses its context inherits nothing.
 	marked := new(http.Request)
-	*marked = *req.WithContext(context.WithValue(req.Context(), conclusionKey{marked}, concluded{c, observed}))
+	*marked = *req.WithContext(context.WithValue(req.Context(), conclusionKey{marked}, c))
 	resp.Request = marked
 }
 

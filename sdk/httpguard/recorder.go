@@ -14,6 +14,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // recorder holds one run's reply until the ledger has its outcome.
@@ -25,6 +26,8 @@ type recorder struct {
 	body         httpwire.Spool
 	// broken means that the handler did not finish its reply.
 	broken bool
+	// ret is how the run ended.
+	ret guard.Return
 }
 
 func newRecorder(client http.ResponseWriter) *recorder {
@@ -69,13 +72,16 @@ func (rec *recorder) Unwrap() http.ResponseWriter { return rec.client }
 
 // run runs the handler and describes its reply.
 func (rec *recorder) run(handler http.Handler, r *http.Request) guard.Return {
+	// The handler may change its request.
+	asked := &http.Request{Host: r.Host, URL: new(*r.URL)}
 	rec.serve(handler, r)
+	silent := rec.status == 0 && r.Context().Err() != nil
 	rec.WriteHeader(http.StatusOK)
 	if length, err := strconv.ParseInt(rec.sent.Get("Content-Length"), 10, 64); err == nil && rec.hasBody() && r.Method != http.MethodHead {
 		rec.broken = rec.broken || rec.body.Err() == nil && length != rec.body.Len()
 	}
 	if rec.broken {
-		return guard.Return{Status: guard.Disconnected}
+		return guard.Return{Evidence: protocol.Evidence{Status: protocol.Disconnected}}
 	}
 	// What middleware further out has set belongs to this request, and is not stored.
 	own := rec.sent.Clone()
@@ -84,8 +90,28 @@ func (rec *recorder) run(handler http.Handler, r *http.Request) guard.Return {
 		return set && slices.Equal(values, outer)
 	})
 	// Nothing has left yet, so the outcome counts however late it was set.
-	own[httpwire.OutcomeHeader] = rec.header.Values(httpwire.OutcomeHeader)
-	return httpwire.ReturnOf(rec.status, own, &rec.body)
+	for _, name := range []string{httpwire.OutcomeHeader, httpwire.GuardHeader} {
+		own[name] = rec.header.Values(name)
+	}
+	rec.ret = httpwire.Exchange{Request: asked, Status: rec.status, Header: own, Trailer: trailers(rec.header), Body: &rec.body}.HandlerReturn()
+	if rec.ret.Silent = silent; silent && rec.ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED {
+		rec.ret.Status = protocol.Timeout
+	}
+	return rec.ret
+}
+
+// trailers are those that a handler has left in its header map, either way that net/http allows.
+func trailers(h http.Header) http.Header {
+	found := http.Header{}
+	for _, name := range httpwire.Elements(h, "Trailer") {
+		found[http.CanonicalHeaderKey(name)] = h.Values(name)
+	}
+	for name, values := range h {
+		if name, ok := strings.CutPrefix(name, http.TrailerPrefix); ok {
+			found[http.CanonicalHeaderKey(name)] = values
+		}
+	}
+	return found
 }
 
 // serve takes an abort, as of a reverse proxy whose upstream hung up, for a broken reply. Other panics go on.
@@ -105,23 +131,29 @@ func (rec *recorder) send(c guard.Conclusion) {
 	switch {
 	case rec.broken:
 		c.Message = "the reply broke off"
+	case rec.ret.Silent && c.Outcome != pb.Outcome_OUTCOME_COMPLETED:
+		c.Message = "the handler's time ran out, and it gave no reply"
 	case rec.body.Err() != nil:
 		c.Reason, c.Message = pb.Reason_REASON_NO_RESULT, "its reply was too large for memory, and no temporary file could hold it"
 	default:
 		clear(w.Header())
 		maps.Copy(w.Header(), rec.sent)
-		w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(c.Outcome))
+		httpwire.SetOutcome(w.Header(), c.Outcome)
 		for name := range rec.header {
 			// The server must know of trailers before it picks a framing.
 			if strings.HasPrefix(name, http.TrailerPrefix) {
 				w.Header()[name] = nil
 			}
 		}
-		w.WriteHeader(rec.status)
+		status := rec.status
+		if !rec.ret.SlashRedirect {
+			status = httpwire.ShownStatus(c.Shown(), status)
+		}
+		w.WriteHeader(status)
 		// A client that has left can ask again.
 		_, _ = io.Copy(w, rec.body.Reader())
 		// The server takes the trailers from among these.
-		rec.header.Del(httpwire.OutcomeHeader)
+		httpwire.DeleteOutcome(rec.header)
 		maps.Copy(w.Header(), rec.header)
 		return
 	}
@@ -133,60 +165,3 @@ func (rec *recorder) discard() {
 		rec.body.Close()
 	}
 }
-
-// observer lets a reply leave as it would without the guard, but for its outcome.
-type observer struct {
-	http.ResponseWriter
-	// ret has no status until the reply has one.
-	ret guard.Return
-}
-
-func observe(handler http.Handler, w http.ResponseWriter, r *http.Request) guard.Return {
-	o := &observer{ResponseWriter: w}
-	handler.ServeHTTP(o, r)
-	o.note(http.StatusOK)
-	return o.ret
-}
-
-func (o *observer) note(status int) {
-	if o.ret.Status != "" || !final(status) {
-		return
-	}
-	o.ret = httpwire.ReturnOf(status, o.Header(), new(httpwire.Spool))
-	o.ret.Reply = nil
-	c := guard.Conclusion{Outcome: o.ret.Declared}
-	switch {
-	case c.Outcome == pb.Outcome_OUTCOME_UNSPECIFIED && o.ret.Class == guard.Success:
-		c.Outcome = pb.Outcome_OUTCOME_COMPLETED
-	case !c.Settled():
-		c.Outcome = pb.Outcome_OUTCOME_UNCERTAIN
-	}
-	o.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(c.Outcome))
-}
-
-func (o *observer) WriteHeader(status int) {
-	o.note(status)
-	o.ResponseWriter.WriteHeader(status)
-}
-
-func (o *observer) Write(p []byte) (int, error) {
-	o.note(http.StatusOK)
-	return o.ResponseWriter.Write(p)
-}
-
-func (o *observer) Flush() { _ = o.FlushError() }
-
-func (o *observer) FlushError() error {
-	o.note(http.StatusOK)
-	return http.NewResponseController(o.ResponseWriter).Flush()
-}
-
-func (o *observer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
-	conn, rw, err := http.NewResponseController(o.ResponseWriter).Hijack()
-	if err == nil && o.ret.Status == "" {
-		o.ret.Status = strconv.Itoa(http.StatusSwitchingProtocols)
-	}
-	return conn, rw, err
-}
-
-func (o *observer) Unwrap() http.ResponseWriter { return o.ResponseWriter }

@@ -226,8 +226,8 @@ func TestVerdictsAreReplayedOverHTTP(t *testing.T) {
 	verdicts := map[string]sdk.Verdict{
 		"http":  {Outcome: sdk.Completed, Reply: httpguard.Reply(201, http.Header{"location": {"/charges/7"}}, []byte("found"))},
 		"json":  {Outcome: sdk.Completed, Reply: &pb.Reply{Kind: &pb.Reply_Json{Json: `{"id":7}`}}},
-		"card":  {Outcome: sdk.Failed, Reply: httpguard.Reply(402, nil, []byte("declined"))},
-		"error": {Outcome: sdk.Failed, Err: errors.New("the card was stolen")},
+		"card":  {Outcome: sdk.Failed, Reply: httpguard.Reply(402, nil, []byte("declined")), Fenced: true},
+		"error": {Outcome: sdk.Failed, Err: errors.New("the card was stolen"), Fenced: true},
 		"zero":  {Outcome: sdk.Completed, Reply: httpguard.Reply(0, nil, nil)},
 	}
 	rl := w.Client("payments")

@@ -110,8 +110,9 @@ func TestRedirectNeverDeliversAgainNorCarriesThePermit(t *testing.T) {
 	for range 2 {
 		named := w.request(server+"/charges", "see other", "x")
 		w.do(orders, named.WithContext(httpguard.NewContext(t.Context(), sdk.OperationID("see other")))).ends(sdk.Completed, 200).is(200, "", "[] []")
-		for _, id := range []string{"broken page", "same step", "other host"} {
-			w.send(orders, server, id).ends(sdk.Completed, 0)
+		w.send(orders, server, "broken page").ends(sdk.Completed, 0)
+		for _, id := range []string{"same step", "other host"} {
+			w.send(orders, server, id).ends(sdk.Uncertain, 0)
 		}
 	}
 	if w.counts(4, 4); visits.Load() != 2 {

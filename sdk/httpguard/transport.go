@@ -8,6 +8,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -28,15 +29,15 @@ func Transport(client *sdk.Client, base http.RoundTripper, opts ...Option) http.
 		base = http.DefaultTransport
 	}
 	g := (*guard.Guard)(client)
-	return &transport{settings: settingsOf(opts), guard: g, routes: httpwire.Sending(g), base: base}
+	return &transport{settings: settingsOf(opts), guard: g, routes: httpwire.Sending(g), others: httpwire.Elsewhere(g), base: base}
 }
 
 type transport struct {
 	settings
-	guard     *guard.Guard
-	routes    *httpwire.Router
-	base      http.RoundTripper
-	generated generatedIDs
+	guard          *guard.Guard
+	routes, others *httpwire.Router
+	base           http.RoundTripper
+	generated      generatedIDs
 }
 
 // CloseIdleConnections serves [http.Client.CloseIdleConnections].
@@ -47,7 +48,7 @@ func (t *transport) CloseIdleConnections() {
 }
 
 func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
-	if first, redirected := conclusionOf(req.Response); redirected {
+	if first, redirected := conclusionOf(req.Response); redirected && !first.again {
 		return t.follow(req, first)
 	}
 	call := guard.Call{Options: guard.Collect(callOptions(req.Context()))}
@@ -60,18 +61,44 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		closeBody(req)
 		return nil, err
 	case err != nil, call.Agreement == nil, nameless(req, call):
-		return t.base.RoundTrip(req)
+		return t.pass(req, call.Agreement)
 	}
 
 	body, err := readBody(req, t.maxBody)
 	if err != nil && observed(call.Agreement) {
-		return t.base.RoundTrip(unread(req, body))
+		return t.pass(unread(req, body), call.Agreement)
 	}
 	closeBody(req)
 	if err != nil {
 		return nil, unreadable(err).Err()
 	}
 	return t.send(req, call, body)
+}
+
+// pass sends a request unguarded. a is the step that it fits, or nil.
+func (t *transport) pass(req *http.Request, a *pb.Agreement) (resp *http.Response, err error) {
+	if guard.RunFrom(req.Context()) == nil {
+		return t.base.RoundTrip(req)
+	}
+	if a == nil {
+		bound, _ := t.others.Match(req)
+		a = t.guard.Misdescribed(req.Context(), bound)
+	}
+	send := func() protocol.Evidence {
+		resp, err = t.base.RoundTrip(req) //nolint:bodyclose // The body goes to the caller.
+		return evidenceOf(resp, err)
+	}
+	if a == nil {
+		send()
+	} else if refusal := guard.Pass(req.Context(), a, send); refusal != nil {
+		closeBody(req)
+		return nil, refusal
+	}
+	if err == nil && resp.Header.Get(httpwire.OutcomeHeader) != "" {
+		// A receiver of release 1 does not mark the outcome as a guard's.
+		resp.Header[httpwire.GuardHeader] = resp.Header.Values(httpwire.OutcomeHeader)
+	}
+	return resp, err
 }
 
 // bind finds the step that governs a request, if any does.
@@ -150,14 +177,15 @@ func (t *transport) send(req *http.Request, call guard.Call, body []byte) (*http
 	if err != nil {
 		return nil, err
 	}
-	conclude(resp, req, c, a.observed)
+	// Where this service holds the permits it has followed such a redirect itself, and a hop may not.
+	again := c.Live && !c.Settled() && a.last.SlashRedirect && !t.guard.Forwards(call.Agreement)
+	conclude(resp, req, concluded{Conclusion: c, observed: a.observed, again: again})
 	switch {
-	case a.observed:
-	case guard.RunFrom(req.Context()) == nil:
-		resp.Header.Set(httpwire.OutcomeHeader, guard.FormatOutcome(c.Outcome))
-	default:
+	case guard.RunFrom(req.Context()) != nil:
 		// A handler that relayed the header would be declaring this call's outcome as its own.
-		resp.Header.Del(httpwire.OutcomeHeader)
+		httpwire.DeleteOutcome(resp.Header)
+	case !a.observed:
+		httpwire.SetOutcome(resp.Header, c.Outcome)
 	}
 	return resp, nil
 }
@@ -181,7 +209,7 @@ func (t *transport) follow(req *http.Request, first concluded) (*http.Response, 
 	resp, err := t.base.RoundTrip(req)
 	switch {
 	case err == nil:
-		conclude(resp, req, c, first.observed)
+		conclude(resp, req, first)
 	case !first.observed:
 		err = c.Wrap(err)
 	}

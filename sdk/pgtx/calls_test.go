@@ -5,13 +5,17 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -21,11 +25,12 @@ import (
 
 // The steps that a handler may call. None names a parent.
 const (
-	authorizeStep = "\n  authorize: {receiver: cards, grpc: /shop.v1.Cards/Authorize, "
-	tracedStep    = authorizeStep + "sender: payments, external: true, attempt_timeout: 10s}"
-	observedStep  = authorizeStep + "sender: payments, external: true, mode: observe}"
-	openStep      = authorizeStep + `sender: "*"}`
-	functionStep  = "\n  notify: {sender: \"*\", receiver: payments, function: true}"
+	authorizeStep     = "\n  authorize: {receiver: cards, grpc: /shop.v1.Cards/Authorize, "
+	tracedStep        = authorizeStep + "sender: payments, external: true, attempt_timeout: 10s}"
+	observedStep      = authorizeStep + "sender: payments, external: true, mode: observe}"
+	openStep          = authorizeStep + `sender: "*"}`
+	observedElsewhere = "\n  rate: {sender: payments, receiver: rates, http: POST /rates, mode: observe}"
+	functionStep      = "\n  notify: {sender: \"*\", receiver: payments, function: true}"
 )
 
 // callee is the other end of a handler's guarded call.
@@ -41,8 +46,8 @@ func (c *callee) Authorize(context.Context, *shopv1.AuthorizeRequest) (*shopv1.A
 }
 
 // newCaller is a world whose handler can call the step that fields ends with.
-func newCaller(t *testing.T, fields string) (*world, *callee) {
-	w, c := newWorld(t, fields), &callee{}
+func newCaller(t *testing.T, fields string, opts ...sdk.Option) (*world, *callee) {
+	w, c := newWorld(t, fields, opts...), &callee{}
 	w.verifyByHand()
 	if strings.HasSuffix(fields, functionStep) {
 		c.call = func(ctx context.Context, name string, _ ...grpc.CallOption) error {
@@ -115,17 +120,36 @@ func (w *world) rollBack(id string, first func(context.Context)) {
 	w.wantOutcome(err, sdk.Uncertain, "no seats")
 }
 
-func (w *world) wantNoVerdict(id, why string) {
+// rule gives the ledger the verifier's verdict, as its loop would. It returns the
+// ledger's answer, or nil and the verifier's error.
+func (w *world) rule(id string) (*pb.Answer, error) {
 	w.Helper()
-	if verdict, err := w.look(id); verdict.Outcome != sdk.Uncertain || !strings.Contains(fmt.Sprint(err), why) {
-		w.Errorf("%s: got %+v, %v; want no verdict, with %q", id, verdict, err, why)
+	op := w.status(id)
+	verdict, err := w.look(id)
+	if verdict.Outcome != sdk.NotApplied || !verdict.Fenced {
+		return nil, fmt.Errorf("the verdict is %+v: %w", verdict, err)
 	}
+	resp, err := pb.NewLedgerClient(w.dial(w.ledger.Addr())).Resolve(w.Context(), &pb.ResolveRequest{
+		Key: op.Record.GetKey(), Service: "payments", Token: []byte("the verifier's"), Kind: pb.VerdictKind_VERDICT_KIND_NOT_APPLIED,
+		ExaminedVersion: op.Record.GetVersion(), Why: verdict.Why, FencedAttempts: []uint32{uint32(op.Attempt)},
+	})
+	w.must(err)
+	return resp.GetAnswer(), nil
 }
 
-func (w *world) wantNotApplied(id string, fenced bool) {
+// wantNoVerdict takes a part of the verifier's error, or of the ledger's refusal.
+func (w *world) wantNoVerdict(id, why string) {
 	w.Helper()
-	if verdict, err := w.look(id); verdict.Outcome != sdk.NotApplied || verdict.Fenced != fenced || err != nil {
-		w.Errorf("%s: got %+v, %v; want not applied, with Fenced %t", id, verdict, err, fenced)
+	if answer, err := w.rule(id); !strings.Contains(fmt.Sprint(answer, err), why) {
+		w.Errorf("%s: got %v, %v; want no verdict, with %q", id, answer, err, why)
+	}
+	w.wantState(id, pb.State_STATE_UNCERTAIN)
+}
+
+func (w *world) wantNotApplied(id string) {
+	w.Helper()
+	if answer, err := w.rule(id); answer.GetDecision() != pb.Decision_DECISION_RECORDED {
+		w.Errorf("%s: got %v, %v; want not applied at once", id, answer, err)
 	}
 }
 
@@ -142,7 +166,7 @@ func TestHandlerThatWakesAfterItsVerdictMakesNoCall(t *testing.T) {
 			w, c := newCaller(t, fields)
 			wake := w.paused("a", c)
 			w.ledger.Advance(lease)
-			w.wantNotApplied("a", true)
+			w.wantNotApplied("a")
 			w.wantOutcome(wake(), sdk.Uncertain, "claim no longer stands")
 			w.wantEffects(c, 0)
 		})
@@ -163,9 +187,9 @@ func TestSupersededHandlerMakesNoCallUnderTheNextClaim(t *testing.T) {
 func TestCallThatAppliedKeepsARollbackUncertain(t *testing.T) {
 	for name, row := range map[string]struct{ fields, why string }{
 		"traced":   {tracedStep, "shop/authorize"},
-		"open":     {openStep, "cannot be traced"},
-		"function": {functionStep, "cannot be traced"},
-		"observed": {observedStep, "may have applied"},
+		"open":     {openStep, "shop/authorize"},
+		"function": {functionStep, "shop/notify"},
+		"observed": {observedStep, "shop/authorize"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w, c := newCaller(t, row.fields)
@@ -196,16 +220,75 @@ func TestCallThatAppliedKeepsARollbackUncertain(t *testing.T) {
 	}
 }
 
-func TestMarkerIsNoFenceOnceTheHandlerHasBegunToCall(t *testing.T) {
-	w, c := newCaller(t, tracedStep)
-	w.rollBack("a", func(ctx context.Context) {
-		// A bad reference stops the call where a pause could: announced, but with no operation yet.
-		w.wantOutcome(c.call(ctx, "x", sdk.Reference("", "")), sdk.Uncertain, "reference")
-	})
-	w.wantNotApplied("a", false)
+func TestRollbackIsRuledAtOnceIfNoCallLeft(t *testing.T) {
+	for name, fields := range map[string]string{"traced": tracedStep, "beside an observed step": tracedStep + observedElsewhere} {
+		t.Run(name, func(t *testing.T) {
+			w, c := newCaller(t, fields)
+			w.rollBack("a", func(ctx context.Context) {
+				w.wantOutcome(c.call(ctx, "x", sdk.Reference("", "")), sdk.Uncertain, "reference")
+			})
+			w.wantNotApplied("a")
+		})
+	}
 }
 
-func TestCallThatLeavesNoReferenceStillKeepsARollbackUncertain(t *testing.T) {
+func TestChildStillCountsOnceItsRecordIsPurged(t *testing.T) {
+	w, c := newCaller(t, authorizeStep+"sender: payments, external: true, attempt_timeout: 10s, keep_result: 1h, keep_log: 1h}")
+	w.rollBack("a", func(ctx context.Context) { w.must(c.call(ctx, "x")) })
+	w.ledger.Advance(20 * time.Hour)
+	w.wantNoVerdict("a", "shop/authorize")
+	_, err := w.do("a", func(ctx context.Context) ([]byte, error) { return nil, c.call(ctx, "x") })
+	w.wantOutcome(err, sdk.Uncertain, "")
+	w.wantEffects(c, 1)
+}
+
+func TestObservedCallMadeWhileTheLedgerIsAwayKeepsItsDeadParentUncertain(t *testing.T) {
+	for name, row := range map[string]struct {
+		fields string
+		leaves int32
+	}{
+		"a step that this service sends":       {observedStep, 1},
+		"an open step that names the parent":   {authorizeStep + `sender: "*", mode: observe, parent: book}`, 1},
+		"an open step that gives no such hint": {authorizeStep + `sender: "*", mode: observe}`, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var away atomic.Bool
+			w, c := newCaller(t, row.fields, sdk.WithDialOptions(grpc.WithChainUnaryInterceptor(
+				func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+					batch, _ := req.(*pb.BatchRequest)
+					if away.Load() && slices.ContainsFunc(batch.GetItems(), func(item *pb.BatchItem) bool { return item.GetStatus() == nil }) {
+						return status.Error(codes.Unavailable, "the ledger is away")
+					}
+					return invoke(ctx, method, req, reply, cc, opts...)
+				})))
+			w.ledger.CrashAfterEffect(step)
+			_, _ = w.do("a", func(ctx context.Context) ([]byte, error) {
+				away.Store(true)
+				return nil, c.call(ctx, "x")
+			})
+			if w.wantEffects(c, row.leaves); row.leaves > 0 {
+				w.wantNoVerdict("a", "not on record")
+			} else {
+				w.wantNotApplied("a")
+			}
+		})
+	}
+}
+
+func TestNoTransactionBeginsAfterItsHandlerReleasedTheClaim(t *testing.T) {
+	w := newWorld(t, "")
+	var left context.Context
+	_, _ = w.do("a", func(ctx context.Context) ([]byte, error) {
+		left = context.WithoutCancel(ctx)
+		return nil, sdk.WithOutcome(errors.New("busy"), sdk.NotApplied)
+	})
+	if _, err := w.book(left); err == nil {
+		t.Error("the transaction committed")
+	}
+	w.wantCount("bookings", 0)
+}
+
+func TestCallCountsThoughReferencesAreFullOrErased(t *testing.T) {
 	w, c := newCaller(t, functionStep)
 	erase := func(id string) {
 		req := &pb.EraseRequest{Key: &pb.OperationKey{Step: step, Id: id}, By: "ann", Why: "asked"}
@@ -227,7 +310,7 @@ func TestCallThatLeavesNoReferenceStillKeepsARollbackUncertain(t *testing.T) {
 
 	w.wantEffects(c, 3)
 	for _, id := range []string{"full", "erased before", "erased after"} {
-		w.wantNoVerdict(id, "cannot be traced")
+		w.wantNoVerdict(id, "shop/notify")
 	}
 }
 
@@ -259,5 +342,5 @@ func TestObservedChildStepRulesNotAppliedOut(t *testing.T) {
 	w, _ := newCaller(t, authorizeStep+"sender: payments, mode: observe, parent: book}")
 	w.sleeper("a")
 	w.ledger.Advance(lease)
-	w.wantNoVerdict("a", "shop/authorize")
+	w.wantNoVerdict("a", "observe mode")
 }

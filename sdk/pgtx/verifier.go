@@ -50,7 +50,7 @@ func Verifier(rl *sdk.Client, pool *pgxpool.Pool) sdk.Verifier {
 		case o.observed():
 			return sdk.Verdict{}, nil
 		}
-		return o.notApplied(ctx)
+		return o.notApplied()
 	}
 }
 

@@ -168,7 +168,7 @@ type Agreement struct {
 	// 429, 502, 503 and 504.
 	RetryOn *Statuses `protobuf:"bytes,15,opt,name=retry_on,json=retryOn,proto3" json:"retry_on,omitempty"`
 	// The statuses that the receiver returns only before any effect. Default:
-	// none; for HTTP 401, 403, 408, 425 and 429.
+	// none; for HTTP 401, 403, 425 and 429.
 	NotAppliedOn *Statuses `protobuf:"bytes,16,opt,name=not_applied_on,json=notAppliedOn,proto3" json:"not_applied_on,omitempty"`
 	// Attempts per round, the first included. Default: 3.
 	MaxAttempts uint32 `protobuf:"varint,17,opt,name=max_attempts,json=maxAttempts,proto3" json:"max_attempts,omitempty"`
@@ -206,7 +206,14 @@ type Agreement struct {
 	// Who made this revision. Set by the server.
 	Author string `protobuf:"bytes,33,opt,name=author,proto3" json:"author,omitempty"`
 	// When this revision was stored. Set by the server.
-	CreatedAt     *timestamppb.Timestamp `protobuf:"bytes,34,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,34,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	// The statuses that prove nothing, although they read as a rejection or a
+	// redirect. Default: none.
+	UncertainOn *Statuses `protobuf:"bytes,35,opt,name=uncertain_on,json=uncertainOn,proto3" json:"uncertain_on,omitempty"`
+	// The gRPC code or HTTP status that an application sees for an uncertain
+	// outcome. With it, "not applied" is UNAVAILABLE or 503. Unset: each error
+	// keeps its own status.
+	UncertainAs   string `protobuf:"bytes,36,opt,name=uncertain_as,json=uncertainAs,proto3" json:"uncertain_as,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -492,6 +499,20 @@ func (x *Agreement) GetCreatedAt() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Agreement) GetUncertainOn() *Statuses {
+	if x != nil {
+		return x.UncertainOn
+	}
+	return nil
+}
+
+func (x *Agreement) GetUncertainAs() string {
+	if x != nil {
+		return x.UncertainAs
+	}
+	return ""
+}
+
 type isAgreement_Binding interface {
 	isAgreement_Binding()
 }
@@ -709,8 +730,7 @@ var File_retryledger_v1_agreement_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\n" +
-	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdf\n" +
-	"\n" +
+	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbf\v\n" +
 	"\tAgreement\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x16\n" +
@@ -753,7 +773,9 @@ const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\aretired\x18  \x01(\bR\aretired\x12\x16\n" +
 	"\x06author\x18! \x01(\tR\x06author\x129\n" +
 	"\n" +
-	"created_at\x18\" \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAtB\t\n" +
+	"created_at\x18\" \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12;\n" +
+	"\funcertain_on\x18# \x01(\v2\x18.retryledger.v1.StatusesR\vuncertainOn\x12!\n" +
+	"\funcertain_as\x18$ \x01(\tR\vuncertainAsB\t\n" +
 	"\abindingB\x0f\n" +
 	"\r_store_result\" \n" +
 	"\bStatuses\x12\x14\n" +
@@ -813,14 +835,15 @@ var file_retryledger_v1_agreement_proto_depIdxs = []int32{
 	5,  // 11: retryledger.v1.Agreement.keep_log:type_name -> retryledger.v1.Period
 	5,  // 12: retryledger.v1.Agreement.repeatable:type_name -> retryledger.v1.Period
 	7,  // 13: retryledger.v1.Agreement.created_at:type_name -> google.protobuf.Timestamp
-	6,  // 14: retryledger.v1.Backoff.initial:type_name -> google.protobuf.Duration
-	6,  // 15: retryledger.v1.Backoff.max:type_name -> google.protobuf.Duration
-	6,  // 16: retryledger.v1.Period.duration:type_name -> google.protobuf.Duration
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	3,  // 14: retryledger.v1.Agreement.uncertain_on:type_name -> retryledger.v1.Statuses
+	6,  // 15: retryledger.v1.Backoff.initial:type_name -> google.protobuf.Duration
+	6,  // 16: retryledger.v1.Backoff.max:type_name -> google.protobuf.Duration
+	6,  // 17: retryledger.v1.Period.duration:type_name -> google.protobuf.Duration
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_agreement_proto_init() }

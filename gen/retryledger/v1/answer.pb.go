@@ -176,6 +176,10 @@ const (
 	Reason_REASON_FORBIDDEN Reason = 28
 	// A claim reported an effect, which the verdict would deny.
 	Reason_REASON_EFFECT_REPORTED Reason = 29
+	// The step sets a field that the asker does not understand.
+	Reason_REASON_CLIENT_TOO_OLD Reason = 30
+	// A call that the handler made has applied or still may, which the verdict would deny.
+	Reason_REASON_CHILD_STANDS Reason = 31
 )
 
 // Enum value maps for Reason.
@@ -211,6 +215,8 @@ var (
 		27: "REASON_UNAUTHENTICATED",
 		28: "REASON_FORBIDDEN",
 		29: "REASON_EFFECT_REPORTED",
+		30: "REASON_CLIENT_TOO_OLD",
+		31: "REASON_CHILD_STANDS",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":        0,
@@ -243,6 +249,8 @@ var (
 		"REASON_UNAUTHENTICATED":    27,
 		"REASON_FORBIDDEN":          28,
 		"REASON_EFFECT_REPORTED":    29,
+		"REASON_CLIENT_TOO_OLD":     30,
+		"REASON_CHILD_STANDS":       31,
 	}
 )
 
@@ -285,7 +293,8 @@ type Answer struct {
 	State State `protobuf:"varint,3,opt,name=state,proto3,enum=retryledger.v1.State" json:"state,omitempty"`
 	// The operation's version after the request. 0 if there is no record.
 	Version int64 `protobuf:"varint,4,opt,name=version,proto3" json:"version,omitempty"`
-	// The attempt concerned: the one permitted or claimed, or else the latest.
+	// The attempt concerned: the one permitted or claimed, the one whose claim
+	// stands in the way of a verdict, or else the latest.
 	Attempt uint32 `protobuf:"varint,5,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	// The latest round.
 	Round uint32 `protobuf:"varint,6,opt,name=round,proto3" json:"round,omitempty"`
@@ -306,7 +315,12 @@ type Answer struct {
 	// With STALE: the agreement to use.
 	Agreement *Agreement `protobuf:"bytes,13,opt,name=agreement,proto3" json:"agreement,omitempty"`
 	// With STALE: the fingerprint key to use, empty for none. Unset: keep yours.
-	KeyId         *string `protobuf:"bytes,14,opt,name=key_id,json=keyId,proto3,oneof" json:"key_id,omitempty"`
+	KeyId *string `protobuf:"bytes,14,opt,name=key_id,json=keyId,proto3,oneof" json:"key_id,omitempty"`
+	// With CHILD_STANDS: the child, as far as it is known, and its state if the
+	// ledger has its record.
+	Child *OperationKey `protobuf:"bytes,15,opt,name=child,proto3" json:"child,omitempty"`
+	// See child.
+	ChildState    State `protobuf:"varint,16,opt,name=child_state,json=childState,proto3,enum=retryledger.v1.State" json:"child_state,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -439,11 +453,25 @@ func (x *Answer) GetKeyId() string {
 	return ""
 }
 
+func (x *Answer) GetChild() *OperationKey {
+	if x != nil {
+		return x.Child
+	}
+	return nil
+}
+
+func (x *Answer) GetChildState() State {
+	if x != nil {
+		return x.ChildState
+	}
+	return State_STATE_UNSPECIFIED
+}
+
 var File_retryledger_v1_answer_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xf1\x04\n" +
+	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xdd\x05\n" +
 	"\x06Answer\x124\n" +
 	"\bdecision\x18\x01 \x01(\x0e2\x18.retryledger.v1.DecisionR\bdecision\x12.\n" +
 	"\x06reason\x18\x02 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12+\n" +
@@ -460,7 +488,10 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x06result\x18\v \x01(\v2\x16.retryledger.v1.ResultR\x06result\x12(\n" +
 	"\x04body\x18\f \x01(\x0e2\x14.retryledger.v1.BodyR\x04body\x127\n" +
 	"\tagreement\x18\r \x01(\v2\x19.retryledger.v1.AgreementR\tagreement\x12\x1a\n" +
-	"\x06key_id\x18\x0e \x01(\tH\x00R\x05keyId\x88\x01\x01B\t\n" +
+	"\x06key_id\x18\x0e \x01(\tH\x00R\x05keyId\x88\x01\x01\x122\n" +
+	"\x05child\x18\x0f \x01(\v2\x1c.retryledger.v1.OperationKeyR\x05child\x126\n" +
+	"\vchild_state\x18\x10 \x01(\x0e2\x15.retryledger.v1.StateR\n" +
+	"childStateB\t\n" +
 	"\a_key_id*\x99\x02\n" +
 	"\bDecision\x12\x18\n" +
 	"\x14DECISION_UNSPECIFIED\x10\x00\x12\x11\n" +
@@ -475,7 +506,7 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x11DECISION_CONFLICT\x10\t\x12\x14\n" +
 	"\x10DECISION_REFUSED\x10\n" +
 	"\x12\x15\n" +
-	"\x11DECISION_RECORDED\x10\v*\xd8\x05\n" +
+	"\x11DECISION_RECORDED\x10\v*\x8c\x06\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rREASON_BAD_ID\x10\x01\x12\x16\n" +
@@ -507,7 +538,9 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x12REASON_MISSING_KEY\x10\x1a\x12\x1a\n" +
 	"\x16REASON_UNAUTHENTICATED\x10\x1b\x12\x14\n" +
 	"\x10REASON_FORBIDDEN\x10\x1c\x12\x1a\n" +
-	"\x16REASON_EFFECT_REPORTED\x10\x1dBEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
+	"\x16REASON_EFFECT_REPORTED\x10\x1d\x12\x19\n" +
+	"\x15REASON_CLIENT_TOO_OLD\x10\x1e\x12\x17\n" +
+	"\x13REASON_CHILD_STANDS\x10\x1fBEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
 var (
 	file_retryledger_v1_answer_proto_rawDescOnce sync.Once
@@ -533,22 +566,25 @@ var file_retryledger_v1_answer_proto_goTypes = []any{
 	(*Result)(nil),              // 6: retryledger.v1.Result
 	(Body)(0),                   // 7: retryledger.v1.Body
 	(*Agreement)(nil),           // 8: retryledger.v1.Agreement
+	(*OperationKey)(nil),        // 9: retryledger.v1.OperationKey
 }
 var file_retryledger_v1_answer_proto_depIdxs = []int32{
-	0, // 0: retryledger.v1.Answer.decision:type_name -> retryledger.v1.Decision
-	1, // 1: retryledger.v1.Answer.reason:type_name -> retryledger.v1.Reason
-	3, // 2: retryledger.v1.Answer.state:type_name -> retryledger.v1.State
-	4, // 3: retryledger.v1.Answer.duration:type_name -> google.protobuf.Duration
-	4, // 4: retryledger.v1.Answer.remaining_budget:type_name -> google.protobuf.Duration
-	5, // 5: retryledger.v1.Answer.stop_reason:type_name -> retryledger.v1.StopReason
-	6, // 6: retryledger.v1.Answer.result:type_name -> retryledger.v1.Result
-	7, // 7: retryledger.v1.Answer.body:type_name -> retryledger.v1.Body
-	8, // 8: retryledger.v1.Answer.agreement:type_name -> retryledger.v1.Agreement
-	9, // [9:9] is the sub-list for method output_type
-	9, // [9:9] is the sub-list for method input_type
-	9, // [9:9] is the sub-list for extension type_name
-	9, // [9:9] is the sub-list for extension extendee
-	0, // [0:9] is the sub-list for field type_name
+	0,  // 0: retryledger.v1.Answer.decision:type_name -> retryledger.v1.Decision
+	1,  // 1: retryledger.v1.Answer.reason:type_name -> retryledger.v1.Reason
+	3,  // 2: retryledger.v1.Answer.state:type_name -> retryledger.v1.State
+	4,  // 3: retryledger.v1.Answer.duration:type_name -> google.protobuf.Duration
+	4,  // 4: retryledger.v1.Answer.remaining_budget:type_name -> google.protobuf.Duration
+	5,  // 5: retryledger.v1.Answer.stop_reason:type_name -> retryledger.v1.StopReason
+	6,  // 6: retryledger.v1.Answer.result:type_name -> retryledger.v1.Result
+	7,  // 7: retryledger.v1.Answer.body:type_name -> retryledger.v1.Body
+	8,  // 8: retryledger.v1.Answer.agreement:type_name -> retryledger.v1.Agreement
+	9,  // 9: retryledger.v1.Answer.child:type_name -> retryledger.v1.OperationKey
+	3,  // 10: retryledger.v1.Answer.child_state:type_name -> retryledger.v1.State
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_answer_proto_init() }

@@ -109,7 +109,13 @@ type RecordAttemptRequest struct {
 	// Labels that lead back to the work.
 	References []*Reference `protobuf:"bytes,12,rep,name=references,proto3" json:"references,omitempty"`
 	// The operation whose handler makes this call.
-	Parent        *OperationKey `protobuf:"bytes,13,opt,name=parent,proto3" json:"parent,omitempty"`
+	Parent *OperationKey `protobuf:"bytes,13,opt,name=parent,proto3" json:"parent,omitempty"`
+	// The parent's attempt that makes this call. No permit is given unless its
+	// claim stands. 0: any claim of the parent will do.
+	ParentAttempt uint32 `protobuf:"varint,14,opt,name=parent_attempt,json=parentAttempt,proto3" json:"parent_attempt,omitempty"`
+	// The agreement's fields that the asker understands, by name. It may leave out
+	// those that the agreement does not set, and those numbered under 35.
+	Understands   []string `protobuf:"bytes,15,rep,name=understands,proto3" json:"understands,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -231,6 +237,20 @@ func (x *RecordAttemptRequest) GetReferences() []*Reference {
 func (x *RecordAttemptRequest) GetParent() *OperationKey {
 	if x != nil {
 		return x.Parent
+	}
+	return nil
+}
+
+func (x *RecordAttemptRequest) GetParentAttempt() uint32 {
+	if x != nil {
+		return x.ParentAttempt
+	}
+	return 0
+}
+
+func (x *RecordAttemptRequest) GetUnderstands() []string {
+	if x != nil {
+		return x.Understands
 	}
 	return nil
 }
@@ -407,9 +427,14 @@ type ClaimRequest struct {
 	// The W3C trace ID, in hex.
 	TraceId string `protobuf:"bytes,10,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
 	// Labels that lead back to the work.
-	References    []*Reference `protobuf:"bytes,11,rep,name=references,proto3" json:"references,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	References []*Reference `protobuf:"bytes,11,rep,name=references,proto3" json:"references,omitempty"`
+	// As in RecordAttemptRequest.
+	Understands []string `protobuf:"bytes,12,rep,name=understands,proto3" json:"understands,omitempty"`
+	// Whether the asker will let no call leave the handler before the ledger has
+	// it on record.
+	AnnouncesCalls *bool `protobuf:"varint,13,opt,name=announces_calls,json=announcesCalls,proto3,oneof" json:"announces_calls,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ClaimRequest) Reset() {
@@ -517,6 +542,20 @@ func (x *ClaimRequest) GetReferences() []*Reference {
 		return x.References
 	}
 	return nil
+}
+
+func (x *ClaimRequest) GetUnderstands() []string {
+	if x != nil {
+		return x.Understands
+	}
+	return nil
+}
+
+func (x *ClaimRequest) GetAnnouncesCalls() bool {
+	if x != nil && x.AnnouncesCalls != nil {
+		return *x.AnnouncesCalls
+	}
+	return false
 }
 
 // ClaimResponse holds the ledger's answer.
@@ -704,8 +743,9 @@ type CompleteRequest struct {
 	ClaimToken []byte `protobuf:"bytes,3,opt,name=claim_token,json=claimToken,proto3" json:"claim_token,omitempty"`
 	// What became of the work. NOT_APPLIED releases the claim.
 	Outcome Outcome `protobuf:"varint,4,opt,name=outcome,proto3,enum=retryledger.v1.Outcome" json:"outcome,omitempty"`
-	// The handler said so itself. On a repeatable step an explicit FAILED speaks
-	// for every claim.
+	// The handler said so itself, or the request provably never left. Any other
+	// outcome is checked against the status. On a repeatable step an explicit
+	// FAILED speaks for every claim.
 	Explicit bool `protobuf:"varint,5,opt,name=explicit,proto3" json:"explicit,omitempty"`
 	// The handler's status: a gRPC code name or an HTTP code.
 	Status string `protobuf:"bytes,6,opt,name=status,proto3" json:"status,omitempty"`
@@ -716,9 +756,11 @@ type CompleteRequest struct {
 	// The reply is over the limit, so none is given.
 	ResultTooLarge bool `protobuf:"varint,9,opt,name=result_too_large,json=resultTooLarge,proto3" json:"result_too_large,omitempty"`
 	// Labels that lead back to the work.
-	References    []*Reference `protobuf:"bytes,10,rep,name=references,proto3" json:"references,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	References []*Reference `protobuf:"bytes,10,rep,name=references,proto3" json:"references,omitempty"`
+	// Every call of the handler is on record, and no other will leave.
+	AnnouncedCalls bool `protobuf:"varint,11,opt,name=announced_calls,json=announcedCalls,proto3" json:"announced_calls,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *CompleteRequest) Reset() {
@@ -821,6 +863,13 @@ func (x *CompleteRequest) GetReferences() []*Reference {
 	return nil
 }
 
+func (x *CompleteRequest) GetAnnouncedCalls() bool {
+	if x != nil {
+		return x.AnnouncedCalls
+	}
+	return false
+}
+
 // CompleteResponse holds the ledger's answer.
 type CompleteResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -881,7 +930,7 @@ type ResolveRequest struct {
 	// What was found.
 	Kind VerdictKind `protobuf:"varint,4,opt,name=kind,proto3,enum=retryledger.v1.VerdictKind" json:"kind,omitempty"`
 	// The version read before looking at the real world. A cancellation may
-	// leave it 0.
+	// leave it 0, and so may a forced completion of an operation with no record.
 	ExaminedVersion int64 `protobuf:"varint,5,opt,name=examined_version,json=examinedVersion,proto3" json:"examined_version,omitempty"`
 	// Who rules. Default: the service. An operator's token overrides it.
 	By string `protobuf:"bytes,6,opt,name=by,proto3" json:"by,omitempty"`
@@ -895,7 +944,10 @@ type ResolveRequest struct {
 	// The reply is over the limit, so none is given.
 	ResultTooLarge bool `protobuf:"varint,10,opt,name=result_too_large,json=resultTooLarge,proto3" json:"result_too_large,omitempty"`
 	// Give the answer, but write nothing.
-	DryRun        bool `protobuf:"varint,11,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	DryRun bool `protobuf:"varint,11,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	// Only for an operator: deny an operation although a child stands, or complete
+	// one that is PENDING, NOT_APPLIED or not on record.
+	Force         bool `protobuf:"varint,12,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1003,6 +1055,13 @@ func (x *ResolveRequest) GetResultTooLarge() bool {
 func (x *ResolveRequest) GetDryRun() bool {
 	if x != nil {
 		return x.DryRun
+	}
+	return false
+}
+
+func (x *ResolveRequest) GetForce() bool {
+	if x != nil {
+		return x.Force
 	}
 	return false
 }
@@ -1181,7 +1240,10 @@ type AttachRequest struct {
 	// Who asks: the sender or the receiver.
 	Service string `protobuf:"bytes,2,opt,name=service,proto3" json:"service,omitempty"`
 	// An operation holds at most 16.
-	References    []*Reference `protobuf:"bytes,3,rep,name=references,proto3" json:"references,omitempty"`
+	References []*Reference `protobuf:"bytes,3,rep,name=references,proto3" json:"references,omitempty"`
+	// From the claiming side, in place of references: a call that the handler is
+	// about to make, or one that has failed. One with no key is not listed.
+	Call          *Call `protobuf:"bytes,4,opt,name=call,proto3" json:"call,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1237,10 +1299,18 @@ func (x *AttachRequest) GetReferences() []*Reference {
 	return nil
 }
 
+func (x *AttachRequest) GetCall() *Call {
+	if x != nil {
+		return x.Call
+	}
+	return nil
+}
+
 // AttachResponse holds the ledger's answer.
 type AttachResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// RECORDED, or REFUSED if they do not fit or the operation was erased.
+	// RECORDED, or REFUSED if they do not fit or the operation was erased. For a
+	// call, REFUSED with CLAIM_LOST if its attempt's claim no longer stands.
 	Answer        *Answer `protobuf:"bytes,1,opt,name=answer,proto3" json:"answer,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2604,7 +2674,7 @@ var File_retryledger_v1_ledger_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\xb2\x04\n" +
+	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\xfb\x04\n" +
 	"\x14RecordAttemptRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -2621,7 +2691,9 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
 	"references\x18\f \x03(\v2\x19.retryledger.v1.ReferenceR\n" +
 	"references\x124\n" +
-	"\x06parent\x18\r \x01(\v2\x1c.retryledger.v1.OperationKeyR\x06parent\"\x8c\x02\n" +
+	"\x06parent\x18\r \x01(\v2\x1c.retryledger.v1.OperationKeyR\x06parent\x12%\n" +
+	"\x0eparent_attempt\x18\x0e \x01(\rR\rparentAttempt\x12 \n" +
+	"\vunderstands\x18\x0f \x03(\tR\vunderstands\"\x8c\x02\n" +
 	"\x06Ending\x12\x16\n" +
 	"\x06permit\x18\x01 \x01(\tR\x06permit\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\tR\x06status\x12:\n" +
@@ -2632,7 +2704,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x06result\x18\x06 \x01(\v2\x16.retryledger.v1.ResultR\x06result\x12(\n" +
 	"\x10result_too_large\x18\a \x01(\bR\x0eresultTooLarge\"G\n" +
 	"\x15RecordAttemptResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\x8c\x03\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xf0\x03\n" +
 	"\fClaimRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -2647,7 +2719,10 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	" \x01(\tR\atraceId\x129\n" +
 	"\n" +
 	"references\x18\v \x03(\v2\x19.retryledger.v1.ReferenceR\n" +
-	"references\"o\n" +
+	"references\x12 \n" +
+	"\vunderstands\x18\f \x03(\tR\vunderstands\x12,\n" +
+	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01B\x12\n" +
+	"\x10_announces_calls\"o\n" +
 	"\rClaimResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\x12.\n" +
 	"\x03key\x18\x02 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\"\x8f\x01\n" +
@@ -2658,7 +2733,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"claimToken\x12\x14\n" +
 	"\x05token\x18\x04 \x01(\fR\x05token\"?\n" +
 	"\rRenewResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xb4\x03\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xdd\x03\n" +
 	"\x0fCompleteRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1f\n" +
@@ -2674,9 +2749,10 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
 	"references\x18\n" +
 	" \x03(\v2\x19.retryledger.v1.ReferenceR\n" +
-	"references\"B\n" +
+	"references\x12'\n" +
+	"\x0fannounced_calls\x18\v \x01(\bR\x0eannouncedCalls\"B\n" +
 	"\x10CompleteResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\x8a\x03\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xa0\x03\n" +
 	"\x0eResolveRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x14\n" +
@@ -2689,7 +2765,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x06result\x18\t \x01(\v2\x16.retryledger.v1.ResultR\x06result\x12(\n" +
 	"\x10result_too_large\x18\n" +
 	" \x01(\bR\x0eresultTooLarge\x12\x17\n" +
-	"\adry_run\x18\v \x01(\bR\x06dryRun\"A\n" +
+	"\adry_run\x18\v \x01(\bR\x06dryRun\x12\x14\n" +
+	"\x05force\x18\f \x01(\bR\x05force\"A\n" +
 	"\x0fResolveResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"p\n" +
 	"\x0eInspectRequest\x12.\n" +
@@ -2698,13 +2775,14 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x05token\x18\x03 \x01(\fR\x05token\"z\n" +
 	"\x0fInspectResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\x127\n" +
-	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\x94\x01\n" +
+	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\xbe\x01\n" +
 	"\rAttachRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x129\n" +
 	"\n" +
 	"references\x18\x03 \x03(\v2\x19.retryledger.v1.ReferenceR\n" +
-	"references\"@\n" +
+	"references\x12(\n" +
+	"\x04call\x18\x04 \x01(\v2\x14.retryledger.v1.CallR\x04call\"@\n" +
 	"\x0eAttachResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"`\n" +
 	"\fEraseRequest\x12.\n" +
@@ -2875,11 +2953,12 @@ var file_retryledger_v1_ledger_proto_goTypes = []any{
 	(Outcome)(0),                    // 36: retryledger.v1.Outcome
 	(VerdictKind)(0),                // 37: retryledger.v1.VerdictKind
 	(*Operation)(nil),               // 38: retryledger.v1.Operation
-	(*timestamppb.Timestamp)(nil),   // 39: google.protobuf.Timestamp
-	(Reason)(0),                     // 40: retryledger.v1.Reason
-	(State)(0),                      // 41: retryledger.v1.State
-	(FindingKind)(0),                // 42: retryledger.v1.FindingKind
-	(*Verdict)(nil),                 // 43: retryledger.v1.Verdict
+	(*Call)(nil),                    // 39: retryledger.v1.Call
+	(*timestamppb.Timestamp)(nil),   // 40: google.protobuf.Timestamp
+	(Reason)(0),                     // 41: retryledger.v1.Reason
+	(State)(0),                      // 42: retryledger.v1.State
+	(FindingKind)(0),                // 43: retryledger.v1.FindingKind
+	(*Verdict)(nil),                 // 44: retryledger.v1.Verdict
 }
 var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	30, // 0: retryledger.v1.RecordAttemptRequest.key:type_name -> retryledger.v1.OperationKey
@@ -2914,80 +2993,81 @@ var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	38, // 29: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
 	30, // 30: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
 	33, // 31: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
-	35, // 32: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 33: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
-	35, // 34: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 35: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
-	32, // 36: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
-	38, // 37: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
-	34, // 38: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
-	39, // 39: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
-	21, // 40: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
-	1,  // 41: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
-	4,  // 42: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
-	6,  // 43: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
-	8,  // 44: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
-	10, // 45: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
-	12, // 46: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
-	14, // 47: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
-	16, // 48: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
-	18, // 49: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
-	23, // 50: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
-	3,  // 51: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
-	5,  // 52: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
-	7,  // 53: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
-	9,  // 54: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
-	11, // 55: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
-	13, // 56: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
-	15, // 57: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
-	17, // 58: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
-	19, // 59: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
-	24, // 60: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
-	40, // 61: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
-	32, // 62: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
-	41, // 63: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
-	39, // 64: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
-	39, // 65: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
-	42, // 66: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
-	33, // 67: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
-	30, // 68: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
-	38, // 69: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
-	39, // 70: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
-	32, // 71: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
-	29, // 72: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
-	30, // 73: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
-	41, // 74: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
-	39, // 75: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
-	43, // 76: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
-	1,  // 77: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
-	4,  // 78: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
-	6,  // 79: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
-	8,  // 80: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
-	10, // 81: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
-	12, // 82: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
-	14, // 83: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
-	16, // 84: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
-	18, // 85: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
-	20, // 86: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
-	25, // 87: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	27, // 88: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	3,  // 89: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	5,  // 90: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	7,  // 91: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	9,  // 92: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	11, // 93: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	13, // 94: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	15, // 95: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	17, // 96: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	19, // 97: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	22, // 98: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	26, // 99: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	28, // 100: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	89, // [89:101] is the sub-list for method output_type
-	77, // [77:89] is the sub-list for method input_type
-	77, // [77:77] is the sub-list for extension type_name
-	77, // [77:77] is the sub-list for extension extendee
-	0,  // [0:77] is the sub-list for field type_name
+	39, // 32: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
+	35, // 33: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 34: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
+	35, // 35: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 36: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
+	32, // 37: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
+	38, // 38: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
+	34, // 39: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
+	40, // 40: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
+	21, // 41: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
+	1,  // 42: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
+	4,  // 43: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
+	6,  // 44: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
+	8,  // 45: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
+	10, // 46: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
+	12, // 47: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
+	14, // 48: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
+	16, // 49: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
+	18, // 50: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
+	23, // 51: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
+	3,  // 52: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
+	5,  // 53: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
+	7,  // 54: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
+	9,  // 55: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
+	11, // 56: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
+	13, // 57: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
+	15, // 58: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
+	17, // 59: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
+	19, // 60: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
+	24, // 61: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
+	41, // 62: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
+	32, // 63: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
+	42, // 64: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
+	40, // 65: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
+	40, // 66: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
+	43, // 67: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
+	33, // 68: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
+	30, // 69: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
+	38, // 70: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
+	40, // 71: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
+	32, // 72: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
+	29, // 73: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
+	30, // 74: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
+	42, // 75: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
+	40, // 76: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
+	44, // 77: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
+	1,  // 78: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
+	4,  // 79: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
+	6,  // 80: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
+	8,  // 81: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
+	10, // 82: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
+	12, // 83: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
+	14, // 84: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
+	16, // 85: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
+	18, // 86: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
+	20, // 87: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
+	25, // 88: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
+	27, // 89: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	3,  // 90: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	5,  // 91: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	7,  // 92: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	9,  // 93: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	11, // 94: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	13, // 95: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	15, // 96: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	17, // 97: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	19, // 98: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	22, // 99: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	26, // 100: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	28, // 101: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	90, // [90:102] is the sub-list for method output_type
+	78, // [78:90] is the sub-list for method input_type
+	78, // [78:78] is the sub-list for extension type_name
+	78, // [78:78] is the sub-list for extension extendee
+	0,  // [0:78] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_ledger_proto_init() }
@@ -2997,6 +3077,7 @@ func file_retryledger_v1_ledger_proto_init() {
 	}
 	file_retryledger_v1_answer_proto_init()
 	file_retryledger_v1_operation_proto_init()
+	file_retryledger_v1_ledger_proto_msgTypes[3].OneofWrappers = []any{}
 	file_retryledger_v1_ledger_proto_msgTypes[20].OneofWrappers = []any{
 		(*BatchItem_RecordAttempt)(nil),
 		(*BatchItem_Claim)(nil),

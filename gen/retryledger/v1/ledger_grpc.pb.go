@@ -59,7 +59,7 @@ type LedgerClient interface {
 	// Inspect takes a verifier's turn at an uncertain operation. One asker is
 	// GRANTED and the others WAIT, for longer after each turn.
 	Inspect(ctx context.Context, in *InspectRequest, opts ...grpc.CallOption) (*InspectResponse, error)
-	// Attach adds references to an operation.
+	// Attach adds references to an operation, or a call that its handler makes.
 	Attach(ctx context.Context, in *AttachRequest, opts ...grpc.CallOption) (*AttachResponse, error)
 	// Erase removes an operation's result and references. Its ID still refuses
 	// to run again.
@@ -229,7 +229,7 @@ type LedgerServer interface {
 	// Inspect takes a verifier's turn at an uncertain operation. One asker is
 	// GRANTED and the others WAIT, for longer after each turn.
 	Inspect(context.Context, *InspectRequest) (*InspectResponse, error)
-	// Attach adds references to an operation.
+	// Attach adds references to an operation, or a call that its handler makes.
 	Attach(context.Context, *AttachRequest) (*AttachResponse, error)
 	// Erase removes an operation's result and references. Its ID still refuses
 	// to run again.

@@ -604,7 +604,11 @@ type Operation struct {
 	// The turns that verifiers took. Unset before the first.
 	Inspection *Inspection `protobuf:"bytes,22,opt,name=inspection,proto3" json:"inspection,omitempty"`
 	// Who erased its body and references. Unset if nobody did.
-	Erasure       *Erasure `protobuf:"bytes,23,opt,name=erasure,proto3" json:"erasure,omitempty"`
+	Erasure *Erasure `protobuf:"bytes,23,opt,name=erasure,proto3" json:"erasure,omitempty"`
+	// The guarded calls that its handler made, oldest first: at most 256.
+	Calls []*Call `protobuf:"bytes,24,rep,name=calls,proto3" json:"calls,omitempty"`
+	// The handler made more calls than are listed.
+	UnlistedCalls bool `protobuf:"varint,25,opt,name=unlisted_calls,json=unlistedCalls,proto3" json:"unlisted_calls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -800,6 +804,113 @@ func (x *Operation) GetErasure() *Erasure {
 	return nil
 }
 
+func (x *Operation) GetCalls() []*Call {
+	if x != nil {
+		return x.Calls
+	}
+	return nil
+}
+
+func (x *Operation) GetUnlistedCalls() bool {
+	if x != nil {
+		return x.UnlistedCalls
+	}
+	return false
+}
+
+// Call is a guarded call that left an operation's handler. It stays on this
+// record whatever becomes of the child's own.
+type Call struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The child. Only the step is certain to be set.
+	Key *OperationKey `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	// The attempt whose handler made the call, or 0 if the caller did not say.
+	Attempt uint32 `protobuf:"varint,2,opt,name=attempt,proto3" json:"attempt,omitempty"`
+	// When the child's record was made, which tells it from a later one with the
+	// same ID. Unset for a call that no record follows, such as an observed one.
+	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	// The child's latest attempt that was permitted under this operation.
+	ChildAttempt uint32 `protobuf:"varint,4,opt,name=child_attempt,json=childAttempt,proto3" json:"child_attempt,omitempty"`
+	// Without created_at: the call ended FAILED.
+	Failed bool `protobuf:"varint,5,opt,name=failed,proto3" json:"failed,omitempty"`
+	// Without created_at: made by the handler's guard. Never sent to readers.
+	Token         []byte `protobuf:"bytes,6,opt,name=token,proto3" json:"token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Call) Reset() {
+	*x = Call{}
+	mi := &file_retryledger_v1_operation_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Call) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Call) ProtoMessage() {}
+
+func (x *Call) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_operation_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Call.ProtoReflect.Descriptor instead.
+func (*Call) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Call) GetKey() *OperationKey {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Call) GetAttempt() uint32 {
+	if x != nil {
+		return x.Attempt
+	}
+	return 0
+}
+
+func (x *Call) GetCreatedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreatedAt
+	}
+	return nil
+}
+
+func (x *Call) GetChildAttempt() uint32 {
+	if x != nil {
+		return x.ChildAttempt
+	}
+	return 0
+}
+
+func (x *Call) GetFailed() bool {
+	if x != nil {
+		return x.Failed
+	}
+	return false
+}
+
+func (x *Call) GetToken() []byte {
+	if x != nil {
+		return x.Token
+	}
+	return nil
+}
+
 // Round is the attempts that share one budget.
 type Round struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -815,7 +926,7 @@ type Round struct {
 
 func (x *Round) Reset() {
 	*x = Round{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[2]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -827,7 +938,7 @@ func (x *Round) String() string {
 func (*Round) ProtoMessage() {}
 
 func (x *Round) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[2]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -840,7 +951,7 @@ func (x *Round) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Round.ProtoReflect.Descriptor instead.
 func (*Round) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{2}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Round) GetStartedAt() *timestamppb.Timestamp {
@@ -906,7 +1017,7 @@ type Attempt struct {
 
 func (x *Attempt) Reset() {
 	*x = Attempt{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[3]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -918,7 +1029,7 @@ func (x *Attempt) String() string {
 func (*Attempt) ProtoMessage() {}
 
 func (x *Attempt) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[3]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -931,7 +1042,7 @@ func (x *Attempt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attempt.ProtoReflect.Descriptor instead.
 func (*Attempt) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{3}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Attempt) GetNumber() uint32 {
@@ -1072,7 +1183,7 @@ type AttemptEnd struct {
 
 func (x *AttemptEnd) Reset() {
 	*x = AttemptEnd{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[4]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1084,7 +1195,7 @@ func (x *AttemptEnd) String() string {
 func (*AttemptEnd) ProtoMessage() {}
 
 func (x *AttemptEnd) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[4]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1097,7 +1208,7 @@ func (x *AttemptEnd) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttemptEnd.ProtoReflect.Descriptor instead.
 func (*AttemptEnd) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{4}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *AttemptEnd) GetTime() *timestamppb.Timestamp {
@@ -1171,7 +1282,7 @@ type Forward struct {
 
 func (x *Forward) Reset() {
 	*x = Forward{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[5]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1183,7 +1294,7 @@ func (x *Forward) String() string {
 func (*Forward) ProtoMessage() {}
 
 func (x *Forward) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[5]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1196,7 +1307,7 @@ func (x *Forward) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Forward.ProtoReflect.Descriptor instead.
 func (*Forward) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{5}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Forward) GetLayer() string {
@@ -1244,14 +1355,20 @@ type Claim struct {
 	// Made by the claimant. Never sent to readers.
 	Token []byte `protobuf:"bytes,10,opt,name=token,proto3" json:"token,omitempty"`
 	// The token of the last renewal. Never sent to readers.
-	RenewalToken  []byte `protobuf:"bytes,11,opt,name=renewal_token,json=renewalToken,proto3" json:"renewal_token,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	RenewalToken []byte `protobuf:"bytes,11,opt,name=renewal_token,json=renewalToken,proto3" json:"renewal_token,omitempty"`
+	// The version that set overdue, if the handler had returned by then. Only a
+	// verifier that examined this version or a later one may deny the claim.
+	OverdueVersion int64 `protobuf:"varint,12,opt,name=overdue_version,json=overdueVersion,proto3" json:"overdue_version,omitempty"`
+	// Whether every call of its handler is in the operation's calls. Unset if the
+	// claimant did not say.
+	AnnouncesCalls *bool `protobuf:"varint,13,opt,name=announces_calls,json=announcesCalls,proto3,oneof" json:"announces_calls,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[6]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1263,7 +1380,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[6]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1276,7 +1393,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{6}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Claim) GetInstance() string {
@@ -1356,6 +1473,20 @@ func (x *Claim) GetRenewalToken() []byte {
 	return nil
 }
 
+func (x *Claim) GetOverdueVersion() int64 {
+	if x != nil {
+		return x.OverdueVersion
+	}
+	return 0
+}
+
+func (x *Claim) GetAnnouncesCalls() bool {
+	if x != nil && x.AnnouncesCalls != nil {
+		return *x.AnnouncesCalls
+	}
+	return false
+}
+
 // Report is a claim's word on its own work.
 type Report struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1365,19 +1496,22 @@ type Report struct {
 	Outcome Outcome `protobuf:"varint,2,opt,name=outcome,proto3,enum=retryledger.v1.Outcome" json:"outcome,omitempty"`
 	// The handler's status.
 	Status string `protobuf:"bytes,3,opt,name=status,proto3" json:"status,omitempty"`
-	// The handler said so itself; it was not inferred from the status.
+	// It was declared, or the request never left; it was not inferred from the status.
 	Explicit bool `protobuf:"varint,4,opt,name=explicit,proto3" json:"explicit,omitempty"`
 	// The pause that the handler asked for.
 	RetryAfter *durationpb.Duration `protobuf:"bytes,5,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
 	// This report settled the operation.
-	Decisive      bool `protobuf:"varint,6,opt,name=decisive,proto3" json:"decisive,omitempty"`
+	Decisive bool `protobuf:"varint,6,opt,name=decisive,proto3" json:"decisive,omitempty"`
+	// What the claimant inferred from a status that does not prove it. The ledger
+	// recorded UNCERTAIN in its place.
+	Corrected     Outcome `protobuf:"varint,7,opt,name=corrected,proto3,enum=retryledger.v1.Outcome" json:"corrected,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[7]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1389,7 +1523,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[7]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1402,7 +1536,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{7}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Report) GetTime() *timestamppb.Timestamp {
@@ -1447,6 +1581,13 @@ func (x *Report) GetDecisive() bool {
 	return false
 }
 
+func (x *Report) GetCorrected() Outcome {
+	if x != nil {
+		return x.Corrected
+	}
+	return Outcome_OUTCOME_UNSPECIFIED
+}
+
 // Finding is a logged breach. Repeats are counted, not appended.
 type Finding struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1470,7 +1611,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[8]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1482,7 +1623,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[8]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1495,7 +1636,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{8}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Finding) GetKind() FindingKind {
@@ -1561,14 +1702,16 @@ type Verdict struct {
 	// The version that was examined.
 	ExaminedVersion int64 `protobuf:"varint,5,opt,name=examined_version,json=examinedVersion,proto3" json:"examined_version,omitempty"`
 	// The token of the request. Never sent to readers.
-	Token         []byte `protobuf:"bytes,6,opt,name=token,proto3" json:"token,omitempty"`
+	Token []byte `protobuf:"bytes,6,opt,name=token,proto3" json:"token,omitempty"`
+	// A person overrode the ledger's refusal of it.
+	Forced        bool `protobuf:"varint,7,opt,name=forced,proto3" json:"forced,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Verdict) Reset() {
 	*x = Verdict{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[9]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1580,7 +1723,7 @@ func (x *Verdict) String() string {
 func (*Verdict) ProtoMessage() {}
 
 func (x *Verdict) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[9]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1593,7 +1736,7 @@ func (x *Verdict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Verdict.ProtoReflect.Descriptor instead.
 func (*Verdict) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{9}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Verdict) GetTime() *timestamppb.Timestamp {
@@ -1638,6 +1781,13 @@ func (x *Verdict) GetToken() []byte {
 	return nil
 }
 
+func (x *Verdict) GetForced() bool {
+	if x != nil {
+		return x.Forced
+	}
+	return false
+}
+
 // Inspection paces the verifiers of one operation.
 type Inspection struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1653,7 +1803,7 @@ type Inspection struct {
 
 func (x *Inspection) Reset() {
 	*x = Inspection{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[10]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1665,7 +1815,7 @@ func (x *Inspection) String() string {
 func (*Inspection) ProtoMessage() {}
 
 func (x *Inspection) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[10]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1678,7 +1828,7 @@ func (x *Inspection) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Inspection.ProtoReflect.Descriptor instead.
 func (*Inspection) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{10}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Inspection) GetCount() uint32 {
@@ -1717,7 +1867,7 @@ type Erasure struct {
 
 func (x *Erasure) Reset() {
 	*x = Erasure{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[11]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1729,7 +1879,7 @@ func (x *Erasure) String() string {
 func (*Erasure) ProtoMessage() {}
 
 func (x *Erasure) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[11]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1742,7 +1892,7 @@ func (x *Erasure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Erasure.ProtoReflect.Descriptor instead.
 func (*Erasure) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{11}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Erasure) GetTime() *timestamppb.Timestamp {
@@ -1779,7 +1929,7 @@ type Reference struct {
 
 func (x *Reference) Reset() {
 	*x = Reference{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[12]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1791,7 +1941,7 @@ func (x *Reference) String() string {
 func (*Reference) ProtoMessage() {}
 
 func (x *Reference) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[12]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1804,7 +1954,7 @@ func (x *Reference) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reference.ProtoReflect.Descriptor instead.
 func (*Reference) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{12}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Reference) GetName() string {
@@ -1831,14 +1981,17 @@ type Fingerprint struct {
 	// The hash without the ignored fields: 1 to 64 bytes.
 	Digest []byte `protobuf:"bytes,3,opt,name=digest,proto3" json:"digest,omitempty"`
 	// The hash of the whole request, if the agreement ignores any field.
-	WholeDigest   []byte `protobuf:"bytes,4,opt,name=whole_digest,json=wholeDigest,proto3" json:"whole_digest,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	WholeDigest []byte `protobuf:"bytes,4,opt,name=whole_digest,json=wholeDigest,proto3" json:"whole_digest,omitempty"`
+	// The digest of the request in its canonical spelling, if that differs from
+	// digest. Two requests are the same if either hash matches.
+	CanonicalDigest []byte `protobuf:"bytes,5,opt,name=canonical_digest,json=canonicalDigest,proto3" json:"canonical_digest,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Fingerprint) Reset() {
 	*x = Fingerprint{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[13]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1850,7 +2003,7 @@ func (x *Fingerprint) String() string {
 func (*Fingerprint) ProtoMessage() {}
 
 func (x *Fingerprint) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[13]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1863,7 +2016,7 @@ func (x *Fingerprint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fingerprint.ProtoReflect.Descriptor instead.
 func (*Fingerprint) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{13}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Fingerprint) GetScheme() string {
@@ -1894,6 +2047,13 @@ func (x *Fingerprint) GetWholeDigest() []byte {
 	return nil
 }
 
+func (x *Fingerprint) GetCanonicalDigest() []byte {
+	if x != nil {
+		return x.CanonicalDigest
+	}
+	return nil
+}
+
 // Result is a stored reply or error. To the ledger it is opaque.
 type Result struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1909,7 +2069,7 @@ type Result struct {
 
 func (x *Result) Reset() {
 	*x = Result{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[14]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1921,7 +2081,7 @@ func (x *Result) String() string {
 func (*Result) ProtoMessage() {}
 
 func (x *Result) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[14]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1934,7 +2094,7 @@ func (x *Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Result.ProtoReflect.Descriptor instead.
 func (*Result) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{14}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Result) GetScheme() string {
@@ -1966,7 +2126,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\fOperationKey\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x14\n" +
 	"\x05scope\x18\x02 \x01(\tR\x05scope\x12\x0e\n" +
-	"\x02id\x18\x03 \x01(\tR\x02id\"\xee\b\n" +
+	"\x02id\x18\x03 \x01(\tR\x02id\"\xc1\t\n" +
 	"\tOperation\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x1d\n" +
@@ -1999,7 +2159,17 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\n" +
 	"inspection\x18\x16 \x01(\v2\x1a.retryledger.v1.InspectionR\n" +
 	"inspection\x121\n" +
-	"\aerasure\x18\x17 \x01(\v2\x17.retryledger.v1.ErasureR\aerasure\"\xb6\x01\n" +
+	"\aerasure\x18\x17 \x01(\v2\x17.retryledger.v1.ErasureR\aerasure\x12*\n" +
+	"\x05calls\x18\x18 \x03(\v2\x14.retryledger.v1.CallR\x05calls\x12%\n" +
+	"\x0eunlisted_calls\x18\x19 \x01(\bR\runlistedCalls\"\xde\x01\n" +
+	"\x04Call\x12.\n" +
+	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
+	"\aattempt\x18\x02 \x01(\rR\aattempt\x129\n" +
+	"\n" +
+	"created_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12#\n" +
+	"\rchild_attempt\x18\x04 \x01(\rR\fchildAttempt\x12\x16\n" +
+	"\x06failed\x18\x05 \x01(\bR\x06failed\x12\x14\n" +
+	"\x05token\x18\x06 \x01(\fR\x05token\"\xb6\x01\n" +
 	"\x05Round\x129\n" +
 	"\n" +
 	"started_at\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
@@ -2040,7 +2210,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\aForward\x12\x14\n" +
 	"\x05layer\x18\x01 \x01(\tR\x05layer\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x14\n" +
-	"\x05token\x18\x03 \x01(\fR\x05token\"\x93\x03\n" +
+	"\x05token\x18\x03 \x01(\fR\x05token\"\xfe\x03\n" +
 	"\x05Claim\x12\x1a\n" +
 	"\binstance\x18\x01 \x01(\tR\binstance\x129\n" +
 	"\n" +
@@ -2055,7 +2225,10 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\rlate_renewals\x18\t \x01(\rR\flateRenewals\x12\x14\n" +
 	"\x05token\x18\n" +
 	" \x01(\fR\x05token\x12#\n" +
-	"\rrenewal_token\x18\v \x01(\fR\frenewalToken\"\xf7\x01\n" +
+	"\rrenewal_token\x18\v \x01(\fR\frenewalToken\x12'\n" +
+	"\x0foverdue_version\x18\f \x01(\x03R\x0eoverdueVersion\x12,\n" +
+	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01B\x12\n" +
+	"\x10_announces_calls\"\xae\x02\n" +
 	"\x06Report\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x121\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x17.retryledger.v1.OutcomeR\aoutcome\x12\x16\n" +
@@ -2063,7 +2236,8 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\bexplicit\x18\x04 \x01(\bR\bexplicit\x12:\n" +
 	"\vretry_after\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"retryAfter\x12\x1a\n" +
-	"\bdecisive\x18\x06 \x01(\bR\bdecisive\"\x84\x02\n" +
+	"\bdecisive\x18\x06 \x01(\bR\bdecisive\x125\n" +
+	"\tcorrected\x18\a \x01(\x0e2\x17.retryledger.v1.OutcomeR\tcorrected\"\x84\x02\n" +
 	"\aFinding\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.retryledger.v1.FindingKindR\x04kind\x12\x14\n" +
 	"\x05layer\x18\x02 \x01(\tR\x05layer\x12\x18\n" +
@@ -2071,14 +2245,15 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x05count\x18\x04 \x01(\rR\x05count\x125\n" +
 	"\bfirst_at\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\afirstAt\x123\n" +
 	"\alast_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x06lastAt\x12\x16\n" +
-	"\x06tokens\x18\a \x03(\fR\x06tokens\"\xcd\x01\n" +
+	"\x06tokens\x18\a \x03(\fR\x06tokens\"\xe5\x01\n" +
 	"\aVerdict\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12/\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x1b.retryledger.v1.VerdictKindR\x04kind\x12\x0e\n" +
 	"\x02by\x18\x03 \x01(\tR\x02by\x12\x10\n" +
 	"\x03why\x18\x04 \x01(\tR\x03why\x12)\n" +
 	"\x10examined_version\x18\x05 \x01(\x03R\x0fexaminedVersion\x12\x14\n" +
-	"\x05token\x18\x06 \x01(\fR\x05token\"m\n" +
+	"\x05token\x18\x06 \x01(\fR\x05token\x12\x16\n" +
+	"\x06forced\x18\a \x01(\bR\x06forced\"m\n" +
 	"\n" +
 	"Inspection\x12\x14\n" +
 	"\x05count\x18\x01 \x01(\rR\x05count\x123\n" +
@@ -2090,12 +2265,13 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x03why\x18\x03 \x01(\tR\x03why\"5\n" +
 	"\tReference\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value\"w\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"\xa2\x01\n" +
 	"\vFingerprint\x12\x16\n" +
 	"\x06scheme\x18\x01 \x01(\tR\x06scheme\x12\x15\n" +
 	"\x06key_id\x18\x02 \x01(\tR\x05keyId\x12\x16\n" +
 	"\x06digest\x18\x03 \x01(\fR\x06digest\x12!\n" +
-	"\fwhole_digest\x18\x04 \x01(\fR\vwholeDigest\"K\n" +
+	"\fwhole_digest\x18\x04 \x01(\fR\vwholeDigest\x12)\n" +
+	"\x10canonical_digest\x18\x05 \x01(\fR\x0fcanonicalDigest\"K\n" +
 	"\x06Result\x12\x16\n" +
 	"\x06scheme\x18\x01 \x01(\tR\x06scheme\x12\x15\n" +
 	"\x06key_id\x18\x02 \x01(\tR\x05keyId\x12\x12\n" +
@@ -2167,7 +2343,7 @@ func file_retryledger_v1_operation_proto_rawDescGZIP() []byte {
 }
 
 var file_retryledger_v1_operation_proto_enumTypes = make([]protoimpl.EnumInfo, 7)
-var file_retryledger_v1_operation_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_retryledger_v1_operation_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_retryledger_v1_operation_proto_goTypes = []any{
 	(State)(0),                    // 0: retryledger.v1.State
 	(Outcome)(0),                  // 1: retryledger.v1.Outcome
@@ -2178,74 +2354,79 @@ var file_retryledger_v1_operation_proto_goTypes = []any{
 	(Body)(0),                     // 6: retryledger.v1.Body
 	(*OperationKey)(nil),          // 7: retryledger.v1.OperationKey
 	(*Operation)(nil),             // 8: retryledger.v1.Operation
-	(*Round)(nil),                 // 9: retryledger.v1.Round
-	(*Attempt)(nil),               // 10: retryledger.v1.Attempt
-	(*AttemptEnd)(nil),            // 11: retryledger.v1.AttemptEnd
-	(*Forward)(nil),               // 12: retryledger.v1.Forward
-	(*Claim)(nil),                 // 13: retryledger.v1.Claim
-	(*Report)(nil),                // 14: retryledger.v1.Report
-	(*Finding)(nil),               // 15: retryledger.v1.Finding
-	(*Verdict)(nil),               // 16: retryledger.v1.Verdict
-	(*Inspection)(nil),            // 17: retryledger.v1.Inspection
-	(*Erasure)(nil),               // 18: retryledger.v1.Erasure
-	(*Reference)(nil),             // 19: retryledger.v1.Reference
-	(*Fingerprint)(nil),           // 20: retryledger.v1.Fingerprint
-	(*Result)(nil),                // 21: retryledger.v1.Result
-	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
+	(*Call)(nil),                  // 9: retryledger.v1.Call
+	(*Round)(nil),                 // 10: retryledger.v1.Round
+	(*Attempt)(nil),               // 11: retryledger.v1.Attempt
+	(*AttemptEnd)(nil),            // 12: retryledger.v1.AttemptEnd
+	(*Forward)(nil),               // 13: retryledger.v1.Forward
+	(*Claim)(nil),                 // 14: retryledger.v1.Claim
+	(*Report)(nil),                // 15: retryledger.v1.Report
+	(*Finding)(nil),               // 16: retryledger.v1.Finding
+	(*Verdict)(nil),               // 17: retryledger.v1.Verdict
+	(*Inspection)(nil),            // 18: retryledger.v1.Inspection
+	(*Erasure)(nil),               // 19: retryledger.v1.Erasure
+	(*Reference)(nil),             // 20: retryledger.v1.Reference
+	(*Fingerprint)(nil),           // 21: retryledger.v1.Fingerprint
+	(*Result)(nil),                // 22: retryledger.v1.Result
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
 }
 var file_retryledger_v1_operation_proto_depIdxs = []int32{
 	7,  // 0: retryledger.v1.Operation.key:type_name -> retryledger.v1.OperationKey
 	0,  // 1: retryledger.v1.Operation.state:type_name -> retryledger.v1.State
-	22, // 2: retryledger.v1.Operation.created_at:type_name -> google.protobuf.Timestamp
-	22, // 3: retryledger.v1.Operation.updated_at:type_name -> google.protobuf.Timestamp
-	22, // 4: retryledger.v1.Operation.state_since:type_name -> google.protobuf.Timestamp
-	20, // 5: retryledger.v1.Operation.sender_fingerprint:type_name -> retryledger.v1.Fingerprint
-	20, // 6: retryledger.v1.Operation.receiver_fingerprint:type_name -> retryledger.v1.Fingerprint
-	9,  // 7: retryledger.v1.Operation.rounds:type_name -> retryledger.v1.Round
-	10, // 8: retryledger.v1.Operation.attempts:type_name -> retryledger.v1.Attempt
-	15, // 9: retryledger.v1.Operation.findings:type_name -> retryledger.v1.Finding
-	16, // 10: retryledger.v1.Operation.verdicts:type_name -> retryledger.v1.Verdict
-	19, // 11: retryledger.v1.Operation.references:type_name -> retryledger.v1.Reference
+	23, // 2: retryledger.v1.Operation.created_at:type_name -> google.protobuf.Timestamp
+	23, // 3: retryledger.v1.Operation.updated_at:type_name -> google.protobuf.Timestamp
+	23, // 4: retryledger.v1.Operation.state_since:type_name -> google.protobuf.Timestamp
+	21, // 5: retryledger.v1.Operation.sender_fingerprint:type_name -> retryledger.v1.Fingerprint
+	21, // 6: retryledger.v1.Operation.receiver_fingerprint:type_name -> retryledger.v1.Fingerprint
+	10, // 7: retryledger.v1.Operation.rounds:type_name -> retryledger.v1.Round
+	11, // 8: retryledger.v1.Operation.attempts:type_name -> retryledger.v1.Attempt
+	16, // 9: retryledger.v1.Operation.findings:type_name -> retryledger.v1.Finding
+	17, // 10: retryledger.v1.Operation.verdicts:type_name -> retryledger.v1.Verdict
+	20, // 11: retryledger.v1.Operation.references:type_name -> retryledger.v1.Reference
 	7,  // 12: retryledger.v1.Operation.parent:type_name -> retryledger.v1.OperationKey
 	6,  // 13: retryledger.v1.Operation.body:type_name -> retryledger.v1.Body
-	17, // 14: retryledger.v1.Operation.inspection:type_name -> retryledger.v1.Inspection
-	18, // 15: retryledger.v1.Operation.erasure:type_name -> retryledger.v1.Erasure
-	22, // 16: retryledger.v1.Round.started_at:type_name -> google.protobuf.Timestamp
-	22, // 17: retryledger.v1.Round.ended_at:type_name -> google.protobuf.Timestamp
-	2,  // 18: retryledger.v1.Round.stop_reason:type_name -> retryledger.v1.StopReason
-	22, // 19: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
-	22, // 20: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
-	20, // 21: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
-	11, // 22: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
-	12, // 23: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
-	22, // 24: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
-	13, // 25: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
-	22, // 26: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
-	23, // 27: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
-	23, // 28: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
-	23, // 29: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
-	3,  // 30: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
-	2,  // 31: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
-	22, // 32: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
-	22, // 33: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
-	22, // 34: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
-	14, // 35: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
-	22, // 36: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
-	1,  // 37: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
-	23, // 38: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
-	4,  // 39: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
-	22, // 40: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
-	22, // 41: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
-	22, // 42: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
-	5,  // 43: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
-	22, // 44: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
-	22, // 45: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
-	46, // [46:46] is the sub-list for method output_type
-	46, // [46:46] is the sub-list for method input_type
-	46, // [46:46] is the sub-list for extension type_name
-	46, // [46:46] is the sub-list for extension extendee
-	0,  // [0:46] is the sub-list for field type_name
+	18, // 14: retryledger.v1.Operation.inspection:type_name -> retryledger.v1.Inspection
+	19, // 15: retryledger.v1.Operation.erasure:type_name -> retryledger.v1.Erasure
+	9,  // 16: retryledger.v1.Operation.calls:type_name -> retryledger.v1.Call
+	7,  // 17: retryledger.v1.Call.key:type_name -> retryledger.v1.OperationKey
+	23, // 18: retryledger.v1.Call.created_at:type_name -> google.protobuf.Timestamp
+	23, // 19: retryledger.v1.Round.started_at:type_name -> google.protobuf.Timestamp
+	23, // 20: retryledger.v1.Round.ended_at:type_name -> google.protobuf.Timestamp
+	2,  // 21: retryledger.v1.Round.stop_reason:type_name -> retryledger.v1.StopReason
+	23, // 22: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
+	23, // 23: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
+	21, // 24: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
+	12, // 25: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
+	13, // 26: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
+	23, // 27: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
+	14, // 28: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
+	23, // 29: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
+	24, // 30: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
+	24, // 31: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
+	24, // 32: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
+	3,  // 33: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
+	2,  // 34: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
+	23, // 35: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
+	23, // 36: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
+	23, // 37: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
+	15, // 38: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
+	23, // 39: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
+	1,  // 40: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
+	24, // 41: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
+	1,  // 42: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
+	4,  // 43: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
+	23, // 44: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
+	23, // 45: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
+	23, // 46: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
+	5,  // 47: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
+	23, // 48: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
+	23, // 49: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
+	50, // [50:50] is the sub-list for method output_type
+	50, // [50:50] is the sub-list for method input_type
+	50, // [50:50] is the sub-list for extension type_name
+	50, // [50:50] is the sub-list for extension extendee
+	0,  // [0:50] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_operation_proto_init() }
@@ -2253,13 +2434,14 @@ func file_retryledger_v1_operation_proto_init() {
 	if File_retryledger_v1_operation_proto != nil {
 		return
 	}
+	file_retryledger_v1_operation_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_operation_proto_rawDesc), len(file_retryledger_v1_operation_proto_rawDesc)),
 			NumEnums:      7,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

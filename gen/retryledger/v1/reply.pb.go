@@ -170,7 +170,9 @@ type HttpReply struct {
 	// The end-to-end headers.
 	Headers []*HttpHeader `protobuf:"bytes,2,rep,name=headers,proto3" json:"headers,omitempty"`
 	// The body as it was sent.
-	Body          []byte `protobuf:"bytes,3,opt,name=body,proto3" json:"body,omitempty"`
+	Body []byte `protobuf:"bytes,3,opt,name=body,proto3" json:"body,omitempty"`
+	// The trailers of a gRPC reply, which hold its status.
+	Trailers      []*HttpHeader `protobuf:"bytes,4,rep,name=trailers,proto3" json:"trailers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -222,6 +224,13 @@ func (x *HttpReply) GetHeaders() []*HttpHeader {
 func (x *HttpReply) GetBody() []byte {
 	if x != nil {
 		return x.Body
+	}
+	return nil
+}
+
+func (x *HttpReply) GetTrailers() []*HttpHeader {
+	if x != nil {
+		return x.Trailers
 	}
 	return nil
 }
@@ -292,11 +301,12 @@ const file_retryledger_v1_reply_proto_rawDesc = "" +
 	"\x04http\x18\x03 \x01(\v2\x19.retryledger.v1.HttpReplyH\x00R\x04http\x12\x14\n" +
 	"\x04json\x18\x04 \x01(\tH\x00R\x04json\x12\x14\n" +
 	"\x04data\x18\x05 \x01(\fH\x00R\x04dataB\x06\n" +
-	"\x04kind\"m\n" +
+	"\x04kind\"\xa5\x01\n" +
 	"\tHttpReply\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\rR\x06status\x124\n" +
 	"\aheaders\x18\x02 \x03(\v2\x1a.retryledger.v1.HttpHeaderR\aheaders\x12\x12\n" +
-	"\x04body\x18\x03 \x01(\fR\x04body\"8\n" +
+	"\x04body\x18\x03 \x01(\fR\x04body\x126\n" +
+	"\btrailers\x18\x04 \x03(\v2\x1a.retryledger.v1.HttpHeaderR\btrailers\"8\n" +
 	"\n" +
 	"HttpHeader\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
@@ -325,11 +335,12 @@ var file_retryledger_v1_reply_proto_depIdxs = []int32{
 	3, // 0: retryledger.v1.Reply.message:type_name -> google.protobuf.Any
 	1, // 1: retryledger.v1.Reply.http:type_name -> retryledger.v1.HttpReply
 	2, // 2: retryledger.v1.HttpReply.headers:type_name -> retryledger.v1.HttpHeader
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	2, // 3: retryledger.v1.HttpReply.trailers:type_name -> retryledger.v1.HttpHeader
+	4, // [4:4] is the sub-list for method output_type
+	4, // [4:4] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_reply_proto_init() }

@@ -123,15 +123,15 @@ var mutations = []mutation{
 	{
 		name:    "G7: a request to a third party is over once the call has returned",
 		file:    "ledger/evidence.go",
-		old:     "c.Overdue || !a.GetExternal() && !repeatable(a)",
-		new:     "c.Overdue || !repeatable(a)",
+		old:     " && !a.GetExternal() && !repeatable(a)",
+		new:     " && !repeatable(a)",
 		killers: ledgerTest("TestReturnedCallMayStillLand"),
 	},
 	{
 		name:    "G7: fencing one claim speaks for all",
 		file:    "ledger/resolve.go",
-		old:     "!slices.Contains(req.FencedAttempts, attempt.Number)",
-		new:     "attempt != nil && len(req.FencedAttempts) == 0",
+		old:     "slices.Contains(req.FencedAttempts, attempt.Number)",
+		new:     "len(req.FencedAttempts) > 0",
 		killers: ledgerTest("TestFencingOneClaimSaysNothingOfAnother"),
 	},
 	{
@@ -172,8 +172,8 @@ var mutations = []mutation{
 	{
 		name:    "G9: a sender sends without the ledger",
 		file:    "internal/guard/send.go",
-		old:     "if s.observed() && s.last == nil {",
-		new:     "if s.last == nil {",
+		old:     "if s.observed() && s.last == nil && ",
+		new:     "if s.last == nil && ",
 		killers: []test{{"sdk", "TestSenderWithoutTheLedgerSendsNothing"}},
 	},
 	{

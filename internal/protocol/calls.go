@@ -1,0 +1,16 @@
+package protocol
+
+import (
+	"slices"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
+
+// AnnouncedByReference reports whether a handler under release 1 announced a
+// call of that kind, which it did with a reference. The kinds are "traced", for
+// a call that names its parent in the ledger, and "untraced".
+func AnnouncedByReference(op *pb.Operation, kind string) bool {
+	return slices.ContainsFunc(op.GetReferences(), func(ref *pb.Reference) bool {
+		return ref.GetName() == "retryledger.calls" && ref.GetValue() == kind
+	})
+}

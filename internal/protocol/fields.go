@@ -1,0 +1,27 @@
+package protocol
+
+import pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+
+// laterFields are the agreement's fields that release 1 lacked, and that change
+// what a client must send or read. A client that ignored one would be unsafe.
+var laterFields = []struct {
+	name string
+	// set reports a value other than the default.
+	set func(*pb.Agreement) bool
+}{
+	{"uncertain_on", func(a *pb.Agreement) bool { return len(a.GetUncertainOn().GetNames()) > 0 }},
+	{"uncertain_as", func(a *pb.Agreement) bool { return a.GetUncertainAs() != "" }},
+}
+
+// Needs names the fields that a client must understand to act on step a. A
+// client sends the names that its own release finds, and the ledger compares
+// them with the ones that it finds.
+func Needs(a *pb.Agreement) []string {
+	var names []string
+	for _, field := range laterFields {
+		if field.set(a) {
+			names = append(names, field.name)
+		}
+	}
+	return names
+}

@@ -1,0 +1,108 @@
+package ledger
+
+import (
+	"bytes"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
+)
+
+// A parent lists the calls that its handler makes, so that no verdict can deny
+// it over a child. No write spans both records; their order is what counts.
+//
+// A child's permit is committed first, then listed on the parent, and only then
+// handed out. Listing needs a claim that stands, and outdates verdicts under way.
+// So a verdict that is accepted read every listed child after its last permit,
+// and a child that it found sealed can get no other under that claim.
+
+const maxCalls = 256
+
+// attachCall lists a call, and says whether it may leave.
+func (d *decision) attachCall(call *pb.Call) *pb.Answer {
+	stands := observed(d.agreement) || d.claimStands(call.Attempt)
+	// A call that no record follows may be observed, and then leaves all the same.
+	if call.Key != nil && d.op.State != pb.State_STATE_COMPLETED && (stands || call.CreatedAt == nil) {
+		d.listCall(call)
+	}
+	if !stands {
+		return d.refuse(pb.Reason_REASON_CLAIM_LOST)
+	}
+	return d.answer(pb.Decision_DECISION_RECORDED)
+}
+
+// claimStands reports whether an attempt's handler may still start work. One
+// that has succeeded may, in the background. Number 0 stands for any attempt.
+func (d *decision) claimStands(number uint32) bool {
+	for attempt, c := range claims(d.op) {
+		succeeded := d.op.State == pb.State_STATE_COMPLETED && inDoubt(c)
+		if (number == 0 || number == attempt.Number) && (succeeded || running(c) && !settled(d.op)) {
+			return true
+		}
+	}
+	return false
+}
+
+func (d *decision) listCall(call *pb.Call) {
+	i := slices.IndexFunc(d.op.Calls, func(listed *pb.Call) bool {
+		return ident.SameKey(listed.Key, call.Key) && proto.Equal(listed.CreatedAt, call.CreatedAt) && bytes.Equal(listed.Token, call.Token)
+	})
+	switch {
+	case i < 0 && len(d.op.Calls) < maxCalls:
+		d.outdate()
+		d.op.Calls = append(d.op.Calls, proto.CloneOf(call))
+	case i < 0 && !d.op.UnlistedCalls:
+		d.outdate()
+		d.op.UnlistedCalls = true
+	case i < 0:
+	case call.ChildAttempt > d.op.Calls[i].ChildAttempt:
+		d.outdate()
+		d.op.Calls[i].Attempt, d.op.Calls[i].ChildAttempt = call.Attempt, call.ChildAttempt
+	case call.Failed && !d.op.Calls[i].Failed:
+		d.touch()
+		d.op.Calls[i].Failed = true
+	}
+}
+
+// Denies reports whether the command is a verdict that needs [Command.WithChildren].
+func (c Command) Denies() bool { return denies(c.item.GetResolve()) }
+
+// WithChildren gives a verdict the records that the operation's calls name, and
+// those that name it as their parent. They must be read after the verdict has
+// arrived. A listed child that is missing from them may have applied.
+func (c Command) WithChildren(children []*pb.Operation) Command {
+	c.children = children
+	return c
+}
+
+// checkCalls returns the refusal of a denial if a call has applied or still may, or nil.
+func (d *decision) checkCalls(children []*pb.Operation) *pb.Answer {
+	refuse := func(child *pb.OperationKey, state pb.State) *pb.Answer {
+		refusal := d.refuse(pb.Reason_REASON_CHILD_STANDS)
+		refusal.Child, refusal.ChildState = child, state
+		return refusal
+	}
+	if i := slices.IndexFunc(children, mayHaveApplied); i >= 0 {
+		return refuse(children[i].Key, children[i].State)
+	}
+	for _, call := range d.op.Calls {
+		found := slices.ContainsFunc(children, func(child *pb.Operation) bool {
+			return ident.SameKey(child.Key, call.Key) && proto.Equal(child.CreatedAt, call.CreatedAt)
+		})
+		if !found && !call.Failed {
+			return refuse(call.Key, pb.State_STATE_UNSPECIFIED)
+		}
+	}
+	if d.op.UnlistedCalls || protocol.AnnouncedByReference(d.op, "untraced") {
+		return refuse(nil, pb.State_STATE_UNSPECIFIED)
+	}
+	return nil
+}
+
+func mayHaveApplied(op *pb.Operation) bool {
+	contradicted := slices.ContainsFunc(op.Findings, func(f *pb.Finding) bool { return f.Kind == pb.FindingKind_FINDING_KIND_CONTRADICTION })
+	return contradicted || op.State != pb.State_STATE_FAILED && op.State != pb.State_STATE_NOT_APPLIED
+}

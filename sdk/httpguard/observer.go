@@ -1,0 +1,81 @@
+package httpguard
+
+import (
+	"bufio"
+	"net"
+	"net/http"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/internal/ident"
+)
+
+// observer lets a reply leave as it would without the guard, but for its outcome.
+type observer struct {
+	http.ResponseWriter
+	agreement *pb.Agreement
+	// exchange has no status until the reply has one.
+	exchange httpwire.Exchange
+}
+
+func observe(handler http.Handler, w http.ResponseWriter, r *http.Request, a *pb.Agreement) guard.Return {
+	o := &observer{ResponseWriter: w, agreement: a}
+	o.exchange = httpwire.Exchange{Request: &http.Request{Host: r.Host, URL: new(*r.URL)}, Body: new(httpwire.Spool)}
+	handler.ServeHTTP(o, r)
+	silent := o.exchange.Status == 0 && r.Context().Err() != nil
+	o.note(http.StatusOK)
+	o.exchange.Trailer = trailers(o.Header())
+	ret := o.exchange.HandlerReturn()
+	if ret.Reply, ret.Silent = nil, silent; silent {
+		httpwire.SetOutcome(o.Header(), pb.Outcome_OUTCOME_UNCERTAIN)
+	}
+	return ret
+}
+
+// note takes the reply's status, and adds its outcome as far as that is known before the handler returns.
+func (o *observer) note(status int) {
+	if o.exchange.Status != 0 || !final(status) {
+		return
+	}
+	o.exchange.Status, o.exchange.Header = status, o.Header().Clone()
+	e := o.exchange.HandlerReturn().Evidence
+	// The handler may yet make a call, and observing never says "not applied".
+	e.Child = true
+	outcome := e.Proves(o.agreement)
+	if outcome == pb.Outcome_OUTCOME_NOT_APPLIED {
+		outcome = pb.Outcome_OUTCOME_UNCERTAIN
+	}
+	httpwire.SetOutcome(o.Header(), outcome)
+}
+
+func (o *observer) WriteHeader(status int) {
+	o.note(status)
+	o.ResponseWriter.WriteHeader(status)
+}
+
+func (o *observer) Write(p []byte) (int, error) {
+	o.note(http.StatusOK)
+	if body := o.exchange.Body; httpwire.Enveloped(o.exchange.Header) && body.Len() < ident.MaxResult {
+		// Its status comes last. What fits in memory is kept for that, and cannot fail.
+		_, _ = body.Write(p[:min(int64(len(p)), ident.MaxResult-body.Len())])
+	}
+	return o.ResponseWriter.Write(p)
+}
+
+func (o *observer) Flush() { _ = o.FlushError() }
+
+func (o *observer) FlushError() error {
+	o.note(http.StatusOK)
+	return http.NewResponseController(o.ResponseWriter).Flush()
+}
+
+func (o *observer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, rw, err := http.NewResponseController(o.ResponseWriter).Hijack()
+	if err == nil && o.exchange.Status == 0 {
+		o.exchange.Status = http.StatusSwitchingProtocols
+	}
+	return conn, rw, err
+}
+
+func (o *observer) Unwrap() http.ResponseWriter { return o.ResponseWriter }
