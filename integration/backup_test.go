@@ -2,13 +2,17 @@ package integration
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -17,6 +21,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/integration/internal/harness"
 	"github.com/retryledger/retryledger/integration/internal/shop"
+	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/pgtest"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -98,10 +103,11 @@ func TestRestoredLedgerKeepsWhatCameBeforeAndForgetsTheRest(t *testing.T) {
 
 			l.inTheGap()
 			l.server.Kill()
-			l.server.Restart("--db=" + way.restore())
+			restored := way.restore()
+			l.recover(restored)
+			l.server.Restart("--db=" + restored)
 
-			l.wantRunningServicesMisled()
-			l.startServices()
+			l.wantRunningServicesCorrected()
 			l.wantKept(completed)
 			l.wantForgotten()
 		})
@@ -119,6 +125,8 @@ type doomedLedger struct {
 	client   *sdk.Client
 	orders   *grpc.ClientConn
 	export   string
+	// settled has the ID of each settlement that a reader got, which runs throughout.
+	settled chan string
 }
 
 func startDoomedLedger(t *testing.T, db string) *doomedLedger {
@@ -134,6 +142,15 @@ func startDoomedLedger(t *testing.T, db string) *doomedLedger {
 		return nil
 	}}
 	l.startServices()
+	l.settled = make(chan string, 100)
+	var reader sync.WaitGroup
+	t.Cleanup(reader.Wait)
+	reader.Go(func() {
+		defer close(l.settled)
+		for s := range l.client.Settlements(t.Context(), shop.Step, 0) {
+			l.settled <- s.GetKey().GetId()
+		}
+	})
 	return l
 }
 
@@ -162,21 +179,27 @@ func (l *doomedLedger) read(id string) sdk.Operation {
 	return op
 }
 
-// settle completes an uncertain operation, which must be the first in the feed.
 func (l *doomedLedger) settle(id string) {
 	l.t.Helper()
 	l.operate("ops", "resolve", shop.Step, id, "--as=completed", "--why=looked")
-	for s, err := range l.client.Settlements(l.t.Context(), shop.Step, 0) {
-		if err != nil || s.GetPosition() != 1 || s.GetKey().GetId() != id {
-			l.t.Errorf("the feed starts with %v (error %v), want %s at position 1", s, err, id)
+}
+
+func (l *doomedLedger) wantNextSettlement(id string) {
+	l.t.Helper()
+	select {
+	case got := <-l.settled:
+		if got != id {
+			l.t.Errorf("the feed's reader got %q, want %s", got, id)
 		}
-		break
+	case <-time.After(harness.Patience):
+		l.t.Fatalf("the feed's reader missed %s", id)
 	}
 }
 
 func (l *doomedLedger) beforeTheBackup() {
 	l.charge("doubt-1", sdk.Uncertain, 1)
 	l.charge("doubt-2", sdk.Uncertain, 1)
+	l.charge("doubt-3", sdk.Uncertain, 1)
 	l.operate("thread", "post", "checkout", "before the backup")
 
 	down := shop.Serve(l.t, new(shop.Payments), func(context.Context, any, *grpc.UnaryServerInfo, grpc.UnaryHandler) (any, error) {
@@ -193,6 +216,9 @@ func (l *doomedLedger) inTheGap() {
 	l.charge("second-round", sdk.Completed, 1)
 	l.revise("store_result: false")
 	l.settle("doubt-1")
+	l.wantNextSettlement("doubt-1")
+	l.operate("apply", harness.File(l.t, "refund.yaml", refunds))
+	harness.Must(l.t, l.refund())
 	l.operate("thread", "post", "checkout", "in the gap")
 	l.export = harness.File(l.t, "thread.md", l.operate("thread", "export", "checkout"))
 
@@ -212,20 +238,49 @@ func (l *doomedLedger) revise(rules string) {
 	l.operate("apply", strings.TrimPrefix(shop.Agreement(l.t, doomedRules+", "+rules), "--agreements="))
 }
 
-// wantRunningServicesMisled shows why every service must start afresh.
-func (l *doomedLedger) wantRunningServicesMisled() {
-	harness.Eventually(l.t, func() error {
-		_, err := l.client.Status(l.t.Context(), shop.Step, "doubt-1")
-		return err
-	})
-	l.charge("ahead", sdk.Completed, 1)
-	if op := l.read("ahead").Record; op.GetRevision() != 1 {
-		l.t.Errorf("the ledger did not correct a service that is ahead of it: %v", op)
-	}
+const refunds = `{workflow: checkout, steps: {refund: {sender: "*", receiver: orders, function: true}}}`
+
+func (l *doomedLedger) refund() error {
+	_, err := l.client.Do(l.t.Context(), "checkout/refund", "refund", nil, func(context.Context) ([]byte, error) { return nil, nil })
+	return err
+}
+
+// recover works on the restored ledger at an address that no service knows. It
+// uses again the revision numbers and the positions that running services hold.
+func (l *doomedLedger) recover(db string) {
+	usual := l.server
+	l.server = harness.Serve(l.t, db)
 	l.revise("note: another second revision")
-	l.charge("misled", sdk.Completed, 1)
-	if op := l.read("misled").Record; op.GetRevision() != 2 || op.GetBody() != pb.Body_BODY_NOT_STORED {
-		l.t.Errorf("a running service did not keep to the forgotten revision 2: %v", op)
+	l.operate("apply", harness.File(l.t, "ship.yaml", strings.Replace(refunds, "refund", "ship", 1)))
+	l.settle("doubt-3")
+	l.server.Kill()
+	l.server = usual
+}
+
+func (l *doomedLedger) wantRunningServicesCorrected() {
+	l.wantNextSettlement("doubt-3")
+	tries := 0
+	harness.Eventually(l.t, func() error {
+		tries++
+		id := fmt.Sprint("corrected-", tries)
+		if _, err := shop.Charge(l.t.Context(), l.orders, id); err != nil {
+			return err
+		}
+		if op := l.read(id).Record; op.GetRevision() != 2 || op.GetBody() != pb.Body_BODY_STORED {
+			return fmt.Errorf("the receiver keeps to the forgotten revision 2: %v", op)
+		}
+		return nil
+	})
+	steps := (*guard.Guard)(l.client).Steps
+	harness.Eventually(l.t, func() error {
+		if steps().Current("checkout/ship") == nil {
+			return errors.New("the sender has not learnt of the step at a position that it had read")
+		}
+		return nil
+	})
+	// The step still binds its calls, so none runs unguarded before it is applied again.
+	if err := l.refund(); steps().Current("checkout/refund") == nil || sdk.Reason(err) != pb.Reason_REASON_UNKNOWN_STEP {
+		l.t.Errorf("a call on a forgotten step ended in %v", err)
 	}
 }
 
@@ -271,12 +326,10 @@ func (l *doomedLedger) wantForgotten() {
 		l.t.Errorf("an operation whose verdict was lost is %v", state)
 	}
 	l.settle("doubt-2")
+	l.wantNextSettlement("doubt-2")
 	l.server.MustRun("ops", "list", "--state=pending,not-applied", "--csv", "--token="+l.tokens["leaver"])
 	if result := l.server.Run("thread", "verify", "--online", l.export); result.Status != 1 {
 		l.t.Errorf("verifying an export with a lost post ended as %+v", result)
-	}
-	if op := l.read("new").Record; op.GetBody() != pb.Body_BODY_STORED {
-		l.t.Errorf("a service that started afresh kept to a forgotten revision: %v", op)
 	}
 
 	l.operate("ops", "resolve", shop.Step, "gap-cancelled", "--as=cancelled", "--why=applied in the gap")

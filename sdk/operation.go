@@ -105,7 +105,8 @@ func Attach(ctx context.Context, name, value string) error {
 // handled, and pass it as after to resume; 0 starts at the oldest one kept.
 //
 // It waits for more, through outages of the ledger, and ends only after
-// yielding an error, such as the context's.
+// yielding an error, such as the context's. If the ledger is restored from a
+// backup it starts again at the oldest, so a settlement may come twice.
 func (c *Client) Settlements(ctx context.Context, step string, after uint64) iter.Seq2[*pb.Settlement, error] {
 	return c.guard().Settlements(ctx, step, after)
 }

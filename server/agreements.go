@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"maps"
 	"slices"
@@ -22,10 +23,16 @@ const agreementsJournal = "agreements"
 type catalog struct {
 	// log is in the journal's order, so its length is the position.
 	log []*pb.Agreement
+	// histories holds a digest of the log up to each position, from 0.
+	histories [][sha256.Size]byte
 	// steps holds each step's revisions, oldest first.
 	steps map[string][]*pb.Agreement
 	// outdated is closed once there is a later catalog.
 	outdated chan struct{}
+}
+
+func newCatalog() *catalog {
+	return &catalog{histories: make([][sha256.Size]byte, 1), steps: map[string][]*pb.Agreement{}, outdated: make(chan struct{})}
 }
 
 // current is a step's latest revision, or nil.
@@ -53,24 +60,28 @@ func (c *catalog) all() []*pb.Agreement {
 type agreements struct {
 	*journal
 	latest atomic.Pointer[catalog]
+	lost   lostFollowers
 }
 
 func newAgreements(db store.Store) *agreements {
 	a := &agreements{}
 	a.journal = newJournal(db, agreementsJournal, a.extend)
-	a.latest.Store(&catalog{steps: map[string][]*pb.Agreement{}, outdated: make(chan struct{})})
+	a.latest.Store(newCatalog())
 	return a
 }
 
 func (a *agreements) now() *catalog { return a.latest.Load() }
 
-func (a *agreements) extend(entries []store.Entry) error {
-	if len(entries) == 0 {
+func (a *agreements) extend(entries []store.Entry, anew bool) error {
+	if len(entries) == 0 && !anew {
 		return nil
 	}
-	old := a.now()
-	next := &catalog{log: old.log, steps: maps.Clone(old.steps), outdated: make(chan struct{})}
+	old, next := a.now(), newCatalog()
+	if !anew {
+		next.log, next.histories, next.steps = old.log, old.histories, maps.Clone(old.steps)
+	}
 	for _, entry := range entries {
+		next.histories = append(next.histories, sha256.Sum256(slices.Concat(next.histories[len(next.log)][:], entry.Data)))
 		revision := &pb.Agreement{}
 		if err := proto.Unmarshal(entry.Data, revision); err != nil {
 			return err

@@ -74,12 +74,17 @@ func (s *Server) drain() {
 
 // pass makes one commit of whatever is ready.
 func (s *Server) pass() {
+	ctx, cancel := context.WithTimeout(s.life, storeTimeout)
+	defer cancel()
+	behind := s.catchUp(ctx)
 	folds, another := s.queue.take()
 	if another {
 		go s.drain()
 	}
-	ctx, cancel := context.WithTimeout(s.life, storeTimeout)
-	defer cancel()
+	if behind != nil {
+		s.refuse(folds, behind)
+		return
+	}
 
 	// One time for all puts a commit's new rows side by side in the indexes.
 	now := s.store.Now()
@@ -120,6 +125,29 @@ func (s *Server) pass() {
 			return nil
 		})
 	}
+}
+
+// catchUp trusts no copy in memory across a failure of the database, which may have
+// come back as an older one. That would use versions and revision numbers again.
+func (s *Server) catchUp(ctx context.Context) error {
+	if !s.interrupted.Load() {
+		return nil
+	}
+	s.queue.dropCache()
+	if err := s.agreements.refresh(ctx); err != nil {
+		return s.public(err)
+	}
+	s.interrupted.Store(false)
+	return nil
+}
+
+func (s *Server) refuse(folds []fold, err error) {
+	refused := make([]*fold, len(folds))
+	for i := range folds {
+		refused[i] = &folds[i]
+		refused[i].fail(err)
+	}
+	s.queue.release(refused)
 }
 
 func (s *Server) loadAndDecide(ctx context.Context, folds []*fold) {
@@ -233,6 +261,7 @@ func (s *Server) commit(ctx context.Context, folds []*fold) {
 		return err
 	})
 	if err != nil {
+		s.interrupted.Store(true)
 		// It may have committed all the same. A repeat with the same token finds out.
 		err = s.public(err)
 		for _, f := range folds {

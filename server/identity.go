@@ -52,7 +52,7 @@ func callerOf(ctx context.Context) identity {
 // tokens is this server's copy of the tokens.
 type tokens struct {
 	*journal
-	// byHash never changes once stored. It keeps revoked tokens, so it is never empty again.
+	// byHash never changes once stored. It keeps revoked tokens.
 	byHash   atomic.Pointer[map[access.Hash]identity]
 	everyone identity
 }
@@ -65,24 +65,33 @@ func newTokens(db store.Store) *tokens {
 	return t
 }
 
-func (t *tokens) required() bool { return len(*t.byHash.Load()) > 0 }
+// required stays true once there has been a token, even in a database restored from before that.
+func (t *tokens) required() bool { return t.everyone.valid.Err() != nil }
 
-func (t *tokens) extend(entries []store.Entry) error {
-	if len(entries) == 0 {
+func (t *tokens) extend(entries []store.Entry, anew bool) error {
+	if len(entries) == 0 && !anew {
 		return nil
 	}
-	byHash := maps.Clone(*t.byHash.Load())
+	byHash, listed := maps.Clone(*t.byHash.Load()), map[access.Hash]bool{}
 	for _, entry := range entries {
 		token, err := access.Decode(entry)
 		if err != nil {
 			return err
 		}
 		hash := access.Hash(token.GetHash())
+		listed[hash] = true
 		if _, known := byHash[hash]; !known {
 			byHash[hash] = newIdentity(token.GetName(), token.GetRole())
 		}
 		if token.GetRevokedAt() != nil {
 			byHash[hash].end(errRevokedToken)
+		}
+	}
+	for hash, id := range byHash {
+		// Nobody could revoke a token that the database has forgotten. One that was revoked stays so.
+		if anew && !listed[hash] && id.valid.Err() == nil {
+			id.end(errWrongToken)
+			delete(byHash, hash)
 		}
 	}
 	t.byHash.Store(&byHash)

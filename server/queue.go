@@ -223,3 +223,9 @@ func (q *queue) ageCache() {
 	defer q.mu.Unlock()
 	q.cache.age()
 }
+
+func (q *queue) dropCache() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.cache = cache{}
+}

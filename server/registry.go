@@ -12,8 +12,6 @@ import (
 	"github.com/retryledger/retryledger/registry"
 )
 
-var errFollowersFull = overloaded("followers")
-
 // registryService serves the agreements. Every read refreshes them first.
 type registryService struct {
 	pb.UnimplementedRegistryServer
@@ -114,40 +112,4 @@ func (s registryService) ListRevisions(ctx context.Context, req *pb.ListRevision
 	resp := &pb.ListRevisionsResponse{}
 	resp.Agreements, resp.NextPageToken, err = pageOf(revisions, req.GetPageToken(), pageSize(req.GetPageSize(), maxAgreementsPage))
 	return resp, err
-}
-
-func (s registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Registry_FollowStepsServer) error {
-	ctx := stream.Context()
-	select {
-	case s.followers <- struct{}{}:
-		defer func() { <-s.followers }()
-	default:
-		s.metrics.overloads.Inc()
-		return errFollowersFull
-	}
-	if err := s.refreshAgreements(ctx); err != nil {
-		return err
-	}
-	position, known := req.GetAfter(), uint64(len(s.agreements.now().log))
-	if position > known {
-		return rpcerr.New(pb.Reason_REASON_OUTDATED, "position %d is beyond the last, %d, so it is from another database: follow from 0", position, known)
-	}
-	for {
-		c := s.agreements.now()
-		page := fitPage(c.log[position:], maxAgreementsPage)
-		position += uint64(len(page))
-		if err := stream.Send(&pb.FollowStepsResponse{Agreements: page, Position: position, CaughtUp: position >= known}); err != nil {
-			return err
-		}
-		if position < uint64(len(c.log)) {
-			continue
-		}
-		select {
-		case <-c.outdated:
-		case <-s.running.Done():
-			return errStopping
-		case <-ctx.Done():
-			return gone(ctx)
-		}
-	}
 }

@@ -32,6 +32,7 @@ func (s *Server) load(ctx context.Context, keys []store.Key) ([]store.Row, error
 			return err
 		})
 		if err != nil {
+			s.interrupted.Store(true)
 			return nil, s.public(err)
 		}
 		byKey := make(map[store.Key]store.Row, len(found))

@@ -141,6 +141,9 @@ func (s *Server) repeat(ctx context.Context, interval time.Duration, name string
 		case <-ticker.C:
 		}
 		err := chore(ctx)
+		if err != nil {
+			s.interrupted.Store(true)
+		}
 		switch {
 		case ctx.Err() != nil:
 		case err != nil && !failing:

@@ -59,7 +59,7 @@ type Server struct {
 	agreements *agreements
 	queue      *queue
 	operations *watcher[store.Key, ledger.Record]
-	feeds      *watcher[feedPage, []*pb.Settlement]
+	feeds      *watcher[feedPage, *pb.ListSettlementsResponse]
 	sweeper    sweeper
 	// waiters, followers and listings each hold one item for every call under way.
 	waiters, followers, listings, audits, threadCalls chan struct{}
@@ -68,6 +68,8 @@ type Server struct {
 	ready  atomic.Bool
 	// unfit is set while the database answers, but must not be believed.
 	unfit atomic.Bool
+	// interrupted is set by a failure of the database, and cleared by catchUp.
+	interrupted atomic.Bool
 
 	served atomic.Bool
 	// running ends when a graceful stop begins.

@@ -2,11 +2,8 @@ package server
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"time"
-
-	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
@@ -81,57 +78,6 @@ func (s *Server) readOperations(ctx context.Context, keys []store.Key) []sightin
 		sightings[i] = sighting[ledger.Record]{value: record, version: row.Version, err: err}
 	}
 	return sightings
-}
-
-// feedPage names a page of a step's settlements.
-type feedPage struct {
-	step  string
-	after uint64
-	size  int
-}
-
-func (s ledgerService) ListSettlements(ctx context.Context, req *pb.ListSettlementsRequest) (*pb.ListSettlementsResponse, error) {
-	if wait := req.GetWait(); wait != nil && (!wait.IsValid() || wait.AsDuration() < 0) {
-		return nil, badRequest("wait must be a duration of zero or more")
-	}
-	// A settlement names no revision, so the current one says who may read it.
-	err := s.checkReader(ctx, req.GetStep(), req.GetService(), func(revisions []*pb.Agreement) []*pb.Agreement {
-		return revisions[len(revisions)-1:]
-	})
-	if err != nil {
-		return nil, err
-	}
-	enough, end, err := s.beginWait(req.GetWait().AsDuration())
-	if err != nil {
-		return nil, err
-	}
-	defer end()
-	resp := &pb.ListSettlementsResponse{}
-	page := feedPage{step: req.GetStep(), after: req.GetAfter(), size: pageSize(req.GetPageSize(), maxOperationsPage)}
-	err = s.feeds.await(ctx, enough, page, func(settlements []*pb.Settlement) (bool, error) {
-		resp.Settlements = settlements
-		return len(settlements) > 0, nil
-	})
-	if err != nil {
-		return nil, s.failed(ctx, err)
-	}
-	return resp, nil
-}
-
-func (s *Server) readFeeds(ctx context.Context, pages []feedPage) []sighting[[]*pb.Settlement] {
-	entries, err := s.store.Settlements(ctx, pages[0].step, pages[0].after, pages[0].size)
-	if err != nil {
-		return slices.Repeat([]sighting[[]*pb.Settlement]{{err: s.public(err)}}, len(pages))
-	}
-	settlements := make([]*pb.Settlement, len(entries))
-	for i, entry := range entries {
-		settlements[i] = &pb.Settlement{}
-		if err := proto.Unmarshal(entry.Data, settlements[i]); err != nil {
-			return []sighting[[]*pb.Settlement]{{err: fmt.Errorf("%w: settlement %d of %s: %w", errDamaged, entry.Position, pages[0].step, err)}}
-		}
-		settlements[i].Position = entry.Position
-	}
-	return []sighting[[]*pb.Settlement]{{value: fitPage(settlements, len(settlements))}}
 }
 
 // mayRead takes the empty service for an operator.

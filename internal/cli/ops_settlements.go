@@ -51,6 +51,10 @@ func newOpsSettlementsCommand(server *clientFlags) *cobra.Command {
 				}
 				return nil
 			}
+			if req.AfterDigest = resp.GetLastDigest(); resp.GetRestarted() {
+				cmd.PrintErrf("The feed does not go on from position %d, as after a restore. Reading it from the start.\n", req.After)
+				req.After = 0
+			}
 			for _, s := range resp.GetSettlements() {
 				if err := printSettlement(cmd.OutOrStdout(), s, *asJSON); err != nil {
 					return err

@@ -64,22 +64,30 @@ func (g *Guard) Erased(ctx context.Context, step, page string) (keys []*pb.Opera
 }
 
 // Settlements follows a step's feed from a position, through outages of the
-// ledger. It ends with one error: the context's, or one that waiting cannot cure.
+// ledger, and from its start again after a restore. It ends with one error: the
+// context's, or one that waiting cannot cure.
 func (g *Guard) Settlements(ctx context.Context, step string, after uint64) iter.Seq2[*pb.Settlement, error] {
 	return func(yield func(*pb.Settlement, error) bool) {
-		position := after
+		// The first read does not wait, so that the reader soon has its position's digest.
+		req := &pb.ListSettlementsRequest{Service: g.Service(), Step: step, After: after}
 		for {
 			call, cancel := context.WithTimeout(ctx, link.MaxWait+claimWait)
-			page, err := g.link.Ledger.ListSettlements(call, &pb.ListSettlementsRequest{
-				Service: g.Service(), Step: step, After: position, Wait: durationpb.New(link.MaxWait),
-			})
+			page, err := g.link.Ledger.ListSettlements(call, req)
 			cancel()
-			if err != nil && (!link.Transient(err) || !link.Pause(ctx)) {
+			if err != nil {
+				if link.Transient(err) && link.Pause(ctx) {
+					continue
+				}
 				yield(nil, cmp.Or(ctx.Err(), failure(nil, err).Err()))
 				return
 			}
+			if page.GetRestarted() {
+				g.config.Logger.Warn("the ledger was restored, so its settlements are read from the start", "step", step, "position", req.After)
+				req.After = 0
+			}
+			req.AfterDigest, req.Wait = page.GetLastDigest(), durationpb.New(link.MaxWait)
 			for _, s := range page.GetSettlements() {
-				if position = s.GetPosition(); !yield(s, nil) {
+				if req.After = s.GetPosition(); !yield(s, nil) {
 					return
 				}
 			}

@@ -67,8 +67,7 @@ type Link struct {
 	// retries paces the repeats of requests that an overloaded server refused.
 	retries *rate.Limiter
 
-	steps   atomic.Pointer[Steps]
-	stepsMu sync.Mutex
+	steps atomic.Pointer[Steps]
 
 	life  context.Context
 	stop  context.CancelFunc

@@ -2,28 +2,46 @@ package link
 
 import (
 	"context"
+	"crypto/sha256"
+	"errors"
 	"maps"
 	"slices"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/rpcerr"
 )
 
 // Steps is every revision of every step, as of one moment. It never changes.
 type Steps struct {
-	position  uint64
+	position uint64
+	// history is the ledger's digest of the revisions up to position.
+	history   [sha256.Size]byte
 	revisions map[string][]*pb.Agreement
+	// forgotten holds the steps that a restored ledger lacks. They still bind their
+	// calls, which the ledger then refuses, as those would otherwise run unguarded.
+	forgotten map[string][]*pb.Agreement
 	current   []*pb.Agreement
 	byMethod  map[string][]*pb.Agreement
 }
 
 // Current is the step's newest revision, or nil.
 func (s *Steps) Current(step string) *pb.Agreement {
-	return s.Revision(step, uint32(len(s.revisions[step])))
+	return s.Revision(step, uint32(len(s.all(step))))
+}
+
+func (s *Steps) all(step string) []*pb.Agreement {
+	if list := s.revisions[step]; len(list) > 0 {
+		return list
+	}
+	return s.forgotten[step]
 }
 
 // Revision is one revision of the step, or nil.
 func (s *Steps) Revision(step string, revision uint32) *pb.Agreement {
-	if list := s.revisions[step]; revision >= 1 && int64(revision) <= int64(len(list)) {
+	if list := s.all(step); revision >= 1 && int64(revision) <= int64(len(list)) {
 		return list[revision-1]
 	}
 	return nil
@@ -39,6 +57,8 @@ func (s *Steps) Method(method string) []*pb.Agreement { return s.byMethod[method
 func (s *Steps) with(news *pb.FollowStepsResponse) *Steps {
 	next := &Steps{
 		position:  news.GetPosition(),
+		history:   [sha256.Size]byte(news.GetHistory()),
+		forgotten: s.forgotten,
 		revisions: make(map[string][]*pb.Agreement, len(s.revisions)),
 		byMethod:  map[string][]*pb.Agreement{},
 	}
@@ -57,12 +77,25 @@ func (s *Steps) with(news *pb.FollowStepsResponse) *Steps {
 		}
 	}
 	next.current = append(next.current, retired...)
+	for _, step := range slices.Sorted(maps.Keys(next.forgotten)) {
+		if len(next.revisions[step]) == 0 {
+			next.current = append(next.current, next.Current(step))
+		}
+	}
 	for _, a := range next.current {
 		if method := a.GetGrpc(); method != "" {
 			next.byMethod[method] = append(next.byMethod[method], a)
 		}
 	}
 	return next
+}
+
+// restarted is the position 0 of a ledger that no longer has the history of s.
+func (s *Steps) restarted() *Steps {
+	forgotten := map[string][]*pb.Agreement{}
+	maps.Copy(forgotten, s.forgotten)
+	maps.Copy(forgotten, s.revisions)
+	return &Steps{forgotten: forgotten}
 }
 
 // Steps is what the link knows of the agreements now.
@@ -86,8 +119,32 @@ func (l *Link) follow() {
 	}
 }
 
+var (
+	errOldServer = status.Error(codes.FailedPrecondition, "the ledger's server is of an earlier release than this client, "+
+		"and lacks rules that the client relies on: upgrade every server first")
+	errOvertaken = errors.New("another reader has changed the agreements")
+)
+
 func (l *Link) read(ctx context.Context, once bool) error {
-	stream, err := l.registry.FollowSteps(ctx, &pb.FollowStepsRequest{After: l.Steps().position})
+	for {
+		known := l.Steps()
+		err := l.readFrom(ctx, known, known, once)
+		if rpcerr.Reason(err) == pb.Reason_REASON_OUTDATED {
+			known = l.Steps()
+			err = l.readFrom(ctx, known, known.restarted(), once)
+		}
+		if !errors.Is(err, errOvertaken) {
+			return err
+		}
+	}
+}
+
+// readFrom extends steps, and puts the result in the place of known. Two readers
+// may be on different databases, so neither builds on what the other has read.
+func (l *Link) readFrom(ctx context.Context, known, steps *Steps, once bool) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := l.registry.FollowSteps(ctx, &pb.FollowStepsRequest{After: steps.position, History: steps.history[:]})
 	if err != nil {
 		return err
 	}
@@ -96,12 +153,23 @@ func (l *Link) read(ctx context.Context, once bool) error {
 		if err != nil {
 			return err
 		}
-		l.stepsMu.Lock()
-		if steps := l.Steps(); news.GetPosition() > steps.position {
-			l.steps.Store(steps.with(news))
+		if len(news.GetHistory()) != sha256.Size {
+			return errOldServer
 		}
-		l.stepsMu.Unlock()
-		if once && news.GetCaughtUp() {
+		if steps != known || news.GetPosition() > steps.position {
+			steps = steps.with(news)
+		}
+		if !news.GetCaughtUp() {
+			continue
+		}
+		if !l.steps.CompareAndSwap(known, steps) {
+			current := l.Steps()
+			if current.history != steps.history {
+				return errOvertaken
+			}
+			steps = current
+		}
+		if known = steps; once {
 			return nil
 		}
 	}

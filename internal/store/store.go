@@ -52,6 +52,8 @@ type Store interface {
 	// Settlements reads a step's feed after a position. Positions rise in commit
 	// order, so a reader that resumes misses nothing.
 	Settlements(ctx context.Context, step string, after uint64, limit int) ([]Entry, error)
+	// FeedEnd is the last position that a step's feed has used, or 0.
+	FeedEnd(ctx context.Context, step string) (uint64, error)
 
 	// Append adds all the entries or, with ErrTaken, none.
 	Append(ctx context.Context, entries []Entry) error

@@ -86,6 +86,15 @@ func (s *Store) Settlements(ctx context.Context, step string, after uint64, limi
 	return s.entries(ctx, statement.Settlements, step, statement.After(after), statement.Limit(limit))
 }
 
+// FeedEnd implements store.Store.
+func (s *Store) FeedEnd(ctx context.Context, step string) (uint64, error) {
+	entries, err := s.entries(ctx, statement.FeedEnd, step)
+	if len(entries) == 0 {
+		return 0, err
+	}
+	return entries[0].Position, nil
+}
+
 // Read implements store.Store.
 func (s *Store) Read(ctx context.Context, journal string, after uint64, limit int) ([]store.Entry, error) {
 	return s.entries(ctx, statement.Read, journal, statement.After(after), statement.Limit(limit))

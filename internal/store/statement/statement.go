@@ -36,6 +36,8 @@ const (
 	// Settlements takes a step, a position and a limit.
 	Settlements = `SELECT position, data FROM retryledger_settlements
 		WHERE step = $1 AND position > $2 ORDER BY position LIMIT $3`
+	// FeedEnd takes a step, and returns at most one entry.
+	FeedEnd = `SELECT position, step FROM retryledger_feeds WHERE step = $1`
 
 	// Append takes a journal, a position and data.
 	Append = `INSERT INTO retryledger_journals (journal, position, data) VALUES ($1, $2, $3)`

@@ -41,6 +41,8 @@ func deleteTakesSettlementsButNoPositions(t *testing.T, s store.Store) {
 	Apply(t, s, Settling(Insert(1), "kept"), Settling(Insert(2), "purged"))
 	stale := Delete(Update(Insert(1), Completed))
 	is(t, "applied", []bool{false, true})(s.Commit(t.Context(), []store.Write{stale, Delete(Insert(2))}))
+	is(t, "the end", uint64(2))(s.FeedEnd(t.Context(), charge))
+	is(t, "the end of an unused feed", uint64(0))(s.FeedEnd(t.Context(), refund))
 	Apply(t, s, Settling(Insert(3), "new"))
 	is(t, "feed", []store.Entry{entry(charge, 1, "kept"), entry(charge, 3, "new")})(s.Settlements(t.Context(), charge, 0, 10))
 }
