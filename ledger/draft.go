@@ -41,6 +41,9 @@ func draft(op *pb.Operation) *pb.Operation {
 		Erasure:             proto.CloneOf(op.Erasure),
 		Calls:               copies(op.Calls, proto.CloneOf),
 		UnlistedCalls:       op.UnlistedCalls,
+		SentKey:             copyOf(op.SentKey),
+		IdSource:            op.IdSource,
+		CallsKeptUntil:      op.CallsKeptUntil,
 	})
 }
 

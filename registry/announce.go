@@ -3,6 +3,7 @@ package registry
 import (
 	"cmp"
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 
@@ -124,34 +125,51 @@ func whoIsPassive(a *pb.Agreement) string {
 }
 
 func whichID(a *pb.Agreement) string {
-	var source string
+	header := protocol.IDHeader(a) + " metadata"
+	if a.GetHttp() != "" {
+		header = http.CanonicalHeaderKey(protocol.IDHeader(a)) + " header"
+	}
+	field := "the request's " + a.GetIdField() + " field"
+	var sources []string
 	switch {
 	case a.GetFunction():
-		source = fmt.Sprintf("The one that %s gives with the work, such as a message's ID", a.GetReceiver())
-	case a.GetSender() == Anyone && a.GetHttp() != "":
-		source = "The one in the caller's Idempotency-Key header"
+		sources = []string{fmt.Sprintf("the one that %s gives with the work, such as a message's ID", a.GetReceiver())}
+	case a.GetSender() == Anyone && a.GetIdField() != "" && a.GetHttp() != "":
+		sources = []string{field}
 	case a.GetSender() == Anyone:
-		source = "The one in the caller's idempotency-key metadata"
+		sources = []string{"the one in the caller's " + header}
+		if a.GetIdField() != "" {
+			sources = append(sources, field)
+		}
 	default:
-		source = fmt.Sprintf("The one that %s gives with the call", a.GetSender())
-	}
-	if a.GetIdField() != "" {
-		source += ", or else the request's " + a.GetIdField() + " field"
-	}
-	if a.GetParent() != "" && a.GetSender() != Anyone {
-		source += ", or else one derived from the operation of " + a.GetParent()
+		sources = []string{fmt.Sprintf("the one that %s gives with the call", a.GetSender())}
+		if a.GetIdField() != "" {
+			sources = append(sources, field)
+		}
+		sources = append(sources, "the key in its "+header)
+		if a.GetParent() != "" {
+			sources = append(sources, "one derived from the operation of "+a.GetParent())
+		}
 	}
 	missing := "A call with no ID is refused."
 	if a.GetGenerateId() {
 		missing = "A call with no ID gets a random one, which covers that call only."
 	}
-	text := fmt.Sprintf("%s. %s Every attempt carries the same ID and the same request", source, missing)
-	if ignored := a.GetIgnoreFields(); len(ignored) > 0 {
+	text := fmt.Sprintf("T%s. %s Every attempt carries the same ID and the same request", strings.Join(sources, ", or else ")[1:], missing)
+	if headers := a.GetMatchHeaders(); len(headers) > 0 {
+		text += ", with the same " + series(headers, "and")
+	}
+	if ignored := a.GetIgnoreFields(); slices.Contains(ignored, wholeBody) {
+		text += ", apart from its body"
+	} else if len(ignored) > 0 {
 		text += ", apart from " + series(ignored, "and")
 	}
 	text += "; a different request under a known ID is a conflict."
-	if a.GetExternal() {
-		text += fmt.Sprintf(" %s gets an idempotency key derived from the ID.", a.GetReceiver())
+	switch {
+	case a.GetSendKey() == pb.SendKey_SEND_KEY_AS_IS:
+		text += fmt.Sprintf(" %s gets the request as %s built it, with its own key in the %s.", a.GetReceiver(), a.GetSender(), header)
+	case a.GetExternal():
+		text += fmt.Sprintf(" %s gets an idempotency key derived from the ID, in the %s.", a.GetReceiver(), header)
 	}
 	return text
 }

@@ -42,6 +42,9 @@ var fields = []field{
 	rare(switchField("external", (*pb.Agreement).GetExternal, func(a *pb.Agreement, on bool) { a.External = on })),
 	textField("parent", (*pb.Agreement).GetParent, func(a *pb.Agreement, v string) { a.Parent = v }),
 	textField("id_field", (*pb.Agreement).GetIdField, func(a *pb.Agreement, v string) { a.IdField = v }),
+	textField("id_header", (*pb.Agreement).GetIdHeader, func(a *pb.Agreement, v string) { a.IdHeader = v }),
+	choiceField("send_key", []string{"derived", "as_is"}, (*pb.Agreement).GetSendKey, func(a *pb.Agreement, v pb.SendKey) { a.SendKey = v }),
+	listField("match_headers", (*pb.Agreement).GetMatchHeaders, func(a *pb.Agreement, v []string) { a.MatchHeaders = v }),
 	listField("ignore_fields", (*pb.Agreement).GetIgnoreFields, func(a *pb.Agreement, v []string) { a.IgnoreFields = v }),
 	listField("passive", (*pb.Agreement).GetPassive, func(a *pb.Agreement, v []string) { a.Passive = v }),
 	textField("note", (*pb.Agreement).GetNote, func(a *pb.Agreement, v string) { a.Note = v }),
@@ -172,7 +175,7 @@ func choiceField[E ~int32](name string, words []string, get func(*pb.Agreement) 
 		text, _ := readText(n) // a list, or no value, is no choice either
 		choice := E(1)
 		for _, word := range words {
-			if strings.EqualFold(text, word) {
+			if fold(text) == fold(word) {
 				return choice, nil
 			}
 			choice++

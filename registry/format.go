@@ -72,7 +72,7 @@ func yamlText(text string) string {
 type Change struct{ Field, From, To string }
 
 // Diff lists what differs between two normalized revisions of a step, in the
-// order of a file, with "retired" last. It ignores revision, author and
+// order of a file, with "retired" and "unguarded" last. It ignores revision, author and
 // created_at. If previous is nil, it lists every field that next sets.
 func Diff(previous, next *pb.Agreement) []Change {
 	var changes []Change
@@ -94,5 +94,6 @@ func Diff(previous, next *pb.Agreement) []Change {
 		compare(f)
 	}
 	compare(field{name: "retired", rare: true, show: func(a *pb.Agreement) string { return strconv.FormatBool(a.GetRetired()) }})
+	compare(field{name: "unguarded", rare: true, show: func(a *pb.Agreement) string { return strconv.FormatBool(a.GetUnguarded()) }})
 	return changes
 }

@@ -3,7 +3,6 @@ package registry
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -18,10 +17,9 @@ import (
 )
 
 const (
-	maxList      = 64
-	maxNote      = 2000
-	maxFieldPath = 255
-	maxDuration  = 3650 * duration.Day
+	maxList     = 64
+	maxNote     = 2000
+	maxDuration = 3650 * duration.Day
 	// An operation's record lists every attempt.
 	maxLoggedAttempts = 500
 
@@ -89,9 +87,10 @@ func (d *draft) sound(fields ...string) bool {
 }
 
 func (d *draft) normalize() {
-	d.a.Revision, d.a.Retired, d.a.Author, d.a.CreatedAt = 0, false, "", nil
+	d.a.Revision, d.a.Retired, d.a.Unguarded, d.a.Author, d.a.CreatedAt = 0, false, false, "", nil
 	d.normalizeParties()
 	d.normalizeBinding()
+	d.normalizeIdentity()
 	d.normalizeStatuses()
 	d.normalizeChoices()
 	d.normalizeTimes()
@@ -175,22 +174,6 @@ func (d *draft) normalizeBinding() {
 		}
 		d.broken["binding"] = true
 	}
-
-	if a.IdField = strings.TrimSpace(a.GetIdField()); a.GetIdField() != "" {
-		if _, err := checkFieldPath(a.GetIdField()); err != nil {
-			d.refuse("id_field", "id_field: %v", err)
-		}
-	}
-	a.IgnoreFields = d.canonicalList("ignore_fields", a.GetIgnoreFields(), checkFieldPath)
-}
-
-var fieldPath = regexp.MustCompile(`^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$`)
-
-func checkFieldPath(path string) (string, error) {
-	if len(path) > maxFieldPath || !fieldPath.MatchString(path) {
-		return "", fmt.Errorf("%s is not a field path of up to %d characters, such as request_id or meta.sent_at", quote(path), maxFieldPath)
-	}
-	return path, nil
 }
 
 func (d *draft) normalizeChoices() {

@@ -205,7 +205,7 @@ var synonyms = map[string]string{
 func (d *draft) refuseUnknown(prefix string, e yamldoc.Entry) {
 	message := "unknown field " + quote(prefix+e.Key)
 	switch meant := cmp.Or(closest(e.Key, keysUnder(prefix)), synonyms[prefix+fold(e.Key)]); {
-	case slices.Contains([]string{"revision", "retired", "author", "created_at"}, prefix+e.Key):
+	case slices.Contains([]string{"revision", "retired", "unguarded", "author", "created_at"}, prefix+e.Key):
 		message = e.Key + " is set by the server, not in a file"
 	case meant != "":
 		message += "; did you mean " + prefix + meant + "?"

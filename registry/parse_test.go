@@ -53,9 +53,10 @@ func stepFile(fields string) string {
 
 // Three lines each, so the next field is on line 7.
 const (
-	grpcStep = "sender: orders; receiver: payments; grpc: /shop.Payments/Pay; "
-	httpStep = "sender: orders; receiver: payments; http: POST /pay; "
-	openStep = `sender: "*"; receiver: payments; http: POST /pay; `
+	grpcStep     = "sender: orders; receiver: payments; grpc: /shop.Payments/Pay; "
+	httpStep     = "sender: orders; receiver: payments; http: POST /pay; "
+	openStep     = `sender: "*"; receiver: payments; http: POST /pay; `
+	functionStep = `sender: "*"; receiver: payments; function: true; `
 )
 
 func agreement(t *testing.T, text string) *pb.Agreement {
@@ -228,10 +229,18 @@ func TestEachMistakeIsOneProblemWithItsLineAndField(t *testing.T) {
 		{grpcStep + "owner: receiver; max_rounds: 2", 8, "max_rounds", "must be 1"},
 		{openStep + "owner: receiver", 7, "owner", `sender is "*"`},
 		{openStep + "external: true", 7, "external", "neither side"},
-		{openStep + "generate_id: true", 7, "generate_id", "no SDK"},
 		{parties + "function: true", 6, "function", `needs sender "*"`},
-		{httpStep + "id_field: id", 7, "id_field", "no grpc method"},
-		{httpStep + "ignore_fields: [at]", 7, "ignore_fields", "no grpc method"},
+		{functionStep + "id_field: id", 7, "id_field", "a function has none"},
+		{functionStep + "match_headers: [Host]", 7, "match_headers", "a function has none"},
+		{functionStep + "generate_id: true", 7, "generate_id", "always given its ID"},
+		{httpStep + "id_field: data..id", 7, "id_field", "not a field path"},
+		{grpcStep + `ignore_fields: ["*"]`, 7, "ignore_fields", "not a field path"},
+		{httpStep + `id_header: "Webhook Id"`, 7, "id_header", "not a header's name"},
+		{httpStep + "id_header: Authorization", 7, "id_header", "does not name one request"},
+		{httpStep + "match_headers: [Retryledger-Permit]", 7, "match_headers", "belongs to the guard"},
+		{httpStep + "match_headers: [Idempotency-Key]", 7, "match_headers", "holds the key"},
+		{httpStep + "send_key: as-is", 7, "send_key", "not external"},
+		{httpStep + "external: true; send_key: own", 8, "send_key", "exactly one of derived and as_is"},
 
 		{grpcStep + "max_attempts: 51", 7, "max_attempts", "max_rounds (10, the default) is 510"},
 		{grpcStep + "max_attempts: 65536; max_rounds: 65536", 7, "max_attempts", "at most 500"},
@@ -339,7 +348,7 @@ func FuzzParse(f *testing.F) {
 
 func TestDefaultsThatAreStatedAreStoredAsDefaults(t *testing.T) {
 	for step, stated := range map[string]string{
-		httpStep: "not_applied_on: [401, 403, 408, 425, 429]; uncertain_on: []; uncertain_as: 412",
+		httpStep: "not_applied_on: [401, 403, 408, 425, 429]; uncertain_on: []; uncertain_as: 412; id_header: Idempotency-Key; match_headers: []",
 		grpcStep: "uncertain_on: []; uncertain_as: FailedPrecondition",
 	} {
 		wantEqual(t, parse(t, stepFile(step+stated))[0], parse(t, stepFile(step))[0])

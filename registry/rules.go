@@ -47,14 +47,8 @@ func (d *draft) checkRoles() {
 
 	d.clash(anyone && a.GetExternal(), "external sender",
 		`external cannot go with sender "*": neither side would call the ledger`)
-	d.clash(anyone && a.GetGenerateId(), "generate_id sender",
-		`generate_id cannot go with sender "*": such callers have no SDK to make an ID`)
 	d.clash(!anyone && a.GetFunction(), "function sender",
 		`function needs sender "*": no permit travels with a call to a plain function`)
-	d.clash(a.GetGrpc() == "" && a.GetIdField() != "", "id_field binding",
-		"id_field names a field of a gRPC request, and this step has no grpc method")
-	d.clash(a.GetGrpc() == "" && len(a.GetIgnoreFields()) > 0, "ignore_fields binding",
-		"ignore_fields names fields of a gRPC request, and this step has no grpc method")
 
 	attempts := uint64(a.GetMaxAttempts()) * uint64(a.GetMaxRounds())
 	d.clash(attempts > maxLoggedAttempts, "max_attempts max_rounds owner",

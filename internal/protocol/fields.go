@@ -11,6 +11,13 @@ var laterFields = []struct {
 }{
 	{"uncertain_on", func(a *pb.Agreement) bool { return len(a.GetUncertainOn().GetNames()) > 0 }},
 	{"uncertain_as", func(a *pb.Agreement) bool { return a.GetUncertainAs() != "" }},
+	{"id_header", func(a *pb.Agreement) bool { return a.GetIdHeader() != "" }},
+	{"match_headers", func(a *pb.Agreement) bool { return len(a.GetMatchHeaders()) > 0 }},
+	{"send_key", func(a *pb.Agreement) bool { return a.GetSendKey() == pb.SendKey_SEND_KEY_AS_IS }},
+	// Release 1 had these three, but not on such steps.
+	{"id_field", func(a *pb.Agreement) bool { return a.GetHttp() != "" && a.GetIdField() != "" }},
+	{"ignore_fields", func(a *pb.Agreement) bool { return a.GetHttp() != "" && len(a.GetIgnoreFields()) > 0 }},
+	{"generate_id", func(a *pb.Agreement) bool { return a.GetSender() == Anyone && a.GetGenerateId() }},
 }
 
 // Needs names the fields that a client must understand to act on step a. A

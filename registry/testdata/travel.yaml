@@ -47,6 +47,9 @@ steps:
     not_applied_on: []
     uncertain_on: [400, 303]
     uncertain_as: 502
+    id_header: Airline-Request-Id
+    send_key: as_is
+    match_headers: [Airline-Account]
     keep_log: 400d
 ---
 workflow: loyalty

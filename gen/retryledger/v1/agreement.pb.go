@@ -23,6 +23,59 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// SendKey says which idempotency key an external receiver gets.
+type SendKey int32
+
+const (
+	// Not stated, which works as DERIVED.
+	SendKey_SEND_KEY_UNSPECIFIED SendKey = 0
+	// One derived from the step, scope and ID, in place of the application's.
+	SendKey_SEND_KEY_DERIVED SendKey = 1
+	// The request as the application built it, with its own key if it has one.
+	SendKey_SEND_KEY_AS_IS SendKey = 2
+)
+
+// Enum value maps for SendKey.
+var (
+	SendKey_name = map[int32]string{
+		0: "SEND_KEY_UNSPECIFIED",
+		1: "SEND_KEY_DERIVED",
+		2: "SEND_KEY_AS_IS",
+	}
+	SendKey_value = map[string]int32{
+		"SEND_KEY_UNSPECIFIED": 0,
+		"SEND_KEY_DERIVED":     1,
+		"SEND_KEY_AS_IS":       2,
+	}
+)
+
+func (x SendKey) Enum() *SendKey {
+	p := new(SendKey)
+	*p = x
+	return p
+}
+
+func (x SendKey) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (SendKey) Descriptor() protoreflect.EnumDescriptor {
+	return file_retryledger_v1_agreement_proto_enumTypes[0].Descriptor()
+}
+
+func (SendKey) Type() protoreflect.EnumType {
+	return &file_retryledger_v1_agreement_proto_enumTypes[0]
+}
+
+func (x SendKey) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use SendKey.Descriptor instead.
+func (SendKey) EnumDescriptor() ([]byte, []int) {
+	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{0}
+}
+
 // Owner is the one side of a step that may retry.
 type Owner int32
 
@@ -60,11 +113,11 @@ func (x Owner) String() string {
 }
 
 func (Owner) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_agreement_proto_enumTypes[0].Descriptor()
+	return file_retryledger_v1_agreement_proto_enumTypes[1].Descriptor()
 }
 
 func (Owner) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_agreement_proto_enumTypes[0]
+	return &file_retryledger_v1_agreement_proto_enumTypes[1]
 }
 
 func (x Owner) Number() protoreflect.EnumNumber {
@@ -73,7 +126,7 @@ func (x Owner) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Owner.Descriptor instead.
 func (Owner) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{0}
+	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{1}
 }
 
 // Mode says whether breaches are refused or only logged.
@@ -113,11 +166,11 @@ func (x Mode) String() string {
 }
 
 func (Mode) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_agreement_proto_enumTypes[1].Descriptor()
+	return file_retryledger_v1_agreement_proto_enumTypes[2].Descriptor()
 }
 
 func (Mode) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_agreement_proto_enumTypes[1]
+	return &file_retryledger_v1_agreement_proto_enumTypes[2]
 }
 
 func (x Mode) Number() protoreflect.EnumNumber {
@@ -126,7 +179,7 @@ func (x Mode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Mode.Descriptor instead.
 func (Mode) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{1}
+	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{2}
 }
 
 // Agreement is one revision of a step's rules. It never changes once stored.
@@ -149,9 +202,11 @@ type Agreement struct {
 	//	*Agreement_Http
 	//	*Agreement_Function
 	Binding isAgreement_Binding `protobuf_oneof:"binding"`
-	// The gRPC request field that holds the operation ID, as a dotted path.
+	// The request field that holds the operation ID, as a dotted path. Over HTTP
+	// it is a field of a JSON or form body.
 	IdField string `protobuf:"bytes,8,opt,name=id_field,json=idField,proto3" json:"id_field,omitempty"`
-	// gRPC request fields left out of the fingerprint, as dotted paths.
+	// Request fields left out of the fingerprint, as dotted paths. Over HTTP, "*"
+	// leaves out the whole body.
 	IgnoreFields []string `protobuf:"bytes,9,rep,name=ignore_fields,json=ignoreFields,proto3" json:"ignore_fields,omitempty"`
 	// Other layers on the path. They must not retry.
 	Passive []string `protobuf:"bytes,10,rep,name=passive,proto3" json:"passive,omitempty"`
@@ -213,7 +268,17 @@ type Agreement struct {
 	// The gRPC code or HTTP status that an application sees for an uncertain
 	// outcome. With it, "not applied" is UNAVAILABLE or 503. Unset: each error
 	// keeps its own status.
-	UncertainAs   string `protobuf:"bytes,36,opt,name=uncertain_as,json=uncertainAs,proto3" json:"uncertain_as,omitempty"`
+	UncertainAs string `protobuf:"bytes,36,opt,name=uncertain_as,json=uncertainAs,proto3" json:"uncertain_as,omitempty"`
+	// The header or metadata that holds the key, in lower case: read by a
+	// receiver, written for a third party. Unset: idempotency-key.
+	IdHeader string `protobuf:"bytes,37,opt,name=id_header,json=idHeader,proto3" json:"id_header,omitempty"`
+	// Headers or metadata that are part of the request, in lower case.
+	MatchHeaders []string `protobuf:"bytes,38,rep,name=match_headers,json=matchHeaders,proto3" json:"match_headers,omitempty"`
+	// The key that an external receiver gets. Unset: derived.
+	SendKey SendKey `protobuf:"varint,39,opt,name=send_key,json=sendKey,proto3,enum=retryledger.v1.SendKey" json:"send_key,omitempty"`
+	// The step is retired and binds no calls, under this revision or an earlier
+	// one. Set by the server.
+	Unguarded     bool `protobuf:"varint,40,opt,name=unguarded,proto3" json:"unguarded,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -513,6 +578,34 @@ func (x *Agreement) GetUncertainAs() string {
 	return ""
 }
 
+func (x *Agreement) GetIdHeader() string {
+	if x != nil {
+		return x.IdHeader
+	}
+	return ""
+}
+
+func (x *Agreement) GetMatchHeaders() []string {
+	if x != nil {
+		return x.MatchHeaders
+	}
+	return nil
+}
+
+func (x *Agreement) GetSendKey() SendKey {
+	if x != nil {
+		return x.SendKey
+	}
+	return SendKey_SEND_KEY_UNSPECIFIED
+}
+
+func (x *Agreement) GetUnguarded() bool {
+	if x != nil {
+		return x.Unguarded
+	}
+	return false
+}
+
 type isAgreement_Binding interface {
 	isAgreement_Binding()
 }
@@ -730,7 +823,7 @@ var File_retryledger_v1_agreement_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\n" +
-	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbf\v\n" +
+	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\f\n" +
 	"\tAgreement\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x16\n" +
@@ -775,7 +868,11 @@ const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\n" +
 	"created_at\x18\" \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12;\n" +
 	"\funcertain_on\x18# \x01(\v2\x18.retryledger.v1.StatusesR\vuncertainOn\x12!\n" +
-	"\funcertain_as\x18$ \x01(\tR\vuncertainAsB\t\n" +
+	"\funcertain_as\x18$ \x01(\tR\vuncertainAs\x12\x1b\n" +
+	"\tid_header\x18% \x01(\tR\bidHeader\x12#\n" +
+	"\rmatch_headers\x18& \x03(\tR\fmatchHeaders\x122\n" +
+	"\bsend_key\x18' \x01(\x0e2\x17.retryledger.v1.SendKeyR\asendKey\x12\x1c\n" +
+	"\tunguarded\x18( \x01(\bR\tunguardedB\t\n" +
 	"\abindingB\x0f\n" +
 	"\r_store_result\" \n" +
 	"\bStatuses\x12\x14\n" +
@@ -786,7 +883,11 @@ const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\x06Period\x127\n" +
 	"\bduration\x18\x01 \x01(\v2\x19.google.protobuf.DurationH\x00R\bduration\x12\x1a\n" +
 	"\aforever\x18\x02 \x01(\bH\x00R\aforeverB\b\n" +
-	"\x06length*D\n" +
+	"\x06length*M\n" +
+	"\aSendKey\x12\x18\n" +
+	"\x14SEND_KEY_UNSPECIFIED\x10\x00\x12\x14\n" +
+	"\x10SEND_KEY_DERIVED\x10\x01\x12\x12\n" +
+	"\x0eSEND_KEY_AS_IS\x10\x02*D\n" +
 	"\x05Owner\x12\x15\n" +
 	"\x11OWNER_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fOWNER_SENDER\x10\x01\x12\x12\n" +
@@ -808,42 +909,44 @@ func file_retryledger_v1_agreement_proto_rawDescGZIP() []byte {
 	return file_retryledger_v1_agreement_proto_rawDescData
 }
 
-var file_retryledger_v1_agreement_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_retryledger_v1_agreement_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
 var file_retryledger_v1_agreement_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_retryledger_v1_agreement_proto_goTypes = []any{
-	(Owner)(0),                    // 0: retryledger.v1.Owner
-	(Mode)(0),                     // 1: retryledger.v1.Mode
-	(*Agreement)(nil),             // 2: retryledger.v1.Agreement
-	(*Statuses)(nil),              // 3: retryledger.v1.Statuses
-	(*Backoff)(nil),               // 4: retryledger.v1.Backoff
-	(*Period)(nil),                // 5: retryledger.v1.Period
-	(*durationpb.Duration)(nil),   // 6: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	(SendKey)(0),                  // 0: retryledger.v1.SendKey
+	(Owner)(0),                    // 1: retryledger.v1.Owner
+	(Mode)(0),                     // 2: retryledger.v1.Mode
+	(*Agreement)(nil),             // 3: retryledger.v1.Agreement
+	(*Statuses)(nil),              // 4: retryledger.v1.Statuses
+	(*Backoff)(nil),               // 5: retryledger.v1.Backoff
+	(*Period)(nil),                // 6: retryledger.v1.Period
+	(*durationpb.Duration)(nil),   // 7: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
 }
 var file_retryledger_v1_agreement_proto_depIdxs = []int32{
-	0,  // 0: retryledger.v1.Agreement.owner:type_name -> retryledger.v1.Owner
-	1,  // 1: retryledger.v1.Agreement.mode:type_name -> retryledger.v1.Mode
-	3,  // 2: retryledger.v1.Agreement.retry_on:type_name -> retryledger.v1.Statuses
-	3,  // 3: retryledger.v1.Agreement.not_applied_on:type_name -> retryledger.v1.Statuses
-	6,  // 4: retryledger.v1.Agreement.attempt_timeout:type_name -> google.protobuf.Duration
-	4,  // 5: retryledger.v1.Agreement.backoff:type_name -> retryledger.v1.Backoff
-	6,  // 6: retryledger.v1.Agreement.budget:type_name -> google.protobuf.Duration
-	6,  // 7: retryledger.v1.Agreement.cooldown:type_name -> google.protobuf.Duration
-	6,  // 8: retryledger.v1.Agreement.lease:type_name -> google.protobuf.Duration
-	6,  // 9: retryledger.v1.Agreement.run_timeout:type_name -> google.protobuf.Duration
-	6,  // 10: retryledger.v1.Agreement.keep_result:type_name -> google.protobuf.Duration
-	5,  // 11: retryledger.v1.Agreement.keep_log:type_name -> retryledger.v1.Period
-	5,  // 12: retryledger.v1.Agreement.repeatable:type_name -> retryledger.v1.Period
-	7,  // 13: retryledger.v1.Agreement.created_at:type_name -> google.protobuf.Timestamp
-	3,  // 14: retryledger.v1.Agreement.uncertain_on:type_name -> retryledger.v1.Statuses
-	6,  // 15: retryledger.v1.Backoff.initial:type_name -> google.protobuf.Duration
-	6,  // 16: retryledger.v1.Backoff.max:type_name -> google.protobuf.Duration
-	6,  // 17: retryledger.v1.Period.duration:type_name -> google.protobuf.Duration
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	1,  // 0: retryledger.v1.Agreement.owner:type_name -> retryledger.v1.Owner
+	2,  // 1: retryledger.v1.Agreement.mode:type_name -> retryledger.v1.Mode
+	4,  // 2: retryledger.v1.Agreement.retry_on:type_name -> retryledger.v1.Statuses
+	4,  // 3: retryledger.v1.Agreement.not_applied_on:type_name -> retryledger.v1.Statuses
+	7,  // 4: retryledger.v1.Agreement.attempt_timeout:type_name -> google.protobuf.Duration
+	5,  // 5: retryledger.v1.Agreement.backoff:type_name -> retryledger.v1.Backoff
+	7,  // 6: retryledger.v1.Agreement.budget:type_name -> google.protobuf.Duration
+	7,  // 7: retryledger.v1.Agreement.cooldown:type_name -> google.protobuf.Duration
+	7,  // 8: retryledger.v1.Agreement.lease:type_name -> google.protobuf.Duration
+	7,  // 9: retryledger.v1.Agreement.run_timeout:type_name -> google.protobuf.Duration
+	7,  // 10: retryledger.v1.Agreement.keep_result:type_name -> google.protobuf.Duration
+	6,  // 11: retryledger.v1.Agreement.keep_log:type_name -> retryledger.v1.Period
+	6,  // 12: retryledger.v1.Agreement.repeatable:type_name -> retryledger.v1.Period
+	8,  // 13: retryledger.v1.Agreement.created_at:type_name -> google.protobuf.Timestamp
+	4,  // 14: retryledger.v1.Agreement.uncertain_on:type_name -> retryledger.v1.Statuses
+	0,  // 15: retryledger.v1.Agreement.send_key:type_name -> retryledger.v1.SendKey
+	7,  // 16: retryledger.v1.Backoff.initial:type_name -> google.protobuf.Duration
+	7,  // 17: retryledger.v1.Backoff.max:type_name -> google.protobuf.Duration
+	7,  // 18: retryledger.v1.Period.duration:type_name -> google.protobuf.Duration
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_agreement_proto_init() }
@@ -865,7 +968,7 @@ func file_retryledger_v1_agreement_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_agreement_proto_rawDesc), len(file_retryledger_v1_agreement_proto_rawDesc)),
-			NumEnums:      2,
+			NumEnums:      3,
 			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,

@@ -180,6 +180,8 @@ const (
 	Reason_REASON_CLIENT_TOO_OLD Reason = 30
 	// A call that the handler made has applied or still may, which the verdict would deny.
 	Reason_REASON_CHILD_STANDS Reason = 31
+	// The record of a call that the handler made may be gone, so a rerun could repeat it.
+	Reason_REASON_CHILD_PURGED Reason = 32
 )
 
 // Enum value maps for Reason.
@@ -217,6 +219,7 @@ var (
 		29: "REASON_EFFECT_REPORTED",
 		30: "REASON_CLIENT_TOO_OLD",
 		31: "REASON_CHILD_STANDS",
+		32: "REASON_CHILD_PURGED",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":        0,
@@ -251,6 +254,7 @@ var (
 		"REASON_EFFECT_REPORTED":    29,
 		"REASON_CLIENT_TOO_OLD":     30,
 		"REASON_CHILD_STANDS":       31,
+		"REASON_CHILD_PURGED":       32,
 	}
 )
 
@@ -320,7 +324,9 @@ type Answer struct {
 	// ledger has its record.
 	Child *OperationKey `protobuf:"bytes,15,opt,name=child,proto3" json:"child,omitempty"`
 	// See child.
-	ChildState    State `protobuf:"varint,16,opt,name=child_state,json=childState,proto3,enum=retryledger.v1.State" json:"child_state,omitempty"`
+	ChildState State `protobuf:"varint,16,opt,name=child_state,json=childState,proto3,enum=retryledger.v1.State" json:"child_state,omitempty"`
+	// With GRANTED, if the Claim had send_key: the key to send, which is the first.
+	SendKey       string `protobuf:"bytes,17,opt,name=send_key,json=sendKey,proto3" json:"send_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -467,11 +473,18 @@ func (x *Answer) GetChildState() State {
 	return State_STATE_UNSPECIFIED
 }
 
+func (x *Answer) GetSendKey() string {
+	if x != nil {
+		return x.SendKey
+	}
+	return ""
+}
+
 var File_retryledger_v1_answer_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xdd\x05\n" +
+	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xf8\x05\n" +
 	"\x06Answer\x124\n" +
 	"\bdecision\x18\x01 \x01(\x0e2\x18.retryledger.v1.DecisionR\bdecision\x12.\n" +
 	"\x06reason\x18\x02 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12+\n" +
@@ -491,7 +504,8 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x06key_id\x18\x0e \x01(\tH\x00R\x05keyId\x88\x01\x01\x122\n" +
 	"\x05child\x18\x0f \x01(\v2\x1c.retryledger.v1.OperationKeyR\x05child\x126\n" +
 	"\vchild_state\x18\x10 \x01(\x0e2\x15.retryledger.v1.StateR\n" +
-	"childStateB\t\n" +
+	"childState\x12\x19\n" +
+	"\bsend_key\x18\x11 \x01(\tR\asendKeyB\t\n" +
 	"\a_key_id*\x99\x02\n" +
 	"\bDecision\x12\x18\n" +
 	"\x14DECISION_UNSPECIFIED\x10\x00\x12\x11\n" +
@@ -506,7 +520,7 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x11DECISION_CONFLICT\x10\t\x12\x14\n" +
 	"\x10DECISION_REFUSED\x10\n" +
 	"\x12\x15\n" +
-	"\x11DECISION_RECORDED\x10\v*\x8c\x06\n" +
+	"\x11DECISION_RECORDED\x10\v*\xa5\x06\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rREASON_BAD_ID\x10\x01\x12\x16\n" +
@@ -540,7 +554,8 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x10REASON_FORBIDDEN\x10\x1c\x12\x1a\n" +
 	"\x16REASON_EFFECT_REPORTED\x10\x1d\x12\x19\n" +
 	"\x15REASON_CLIENT_TOO_OLD\x10\x1e\x12\x17\n" +
-	"\x13REASON_CHILD_STANDS\x10\x1fBEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
+	"\x13REASON_CHILD_STANDS\x10\x1f\x12\x17\n" +
+	"\x13REASON_CHILD_PURGED\x10 BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
 var (
 	file_retryledger_v1_answer_proto_rawDescOnce sync.Once

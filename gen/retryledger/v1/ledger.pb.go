@@ -114,8 +114,10 @@ type RecordAttemptRequest struct {
 	// claim stands. 0: any claim of the parent will do.
 	ParentAttempt uint32 `protobuf:"varint,14,opt,name=parent_attempt,json=parentAttempt,proto3" json:"parent_attempt,omitempty"`
 	// The agreement's fields that the asker understands, by name. It may leave out
-	// those that the agreement does not set, and those numbered under 35.
-	Understands   []string `protobuf:"bytes,15,rep,name=understands,proto3" json:"understands,omitempty"`
+	// those that the agreement does not set, and those that release 1 had.
+	Understands []string `protobuf:"bytes,15,rep,name=understands,proto3" json:"understands,omitempty"`
+	// With parent: where the ID came from.
+	IdSource      IdSource `protobuf:"varint,16,opt,name=id_source,json=idSource,proto3,enum=retryledger.v1.IdSource" json:"id_source,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -253,6 +255,13 @@ func (x *RecordAttemptRequest) GetUnderstands() []string {
 		return x.Understands
 	}
 	return nil
+}
+
+func (x *RecordAttemptRequest) GetIdSource() IdSource {
+	if x != nil {
+		return x.IdSource
+	}
+	return IdSource_ID_SOURCE_UNSPECIFIED
 }
 
 // Ending is a sender's word on its own attempt.
@@ -433,8 +442,14 @@ type ClaimRequest struct {
 	// Whether the asker will let no call leave the handler before the ledger has
 	// it on record.
 	AnnouncesCalls *bool `protobuf:"varint,13,opt,name=announces_calls,json=announcesCalls,proto3,oneof" json:"announces_calls,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// For an external receiver: the key that the request has, if the derived one
+	// is not to be sent. Empty: it has none.
+	SendKey *string `protobuf:"bytes,14,opt,name=send_key,json=sendKey,proto3,oneof" json:"send_key,omitempty"`
+	// The asker, when it runs a handler again, reaches the children of earlier
+	// runs whatever keys their requests carry.
+	MatchesChildren bool `protobuf:"varint,15,opt,name=matches_children,json=matchesChildren,proto3" json:"matches_children,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *ClaimRequest) Reset() {
@@ -554,6 +569,20 @@ func (x *ClaimRequest) GetUnderstands() []string {
 func (x *ClaimRequest) GetAnnouncesCalls() bool {
 	if x != nil && x.AnnouncesCalls != nil {
 		return *x.AnnouncesCalls
+	}
+	return false
+}
+
+func (x *ClaimRequest) GetSendKey() string {
+	if x != nil && x.SendKey != nil {
+		return *x.SendKey
+	}
+	return ""
+}
+
+func (x *ClaimRequest) GetMatchesChildren() bool {
+	if x != nil {
+		return x.MatchesChildren
 	}
 	return false
 }
@@ -1243,7 +1272,9 @@ type AttachRequest struct {
 	References []*Reference `protobuf:"bytes,3,rep,name=references,proto3" json:"references,omitempty"`
 	// From the claiming side, in place of references: a call that the handler is
 	// about to make, or one that has failed. One with no key is not listed.
-	Call          *Call `protobuf:"bytes,4,opt,name=call,proto3" json:"call,omitempty"`
+	Call *Call `protobuf:"bytes,4,opt,name=call,proto3" json:"call,omitempty"`
+	// With call: how long the child's record is kept. Unset: for ever.
+	KeepLog       *durationpb.Duration `protobuf:"bytes,5,opt,name=keep_log,json=keepLog,proto3" json:"keep_log,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1302,6 +1333,13 @@ func (x *AttachRequest) GetReferences() []*Reference {
 func (x *AttachRequest) GetCall() *Call {
 	if x != nil {
 		return x.Call
+	}
+	return nil
+}
+
+func (x *AttachRequest) GetKeepLog() *durationpb.Duration {
+	if x != nil {
+		return x.KeepLog
 	}
 	return nil
 }
@@ -2674,7 +2712,7 @@ var File_retryledger_v1_ledger_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\xfb\x04\n" +
+	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\xb2\x05\n" +
 	"\x14RecordAttemptRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -2693,7 +2731,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"references\x124\n" +
 	"\x06parent\x18\r \x01(\v2\x1c.retryledger.v1.OperationKeyR\x06parent\x12%\n" +
 	"\x0eparent_attempt\x18\x0e \x01(\rR\rparentAttempt\x12 \n" +
-	"\vunderstands\x18\x0f \x03(\tR\vunderstands\"\x8c\x02\n" +
+	"\vunderstands\x18\x0f \x03(\tR\vunderstands\x125\n" +
+	"\tid_source\x18\x10 \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\"\x8c\x02\n" +
 	"\x06Ending\x12\x16\n" +
 	"\x06permit\x18\x01 \x01(\tR\x06permit\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\tR\x06status\x12:\n" +
@@ -2704,7 +2743,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x06result\x18\x06 \x01(\v2\x16.retryledger.v1.ResultR\x06result\x12(\n" +
 	"\x10result_too_large\x18\a \x01(\bR\x0eresultTooLarge\"G\n" +
 	"\x15RecordAttemptResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xf0\x03\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xc8\x04\n" +
 	"\fClaimRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -2721,8 +2760,11 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"references\x18\v \x03(\v2\x19.retryledger.v1.ReferenceR\n" +
 	"references\x12 \n" +
 	"\vunderstands\x18\f \x03(\tR\vunderstands\x12,\n" +
-	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01B\x12\n" +
-	"\x10_announces_calls\"o\n" +
+	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01\x12\x1e\n" +
+	"\bsend_key\x18\x0e \x01(\tH\x01R\asendKey\x88\x01\x01\x12)\n" +
+	"\x10matches_children\x18\x0f \x01(\bR\x0fmatchesChildrenB\x12\n" +
+	"\x10_announces_callsB\v\n" +
+	"\t_send_key\"o\n" +
 	"\rClaimResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\x12.\n" +
 	"\x03key\x18\x02 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\"\x8f\x01\n" +
@@ -2775,14 +2817,15 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x05token\x18\x03 \x01(\fR\x05token\"z\n" +
 	"\x0fInspectResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\x127\n" +
-	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\xbe\x01\n" +
+	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\xf4\x01\n" +
 	"\rAttachRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x129\n" +
 	"\n" +
 	"references\x18\x03 \x03(\v2\x19.retryledger.v1.ReferenceR\n" +
 	"references\x12(\n" +
-	"\x04call\x18\x04 \x01(\v2\x14.retryledger.v1.CallR\x04call\"@\n" +
+	"\x04call\x18\x04 \x01(\v2\x14.retryledger.v1.CallR\x04call\x124\n" +
+	"\bkeep_log\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\akeepLog\"@\n" +
 	"\x0eAttachResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"`\n" +
 	"\fEraseRequest\x12.\n" +
@@ -2948,17 +2991,18 @@ var file_retryledger_v1_ledger_proto_goTypes = []any{
 	(*Fingerprint)(nil),             // 31: retryledger.v1.Fingerprint
 	(*durationpb.Duration)(nil),     // 32: google.protobuf.Duration
 	(*Reference)(nil),               // 33: retryledger.v1.Reference
-	(*Result)(nil),                  // 34: retryledger.v1.Result
-	(*Answer)(nil),                  // 35: retryledger.v1.Answer
-	(Outcome)(0),                    // 36: retryledger.v1.Outcome
-	(VerdictKind)(0),                // 37: retryledger.v1.VerdictKind
-	(*Operation)(nil),               // 38: retryledger.v1.Operation
-	(*Call)(nil),                    // 39: retryledger.v1.Call
-	(*timestamppb.Timestamp)(nil),   // 40: google.protobuf.Timestamp
-	(Reason)(0),                     // 41: retryledger.v1.Reason
-	(State)(0),                      // 42: retryledger.v1.State
-	(FindingKind)(0),                // 43: retryledger.v1.FindingKind
-	(*Verdict)(nil),                 // 44: retryledger.v1.Verdict
+	(IdSource)(0),                   // 34: retryledger.v1.IdSource
+	(*Result)(nil),                  // 35: retryledger.v1.Result
+	(*Answer)(nil),                  // 36: retryledger.v1.Answer
+	(Outcome)(0),                    // 37: retryledger.v1.Outcome
+	(VerdictKind)(0),                // 38: retryledger.v1.VerdictKind
+	(*Operation)(nil),               // 39: retryledger.v1.Operation
+	(*Call)(nil),                    // 40: retryledger.v1.Call
+	(*timestamppb.Timestamp)(nil),   // 41: google.protobuf.Timestamp
+	(Reason)(0),                     // 42: retryledger.v1.Reason
+	(State)(0),                      // 43: retryledger.v1.State
+	(FindingKind)(0),                // 44: retryledger.v1.FindingKind
+	(*Verdict)(nil),                 // 45: retryledger.v1.Verdict
 }
 var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	30, // 0: retryledger.v1.RecordAttemptRequest.key:type_name -> retryledger.v1.OperationKey
@@ -2968,106 +3012,108 @@ var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	32, // 4: retryledger.v1.RecordAttemptRequest.time_left:type_name -> google.protobuf.Duration
 	33, // 5: retryledger.v1.RecordAttemptRequest.references:type_name -> retryledger.v1.Reference
 	30, // 6: retryledger.v1.RecordAttemptRequest.parent:type_name -> retryledger.v1.OperationKey
-	32, // 7: retryledger.v1.Ending.retry_after:type_name -> google.protobuf.Duration
-	34, // 8: retryledger.v1.Ending.result:type_name -> retryledger.v1.Result
-	35, // 9: retryledger.v1.RecordAttemptResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 10: retryledger.v1.ClaimRequest.key:type_name -> retryledger.v1.OperationKey
-	31, // 11: retryledger.v1.ClaimRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
-	33, // 12: retryledger.v1.ClaimRequest.references:type_name -> retryledger.v1.Reference
-	35, // 13: retryledger.v1.ClaimResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 14: retryledger.v1.ClaimResponse.key:type_name -> retryledger.v1.OperationKey
-	30, // 15: retryledger.v1.RenewRequest.key:type_name -> retryledger.v1.OperationKey
-	35, // 16: retryledger.v1.RenewResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 17: retryledger.v1.CompleteRequest.key:type_name -> retryledger.v1.OperationKey
-	36, // 18: retryledger.v1.CompleteRequest.outcome:type_name -> retryledger.v1.Outcome
-	32, // 19: retryledger.v1.CompleteRequest.retry_after:type_name -> google.protobuf.Duration
-	34, // 20: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
-	33, // 21: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
-	35, // 22: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 23: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
-	37, // 24: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
-	34, // 25: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
-	35, // 26: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 27: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
-	35, // 28: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
-	38, // 29: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
-	30, // 30: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
-	33, // 31: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
-	39, // 32: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
-	35, // 33: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 34: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
-	35, // 35: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 36: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
-	32, // 37: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
-	38, // 38: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
-	34, // 39: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
-	40, // 40: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
-	21, // 41: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
-	1,  // 42: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
-	4,  // 43: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
-	6,  // 44: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
-	8,  // 45: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
-	10, // 46: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
-	12, // 47: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
-	14, // 48: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
-	16, // 49: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
-	18, // 50: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
-	23, // 51: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
-	3,  // 52: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
-	5,  // 53: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
-	7,  // 54: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
-	9,  // 55: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
-	11, // 56: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
-	13, // 57: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
-	15, // 58: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
-	17, // 59: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
-	19, // 60: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
-	24, // 61: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
-	41, // 62: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
-	32, // 63: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
-	42, // 64: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
-	40, // 65: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
-	40, // 66: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
-	43, // 67: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
-	33, // 68: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
-	30, // 69: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
-	38, // 70: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
-	40, // 71: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
-	32, // 72: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
-	29, // 73: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
-	30, // 74: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
-	42, // 75: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
-	40, // 76: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
-	44, // 77: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
-	1,  // 78: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
-	4,  // 79: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
-	6,  // 80: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
-	8,  // 81: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
-	10, // 82: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
-	12, // 83: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
-	14, // 84: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
-	16, // 85: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
-	18, // 86: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
-	20, // 87: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
-	25, // 88: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	27, // 89: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	3,  // 90: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	5,  // 91: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	7,  // 92: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	9,  // 93: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	11, // 94: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	13, // 95: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	15, // 96: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	17, // 97: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	19, // 98: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	22, // 99: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	26, // 100: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	28, // 101: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	90, // [90:102] is the sub-list for method output_type
-	78, // [78:90] is the sub-list for method input_type
-	78, // [78:78] is the sub-list for extension type_name
-	78, // [78:78] is the sub-list for extension extendee
-	0,  // [0:78] is the sub-list for field type_name
+	34, // 7: retryledger.v1.RecordAttemptRequest.id_source:type_name -> retryledger.v1.IdSource
+	32, // 8: retryledger.v1.Ending.retry_after:type_name -> google.protobuf.Duration
+	35, // 9: retryledger.v1.Ending.result:type_name -> retryledger.v1.Result
+	36, // 10: retryledger.v1.RecordAttemptResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 11: retryledger.v1.ClaimRequest.key:type_name -> retryledger.v1.OperationKey
+	31, // 12: retryledger.v1.ClaimRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
+	33, // 13: retryledger.v1.ClaimRequest.references:type_name -> retryledger.v1.Reference
+	36, // 14: retryledger.v1.ClaimResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 15: retryledger.v1.ClaimResponse.key:type_name -> retryledger.v1.OperationKey
+	30, // 16: retryledger.v1.RenewRequest.key:type_name -> retryledger.v1.OperationKey
+	36, // 17: retryledger.v1.RenewResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 18: retryledger.v1.CompleteRequest.key:type_name -> retryledger.v1.OperationKey
+	37, // 19: retryledger.v1.CompleteRequest.outcome:type_name -> retryledger.v1.Outcome
+	32, // 20: retryledger.v1.CompleteRequest.retry_after:type_name -> google.protobuf.Duration
+	35, // 21: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
+	33, // 22: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
+	36, // 23: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 24: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
+	38, // 25: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
+	35, // 26: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
+	36, // 27: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 28: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
+	36, // 29: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
+	39, // 30: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
+	30, // 31: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
+	33, // 32: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
+	40, // 33: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
+	32, // 34: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
+	36, // 35: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 36: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
+	36, // 37: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 38: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
+	32, // 39: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
+	39, // 40: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
+	35, // 41: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
+	41, // 42: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
+	21, // 43: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
+	1,  // 44: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
+	4,  // 45: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
+	6,  // 46: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
+	8,  // 47: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
+	10, // 48: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
+	12, // 49: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
+	14, // 50: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
+	16, // 51: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
+	18, // 52: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
+	23, // 53: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
+	3,  // 54: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
+	5,  // 55: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
+	7,  // 56: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
+	9,  // 57: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
+	11, // 58: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
+	13, // 59: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
+	15, // 60: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
+	17, // 61: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
+	19, // 62: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
+	24, // 63: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
+	42, // 64: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
+	32, // 65: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
+	43, // 66: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
+	41, // 67: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
+	41, // 68: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
+	44, // 69: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
+	33, // 70: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
+	30, // 71: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
+	39, // 72: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
+	41, // 73: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
+	32, // 74: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
+	29, // 75: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
+	30, // 76: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
+	43, // 77: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
+	41, // 78: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
+	45, // 79: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
+	1,  // 80: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
+	4,  // 81: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
+	6,  // 82: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
+	8,  // 83: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
+	10, // 84: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
+	12, // 85: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
+	14, // 86: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
+	16, // 87: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
+	18, // 88: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
+	20, // 89: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
+	25, // 90: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
+	27, // 91: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	3,  // 92: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	5,  // 93: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	7,  // 94: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	9,  // 95: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	11, // 96: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	13, // 97: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	15, // 98: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	17, // 99: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	19, // 100: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	22, // 101: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	26, // 102: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	28, // 103: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	92, // [92:104] is the sub-list for method output_type
+	80, // [80:92] is the sub-list for method input_type
+	80, // [80:80] is the sub-list for extension type_name
+	80, // [80:80] is the sub-list for extension extendee
+	0,  // [0:80] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_ledger_proto_init() }

@@ -153,6 +153,67 @@ func (Outcome) EnumDescriptor() ([]byte, []int) {
 	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{1}
 }
 
+// IdSource is where an operation's ID came from.
+type IdSource int32
+
+const (
+	// Not given.
+	IdSource_ID_SOURCE_UNSPECIFIED IdSource = 0
+	// The caller named it: by an option, the step's id_field or a child's name.
+	IdSource_ID_SOURCE_GIVEN IdSource = 1
+	// The request carried it as its key, which a library may have made up.
+	IdSource_ID_SOURCE_CARRIED IdSource = 2
+	// It was derived from the parent and the step.
+	IdSource_ID_SOURCE_PARENT IdSource = 3
+	// The guard made it up.
+	IdSource_ID_SOURCE_GENERATED IdSource = 4
+)
+
+// Enum value maps for IdSource.
+var (
+	IdSource_name = map[int32]string{
+		0: "ID_SOURCE_UNSPECIFIED",
+		1: "ID_SOURCE_GIVEN",
+		2: "ID_SOURCE_CARRIED",
+		3: "ID_SOURCE_PARENT",
+		4: "ID_SOURCE_GENERATED",
+	}
+	IdSource_value = map[string]int32{
+		"ID_SOURCE_UNSPECIFIED": 0,
+		"ID_SOURCE_GIVEN":       1,
+		"ID_SOURCE_CARRIED":     2,
+		"ID_SOURCE_PARENT":      3,
+		"ID_SOURCE_GENERATED":   4,
+	}
+)
+
+func (x IdSource) Enum() *IdSource {
+	p := new(IdSource)
+	*p = x
+	return p
+}
+
+func (x IdSource) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (IdSource) Descriptor() protoreflect.EnumDescriptor {
+	return file_retryledger_v1_operation_proto_enumTypes[2].Descriptor()
+}
+
+func (IdSource) Type() protoreflect.EnumType {
+	return &file_retryledger_v1_operation_proto_enumTypes[2]
+}
+
+func (x IdSource) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use IdSource.Descriptor instead.
+func (IdSource) EnumDescriptor() ([]byte, []int) {
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{2}
+}
+
 // StopReason is why a round ended.
 type StopReason int32
 
@@ -218,11 +279,11 @@ func (x StopReason) String() string {
 }
 
 func (StopReason) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_operation_proto_enumTypes[2].Descriptor()
+	return file_retryledger_v1_operation_proto_enumTypes[3].Descriptor()
 }
 
 func (StopReason) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_operation_proto_enumTypes[2]
+	return &file_retryledger_v1_operation_proto_enumTypes[3]
 }
 
 func (x StopReason) Number() protoreflect.EnumNumber {
@@ -231,7 +292,7 @@ func (x StopReason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use StopReason.Descriptor instead.
 func (StopReason) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{2}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{3}
 }
 
 // Witness is who saw an attempt end.
@@ -275,11 +336,11 @@ func (x Witness) String() string {
 }
 
 func (Witness) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_operation_proto_enumTypes[3].Descriptor()
+	return file_retryledger_v1_operation_proto_enumTypes[4].Descriptor()
 }
 
 func (Witness) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_operation_proto_enumTypes[3]
+	return &file_retryledger_v1_operation_proto_enumTypes[4]
 }
 
 func (x Witness) Number() protoreflect.EnumNumber {
@@ -288,7 +349,7 @@ func (x Witness) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Witness.Descriptor instead.
 func (Witness) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{3}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{4}
 }
 
 // FindingKind is a kind of breach.
@@ -348,11 +409,11 @@ func (x FindingKind) String() string {
 }
 
 func (FindingKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_operation_proto_enumTypes[4].Descriptor()
+	return file_retryledger_v1_operation_proto_enumTypes[5].Descriptor()
 }
 
 func (FindingKind) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_operation_proto_enumTypes[4]
+	return &file_retryledger_v1_operation_proto_enumTypes[5]
 }
 
 func (x FindingKind) Number() protoreflect.EnumNumber {
@@ -361,7 +422,7 @@ func (x FindingKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use FindingKind.Descriptor instead.
 func (FindingKind) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{4}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{5}
 }
 
 // VerdictKind is what a verdict found.
@@ -409,11 +470,11 @@ func (x VerdictKind) String() string {
 }
 
 func (VerdictKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_operation_proto_enumTypes[5].Descriptor()
+	return file_retryledger_v1_operation_proto_enumTypes[6].Descriptor()
 }
 
 func (VerdictKind) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_operation_proto_enumTypes[5]
+	return &file_retryledger_v1_operation_proto_enumTypes[6]
 }
 
 func (x VerdictKind) Number() protoreflect.EnumNumber {
@@ -422,7 +483,7 @@ func (x VerdictKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use VerdictKind.Descriptor instead.
 func (VerdictKind) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{5}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{6}
 }
 
 // Body says whether a settled operation has its result, or why not.
@@ -474,11 +535,11 @@ func (x Body) String() string {
 }
 
 func (Body) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_operation_proto_enumTypes[6].Descriptor()
+	return file_retryledger_v1_operation_proto_enumTypes[7].Descriptor()
 }
 
 func (Body) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_operation_proto_enumTypes[6]
+	return &file_retryledger_v1_operation_proto_enumTypes[7]
 }
 
 func (x Body) Number() protoreflect.EnumNumber {
@@ -487,7 +548,7 @@ func (x Body) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Body.Descriptor instead.
 func (Body) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{6}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{7}
 }
 
 // OperationKey identifies one business action.
@@ -609,8 +670,16 @@ type Operation struct {
 	Calls []*Call `protobuf:"bytes,24,rep,name=calls,proto3" json:"calls,omitempty"`
 	// The handler made more calls than are listed.
 	UnlistedCalls bool `protobuf:"varint,25,opt,name=unlisted_calls,json=unlistedCalls,proto3" json:"unlisted_calls,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// The key that an external receiver was first sent, if it is not the derived
+	// one. Empty: it was sent none.
+	SentKey *string `protobuf:"bytes,26,opt,name=sent_key,json=sentKey,proto3,oneof" json:"sent_key,omitempty"`
+	// Where its ID came from. It is set only for a child.
+	IdSource IdSource `protobuf:"varint,27,opt,name=id_source,json=idSource,proto3,enum=retryledger.v1.IdSource" json:"id_source,omitempty"`
+	// From when a call of its handler may have no record, so that it must not run
+	// again. Unset: never.
+	CallsKeptUntil *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=calls_kept_until,json=callsKeptUntil,proto3" json:"calls_kept_until,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Operation) Reset() {
@@ -818,6 +887,27 @@ func (x *Operation) GetUnlistedCalls() bool {
 	return false
 }
 
+func (x *Operation) GetSentKey() string {
+	if x != nil && x.SentKey != nil {
+		return *x.SentKey
+	}
+	return ""
+}
+
+func (x *Operation) GetIdSource() IdSource {
+	if x != nil {
+		return x.IdSource
+	}
+	return IdSource_ID_SOURCE_UNSPECIFIED
+}
+
+func (x *Operation) GetCallsKeptUntil() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CallsKeptUntil
+	}
+	return nil
+}
+
 // Call is a guarded call that left an operation's handler. It stays on this
 // record whatever becomes of the child's own.
 type Call struct {
@@ -834,7 +924,13 @@ type Call struct {
 	// Without created_at: the call ended FAILED.
 	Failed bool `protobuf:"varint,5,opt,name=failed,proto3" json:"failed,omitempty"`
 	// Without created_at: made by the handler's guard. Never sent to readers.
-	Token         []byte `protobuf:"bytes,6,opt,name=token,proto3" json:"token,omitempty"`
+	Token []byte `protobuf:"bytes,6,opt,name=token,proto3" json:"token,omitempty"`
+	// Where the child's ID came from.
+	IdSource IdSource `protobuf:"varint,7,opt,name=id_source,json=idSource,proto3,enum=retryledger.v1.IdSource" json:"id_source,omitempty"`
+	// Without created_at: the request, by which a rerun knows the call again.
+	Fingerprint *Fingerprint `protobuf:"bytes,8,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	// The revision of the child's step that the fingerprint was made under.
+	Revision      uint32 `protobuf:"varint,9,opt,name=revision,proto3" json:"revision,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -909,6 +1005,27 @@ func (x *Call) GetToken() []byte {
 		return x.Token
 	}
 	return nil
+}
+
+func (x *Call) GetIdSource() IdSource {
+	if x != nil {
+		return x.IdSource
+	}
+	return IdSource_ID_SOURCE_UNSPECIFIED
+}
+
+func (x *Call) GetFingerprint() *Fingerprint {
+	if x != nil {
+		return x.Fingerprint
+	}
+	return nil
+}
+
+func (x *Call) GetRevision() uint32 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
 }
 
 // Round is the attempts that share one budget.
@@ -1985,8 +2102,11 @@ type Fingerprint struct {
 	// The digest of the request in its canonical spelling, if that differs from
 	// digest. Two requests are the same if either hash matches.
 	CanonicalDigest []byte `protobuf:"bytes,5,opt,name=canonical_digest,json=canonicalDigest,proto3" json:"canonical_digest,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// With sender "*": a hash of the scope that the sender gave the call, which no
+	// permit carries. Two that differ are a conflict.
+	ScopeDigest   []byte `protobuf:"bytes,6,opt,name=scope_digest,json=scopeDigest,proto3" json:"scope_digest,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Fingerprint) Reset() {
@@ -2050,6 +2170,13 @@ func (x *Fingerprint) GetWholeDigest() []byte {
 func (x *Fingerprint) GetCanonicalDigest() []byte {
 	if x != nil {
 		return x.CanonicalDigest
+	}
+	return nil
+}
+
+func (x *Fingerprint) GetScopeDigest() []byte {
+	if x != nil {
+		return x.ScopeDigest
 	}
 	return nil
 }
@@ -2126,7 +2253,8 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\fOperationKey\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x14\n" +
 	"\x05scope\x18\x02 \x01(\tR\x05scope\x12\x0e\n" +
-	"\x02id\x18\x03 \x01(\tR\x02id\"\xc1\t\n" +
+	"\x02id\x18\x03 \x01(\tR\x02id\"\xeb\n" +
+	"\n" +
 	"\tOperation\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x1d\n" +
@@ -2161,7 +2289,11 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"inspection\x121\n" +
 	"\aerasure\x18\x17 \x01(\v2\x17.retryledger.v1.ErasureR\aerasure\x12*\n" +
 	"\x05calls\x18\x18 \x03(\v2\x14.retryledger.v1.CallR\x05calls\x12%\n" +
-	"\x0eunlisted_calls\x18\x19 \x01(\bR\runlistedCalls\"\xde\x01\n" +
+	"\x0eunlisted_calls\x18\x19 \x01(\bR\runlistedCalls\x12\x1e\n" +
+	"\bsent_key\x18\x1a \x01(\tH\x00R\asentKey\x88\x01\x01\x125\n" +
+	"\tid_source\x18\x1b \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12D\n" +
+	"\x10calls_kept_until\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\x0ecallsKeptUntilB\v\n" +
+	"\t_sent_key\"\xf0\x02\n" +
 	"\x04Call\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x129\n" +
@@ -2169,7 +2301,10 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"created_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12#\n" +
 	"\rchild_attempt\x18\x04 \x01(\rR\fchildAttempt\x12\x16\n" +
 	"\x06failed\x18\x05 \x01(\bR\x06failed\x12\x14\n" +
-	"\x05token\x18\x06 \x01(\fR\x05token\"\xb6\x01\n" +
+	"\x05token\x18\x06 \x01(\fR\x05token\x125\n" +
+	"\tid_source\x18\a \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12=\n" +
+	"\vfingerprint\x18\b \x01(\v2\x1b.retryledger.v1.FingerprintR\vfingerprint\x12\x1a\n" +
+	"\brevision\x18\t \x01(\rR\brevision\"\xb6\x01\n" +
 	"\x05Round\x129\n" +
 	"\n" +
 	"started_at\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
@@ -2265,13 +2400,14 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x03why\x18\x03 \x01(\tR\x03why\"5\n" +
 	"\tReference\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value\"\xa2\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"\xc5\x01\n" +
 	"\vFingerprint\x12\x16\n" +
 	"\x06scheme\x18\x01 \x01(\tR\x06scheme\x12\x15\n" +
 	"\x06key_id\x18\x02 \x01(\tR\x05keyId\x12\x16\n" +
 	"\x06digest\x18\x03 \x01(\fR\x06digest\x12!\n" +
 	"\fwhole_digest\x18\x04 \x01(\fR\vwholeDigest\x12)\n" +
-	"\x10canonical_digest\x18\x05 \x01(\fR\x0fcanonicalDigest\"K\n" +
+	"\x10canonical_digest\x18\x05 \x01(\fR\x0fcanonicalDigest\x12!\n" +
+	"\fscope_digest\x18\x06 \x01(\fR\vscopeDigest\"K\n" +
 	"\x06Result\x12\x16\n" +
 	"\x06scheme\x18\x01 \x01(\tR\x06scheme\x12\x15\n" +
 	"\x06key_id\x18\x02 \x01(\tR\x05keyId\x12\x12\n" +
@@ -2289,7 +2425,13 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x11OUTCOME_COMPLETED\x10\x01\x12\x12\n" +
 	"\x0eOUTCOME_FAILED\x10\x02\x12\x17\n" +
 	"\x13OUTCOME_NOT_APPLIED\x10\x03\x12\x15\n" +
-	"\x11OUTCOME_UNCERTAIN\x10\x04*\xaa\x02\n" +
+	"\x11OUTCOME_UNCERTAIN\x10\x04*\x80\x01\n" +
+	"\bIdSource\x12\x19\n" +
+	"\x15ID_SOURCE_UNSPECIFIED\x10\x00\x12\x13\n" +
+	"\x0fID_SOURCE_GIVEN\x10\x01\x12\x15\n" +
+	"\x11ID_SOURCE_CARRIED\x10\x02\x12\x14\n" +
+	"\x10ID_SOURCE_PARENT\x10\x03\x12\x17\n" +
+	"\x13ID_SOURCE_GENERATED\x10\x04*\xaa\x02\n" +
 	"\n" +
 	"StopReason\x12\x1b\n" +
 	"\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x17\n" +
@@ -2342,91 +2484,96 @@ func file_retryledger_v1_operation_proto_rawDescGZIP() []byte {
 	return file_retryledger_v1_operation_proto_rawDescData
 }
 
-var file_retryledger_v1_operation_proto_enumTypes = make([]protoimpl.EnumInfo, 7)
+var file_retryledger_v1_operation_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
 var file_retryledger_v1_operation_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_retryledger_v1_operation_proto_goTypes = []any{
 	(State)(0),                    // 0: retryledger.v1.State
 	(Outcome)(0),                  // 1: retryledger.v1.Outcome
-	(StopReason)(0),               // 2: retryledger.v1.StopReason
-	(Witness)(0),                  // 3: retryledger.v1.Witness
-	(FindingKind)(0),              // 4: retryledger.v1.FindingKind
-	(VerdictKind)(0),              // 5: retryledger.v1.VerdictKind
-	(Body)(0),                     // 6: retryledger.v1.Body
-	(*OperationKey)(nil),          // 7: retryledger.v1.OperationKey
-	(*Operation)(nil),             // 8: retryledger.v1.Operation
-	(*Call)(nil),                  // 9: retryledger.v1.Call
-	(*Round)(nil),                 // 10: retryledger.v1.Round
-	(*Attempt)(nil),               // 11: retryledger.v1.Attempt
-	(*AttemptEnd)(nil),            // 12: retryledger.v1.AttemptEnd
-	(*Forward)(nil),               // 13: retryledger.v1.Forward
-	(*Claim)(nil),                 // 14: retryledger.v1.Claim
-	(*Report)(nil),                // 15: retryledger.v1.Report
-	(*Finding)(nil),               // 16: retryledger.v1.Finding
-	(*Verdict)(nil),               // 17: retryledger.v1.Verdict
-	(*Inspection)(nil),            // 18: retryledger.v1.Inspection
-	(*Erasure)(nil),               // 19: retryledger.v1.Erasure
-	(*Reference)(nil),             // 20: retryledger.v1.Reference
-	(*Fingerprint)(nil),           // 21: retryledger.v1.Fingerprint
-	(*Result)(nil),                // 22: retryledger.v1.Result
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
+	(IdSource)(0),                 // 2: retryledger.v1.IdSource
+	(StopReason)(0),               // 3: retryledger.v1.StopReason
+	(Witness)(0),                  // 4: retryledger.v1.Witness
+	(FindingKind)(0),              // 5: retryledger.v1.FindingKind
+	(VerdictKind)(0),              // 6: retryledger.v1.VerdictKind
+	(Body)(0),                     // 7: retryledger.v1.Body
+	(*OperationKey)(nil),          // 8: retryledger.v1.OperationKey
+	(*Operation)(nil),             // 9: retryledger.v1.Operation
+	(*Call)(nil),                  // 10: retryledger.v1.Call
+	(*Round)(nil),                 // 11: retryledger.v1.Round
+	(*Attempt)(nil),               // 12: retryledger.v1.Attempt
+	(*AttemptEnd)(nil),            // 13: retryledger.v1.AttemptEnd
+	(*Forward)(nil),               // 14: retryledger.v1.Forward
+	(*Claim)(nil),                 // 15: retryledger.v1.Claim
+	(*Report)(nil),                // 16: retryledger.v1.Report
+	(*Finding)(nil),               // 17: retryledger.v1.Finding
+	(*Verdict)(nil),               // 18: retryledger.v1.Verdict
+	(*Inspection)(nil),            // 19: retryledger.v1.Inspection
+	(*Erasure)(nil),               // 20: retryledger.v1.Erasure
+	(*Reference)(nil),             // 21: retryledger.v1.Reference
+	(*Fingerprint)(nil),           // 22: retryledger.v1.Fingerprint
+	(*Result)(nil),                // 23: retryledger.v1.Result
+	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
 }
 var file_retryledger_v1_operation_proto_depIdxs = []int32{
-	7,  // 0: retryledger.v1.Operation.key:type_name -> retryledger.v1.OperationKey
+	8,  // 0: retryledger.v1.Operation.key:type_name -> retryledger.v1.OperationKey
 	0,  // 1: retryledger.v1.Operation.state:type_name -> retryledger.v1.State
-	23, // 2: retryledger.v1.Operation.created_at:type_name -> google.protobuf.Timestamp
-	23, // 3: retryledger.v1.Operation.updated_at:type_name -> google.protobuf.Timestamp
-	23, // 4: retryledger.v1.Operation.state_since:type_name -> google.protobuf.Timestamp
-	21, // 5: retryledger.v1.Operation.sender_fingerprint:type_name -> retryledger.v1.Fingerprint
-	21, // 6: retryledger.v1.Operation.receiver_fingerprint:type_name -> retryledger.v1.Fingerprint
-	10, // 7: retryledger.v1.Operation.rounds:type_name -> retryledger.v1.Round
-	11, // 8: retryledger.v1.Operation.attempts:type_name -> retryledger.v1.Attempt
-	16, // 9: retryledger.v1.Operation.findings:type_name -> retryledger.v1.Finding
-	17, // 10: retryledger.v1.Operation.verdicts:type_name -> retryledger.v1.Verdict
-	20, // 11: retryledger.v1.Operation.references:type_name -> retryledger.v1.Reference
-	7,  // 12: retryledger.v1.Operation.parent:type_name -> retryledger.v1.OperationKey
-	6,  // 13: retryledger.v1.Operation.body:type_name -> retryledger.v1.Body
-	18, // 14: retryledger.v1.Operation.inspection:type_name -> retryledger.v1.Inspection
-	19, // 15: retryledger.v1.Operation.erasure:type_name -> retryledger.v1.Erasure
-	9,  // 16: retryledger.v1.Operation.calls:type_name -> retryledger.v1.Call
-	7,  // 17: retryledger.v1.Call.key:type_name -> retryledger.v1.OperationKey
-	23, // 18: retryledger.v1.Call.created_at:type_name -> google.protobuf.Timestamp
-	23, // 19: retryledger.v1.Round.started_at:type_name -> google.protobuf.Timestamp
-	23, // 20: retryledger.v1.Round.ended_at:type_name -> google.protobuf.Timestamp
-	2,  // 21: retryledger.v1.Round.stop_reason:type_name -> retryledger.v1.StopReason
-	23, // 22: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
-	23, // 23: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
-	21, // 24: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
-	12, // 25: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
-	13, // 26: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
-	23, // 27: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
-	14, // 28: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
-	23, // 29: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
-	24, // 30: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
-	24, // 31: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
-	24, // 32: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
-	3,  // 33: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
-	2,  // 34: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
-	23, // 35: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
-	23, // 36: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
-	23, // 37: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
-	15, // 38: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
-	23, // 39: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
-	1,  // 40: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
-	24, // 41: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
-	1,  // 42: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
-	4,  // 43: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
-	23, // 44: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
-	23, // 45: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
-	23, // 46: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
-	5,  // 47: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
-	23, // 48: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
-	23, // 49: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
-	50, // [50:50] is the sub-list for method output_type
-	50, // [50:50] is the sub-list for method input_type
-	50, // [50:50] is the sub-list for extension type_name
-	50, // [50:50] is the sub-list for extension extendee
-	0,  // [0:50] is the sub-list for field type_name
+	24, // 2: retryledger.v1.Operation.created_at:type_name -> google.protobuf.Timestamp
+	24, // 3: retryledger.v1.Operation.updated_at:type_name -> google.protobuf.Timestamp
+	24, // 4: retryledger.v1.Operation.state_since:type_name -> google.protobuf.Timestamp
+	22, // 5: retryledger.v1.Operation.sender_fingerprint:type_name -> retryledger.v1.Fingerprint
+	22, // 6: retryledger.v1.Operation.receiver_fingerprint:type_name -> retryledger.v1.Fingerprint
+	11, // 7: retryledger.v1.Operation.rounds:type_name -> retryledger.v1.Round
+	12, // 8: retryledger.v1.Operation.attempts:type_name -> retryledger.v1.Attempt
+	17, // 9: retryledger.v1.Operation.findings:type_name -> retryledger.v1.Finding
+	18, // 10: retryledger.v1.Operation.verdicts:type_name -> retryledger.v1.Verdict
+	21, // 11: retryledger.v1.Operation.references:type_name -> retryledger.v1.Reference
+	8,  // 12: retryledger.v1.Operation.parent:type_name -> retryledger.v1.OperationKey
+	7,  // 13: retryledger.v1.Operation.body:type_name -> retryledger.v1.Body
+	19, // 14: retryledger.v1.Operation.inspection:type_name -> retryledger.v1.Inspection
+	20, // 15: retryledger.v1.Operation.erasure:type_name -> retryledger.v1.Erasure
+	10, // 16: retryledger.v1.Operation.calls:type_name -> retryledger.v1.Call
+	2,  // 17: retryledger.v1.Operation.id_source:type_name -> retryledger.v1.IdSource
+	24, // 18: retryledger.v1.Operation.calls_kept_until:type_name -> google.protobuf.Timestamp
+	8,  // 19: retryledger.v1.Call.key:type_name -> retryledger.v1.OperationKey
+	24, // 20: retryledger.v1.Call.created_at:type_name -> google.protobuf.Timestamp
+	2,  // 21: retryledger.v1.Call.id_source:type_name -> retryledger.v1.IdSource
+	22, // 22: retryledger.v1.Call.fingerprint:type_name -> retryledger.v1.Fingerprint
+	24, // 23: retryledger.v1.Round.started_at:type_name -> google.protobuf.Timestamp
+	24, // 24: retryledger.v1.Round.ended_at:type_name -> google.protobuf.Timestamp
+	3,  // 25: retryledger.v1.Round.stop_reason:type_name -> retryledger.v1.StopReason
+	24, // 26: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
+	24, // 27: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
+	22, // 28: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
+	13, // 29: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
+	14, // 30: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
+	24, // 31: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
+	15, // 32: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
+	24, // 33: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
+	25, // 34: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
+	25, // 35: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
+	25, // 36: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
+	4,  // 37: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
+	3,  // 38: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
+	24, // 39: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
+	24, // 40: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
+	24, // 41: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
+	16, // 42: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
+	24, // 43: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
+	1,  // 44: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
+	25, // 45: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
+	1,  // 46: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
+	5,  // 47: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
+	24, // 48: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
+	24, // 49: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
+	24, // 50: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
+	6,  // 51: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
+	24, // 52: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
+	24, // 53: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
+	54, // [54:54] is the sub-list for method output_type
+	54, // [54:54] is the sub-list for method input_type
+	54, // [54:54] is the sub-list for extension type_name
+	54, // [54:54] is the sub-list for extension extendee
+	0,  // [0:54] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_operation_proto_init() }
@@ -2434,13 +2581,14 @@ func file_retryledger_v1_operation_proto_init() {
 	if File_retryledger_v1_operation_proto != nil {
 		return
 	}
+	file_retryledger_v1_operation_proto_msgTypes[1].OneofWrappers = []any{}
 	file_retryledger_v1_operation_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_operation_proto_rawDesc), len(file_retryledger_v1_operation_proto_rawDesc)),
-			NumEnums:      7,
+			NumEnums:      8,
 			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
