@@ -16,7 +16,7 @@ PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
 # The folder of every module that holds code of ours.
 MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
-NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules
+NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules integration/testdata/nestjs/node_modules
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
 
 .PHONY: test prepared compiled programs lint generate check-generated tools
