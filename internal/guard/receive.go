@@ -3,7 +3,6 @@ package guard
 import (
 	"cmp"
 	"context"
-	"slices"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -26,27 +25,6 @@ type Arrival struct {
 	// Run runs the handler, under the agreement that the operation began with.
 	// It is called again, with the same request, if the receiver owns the retries.
 	Run func(context.Context, *pb.Agreement) Return
-}
-
-// ReceiverStep says whether a request is this service's to claim, and under
-// which agreement. bound is the steps bound to the request.
-func (g *Guard) ReceiverStep(bound []*pb.Agreement, permits []string) (a *pb.Agreement, guarded bool) {
-	if len(permits) > 0 {
-		if p, err := permit.Parse(permits[0]); err == nil {
-			// Whatever the cache knows, a permit is claimed: only a hop passes it on.
-			a = g.Steps().Revision(p.Key.GetStep(), p.Revision)
-			return a, !g.Forwards(cmp.Or(a, g.Steps().Current(p.Key.GetStep())))
-		}
-	}
-	mine := func(a *pb.Agreement) bool { return a.GetReceiver() == g.Service() && !a.GetExternal() }
-	i := slices.IndexFunc(bound, func(a *pb.Agreement) bool { return mine(a) && a.GetSender() == registry.Anyone })
-	if first := slices.IndexFunc(bound, mine); i < 0 || bound[i].GetRetired() && !bound[first].GetRetired() {
-		i = first
-	}
-	if i < 0 {
-		return nil, len(permits) > 0
-	}
-	return bound[i], true
 }
 
 // Receive runs an arrival's handler at most once for each claim that the ledger grants.

@@ -4,12 +4,10 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"slices"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
-	"github.com/retryledger/retryledger/internal/permit"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -36,33 +34,6 @@ type Ticket struct {
 	// Observed means that the send must behave as it would without the guard.
 	Observed bool
 	External bool
-}
-
-// SenderStep picks, from the steps bound to a call, the one that governs this
-// service's part in it, or nil. incoming is the permit of the request being served.
-func (g *Guard) SenderStep(bound []*pb.Agreement, incoming string) *pb.Agreement {
-	passive := func(a *pb.Agreement) bool { return slices.Contains(a.GetPassive(), g.Service()) }
-	var forwarded string
-	if slices.ContainsFunc(bound, passive) {
-		p, _ := permit.Parse(incoming)
-		forwarded = p.Key.GetStep()
-	}
-	for _, fits := range []func(*pb.Agreement) bool{
-		func(a *pb.Agreement) bool { return passive(a) && a.GetStep() == forwarded },
-		func(a *pb.Agreement) bool { return a.GetSender() == g.Service() },
-		func(a *pb.Agreement) bool { return a.GetSender() == registry.Anyone },
-		passive,
-	} {
-		if i := slices.IndexFunc(bound, fits); i >= 0 {
-			return bound[i]
-		}
-	}
-	return nil
-}
-
-// Forwards reports whether this service is a passive hop that passes a's permits on.
-func (g *Guard) Forwards(a *pb.Agreement) bool {
-	return a.GetSender() != registry.Anyone && slices.Contains(a.GetPassive(), g.Service())
 }
 
 // Send makes a call as its step's agreement allows.
