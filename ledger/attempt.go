@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/permit"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // recordAttempt logs what the asker saw, then lets the recorded state answer.
@@ -42,7 +43,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	granted := grantedTo(d.op, req.Service, req.Token)
 	opening := sending && req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil
 	passive := sending && granted == nil && !opening && req.Service != owner(d.agreement)
-	conflict := differs(known, req.Fingerprint)
+	conflict := protocol.Differs(known, req.Fingerprint)
 	if passive {
 		d.logFinding(pb.FindingKind_FINDING_KIND_PASSIVE_RETRY, req.Service, lastAttempt(d.op).GetNumber(), req.Token)
 	}
@@ -174,7 +175,7 @@ func (d *decision) openRound(req *pb.RecordAttemptRequest) *pb.Answer {
 func (d *decision) issue(req *pb.RecordAttemptRequest) *pb.Answer {
 	d.voidPermits()
 	if req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil {
-		d.op.SenderFingerprint, d.op.Parent = req.Fingerprint, req.Parent
+		d.op.SenderFingerprint, d.op.Parent, d.op.IdSource = req.Fingerprint, req.Parent, req.IdSource
 	}
 	d.refer(req.References)
 	deadline := d.now.Add(d.agreement.GetAttemptTimeout().AsDuration())

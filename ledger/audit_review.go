@@ -6,6 +6,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -223,7 +224,7 @@ func (r *review) checkPayload(attempt *pb.Attempt) {
 	case first == nil || f == nil:
 	case first.KeyId != f.KeyId:
 		r.note(pb.AuditKind_AUDIT_KIND_OTHER_KEY, attempt.Layer)
-	case differs(first, f):
+	case protocol.Differs(first, f):
 		r.noteUnlessFound(pb.AuditKind_AUDIT_KIND_PAYLOAD_CHANGED, attempt.Layer)
 	case !bytes.Equal(first.WholeDigest, f.WholeDigest):
 		r.note(pb.AuditKind_AUDIT_KIND_IGNORED_FIELDS_CHANGED, attempt.Layer)

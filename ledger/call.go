@@ -2,9 +2,12 @@ package ledger
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
@@ -22,11 +25,12 @@ import (
 const maxCalls = 256
 
 // attachCall lists a call, and says whether it may leave.
-func (d *decision) attachCall(call *pb.Call) *pb.Answer {
+func (d *decision) attachCall(call *pb.Call, keepLog *durationpb.Duration) *pb.Answer {
 	stands := observed(d.agreement) || d.claimStands(call.Attempt)
 	// A call that no record follows may be observed, and then leaves all the same.
 	if call.Key != nil && d.op.State != pb.State_STATE_COMPLETED && (stands || call.CreatedAt == nil) {
 		d.listCall(call)
+		d.noteKept(call, keepLog)
 	}
 	if !stands {
 		return d.refuse(pb.Reason_REASON_CLAIM_LOST)
@@ -67,6 +71,33 @@ func (d *decision) listCall(call *pb.Call) {
 	}
 }
 
+// noteKept notes the earliest time at which the child's record can be purged.
+func (d *decision) noteKept(call *pb.Call, keepLog *durationpb.Duration) {
+	if keepLog == nil {
+		return
+	}
+	until := cmp.Or(call.CreatedAt, d.stamp).AsTime().Add(min(keepLog.AsDuration(), longest))
+	if d.op.CallsKeptUntil == nil || until.Before(d.op.CallsKeptUntil.AsTime()) {
+		d.touch()
+		d.op.CallsKeptUntil = timestamppb.New(until)
+	}
+}
+
+// callsKept reports whether a run that began now would end while every child has
+// its record. Without that, the run could make the child's work happen again.
+func (d *decision) callsKept() bool {
+	return d.op.CallsKeptUntil == nil || !d.now.Add(d.agreement.GetRunTimeout().AsDuration()).After(d.op.CallsKeptUntil.AsTime())
+}
+
+// checkMatches keeps a rerun from a claimant that would give a child another name.
+// The error is one that clients repeat, so that an upgraded replica can take over.
+func (d *decision) checkMatches(req *pb.ClaimRequest) error {
+	if !req.MatchesChildren && slices.ContainsFunc(d.op.Calls, (*pb.Call).GetNeedsMatching) {
+		return errorf(pb.Reason_REASON_NEWER_RECORD, "an earlier run made a call that the SDK of this replica of %s would make again: upgrade it", req.Service)
+	}
+	return nil
+}
+
 // Denies reports whether the command is a verdict that needs [Command.WithChildren].
 func (c Command) Denies() bool { return denies(c.item.GetResolve()) }
 
@@ -85,7 +116,7 @@ func (d *decision) checkCalls(children []*pb.Operation) *pb.Answer {
 		refusal.Child, refusal.ChildState = child, state
 		return refusal
 	}
-	if i := slices.IndexFunc(children, mayHaveApplied); i >= 0 {
+	if i := slices.IndexFunc(children, protocol.MayHaveApplied); i >= 0 {
 		return refuse(children[i].Key, children[i].State)
 	}
 	for _, call := range d.op.Calls {
@@ -100,9 +131,4 @@ func (d *decision) checkCalls(children []*pb.Operation) *pb.Answer {
 		return refuse(nil, pb.State_STATE_UNSPECIFIED)
 	}
 	return nil
-}
-
-func mayHaveApplied(op *pb.Operation) bool {
-	contradicted := slices.ContainsFunc(op.Findings, func(f *pb.Finding) bool { return f.Kind == pb.FindingKind_FINDING_KIND_CONTRADICTION })
-	return contradicted || op.State != pb.State_STATE_FAILED && op.State != pb.State_STATE_NOT_APPLIED
 }

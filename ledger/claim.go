@@ -2,11 +2,13 @@ package ledger
 
 import (
 	"bytes"
+	"cmp"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/permit"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // claim decides whether a request that has arrived may run.
@@ -34,7 +36,7 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, er
 	if err := checkUnderstood(d.agreement, req.Service, req.Understands); err != nil {
 		return nil, err
 	}
-	if differs(d.op.ReceiverFingerprint, req.Fingerprint) && (own == nil || enforced) {
+	if protocol.Differs(d.op.ReceiverFingerprint, req.Fingerprint) && (own == nil || enforced) {
 		d.logFinding(pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED, attempt.GetLayer(), attempt.GetNumber(), req.Token)
 		if enforced {
 			return d.deny(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
@@ -49,9 +51,15 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, er
 		return d.grant(req, attempt), nil
 	}
 
-	doubtful := d.op.State == pb.State_STATE_UNCERTAIN && !d.canRepeat()
+	doubtful := d.op.State == pb.State_STATE_UNCERTAIN && (!d.canRepeat() || d.lacksKey(req))
 	free := !settled(d.op) && d.op.State != pb.State_STATE_PROCESSING && !doubtful && !d.op.Cancelled
+	if refusal == pb.Reason_REASON_UNSPECIFIED && !d.callsKept() {
+		refusal = pb.Reason_REASON_CHILD_PURGED
+	}
 	if free && refusal == pb.Reason_REASON_UNSPECIFIED {
+		if err := d.checkMatches(req); err != nil {
+			return nil, err
+		}
 		if attempt != nil || d.makeRoom() {
 			return d.grant(req, attempt), nil
 		}
@@ -77,6 +85,11 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, er
 		return d.refuse(pb.Reason_REASON_CANCELLED), nil
 	}
 	return d.refuse(refusal), nil
+}
+
+// lacksKey reports a resend that counts on the provider's key, which the first send did not have.
+func (d *decision) lacksKey(req *pb.ClaimRequest) bool {
+	return req.GetSendKey() != "" && d.op.SentKey != nil && d.op.GetSentKey() == ""
 }
 
 // checkPermit logs a permit that cannot claim, and says why it cannot.
@@ -110,7 +123,13 @@ func (d *decision) grant(req *pb.ClaimRequest, attempt *pb.Attempt) *pb.Answer {
 	if d.op.ReceiverFingerprint == nil {
 		d.op.ReceiverFingerprint = req.Fingerprint
 	}
-	attempt.Claim = &pb.Claim{Token: req.Token, Instance: req.Instance, Verifier: req.Verifier, AnnouncesCalls: req.AnnouncesCalls, GrantedAt: d.stamp}
+	if lastClaim(d.op) == nil || d.op.SentKey != nil && d.op.GetSentKey() == "" {
+		d.op.SentKey = cmp.Or(req.SendKey, d.op.SentKey)
+	}
+	attempt.Claim = &pb.Claim{
+		Token: req.Token, Instance: req.Instance, GrantedAt: d.stamp,
+		Verifier: req.Verifier, AnnouncesCalls: req.AnnouncesCalls, MatchesChildren: req.MatchesChildren,
+	}
 	d.extend(attempt.Claim)
 	if !settled(d.op) {
 		d.enter(pb.State_STATE_PROCESSING)
@@ -125,6 +144,7 @@ func (d *decision) extend(c *pb.Claim) {
 
 func (d *decision) granted(attempt *pb.Attempt) *pb.Answer {
 	answer := d.answer(pb.Decision_DECISION_GRANTED)
+	answer.SendKey = d.op.GetSentKey()
 	answer.Attempt, answer.Duration = attempt.Number, d.until(attempt.Claim.GetLeaseUntil().AsTime())
 	return answer
 }

@@ -63,7 +63,8 @@ func NewCommand(item *pb.BatchItem) (Command, error) {
 	case *pb.BatchItem_Inspect:
 		err = cmp.Or(c.name(req.Inspect, ""), checkToken("token", req.Inspect.GetToken()))
 	case *pb.BatchItem_Attach:
-		err = cmp.Or(c.name(req.Attach, ""), checkReferences(req.Attach.GetReferences()), checkCall(req.Attach.GetCall()))
+		err = cmp.Or(c.name(req.Attach, ""), checkReferences(req.Attach.GetReferences()), checkCall(req.Attach.GetCall()),
+			checkDuration("keep_log", req.Attach.GetKeepLog()))
 	case *pb.BatchItem_Erase:
 		c.key = req.Erase.GetKey()
 		err = cmp.Or(checkKey(c.key), checkNote("by", req.Erase.GetBy()), checkNote("why", req.Erase.GetWhy()))
@@ -164,7 +165,7 @@ func checkRecordAttempt(r *pb.RecordAttemptRequest) error {
 }
 
 func checkClaim(r *pb.ClaimRequest) error {
-	if err := ident.CheckText("instance", r.GetInstance()); err != nil {
+	if err := cmp.Or(ident.CheckText("instance", r.GetInstance()), ident.CheckText("send_key", r.GetSendKey())); err != nil {
 		return badRequest("%v", err)
 	}
 	return cmp.Or(checkToken("token", r.GetToken()), checkFingerprint(r.GetFingerprint()),
@@ -202,6 +203,9 @@ func checkCall(call *pb.Call) error {
 		return badRequest("call.key: %v", err)
 	}
 	err := cmp.Or(checkUnknown("call", call), checkUnknown("call.key", key), checkUnknown("call.created_at", call.GetCreatedAt()))
+	if call.GetFingerprint() != nil {
+		err = cmp.Or(err, checkFingerprint(call.GetFingerprint()))
+	}
 	if call.GetCreatedAt() == nil || call.GetToken() != nil {
 		err = cmp.Or(err, checkToken("call.token", call.GetToken()))
 	}
@@ -267,7 +271,7 @@ func checkDuration(field string, d *durationpb.Duration) error {
 }
 
 func checkFingerprint(f *pb.Fingerprint) error {
-	if n := len(f.GetDigest()); n == 0 || n > maxDigest || max(len(f.GetWholeDigest()), len(f.GetCanonicalDigest())) > maxDigest {
+	if n := len(f.GetDigest()); n == 0 || n > maxDigest || max(len(f.GetWholeDigest()), len(f.GetCanonicalDigest()), len(f.GetScopeDigest())) > maxDigest {
 		return badRequest("the fingerprint needs a digest of 1 to %d bytes", maxDigest)
 	}
 	return cmp.Or(checkLabel("fingerprint.scheme", f.GetScheme()), checkLabel("fingerprint.key_id", f.GetKeyId()),

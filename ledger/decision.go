@@ -1,7 +1,6 @@
 package ledger
 
 import (
-	"bytes"
 	"encoding/binary"
 	"time"
 
@@ -173,22 +172,6 @@ func (d *decision) stale(revision uint32, known, given *pb.Fingerprint) *pb.Answ
 		answer.KeyId = proto.String(known.GetKeyId())
 	}
 	return answer
-}
-
-// differs reports two requests that are not the same under any spelling.
-func differs(known, given *pb.Fingerprint) bool {
-	if known == nil || given == nil {
-		return false
-	}
-	same := bytes.Equal(known.Digest, given.Digest) || bytes.Equal(canonical(known), canonical(given))
-	return known.Scheme != given.Scheme || !same
-}
-
-func canonical(f *pb.Fingerprint) []byte {
-	if len(f.CanonicalDigest) > 0 {
-		return f.CanonicalDigest
-	}
-	return f.Digest
 }
 
 // answer describes the operation as it now stands, so it comes after every change.

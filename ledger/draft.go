@@ -77,19 +77,20 @@ func draftClaim(c *pb.Claim) *pb.Claim {
 		return nil
 	}
 	return withUnknown(c, &pb.Claim{
-		Instance:       c.Instance,
-		GrantedAt:      c.GrantedAt,
-		LeaseUntil:     c.LeaseUntil,
-		Verifier:       c.Verifier,
-		Lapsed:         c.Lapsed,
-		Overdue:        c.Overdue,
-		Denied:         c.Denied,
-		Reports:        copies(c.Reports, proto.CloneOf),
-		LateRenewals:   c.LateRenewals,
-		Token:          c.Token,
-		RenewalToken:   c.RenewalToken,
-		OverdueVersion: c.OverdueVersion,
-		AnnouncesCalls: copyOf(c.AnnouncesCalls),
+		Instance:        c.Instance,
+		GrantedAt:       c.GrantedAt,
+		LeaseUntil:      c.LeaseUntil,
+		Verifier:        c.Verifier,
+		Lapsed:          c.Lapsed,
+		Overdue:         c.Overdue,
+		Denied:          c.Denied,
+		Reports:         copies(c.Reports, proto.CloneOf),
+		LateRenewals:    c.LateRenewals,
+		Token:           c.Token,
+		RenewalToken:    c.RenewalToken,
+		OverdueVersion:  c.OverdueVersion,
+		AnnouncesCalls:  copyOf(c.AnnouncesCalls),
+		MatchesChildren: c.MatchesChildren,
 	})
 }
 

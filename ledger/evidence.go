@@ -137,7 +137,7 @@ func runDeadline(c *pb.Claim, a *pb.Agreement) time.Time {
 // canRepeat reports whether a claim granted now would end inside the repeatable window.
 func (d *decision) canRepeat() bool {
 	window := d.agreement.GetRepeatable()
-	if window == nil || len(d.op.Attempts) == 0 {
+	if window == nil || len(d.op.Attempts) == 0 || !d.callsKept() {
 		return false
 	}
 	end := d.op.Attempts[0].GetStartedAt().AsTime().Add(window.GetDuration().AsDuration())

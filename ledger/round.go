@@ -119,7 +119,7 @@ func (d *decision) nextAttempt(limit time.Time) (time.Time, pb.StopReason) {
 func (d *decision) nextRound() (time.Time, bool) {
 	rounds := uint32(len(d.op.Rounds))
 	safe := d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_UNCERTAIN && d.canRepeat()
-	if !safe || !roundEnded(d.op) || d.op.Cancelled || receiverOwns(d.agreement) || rounds >= d.agreement.GetMaxRounds() {
+	if !safe || !d.callsKept() || !roundEnded(d.op) || d.op.Cancelled || receiverOwns(d.agreement) || rounds >= d.agreement.GetMaxRounds() {
 		return time.Time{}, false
 	}
 	attempt := lastAttempt(d.op)

@@ -32,12 +32,13 @@ func (c grpcCall) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 	if !ok {
 		md = metadata.MD{}
 	}
-	md.Delete(guard.PermitHeader)
-	if ticket.ID != "" {
-		md.Set(guard.IDHeader, ticket.ID)
+	for _, header := range ticket.KeyHeaders {
+		md.Set(header, ticket.Key)
 	}
-	if ticket.Permit != "" {
-		md.Set(guard.PermitHeader, ticket.Permit)
+	for header, value := range map[string]string{guard.PermitHeader: ticket.Permit, guard.ScopeHeader: ticket.Scope} {
+		if md.Delete(header); value != "" {
+			md.Set(header, value)
+		}
 	}
 
 	ctx, opts := metadata.NewOutgoingContext(ctx, md), slices.Clip(c.opts)

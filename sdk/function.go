@@ -29,12 +29,13 @@ func (c *Client) Do(ctx context.Context, step, id string, payload []byte, fn fun
 
 	var result []byte
 	options := guard.Collect(opts)
+	options.ID = &id
 	conclusion := g.Receive(ctx, guard.Arrival{
-		Agreement:  a,
-		IDs:        []string{id},
-		Scope:      options.Scope,
-		References: options.References,
-		Digest:     func(*pb.Agreement) fingerprint.Digest { return fingerprint.Parts("function", string(payload)) },
+		Agreement: a,
+		Request: guard.Request{
+			Options: options,
+			Digest:  func(*pb.Agreement) fingerprint.Digest { return fingerprint.Parts("function", string(payload)) },
+		},
 		Run: func(ctx context.Context, _ *pb.Agreement) guard.Return {
 			result, err = fn(ctx)
 			ret := returnOf(func() *pb.Reply { return &pb.Reply{Kind: &pb.Reply_Data{Data: result}} }, err)

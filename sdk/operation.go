@@ -1,6 +1,7 @@
 package sdk
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"iter"
@@ -9,7 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
-	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // Operation is one business action. It holds no payload.
@@ -28,9 +29,11 @@ func operation(key *pb.OperationKey, attempt uint32, record *pb.Operation) Opera
 	return Operation{Step: key.GetStep(), Scope: key.GetScope(), ID: key.GetId(), Attempt: int(attempt), Record: record}
 }
 
-// DerivedKey is the idempotency key that an external receiver gets for this operation.
+// DerivedKey is the idempotency key that an external receiver got for this
+// operation. That is one derived from its step, scope and ID, unless the step is
+// observed or has send_key: as_is. Then it is the request's own, or empty if that had none.
 func (o Operation) DerivedKey() string {
-	return ident.DerivedKey(&pb.OperationKey{Step: o.Step, Scope: o.Scope, Id: o.ID})
+	return protocol.ProviderKey(cmp.Or(o.Record, &pb.Operation{Key: &pb.OperationKey{Step: o.Step, Scope: o.Scope, Id: o.ID}}))
 }
 
 // Outcome is what the record proves. It is Uncertain while the work is under way.

@@ -10,7 +10,8 @@ type CallOption = guard.CallOption
 
 // OperationID names the business action that a call performs, in 1 to 255
 // printable ASCII characters. Every call for that action must give the same ID.
-// Without it the ID comes from the step's id_field, or from the parent operation.
+// Without it the ID comes from the step's id_field, the key that the request
+// carries, or the parent operation.
 func OperationID(id string) CallOption {
 	return guard.NewCallOption(func(o *guard.Options) { o.ID = &id })
 }

@@ -56,16 +56,9 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 		if request == nil {
 			return nil, guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", info.FullMethod).Err()
 		}
-		in.IDs, in.ResentBy, in.Digest = header(guard.IDHeader), guard.ResentBy(header), digester(info.FullMethod, request)
-		if len(in.IDs) == 0 {
-			id, err := idFromField(request, in.Agreement)
-			if err != nil && in.Agreement.GetMode() != pb.Mode_MODE_OBSERVE {
-				return nil, err
-			}
-			if id != "" {
-				in.IDs = []string{id}
-			}
-		}
+		in.ResentBy, in.Scopes, in.Digest = guard.ResentBy(header), header(guard.ScopeHeader), digester(info.FullMethod, request)
+		in.Keys = func(name string) ([]string, error) { return header(name), nil }
+		in.Field = func(path string) (string, error) { return idFromField(request, path) }
 
 		var (
 			reply any

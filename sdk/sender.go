@@ -34,7 +34,7 @@ func (c *Client) DialOptions() []grpc.DialOption {
 func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 	g := c.guard()
 	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-		call := guard.Call{Options: guard.Collect(opts)}
+		call := guard.Call{Request: guard.Request{Options: guard.Collect(opts)}}
 		if err := bind(ctx, g, method, &call); err != nil {
 			return err
 		}
@@ -110,20 +110,17 @@ func describe(ctx context.Context, g *guard.Guard, method string, request proto.
 		return guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", method).Err()
 	}
 	call.Digest = digester(method, request)
-	if call.ID != nil {
-		return nil
-	}
 	outgoing, _ := metadata.FromOutgoingContext(ctx)
 	call.Resent = guard.ResentBy(outgoing.Get) != ""
-	id, err := idFromField(request, call.Agreement)
-	if slices.Contains(call.Agreement.GetPassive(), g.Service()) {
+	call.Keys = func(header string) ([]string, error) { return outgoing.Get(header), nil }
+	call.Field = func(path string) (string, error) { return idFromField(request, path) }
+	if call.ID == nil && slices.Contains(call.Agreement.GetPassive(), g.Service()) {
 		// A hop keeps the ID that it was called with.
-		id, err = cmp.Or(cmp.Or(metadata.ValueFromIncomingContext(ctx, guard.IDHeader)...), id), nil
+		if id := cmp.Or(metadata.ValueFromIncomingContext(ctx, protocol.IDHeader(call.Agreement))...); id != "" {
+			call.ID = &id
+		}
 	}
-	if id != "" {
-		call.ID = &id
-	}
-	return err
+	return nil
 }
 
 func digester(method string, request proto.Message) guard.Digester {
@@ -132,13 +129,10 @@ func digester(method string, request proto.Message) guard.Digester {
 	}
 }
 
-// idFromField is the value of the step's id_field, or empty if that is not set.
-func idFromField(request proto.Message, a *pb.Agreement) (string, error) {
-	if a.GetIdField() == "" {
-		return "", nil
-	}
+// idFromField is the value of a request's field, or empty if that is not set.
+func idFromField(request proto.Message, whole string) (string, error) {
 	m := request.ProtoReflect()
-	for path := a.GetIdField(); ; {
+	for path := whole; ; {
 		name, rest, nested := strings.Cut(path, ".")
 		field := m.Descriptor().Fields().ByName(protoreflect.Name(name))
 		if field != nil && field.Cardinality() != protoreflect.Repeated {
@@ -157,8 +151,7 @@ func idFromField(request proto.Message, a *pb.Agreement) (string, error) {
 				return fmt.Sprint(value), nil
 			}
 		}
-		return "", guard.Refusal(pb.Reason_REASON_BAD_ID, "step %s takes its ID from %s, but %s has no string or integer field of that name",
-			a.GetStep(), a.GetIdField(), proto.MessageName(request)).Err()
+		return "", fmt.Errorf("id_field is %s, but %s has no string or integer field of that name", whole, proto.MessageName(request))
 	}
 }
 

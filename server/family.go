@@ -48,12 +48,20 @@ func (s *Server) runWithFamily(ctx context.Context, jobs []job) error {
 	// A permit that its parent refuses is never handed out, and its round ends with its budget.
 	return s.askParents(ctx, calls, func(j *job) *pb.Call {
 		answer := j.result.GetRecordAttempt().GetAnswer()
-		if answer.GetDecision() != pb.Decision_DECISION_SEND || observed(j.agreement) {
+		joined := j.command.Opens() && slices.Contains(joins, answer.GetDecision())
+		if answer.GetDecision() != pb.Decision_DECISION_SEND && !joined || observed(j.agreement) {
 			return nil
 		}
-		return &pb.Call{Key: j.command.Key(), CreatedAt: j.operation.GetCreatedAt(), ChildAttempt: answer.GetAttempt()}
+		req := j.item.GetRecordAttempt()
+		return &pb.Call{
+			Key: j.command.Key(), CreatedAt: j.operation.GetCreatedAt(), ChildAttempt: answer.GetAttempt(),
+			IdSource: req.GetIdSource(), NeedsMatching: req.GetNeedsMatching(),
+		}
 	})
 }
+
+// joins are the answers to a call whose work somebody has sent before. It is a child all the same.
+var joins = []pb.Decision{pb.Decision_DECISION_STORED, pb.Decision_DECISION_WAIT, pb.Decision_DECISION_UNCERTAIN}
 
 // observed calls leave whatever the ledger says, so their handler's guard lists them.
 func observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
@@ -68,7 +76,7 @@ func (s *Server) askParents(ctx context.Context, jobs []*job, callOf func(*job) 
 	for _, j := range jobs {
 		if call, req := callOf(j), j.item.GetRecordAttempt(); call != nil {
 			call.Attempt = req.GetParentAttempt()
-			attach := &pb.AttachRequest{Key: req.GetParent(), Service: req.GetService(), Call: call}
+			attach := &pb.AttachRequest{Key: req.GetParent(), Service: req.GetService(), Call: call, KeepLog: j.agreement.GetKeepLog().GetDuration()}
 			askers, items = append(askers, j), append(items, &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: attach}})
 		}
 	}

@@ -17,7 +17,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
-	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // shownChildren keeps a wide fan-out from pushing the timeline off the screen.
@@ -77,7 +77,7 @@ func (d dossier) derivedKey() string {
 	if !d.agreement.GetExternal() {
 		return ""
 	}
-	return ident.DerivedKey(d.GetOperation().GetKey())
+	return protocol.ProviderKey(d.GetOperation())
 }
 
 // asProtoJSON lets a protobuf message be part of a larger JSON value.
@@ -121,7 +121,7 @@ func (d dossier) printSummary(w io.Writer) {
 	field("Version", fmt.Sprint(op.GetVersion()))
 	field("Agreement", fmt.Sprintf("revision %d: %s -> %s, retries owned by %s", a.GetRevision(), explain.Sender(a), a.GetReceiver(), explain.Owner(a)))
 	field("Note", strings.Split(a.GetNote(), "\n")...)
-	field("Derived key", d.derivedKey())
+	field("Key sent", d.derivedKey())
 	field("Result", explain.Body(op.GetBody()))
 	field("References", explain.References(op)...)
 	if op.GetParent() != nil {

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/ledger"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -79,7 +79,10 @@ func (ad *adviser) observed() bool { return ad.agreement.GetMode() == pb.Mode_MO
 func (ad *adviser) uncertain() {
 	receiver, key := ad.agreement.GetReceiver(), "the ID "+Quote(ad.op.GetKey().GetId())
 	if ad.agreement.GetExternal() {
-		key = "the idempotency key " + ident.DerivedKey(ad.op.GetKey())
+		key = "the request, which was sent with no idempotency key,"
+		if sent := protocol.ProviderKey(ad.op); sent != "" {
+			key = "the idempotency key " + Quote(sent)
+		}
 	}
 	ad.say("The work may or may not have applied, so do not send it again under a new ID. Look for %s in the records of %s, "+
 		"then give a verdict, with your evidence in --why.", key, receiver)

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -21,6 +23,8 @@ type child struct {
 	run *Run
 	// call names the step, and the operation once that is known.
 	call *pb.Call
+	// keepLog is how long the child's record is kept, if that is known and has an end.
+	keepLog *durationpb.Duration
 }
 
 // beginChild counts a call from its start, since the handler may return while it is under way.
@@ -32,6 +36,29 @@ func (r *Run) beginChild(step string) *child {
 	defer r.mu.Unlock()
 	r.children++
 	return &child{run: r, call: &pb.Call{Key: &pb.OperationKey{Step: step}, Attempt: r.Attempt}}
+}
+
+// identify settles which operation the call is, now that a request has been named on step a.
+func (c *child) identify(ctx context.Context, g *Guard, a *pb.Agreement, name protocol.Name, r Request) (*pb.OperationKey, error) {
+	key, err := c.match(ctx, g, a, name, r)
+	if c == nil || err != nil {
+		return key, err
+	}
+	c.call.Key, c.call.IdSource = key, name.Source
+	if a.GetMode() == pb.Mode_MODE_OBSERVE {
+		return key, nil
+	}
+	// These are the calls that release 1 would name otherwise, or anew on each run.
+	_, carried, _ := protocol.Clues{Keys: r.Keys}.Key(protocol.IDHeader(a))
+	c.call.NeedsMatching = name.Source == pb.IdSource_ID_SOURCE_CARRIED || carried && r.Name != "" && r.ID == nil ||
+		name.Inherited && (a.GetSender() != protocol.Anyone || a.GetFunction())
+	c.keepLog = a.GetKeepLog().GetDuration()
+	if a.GetSender() == protocol.Anyone && name.Source != pb.IdSource_ID_SOURCE_GIVEN {
+		// The sender has no record of its own on such a step, so the parent's keeps the request.
+		c.call.Revision = a.GetRevision()
+		c.call.Fingerprint, err = g.config.Keys.Fingerprint(g.config.Keys.Primary(), key, r.Digest(a))
+	}
+	return key, err
 }
 
 // end takes the call's conclusion. A call that failed stands in the way of nothing.
@@ -68,18 +95,15 @@ func (c *child) claimLost() error {
 }
 
 // announce lists a call that is about to leave without a permit. After an error
-// it must not leave. key is nil if the call names no operation.
-func (c *child) announce(ctx context.Context, key *pb.OperationKey, observed bool) error {
+// it must not leave.
+func (c *child) announce(ctx context.Context, observed bool) error {
 	if c == nil || !c.run.enforced() {
 		return nil
 	}
 	if c.call.Token == nil {
 		c.call.Token = newToken()
-		if key != nil {
-			c.call.Key = key
-		}
 	}
-	g, item := c.run.guard, c.run.attachItem(&pb.AttachRequest{Call: c.call})
+	g, item := c.run.guard, c.run.attachItem(&pb.AttachRequest{Call: c.call, KeepLog: c.keepLog})
 	if observed && c.run.allowUnlisted() {
 		// Nothing that the ledger says, or fails to say, stops an observed call.
 		if _, err := g.tryBriefly(ctx, item); err != nil {
@@ -126,7 +150,7 @@ func (r *Run) noteListed() {
 // It returns an error only if send was not called.
 func Pass(ctx context.Context, a *pb.Agreement, send func() protocol.Evidence) error {
 	child := RunFrom(ctx).beginChild(a.GetStep())
-	if err := child.announce(ctx, nil, true); err != nil {
+	if err := child.announce(ctx, true); err != nil {
 		return err
 	}
 	child.end(new(unrecorded(nil, a, send())))

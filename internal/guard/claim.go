@@ -24,6 +24,11 @@ type claimant struct {
 	work     func(context.Context, *pb.Agreement) Return
 	// attached means that the work is a send, whose caller waits and may cancel it.
 	attached bool
+	// keys are those that came with an arrival.
+	keys []string
+	// sendKey is the external receiver's key, if it is not the derived one: the
+	// request's own, and once the claim is granted, the one to send.
+	sendKey *string
 
 	token []byte
 	// announcesCalls is what the claim promised.
@@ -42,6 +47,9 @@ func (c *claimant) run(ctx context.Context) Conclusion {
 	unanswered := err != nil && link.Transient(err)
 	switch {
 	case answer.GetDecision() == pb.Decision_DECISION_GRANTED:
+		if c.sendKey != nil {
+			c.sendKey = new(answer.GetSendKey())
+		}
 	case c.observed():
 		outcome := c.unclaimed(ctx)
 		if unanswered {
@@ -86,26 +94,28 @@ func (c *claimant) claim(ctx context.Context, deadline time.Time) (*pb.Answer, e
 	}
 	return c.ask(ctx, deadline, func() *pb.BatchItem {
 		return &pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: &pb.ClaimRequest{
-			Key:            c.key,
-			Service:        c.Service(),
-			Revision:       c.agreement.GetRevision(),
-			Token:          c.token,
-			Permit:         c.permit,
-			Fingerprint:    c.fingerprint,
-			Instance:       c.config.Instance,
-			Verifier:       verifier,
-			ResentBy:       c.resentBy,
-			TraceId:        traceID(ctx),
-			References:     c.references,
-			Understands:    protocol.Needs(c.agreement),
-			AnnouncesCalls: promise,
+			Key:             c.key,
+			Service:         c.Service(),
+			Revision:        c.agreement.GetRevision(),
+			Token:           c.token,
+			Permit:          c.permit,
+			Fingerprint:     c.fingerprint,
+			Instance:        c.config.Instance,
+			Verifier:        verifier,
+			ResentBy:        c.resentBy,
+			TraceId:         traceID(ctx),
+			References:      c.references,
+			Understands:     protocol.Needs(c.agreement),
+			AnnouncesCalls:  promise,
+			SendKey:         c.sendKey,
+			MatchesChildren: !c.attached,
 		}}}
 	})
 }
 
 // unclaimed does observed work that the ledger granted no claim for, and says how it ended.
 func (c *claimant) unclaimed(ctx context.Context) pb.Outcome {
-	run := &Run{Key: c.key, guard: c.Guard}
+	run := &Run{Key: c.key, guard: c.Guard, keys: c.keys}
 	if c.key != nil && !c.attached {
 		ctx = withRun(ctx, run)
 	}
@@ -126,7 +136,10 @@ func (c *claimant) observedConclusion(outcome pb.Outcome) Conclusion {
 
 // perform does the work under its lease, and returns the report that it calls for.
 func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd time.Time) *pb.CompleteRequest {
-	run := &Run{Key: c.key, Attempt: attempt, Agreement: c.agreement, guard: c.Guard, announcesCalls: c.announcesCalls}
+	run := &Run{Key: c.key, Attempt: attempt, Agreement: c.agreement, guard: c.Guard, keys: c.keys, announcesCalls: c.announcesCalls}
+	if attempt > 1 {
+		run.matching, run.histories = make(chan struct{}, 1), map[string]*history{}
+	}
 	work := ctx
 	if !c.attached {
 		work = withRun(work, run)

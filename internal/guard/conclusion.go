@@ -142,6 +142,7 @@ var explanations = map[pb.Reason]string{
 	pb.Reason_REASON_STOPPED:           "retries stopped",
 	pb.Reason_REASON_CANCELLED:         "the operation was cancelled",
 	pb.Reason_REASON_CLAIM_LOST:        "the claim no longer stands",
+	pb.Reason_REASON_CHILD_PURGED:      "the record of a call that an earlier run made may be gone, so another run could repeat that call",
 	pb.Reason_REASON_UNKNOWN_OPERATION: "the ledger has no record of it",
 }
 

@@ -18,7 +18,9 @@ func (g *Guard) forward(ctx context.Context, call Call, child *child) Conclusion
 	} else {
 		// The hop has nothing to forward. It asks all the same, so that the breach is logged.
 		call.Permit, s.digest = "", call.Digest
-		s.key, err = g.identify(ctx, call, nil)
+		var name protocol.Name
+		name, err = g.nameCall(ctx, call)
+		s.key = name.Key
 	}
 
 	var answer *pb.Answer
@@ -39,7 +41,8 @@ func (g *Guard) forward(ctx context.Context, call Call, child *child) Conclusion
 	}
 	switch {
 	case s.observed(), answer.GetDecision() == pb.Decision_DECISION_SEND:
-		return sendUnrecorded(ctx, call, child, s.key, Ticket{ID: s.key.GetId(), Permit: call.Permit, Observed: s.observed()})
+		ticket := call.ticket(s.agreement, protocol.Name{Key: s.key}, call.Permit, "")
+		return sendUnrecorded(ctx, call, child, s.key, ticket)
 	case err != nil:
 		return failure(s.key, err)
 	case answer.GetDecision() == pb.Decision_DECISION_STORED:

@@ -105,14 +105,6 @@ func (g *Guard) Step(ctx context.Context, step string) (*pb.Agreement, error) {
 	return nil, Refusal(pb.Reason_REASON_UNKNOWN_STEP, "no step %.130q is registered", step).Err()
 }
 
-// Scope is the scope that the hook gives for ctx.
-func (g *Guard) Scope(ctx context.Context) (string, error) {
-	if g.config.Scope == nil {
-		return "", nil
-	}
-	return g.config.Scope(ctx)
-}
-
 // background runs a report that its caller cannot wait for, for up to limit.
 func (g *Guard) background(limit time.Duration, report func(context.Context)) {
 	select {

@@ -24,17 +24,16 @@ func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb
 	}
 	key := &pb.OperationKey{Step: step, Id: id}
 	var err error
-	if key.Scope, err = g.scopeOf(ctx, scope); err != nil {
+	if key.Scope, err = g.Scope(ctx, scope); err != nil {
 		return nil, nil, err
 	}
-	req := &pb.StatusRequest{Key: key, Service: g.Service(), WithResult: true}
-	result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
+	result, err := g.status(ctx, &pb.StatusRequest{Key: key, WithResult: true})
 	if err != nil {
 		return nil, nil, failure(key, err).Err()
 	}
-	op := result.GetStatus().GetOperation()
+	op := result.GetOperation()
 	return op, func() (*pb.Reply, error) {
-		reply, err := g.decode(key, op.GetBody(), result.GetStatus().GetResult())
+		reply, err := g.decode(key, op.GetBody(), result.GetResult())
 		if err != nil {
 			c := failure(key, err)
 			c.Outcome = OutcomeOfState(op.GetState())
@@ -42,6 +41,12 @@ func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb
 		}
 		return reply, nil
 	}, nil
+}
+
+func (g *Guard) status(ctx context.Context, req *pb.StatusRequest) (*pb.StatusResponse, error) {
+	req.Service = g.Service()
+	result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
+	return result.GetStatus(), err
 }
 
 // Erased reads a page of the step's erased operations. next is empty after the last page.

@@ -8,6 +8,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/permit"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -15,13 +16,10 @@ import (
 type Arrival struct {
 	// Agreement is from [Guard.ReceiverStep]. It is nil for a permit of an unknown revision.
 	Agreement *pb.Agreement
-	// IDs and Permits are all the values of their headers.
-	IDs, Permits []string
-	// Scope is nil if the hook supplies it. A permit names its own.
-	Scope      *string
-	ResentBy   string
-	References []*pb.Reference
-	Digest     Digester
+	Request
+	// Permits and Scopes are all the values of their headers.
+	Permits, Scopes []string
+	ResentBy        string
 	// Run runs the handler, under the agreement that the operation began with.
 	// It is called again, with the same request, if the receiver owns the retries.
 	Run func(context.Context, *pb.Agreement) Return
@@ -40,11 +38,21 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	s := g.subject(nil, in.Agreement, in.Digest)
 	s.references = in.References
 	claim := claimant{subject: s, resentBy: in.ResentBy, work: in.Run}
+	if in.Keys != nil {
+		// A key that cannot be read cannot be copied into a child's ID either.
+		own, _ := in.Keys(protocol.IDHeader(in.Agreement))
+		usual, _ := in.Keys(IDHeader)
+		claim.keys = append(own, usual...)
+	}
 	var err error
-	if s.key, claim.permit, err = g.name(ctx, in); err != nil && !s.observed() {
+	if s.key, claim.permit, err = g.nameArrival(ctx, in, child); err != nil && !s.observed() {
 		return failure(nil, err)
 	}
-	if err := child.announce(ctx, s.key, s.observed()); err != nil {
+	if claim.permit == "" && len(in.Scopes) > 0 {
+		sum := ident.Sum(in.Scopes...)
+		s.scopeDigest = string(sum[:16])
+	}
+	if err := child.announce(ctx, s.observed()); err != nil {
 		return failure(nil, err)
 	}
 	if err != nil {
@@ -60,38 +68,54 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	return c
 }
 
-// name finds an arrival's operation and its permit.
-func (g *Guard) name(ctx context.Context, in Arrival) (*pb.OperationKey, string, error) {
-	ids := in.IDs
-	if a := in.Agreement; len(ids) == 0 && a.GetMode() == pb.Mode_MODE_OBSERVE && a.GetSender() != registry.Anyone {
-		// A caller that is not ready yet is what observing is meant to find.
-		ids = []string{generateID()}
-	}
-	if len(ids) > 1 || len(in.Permits) > 1 {
-		return nil, "", Refusal(pb.Reason_REASON_BAD_ID, "the request has more than one %s or %s", IDHeader, PermitHeader).Err()
-	}
-	id := cmp.Or(ids...)
-	if err := ident.CheckID(id); err != nil {
-		if a := in.Agreement; len(in.Permits) == 0 && a.GetSender() != registry.Anyone {
-			// An ID alone would only earn this caller the next refusal.
-			return nil, "", Refusal(pb.Reason_REASON_BAD_ID,
-				"the request has no permit and no valid ID; on step %s its sender must run the interceptor, which sends both", a.GetStep()).Err()
-		}
-		return nil, "", Refusal(pb.Reason_REASON_BAD_ID, "%v: send 1 to %d printable ASCII characters in %s", err, ident.MaxLength, IDHeader).Err()
+// nameArrival finds an arrival's operation and its permit.
+func (g *Guard) nameArrival(ctx context.Context, in Arrival, child *child) (*pb.OperationKey, string, error) {
+	a, clues := in.Agreement, g.clues(ctx, in.Request)
+	clues.Arrived = true
+	if len(in.Permits) > 1 {
+		return nil, "", Refusal(pb.Reason_REASON_BAD_ID, "the request has more than one %s", PermitHeader).Err()
 	}
 	if len(in.Permits) == 1 {
 		p, err := permit.Parse(in.Permits[0])
 		switch {
-		case err == nil && p.Key.GetId() != id:
-			return nil, "", Refusal(pb.Reason_REASON_BAD_ID, "the permit was issued for another ID").Err()
-		case err == nil && registry.CheckStep(p.Key.GetStep()) == nil && ident.CheckText("", p.Key.GetScope()) == nil:
-			return p.Key, in.Permits[0], nil
-		case in.Agreement == nil || in.Agreement.GetSender() == registry.Anyone:
+		case err == nil && cmp.Or(registry.CheckStep(p.Key.GetStep()), ident.CheckText("", p.Key.GetScope()), ident.CheckID(p.Key.GetId())) == nil:
+			return p.Key, in.Permits[0], checkPermitsID(a, clues, p.Key.GetId())
+		case a == nil || a.GetSender() == registry.Anyone:
 			return nil, "", Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is malformed").Err()
 		}
 	}
-	scope, err := g.scopeOf(ctx, in.Scope)
-	return &pb.OperationKey{Step: in.Agreement.GetStep(), Scope: scope, Id: id}, "", cmp.Or(err, checkReferences(in.References))
+	name, err := nameOn(a, clues, in.References)
+	switch {
+	case err == nil:
+	case len(in.Permits) == 0 && a.GetSender() != registry.Anyone:
+		// An ID alone would only earn this caller the next refusal.
+		return nil, "", adviseOnID(err, "the request has no permit and no valid ID; on step %s its sender must run the interceptor, which sends both", a.GetStep())
+	case a.GetIdField() != "":
+		return nil, "", adviseOnID(err, "step %s takes 1 to %d printable ASCII characters from the field %s", a.GetStep(), ident.MaxLength, a.GetIdField())
+	default:
+		return nil, "", adviseOnID(err, "send 1 to %d printable ASCII characters in %s", ident.MaxLength, protocol.IDHeader(a))
+	}
+	if name.Key, err = child.unscopedTwin(ctx, g, name); err == nil {
+		name.Key, err = child.identify(ctx, g, a, name, in.Request)
+	}
+	return name.Key, "", err
+}
+
+// checkPermitsID refuses a permit that came with another request than its own.
+// An observed sender leaves its caller's key alone, so there the two may differ.
+func checkPermitsID(a *pb.Agreement, clues protocol.Clues, permitted string) error {
+	id, carried, err := clues.Key(IDHeader)
+	if err == nil && !carried && a.GetIdField() != "" {
+		id, err = clues.Field(a.GetIdField())
+	}
+	switch err = cmp.Or(err, ident.CheckID(id)); {
+	case a.GetMode() == pb.Mode_MODE_OBSERVE:
+	case err != nil:
+		return Refusal(pb.Reason_REASON_BAD_ID, "%v: send the permit's ID in %s", err, IDHeader).Err()
+	case id != permitted:
+		return Refusal(pb.Reason_REASON_BAD_ID, "the permit was issued for another ID").Err()
+	}
+	return nil
 }
 
 // rerun runs the handler again under permits, for a receiver that owns the retries.

@@ -23,6 +23,8 @@ type retrier struct {
 	parent *pb.OperationKey
 	// parentAttempt is 0 unless the ledger is to check that attempt's claim.
 	parentAttempt uint32
+	idSource      pb.IdSource
+	needsMatching bool
 	attempt       attempter
 	// deadline is when the budget runs out, by the local clock.
 	deadline time.Time
@@ -95,6 +97,8 @@ func (r *retrier) next(ctx, caller context.Context, deadline time.Time) (*pb.Ans
 			References:    r.references,
 			Parent:        r.parent,
 			ParentAttempt: r.parentAttempt,
+			IdSource:      r.idSource,
+			NeedsMatching: r.needsMatching,
 			Understands:   protocol.Needs(r.agreement),
 		}
 		if deadline, ok := caller.Deadline(); ok && r.intent != pb.Intent_INTENT_GIVE_UP {

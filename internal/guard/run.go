@@ -24,6 +24,11 @@ type Run struct {
 	concluded atomic.Pointer[Conclusion]
 
 	guard *Guard
+	// keys are those that came with the handler's request.
+	keys []string
+	// matching is held while a call is matched, and guards histories. Only a rerun has them.
+	matching  chan struct{}
+	histories map[string]*history
 	// lease ends with errLeaseLost if the claim is lost.
 	lease context.Context
 

@@ -3,37 +3,26 @@ package guard
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
+	"errors"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
 // Call is an outgoing request that a step governs.
 type Call struct {
-	Options
+	Request
 	// Agreement is the step's current one, from [Guard.SenderStep].
 	Agreement *pb.Agreement
 	// Permit came with the request that a passive hop is serving.
 	Permit string
 	// Resent means that a retrier around the guard has made this call before.
 	Resent bool
-	Digest Digester
 	// Send sends the unchanged request exactly once. Its context ends when it
 	// returns, unless the ticket is observed.
 	Send func(context.Context, Ticket) Return
-}
-
-// Ticket is what one send carries.
-type Ticket struct {
-	// ID and Permit go in their headers, unless they are empty.
-	ID, Permit string
-	// Observed means that the send must behave as it would without the guard.
-	Observed bool
-	External bool
 }
 
 // Send makes a call as its step's agreement allows.
@@ -48,18 +37,21 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	}
 	defer showAs(a, &c)
 
-	key, err := g.identify(ctx, call, parent)
+	name, err := g.nameCall(ctx, call)
+	if err == nil {
+		name.Key, err = child.identify(ctx, g, a, name, call.Request)
+	}
 	switch {
 	case err != nil && observed:
-		return sendUnrecorded(ctx, call, child, key, Ticket{Observed: true})
+		return sendUnrecorded(ctx, call, child, nil, Ticket{Observed: true, External: a.GetExternal()})
 	case err != nil:
 		return failure(nil, err)
 	case a.GetSender() == registry.Anyone:
-		return sendUnrecorded(ctx, call, child, key, Ticket{ID: key.Id, Observed: observed})
+		return sendUnrecorded(ctx, call, child, name.Key, call.ticket(a, name, "", ""))
 	case observed:
 	case parent != nil && parent.guard != g:
 		// The parent may be on another ledger, which the permit would not reach.
-		err = child.announce(ctx, key, false)
+		err = child.announce(ctx, false)
 	default:
 		err = child.admit()
 	}
@@ -67,25 +59,46 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 		return failure(nil, err)
 	}
 
-	s := sender{call: call, child: child}
+	s := sender{call: call, name: name, child: child}
 	s.retrier = retrier{
-		subject:  g.subject(key, a, call.Digest),
+		subject:  g.subject(name.Key, a, call.Digest),
 		attempt:  s.send,
 		deadline: time.Now().Add(a.GetBudget().AsDuration()),
 	}
 	s.references = call.References
 	if parent != nil {
-		s.parent = parent.Key
+		s.parent, s.idSource, s.needsMatching = parent.Key, name.Source, child.call.NeedsMatching
 		if parent.guard == g && parent.enforced() {
 			s.parentAttempt = parent.Attempt
 		}
 	}
 	c = s.run(ctx)
-	if s.observed() && s.last == nil && !s.heldBack {
-		// Nothing that the ledger says, or fails to say, stops an observed call.
-		return sendUnrecorded(ctx, call, child, key, s.ticket(""))
+	// Nothing that the ledger says, or fails to say, stops an observed call. And
+	// an operation that began with sender "*" has no permits to wait for.
+	if permitless := s.observed() || s.agreement.GetSender() == registry.Anyone; permitless && s.last == nil && !s.heldBack {
+		return sendUnrecorded(ctx, call, child, name.Key, call.ticket(s.agreement, name, "", ""))
 	}
 	return c
+}
+
+// nameCall names an outgoing call's operation.
+func (g *Guard) nameCall(ctx context.Context, call Call) (protocol.Name, error) {
+	a := call.Agreement
+	name, err := nameOn(a, g.clues(ctx, call.Request), call.References)
+	if err == nil {
+		_, err = call.ownKey(a)
+	}
+	switch {
+	case errors.Is(err, protocol.ErrNoID):
+		return name, adviseOnID(err, "step %s needs an operation ID: give one with the call (sdk.OperationID, or a key in %s), "+
+			"name a request field in the step's id_field and fill it, or set generate_id", a.GetStep(), protocol.IDHeader(a))
+	case err != nil:
+		return name, adviseOnID(err, "the call on step %s was not sent", a.GetStep())
+	case name.Source == pb.IdSource_ID_SOURCE_GENERATED && call.Resent && a.GetMode() != pb.Mode_MODE_OBSERVE:
+		return name, Refusal(pb.Reason_REASON_PASSIVE_RETRY,
+			"step %s: a retrier around the guard repeated a call whose ID was generated, which would make a second operation; the first may have applied", a.GetStep()).Err()
+	}
+	return name, nil
 }
 
 // showAs has a conclusion that goes to an application follow the step's uncertain_as.
@@ -97,7 +110,7 @@ func showAs(a *pb.Agreement, c *Conclusion) {
 
 // sendUnrecorded makes the single send of a call that has no permit of its own.
 func sendUnrecorded(ctx context.Context, call Call, child *child, key *pb.OperationKey, ticket Ticket) Conclusion {
-	if err := child.announce(ctx, key, ticket.Observed); err != nil {
+	if err := child.announce(ctx, ticket.Observed); err != nil {
 		return failure(nil, err)
 	}
 	return unrecorded(key, call.Agreement, call.Send(ctx, ticket).Evidence)
@@ -122,94 +135,25 @@ func sourceOf(a *pb.Agreement) protocol.Source {
 	return protocol.Path
 }
 
-// identify names a call's operation.
-func (g *Guard) identify(ctx context.Context, call Call, parent *Run) (*pb.OperationKey, error) {
-	a := call.Agreement
-	scope, err := g.scopeOf(ctx, call.Scope)
-	if err != nil {
-		return nil, err
-	}
-	key := &pb.OperationKey{Step: a.GetStep(), Scope: scope}
-	switch {
-	case call.ID != nil:
-		key.Id = *call.ID
-	case parent != nil:
-		key.Id = ident.ChildID(parent.Key, a.GetStep(), call.Name)
-		if call.Scope == nil {
-			// A rerun may come by another path, and must still reach the same child.
-			key.Scope = parent.Key.GetScope()
-		}
-	case a.GetGenerateId() && call.Resent:
-		return nil, Refusal(pb.Reason_REASON_PASSIVE_RETRY,
-			"step %s: a retrier around the guard repeated a call whose ID was generated, which would make a second operation; the first may have applied", a.GetStep()).Err()
-	case a.GetGenerateId(), a.GetMode() == pb.Mode_MODE_OBSERVE && a.GetSender() != registry.Anyone && !a.GetExternal():
-		key.Id = generateID()
-	default:
-		return nil, Refusal(pb.Reason_REASON_BAD_ID,
-			"step %s needs an operation ID: give one with the call (sdk.OperationID, or Idempotency-Key over HTTP), "+
-				"name a request field in the step's id_field and fill it, or set generate_id", a.GetStep()).Err()
-	}
-	if err := ident.CheckID(key.Id); err != nil {
-		return nil, Refusal(pb.Reason_REASON_BAD_ID, "step %s: %v", a.GetStep(), err).Err()
-	}
-	return key, checkReferences(call.References)
-}
-
-func generateID() string { return "generated-" + rand.Text() }
-
-// scopeOf is the scope given, or else the hook's.
-func (g *Guard) scopeOf(ctx context.Context, given *string) (string, error) {
-	scope, err := deref(given), error(nil)
-	if given == nil {
-		scope, err = g.Scope(ctx)
-	}
-	if err = cmp.Or(err, ident.CheckText("the scope", scope)); err != nil {
-		c := Refusal(pb.Reason_REASON_BAD_REQUEST, "no scope for the operation: %v", err)
-		c.Cause = err
-		return "", c.Err()
-	}
-	return scope, nil
-}
-
-func checkReferences(refs []*pb.Reference) error {
-	if err := ident.CheckReferences(refs); err != nil {
-		return Refusal(pb.Reason_REASON_BAD_REQUEST, "%v", err).Err()
-	}
-	return nil
-}
-
-func deref(s *string) string {
-	if s == nil {
-		return ""
-	}
-	return *s
-}
-
 // sender makes the attempts of one call.
 type sender struct {
 	retrier
 	call  Call
+	name  protocol.Name
 	child *child
 	// heldBack means that an observed call could not be announced, and had to be.
 	heldBack bool
 }
 
-func (s *sender) ticket(permit string) Ticket {
-	if s.agreement.GetExternal() {
-		return Ticket{ID: ident.DerivedKey(s.key), Observed: s.observed(), External: true}
-	}
-	return Ticket{ID: s.key.Id, Permit: permit, Observed: s.observed()}
-}
-
 // transmit sends once, within the attempt's time.
-func (s *sender) transmit(ctx context.Context, answer *pb.Answer) Return {
+func (s *sender) transmit(ctx context.Context, answer *pb.Answer, sendKey string) Return {
 	if !s.observed() {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, answer.GetDuration().AsDuration())
 		defer cancel()
 	}
 	start := time.Now()
-	ret := s.call.Send(ctx, s.ticket(answer.GetPermit()))
+	ret := s.call.Send(ctx, s.call.ticket(s.agreement, s.name, answer.GetPermit(), sendKey))
 	if s.agreement.GetExternal() && s.losesReply(s.key) {
 		ret = Return{Evidence: protocol.Evidence{Status: protocol.Disconnected}}
 	}
@@ -221,7 +165,7 @@ func (s *sender) transmit(ctx context.Context, answer *pb.Answer) Return {
 
 func (s *sender) send(ctx context.Context, answer *pb.Answer) (*Conclusion, *pb.Ending) {
 	if s.observed() {
-		if err := s.child.announce(ctx, s.key, true); err != nil {
+		if err := s.child.announce(ctx, true); err != nil {
 			s.heldBack = true
 			return new(failure(nil, err)), nil
 		}
@@ -229,7 +173,7 @@ func (s *sender) send(ctx context.Context, answer *pb.Answer) (*Conclusion, *pb.
 	if s.agreement.GetExternal() {
 		return s.sendExternal(ctx, answer)
 	}
-	ret := s.transmit(ctx, answer)
+	ret := s.transmit(ctx, answer, "")
 	// A guard vouches for its own handler, whose redirect may be a success too.
 	if vouched := (protocol.Evidence{Status: ret.Status}); vouched.Success() && ret.Declared == pb.Outcome_OUTCOME_COMPLETED {
 		return new(live(s.key, ret.Declared)), nil
@@ -246,10 +190,14 @@ func (s *sender) send(ctx context.Context, answer *pb.Answer) (*Conclusion, *pb.
 
 // sendExternal claims and completes for a receiver that never calls the ledger.
 func (s *sender) sendExternal(ctx context.Context, answer *pb.Answer) (*Conclusion, *pb.Ending) {
+	ownKey, err := s.call.ownKey(s.agreement)
+	if err != nil {
+		return new(failure(s.key, err)), nil
+	}
 	var ret *Return
-	claim := claimant{subject: s.subject, permit: answer.GetPermit(), attached: true}
+	claim := claimant{subject: s.subject, permit: answer.GetPermit(), attached: true, sendKey: ownKey}
 	claim.work = func(ctx context.Context, _ *pb.Agreement) Return {
-		ret = new(s.transmit(ctx, answer))
+		ret = new(s.transmit(ctx, answer, *cmp.Or(claim.sendKey, new(""))))
 		return *ret
 	}
 	c := claim.run(ctx)

@@ -39,6 +39,8 @@ type subject struct {
 	keyID       string
 	fingerprint *pb.Fingerprint
 	references  []*pb.Reference
+	// scopeDigest is what the sender of an arrival said of its scope.
+	scopeDigest string
 }
 
 func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, digest Digester) *subject {
@@ -58,6 +60,7 @@ func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.
 			if s.fingerprint, err = s.config.Keys.Fingerprint(s.keyID, s.key, s.digest(s.agreement)); err != nil {
 				return nil, err
 			}
+			s.fingerprint.ScopeDigest = []byte(s.scopeDigest)
 		}
 		answer, err := s.do(ctx, deadline, build())
 		if err != nil || answer.GetDecision() != pb.Decision_DECISION_STALE {

@@ -5,12 +5,14 @@ import (
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // The metadata that passes between sender and receiver, as gRPC spells it.
 const (
-	IDHeader       = "idempotency-key"
+	IDHeader       = protocol.DefaultIDHeader
 	PermitHeader   = "retryledger-permit"
+	ScopeHeader    = "retryledger-scope"
 	OutcomeHeader  = "retryledger-outcome"
 	ReplayedHeader = "idempotent-replayed"
 )

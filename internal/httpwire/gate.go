@@ -21,6 +21,7 @@ const replyGrace = 250 * time.Millisecond
 // token, and knows a copy only by the headers that net/http is writing. Those
 // are still in a buffer then, so closing the connection keeps them from leaving.
 type gate struct {
+	keyHeader    string
 	keys         []string
 	host, length string
 	// alone means that every request after the first copy counts as another.
@@ -48,11 +49,13 @@ type sighting struct{ sent, answered, resent bool }
 // headers is what the request that began last has written.
 type headers struct{ http2, sameHost, sameLength, keyed bool }
 
-// newGate guards req. A bare transport makes no requests of its own, and with no key none can be told from a copy.
-func newGate(req *http.Request, bare bool, cancel context.CancelCauseFunc) *gate {
-	keys := Values(req.Header, KeyHeader)
+// newGate guards req. A bare transport makes no requests of its own, and with
+// neither key nor body none can be told from a copy.
+func newGate(req *http.Request, keyHeader string, bare bool, cancel context.CancelCauseFunc) *gate {
+	keys := Values(req.Header, keyHeader)
 	return &gate{
-		keys: keys, alone: bare || len(keys) == 0, host: cmp.Or(req.Host, req.URL.Host), length: strconv.FormatInt(req.ContentLength, 10),
+		keyHeader: keyHeader, keys: keys, alone: bare || len(keys) == 0 && req.ContentLength <= 0,
+		host: cmp.Or(req.Host, req.URL.Host), length: strconv.FormatInt(req.ContentLength, 10),
 		cancel: cancel, stopCopies: make(chan struct{}),
 	}
 }
@@ -88,10 +91,10 @@ func (g *gate) field(name string, values []string) {
 	switch {
 	case name == "Host", name == ":authority":
 		g.latest = headers{http2: name == ":authority", sameHost: slices.Contains(values, g.host)}
-		if len(g.keys) == 0 {
+		if len(g.keys) == 0 && g.alone {
 			g.admit()
 		}
-	case strings.EqualFold(name, KeyHeader) && len(g.keys) > 0 && slices.Contains(values, g.keys[0]):
+	case strings.EqualFold(name, g.keyHeader) && len(g.keys) > 0 && slices.Contains(values, g.keys[0]):
 		// One request may have the key twice.
 		if !g.latest.keyed || g.writing > 1 {
 			g.admit()
@@ -115,9 +118,13 @@ func (g *gate) endHeaders() {
 	}
 }
 
-// countLookalike stops the resends of a base that removes or renames the key.
+// countLookalike stops the resends of a request that has no key, or of a base that removes or renames it.
 func (g *gate) countLookalike() {
-	if g.latest.sameHost && g.latest.sameLength && !g.latest.keyed {
+	switch {
+	case !g.latest.sameHost || !g.latest.sameLength || g.latest.keyed:
+	case len(g.keys) == 0:
+		g.admit()
+	default:
 		if g.lookalikes++; g.lookalikes > 1 || g.sent {
 			g.refuse()
 		}

@@ -18,6 +18,7 @@ import (
 const (
 	KeyHeader      = "Idempotency-Key"
 	PermitHeader   = "Retryledger-Permit"
+	ScopeHeader    = "Retryledger-Scope"
 	OutcomeHeader  = "Retryledger-Outcome"
 	ReplayedHeader = "Idempotent-Replayed"
 	// GuardHeader repeats an outcome that a guard wrote. A handler that copies a
@@ -63,9 +64,13 @@ func FormatKey(id string) string {
 	return id
 }
 
-// Keys are the IDs in all of a request's Idempotency-Key headers.
-func Keys(h http.Header) ([]string, error) {
-	ids := Values(h, KeyHeader)
+// Keys are the keys in all of a request's headers of that name. Only
+// Idempotency-Key has a syntax; any other holds the key as it is.
+func Keys(h http.Header, name string) ([]string, error) {
+	ids := Values(h, name)
+	if !strings.EqualFold(name, KeyHeader) {
+		return ids, nil
+	}
 	for i, value := range ids {
 		var err error
 		if ids[i], err = ParseKey(value); err != nil {

@@ -27,11 +27,11 @@ func Safe(method string) bool {
 
 // SendOnce sends a request in such a way that neither net/http nor a base that
 // wraps it can send it again. The request's context must end once the reply
-// has been read.
-func SendOnce(base http.RoundTripper, req *http.Request) (*http.Response, error) {
+// has been read. keyHeader holds the key by which its copies are known.
+func SendOnce(base http.RoundTripper, req *http.Request, keyHeader string) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(req.Context())
 	_, bare := base.(*http.Transport)
-	gate, dials := newGate(req, bare, cancel), newDials(req)
+	gate, dials := newGate(req, keyHeader, bare, cancel), newDials(req)
 	req = req.Clone(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
 		GetConn:              dials.ask,
 		DNSStart:             func(httptrace.DNSStartInfo) { dials.begin() },

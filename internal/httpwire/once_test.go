@@ -15,6 +15,10 @@ import (
 
 type sendFunc func(http.RoundTripper, *http.Request) (*http.Response, error)
 
+func sendOnce(base http.RoundTripper, req *http.Request) (*http.Response, error) {
+	return SendOnce(base, req, KeyHeader)
+}
+
 func try(t *testing.T, send sendFunc, base http.RoundTripper, method, url, body, header string) error {
 	t.Helper()
 	req, err := http.NewRequestWithContext(t.Context(), method, url, strings.NewReader(body))
@@ -35,7 +39,7 @@ func TestHTTP1CannotResendOnAWarmConnection(t *testing.T) {
 	for _, c := range []struct{ method, body, header string }{
 		{"POST", "x", KeyHeader}, {"POST", "", KeyHeader}, {"DELETE", "", "X-" + KeyHeader}, {"GET", "", "Other"}, {"GET", "x", "Other"},
 	} {
-		for want, send := range map[int32]sendFunc{1: SendOnce, 2: http.RoundTripper.RoundTrip} {
+		for want, send := range map[int32]sendFunc{1: sendOnce, 2: http.RoundTripper.RoundTrip} {
 			var arrivals atomic.Int32
 			s := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 				if r.URL.Path == "/warm" {
@@ -79,7 +83,7 @@ func resetFirstStream(conn net.Conn, arrivals *atomic.Int32) {
 
 func TestHTTP2CannotResendARequestWithoutABody(t *testing.T) {
 	t.Parallel()
-	for want, send := range map[int32]sendFunc{1: SendOnce, 2: http.RoundTripper.RoundTrip} {
+	for want, send := range map[int32]sendFunc{1: sendOnce, 2: http.RoundTripper.RoundTrip} {
 		l, err := net.Listen("tcp", "127.0.0.1:0")
 		if err != nil {
 			t.Fatal(err)

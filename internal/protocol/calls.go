@@ -14,3 +14,9 @@ func AnnouncedByReference(op *pb.Operation, kind string) bool {
 		return ref.GetName() == "retryledger.calls" && ref.GetValue() == kind
 	})
 }
+
+// MayHaveApplied reports whether op has applied, or still may.
+func MayHaveApplied(op *pb.Operation) bool {
+	contradicted := slices.ContainsFunc(op.Findings, func(f *pb.Finding) bool { return f.Kind == pb.FindingKind_FINDING_KIND_CONTRADICTION })
+	return contradicted || op.State != pb.State_STATE_FAILED && op.State != pb.State_STATE_NOT_APPLIED
+}

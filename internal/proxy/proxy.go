@@ -141,7 +141,7 @@ func (p *Proxy) send(req *http.Request) (*http.Response, error) {
 	if httpwire.Safe(req.Method) && guard.RunFrom(req.Context()) == nil {
 		return p.upstream.RoundTrip(req)
 	}
-	return httpwire.SendOnce(p.upstream, req)
+	return httpwire.SendOnce(p.upstream, req, httpwire.KeyHeader)
 }
 
 // detached lets a call that has a budget go on when its client leaves: cutting

@@ -11,7 +11,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
-	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // The columns that are read back.
@@ -48,7 +48,7 @@ func (w Writer) Write(op *pb.Operation, a *pb.Agreement) error {
 	key, version := op.GetKey(), strconv.FormatInt(op.GetVersion(), 10)
 	var derived string
 	if a.GetExternal() {
-		derived = ident.DerivedKey(key)
+		derived = protect(protocol.ProviderKey(op))
 	}
 	return w.csv.Write([]string{
 		protect(key.GetStep()), protect(key.GetScope()), protect(key.GetId()), "", "", "",

@@ -10,7 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
-	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 )
 
@@ -84,7 +84,7 @@ func (p *operationPage) render(v *visit, form verdictForm, refusal *problem) err
 	p.Form, p.Problem = form, refusal
 	p.Events, p.Charts = explain.Timeline(op, p.Agreement), timelines(op, now)
 	if p.Agreement.GetExternal() {
-		p.DerivedKey = ident.DerivedKey(op.GetKey())
+		p.DerivedKey = protocol.ProviderKey(op)
 	}
 	advice := explain.Advise(op, p.Agreement, now, p.Children.GetOperations()...)
 	for _, paragraph := range advice.Paragraphs {

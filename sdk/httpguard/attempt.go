@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -39,9 +38,7 @@ func (a *attempts) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 		out.Header = http.Header{}
 	}
 	out.Body = bodyOf(a.body)
-	if !ticket.Observed || !ticket.External {
-		label(out.Header, ticket)
-	}
+	label(out.Header, ticket)
 	var (
 		held *httpwire.Spool
 		err  error
@@ -49,7 +46,7 @@ func (a *attempts) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 	if a.observed = ticket.Observed; a.observed {
 		held, err = a.pass(out, ticket)
 	} else {
-		held, err = a.exchange(out)
+		held, err = a.exchange(out, ticket)
 	}
 	if err != nil {
 		a.last = noReply(ctx, err)
@@ -74,27 +71,32 @@ func withOtherSlash(req *http.Request) *http.Request {
 
 // label puts the ticket in a request's headers.
 func label(h http.Header, ticket guard.Ticket) {
-	httpwire.Delete(h, httpwire.PermitHeader)
-	if ticket.Permit != "" {
-		h.Set(httpwire.PermitHeader, ticket.Permit)
+	for name, value := range map[string]string{httpwire.PermitHeader: ticket.Permit, httpwire.ScopeHeader: ticket.Scope} {
+		if httpwire.Delete(h, name); value != "" {
+			h.Set(name, value)
+		}
 	}
-	if ids, _ := httpwire.Keys(h); ticket.ID != "" && !slices.Equal(ids, []string{ticket.ID}) {
-		httpwire.Delete(h, httpwire.KeyHeader)
-		// In canonical form, the key would invite net/http to resend even an observed request.
-		h[strings.ToLower(httpwire.KeyHeader)] = []string{httpwire.FormatKey(ticket.ID)}
+	for _, name := range ticket.KeyHeaders {
+		httpwire.Delete(h, name)
+		// In canonical form, Idempotency-Key would invite net/http to resend even an observed request.
+		if h[name] = []string{ticket.Key}; name == guard.IDHeader {
+			h[name][0] = httpwire.FormatKey(ticket.Key)
+		}
 	}
 }
 
 // exchange sends once, and reads the reply to its end while the attempt's context lasts.
-func (a *attempts) exchange(out *http.Request) (*httpwire.Spool, error) {
+func (a *attempts) exchange(out *http.Request, ticket guard.Ticket) (*httpwire.Spool, error) {
 	ctx, cancel := context.WithCancel(out.Context())
 	defer cancel()
 	out.ContentLength = int64(len(a.body))
 	if len(out.Trailer) > 0 && len(a.body) > 0 {
 		out.ContentLength = -1
 	}
-	httpwire.AskStorable(out.Header)
-	resp, err := httpwire.SendOnce(a.base, out.WithContext(ctx))
+	if !ticket.AsIs {
+		httpwire.AskStorable(out.Header)
+	}
+	resp, err := httpwire.SendOnce(a.base, out.WithContext(ctx), ticket.IDHeader)
 	if err != nil {
 		return nil, err
 	}

@@ -12,6 +12,7 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/fingerprint"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/httpwire"
 	"github.com/retryledger/retryledger/sdk"
@@ -76,4 +77,12 @@ func Reply(status int, header http.Header, body []byte) *pb.Reply {
 // behind the same authentication as [Middleware].
 func StatusHandler(client *sdk.Client) http.Handler {
 	return httpwire.Receiving((*guard.Guard)(client)).StatusHandler()
+}
+
+func keysOf(h http.Header) func(name string) ([]string, error) {
+	return func(name string) ([]string, error) { return httpwire.Keys(h, name) }
+}
+
+func fieldsOf(h http.Header, body []byte) func(path string) (string, error) {
+	return func(path string) (string, error) { return fingerprint.Field(h, body, path) }
 }

@@ -54,21 +54,21 @@ type incomingKey struct{}
 func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	in := guard.Arrival{Permits: r.Header.Values(httpwire.PermitHeader), ResentBy: guard.ResentBy(r.Header.Values)}
 	var (
-		guarded   bool
-		admits    func(*pb.Agreement) bool
-		malformed error
+		guarded bool
+		admits  func(*pb.Agreement) bool
 	)
-	in.IDs, malformed = httpwire.Keys(r.Header)
+	in.Scopes, in.Keys = r.Header.Values(httpwire.ScopeHeader), keysOf(r.Header)
 	bound, redirect := rc.routes.Match(r)
 	if in.Agreement, guarded, admits = rc.guard.Governing(bound, in.Permits); !guarded {
-		if len(in.IDs) > 0 || len(in.Permits) > 0 {
-			r = r.WithContext(context.WithValue(r.Context(), incomingKey{}, incoming{in.IDs, r.Header.Get(httpwire.PermitHeader)}))
+		if ids, _ := in.Keys(httpwire.KeyHeader); len(ids) > 0 || len(in.Permits) > 0 {
+			r = r.WithContext(context.WithValue(r.Context(), incomingKey{}, incoming{ids, r.Header.Get(httpwire.PermitHeader)}))
 		}
 		rc.next.ServeHTTP(w, r)
 		return
 	}
 
 	enforced := !observed(in.Agreement)
+	_, malformed := in.Keys(protocol.IDHeader(in.Agreement))
 	switch {
 	case len(in.Permits) > 0 && strays(in.Agreement, r) && enforced:
 		// Claiming it would record this request's reply as the outcome of work that never ran.
@@ -80,7 +80,8 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		httpwire.SetOutcome(w.Header(), pb.Outcome_OUTCOME_NOT_APPLIED)
 		redirect.ServeHTTP(w, r)
 		return
-	case malformed != nil && enforced:
+	case malformed != nil && enforced && in.Agreement.GetIdField() == "":
+		// No body can mend that, so none is waited for.
 		httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_BAD_ID, "%v", malformed)).Write(w)
 		return
 	}
@@ -122,6 +123,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 	}()
 
 	in.Digest = digester(r, body)
+	in.Field = fieldsOf(r.Header, body)
 	in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
 		if !admits(a) {
 			streamed = true

@@ -2,6 +2,7 @@ package httpguard
 
 import (
 	"cmp"
+	"errors"
 	"net/http"
 	"slices"
 
@@ -51,17 +52,16 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if first, redirected := conclusionOf(req.Response); redirected && !first.again {
 		return t.follow(req, first)
 	}
-	call := guard.Call{Options: guard.Collect(callOptions(req.Context()))}
-	err := t.bind(req, &call)
-	if err == nil && call.Agreement != nil {
-		err = t.identify(req, &call)
-	}
-	switch {
-	case err != nil && !observed(call.Agreement):
+	call := guard.Call{Request: guard.Request{Options: guard.Collect(callOptions(req.Context())), Keys: keysOf(req.Header)}}
+	if err := t.bind(req, &call); err != nil {
 		closeBody(req)
 		return nil, err
-	case err != nil, call.Agreement == nil, nameless(req, call):
-		return t.pass(req, call.Agreement)
+	}
+	if call.Agreement == nil {
+		return t.pass(req, nil)
+	}
+	if t.identify(req, &call); t.nameless(req, call) {
+		return t.base.RoundTrip(req)
 	}
 
 	body, err := readBody(req, t.maxBody)
@@ -127,42 +127,40 @@ func describe(req *http.Request) string {
 	return cmp.Or(req.Method, http.MethodGet) + " " + req.URL.Host + req.URL.EscapedPath()
 }
 
-// identify takes the ID from the headers, unless the caller gave one as an option.
-func (t *transport) identify(req *http.Request, call *guard.Call) error {
-	if call.ID != nil {
-		return nil
-	}
+// identify adds to the request's own clues what only the transport knows.
+func (t *transport) identify(req *http.Request, call *guard.Call) {
 	call.Resent = guard.ResentBy(req.Header.Values) != ""
-	ids, err := httpwire.Keys(req.Header)
-	if in, _ := req.Context().Value(incomingKey{}).(incoming); len(in.ids) > 0 && slices.Contains(call.Agreement.GetPassive(), t.guard.Service()) {
+	in, _ := req.Context().Value(incomingKey{}).(incoming)
+	if call.ID == nil && len(in.ids) == 1 && slices.Contains(call.Agreement.GetPassive(), t.guard.Service()) {
 		// A hop keeps the ID that it was called with.
-		ids, err = in.ids, nil
+		call.ID = &in.ids[0]
 	}
-	parent := guard.RunFrom(req.Context())
-	switch {
-	case err != nil:
-		return guard.Refusal(pb.Reason_REASON_BAD_ID, "%v", err).Err()
-	case len(ids) > 1:
-		return guard.Refusal(pb.Reason_REASON_BAD_ID, "the request has more than one %s", httpwire.KeyHeader).Err()
-	case len(ids) == 0:
-	case parent != nil && ids[0] == parent.Key.GetId() && !observed(call.Agreement):
-		// The handler copied its own headers. That key is unique only within its caller's scope.
-	default:
-		call.ID = &ids[0]
-	}
-	return nil
 }
 
-// nameless reports a request that fits a step open to anyone, but has no ID to
-// bring. It may well be for another host; if not, the receiver refuses it.
-func nameless(req *http.Request, call guard.Call) bool {
+// nameless reports a request that fits a step open to anyone, but has no ID or
+// scope to bring. It may well be for another host; if not, the receiver decides.
+func (t *transport) nameless(req *http.Request, call guard.Call) bool {
 	a := call.Agreement
-	return a.GetSender() == registry.Anyone && call.ID == nil && call.Name == "" && !a.GetGenerateId() && guard.RunFrom(req.Context()) == nil
+	if a.GetSender() != registry.Anyone || call.Name != "" {
+		return false
+	}
+	if _, err := call.Clues(req.Context()).Name(a); !errors.Is(err, protocol.ErrNoID) {
+		return false
+	}
+	if a.GetIdField() == "" {
+		return true
+	}
+	scope, _ := t.guard.Scope(req.Context(), call.Scope)
+	return scope == ""
 }
 
 func (t *transport) send(req *http.Request, call guard.Call, body []byte) (*http.Response, error) {
-	call.Digest = digester(req, body)
-	generates := call.ID == nil && call.Agreement.GetGenerateId() && guard.RunFrom(req.Context()) == nil
+	call.Digest, call.Field = digester(req, body), fieldsOf(req.Header, body)
+	var generates bool
+	if call.Agreement.GetGenerateId() {
+		name, _ := call.Clues(req.Context()).Name(call.Agreement)
+		generates = name.Source == pb.IdSource_ID_SOURCE_GENERATED
+	}
 	if generates {
 		call.ID = t.generated.recall(req, call.Digest(call.Agreement))
 	}

@@ -117,7 +117,9 @@ type RecordAttemptRequest struct {
 	// those that the agreement does not set, and those that release 1 had.
 	Understands []string `protobuf:"bytes,15,rep,name=understands,proto3" json:"understands,omitempty"`
 	// With parent: where the ID came from.
-	IdSource      IdSource `protobuf:"varint,16,opt,name=id_source,json=idSource,proto3,enum=retryledger.v1.IdSource" json:"id_source,omitempty"`
+	IdSource IdSource `protobuf:"varint,16,opt,name=id_source,json=idSource,proto3,enum=retryledger.v1.IdSource" json:"id_source,omitempty"`
+	// With parent: as in Call.
+	NeedsMatching bool `protobuf:"varint,17,opt,name=needs_matching,json=needsMatching,proto3" json:"needs_matching,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -262,6 +264,13 @@ func (x *RecordAttemptRequest) GetIdSource() IdSource {
 		return x.IdSource
 	}
 	return IdSource_ID_SOURCE_UNSPECIFIED
+}
+
+func (x *RecordAttemptRequest) GetNeedsMatching() bool {
+	if x != nil {
+		return x.NeedsMatching
+	}
+	return false
 }
 
 // Ending is a sender's word on its own attempt.
@@ -2712,7 +2721,7 @@ var File_retryledger_v1_ledger_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\xb2\x05\n" +
+	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\xd9\x05\n" +
 	"\x14RecordAttemptRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -2732,7 +2741,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x06parent\x18\r \x01(\v2\x1c.retryledger.v1.OperationKeyR\x06parent\x12%\n" +
 	"\x0eparent_attempt\x18\x0e \x01(\rR\rparentAttempt\x12 \n" +
 	"\vunderstands\x18\x0f \x03(\tR\vunderstands\x125\n" +
-	"\tid_source\x18\x10 \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\"\x8c\x02\n" +
+	"\tid_source\x18\x10 \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12%\n" +
+	"\x0eneeds_matching\x18\x11 \x01(\bR\rneedsMatching\"\x8c\x02\n" +
 	"\x06Ending\x12\x16\n" +
 	"\x06permit\x18\x01 \x01(\tR\x06permit\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\tR\x06status\x12:\n" +

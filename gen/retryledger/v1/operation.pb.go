@@ -930,7 +930,9 @@ type Call struct {
 	// Without created_at: the request, by which a rerun knows the call again.
 	Fingerprint *Fingerprint `protobuf:"bytes,8,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
 	// The revision of the child's step that the fingerprint was made under.
-	Revision      uint32 `protobuf:"varint,9,opt,name=revision,proto3" json:"revision,omitempty"`
+	Revision uint32 `protobuf:"varint,9,opt,name=revision,proto3" json:"revision,omitempty"`
+	// Only a claimant with matches_children is sure to reach this child again.
+	NeedsMatching bool `protobuf:"varint,10,opt,name=needs_matching,json=needsMatching,proto3" json:"needs_matching,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1026,6 +1028,13 @@ func (x *Call) GetRevision() uint32 {
 		return x.Revision
 	}
 	return 0
+}
+
+func (x *Call) GetNeedsMatching() bool {
+	if x != nil {
+		return x.NeedsMatching
+	}
+	return false
 }
 
 // Round is the attempts that share one budget.
@@ -1479,8 +1488,10 @@ type Claim struct {
 	// Whether every call of its handler is in the operation's calls. Unset if the
 	// claimant did not say.
 	AnnouncesCalls *bool `protobuf:"varint,13,opt,name=announces_calls,json=announcesCalls,proto3,oneof" json:"announces_calls,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The claimant matches its handler's calls to those of earlier runs.
+	MatchesChildren bool `protobuf:"varint,14,opt,name=matches_children,json=matchesChildren,proto3" json:"matches_children,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Claim) Reset() {
@@ -1600,6 +1611,13 @@ func (x *Claim) GetOverdueVersion() int64 {
 func (x *Claim) GetAnnouncesCalls() bool {
 	if x != nil && x.AnnouncesCalls != nil {
 		return *x.AnnouncesCalls
+	}
+	return false
+}
+
+func (x *Claim) GetMatchesChildren() bool {
+	if x != nil {
+		return x.MatchesChildren
 	}
 	return false
 }
@@ -2293,7 +2311,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\bsent_key\x18\x1a \x01(\tH\x00R\asentKey\x88\x01\x01\x125\n" +
 	"\tid_source\x18\x1b \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12D\n" +
 	"\x10calls_kept_until\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\x0ecallsKeptUntilB\v\n" +
-	"\t_sent_key\"\xf0\x02\n" +
+	"\t_sent_key\"\x97\x03\n" +
 	"\x04Call\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x129\n" +
@@ -2304,7 +2322,9 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x05token\x18\x06 \x01(\fR\x05token\x125\n" +
 	"\tid_source\x18\a \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12=\n" +
 	"\vfingerprint\x18\b \x01(\v2\x1b.retryledger.v1.FingerprintR\vfingerprint\x12\x1a\n" +
-	"\brevision\x18\t \x01(\rR\brevision\"\xb6\x01\n" +
+	"\brevision\x18\t \x01(\rR\brevision\x12%\n" +
+	"\x0eneeds_matching\x18\n" +
+	" \x01(\bR\rneedsMatching\"\xb6\x01\n" +
 	"\x05Round\x129\n" +
 	"\n" +
 	"started_at\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
@@ -2345,7 +2365,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\aForward\x12\x14\n" +
 	"\x05layer\x18\x01 \x01(\tR\x05layer\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x14\n" +
-	"\x05token\x18\x03 \x01(\fR\x05token\"\xfe\x03\n" +
+	"\x05token\x18\x03 \x01(\fR\x05token\"\xa9\x04\n" +
 	"\x05Claim\x12\x1a\n" +
 	"\binstance\x18\x01 \x01(\tR\binstance\x129\n" +
 	"\n" +
@@ -2362,7 +2382,8 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	" \x01(\fR\x05token\x12#\n" +
 	"\rrenewal_token\x18\v \x01(\fR\frenewalToken\x12'\n" +
 	"\x0foverdue_version\x18\f \x01(\x03R\x0eoverdueVersion\x12,\n" +
-	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01B\x12\n" +
+	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01\x12)\n" +
+	"\x10matches_children\x18\x0e \x01(\bR\x0fmatchesChildrenB\x12\n" +
 	"\x10_announces_calls\"\xae\x02\n" +
 	"\x06Report\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x121\n" +

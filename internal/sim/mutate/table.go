@@ -11,7 +11,7 @@ var mutations = []mutation{
 	{
 		name:    "G1: an uncertain operation may be claimed again",
 		file:    "ledger/claim.go",
-		old:     "doubtful := d.op.State == pb.State_STATE_UNCERTAIN && !d.canRepeat()",
+		old:     "doubtful := d.op.State == pb.State_STATE_UNCERTAIN && (!d.canRepeat() || d.lacksKey(req))",
 		new:     "doubtful := false",
 		killers: ledgerTest("TestG1LapsedLeaseNeverGrantsSecondClaim"),
 	},
@@ -67,15 +67,15 @@ var mutations = []mutation{
 	{
 		name:    "G4: the sender's payload is not compared",
 		file:    "ledger/attempt.go",
-		old:     "conflict := differs(known, req.Fingerprint)",
+		old:     "conflict := protocol.Differs(known, req.Fingerprint)",
 		new:     "conflict := false",
 		killers: ledgerTest("TestG4ChangedPayloadConflictsInEveryState"),
 	},
 	{
 		name:    "G4: the receiver's payload is not compared once the outcome is stored",
 		file:    "ledger/claim.go",
-		old:     "if differs(d.op.ReceiverFingerprint, req.Fingerprint) &&",
-		new:     "if !settled(d.op) && differs(d.op.ReceiverFingerprint, req.Fingerprint) &&",
+		old:     "if protocol.Differs(d.op.ReceiverFingerprint, req.Fingerprint) &&",
+		new:     "if !settled(d.op) && protocol.Differs(d.op.ReceiverFingerprint, req.Fingerprint) &&",
 		killers: ledgerTest("TestG4ChangedPayloadConflictsInEveryState"),
 	},
 	{
@@ -172,8 +172,8 @@ var mutations = []mutation{
 	{
 		name:    "G9: a sender sends without the ledger",
 		file:    "internal/guard/send.go",
-		old:     "if s.observed() && s.last == nil && ",
-		new:     "if s.last == nil && ",
+		old:     "; permitless && s.last == nil && ",
+		new:     "; (permitless || true) && s.last == nil && ",
 		killers: []test{{"sdk", "TestSenderWithoutTheLedgerSendsNothing"}},
 	},
 	{

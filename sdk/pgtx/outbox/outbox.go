@@ -65,11 +65,11 @@ func scanMessage(row pgx.CollectableRow) (m Message, err error) {
 // Of the options it uses [sdk.OperationID] and [sdk.Scope]. By default the ID is
 // random, and the scope is that of the guarded handler that ctx belongs to, or empty.
 func Publish(ctx context.Context, tx pgx.Tx, destination string, payload []byte, opts ...sdk.CallOption) error {
-	options := guard.Collect(opts)
-	handler, _ := sdk.OperationFrom(ctx)
-	id := *cmp.Or(options.ID, new("outbox-"+rand.Text()))
-	scope := *cmp.Or(options.Scope, &handler.Scope)
-	err := cmp.Or(ident.CheckID(id), ident.CheckText("the scope", scope), ident.CheckText("the destination", destination))
+	clues := guard.Request{Options: guard.Collect(opts)}.Clues(ctx)
+	// A message is written once, so a random ID serves, where a call's would be derived.
+	clues.ID = cmp.Or(clues.ID, new("outbox-"+rand.Text()))
+	name, err := clues.Name(nil)
+	err = cmp.Or(err, ident.CheckText("the destination", destination))
 	if destination == "" {
 		err = errors.New("the destination is missing")
 	}
@@ -77,7 +77,7 @@ func Publish(ctx context.Context, tx pgx.Tx, destination string, payload []byte,
 		payload = []byte{}
 	}
 	if err == nil {
-		_, err = tx.Exec(ctx, insertMessage, destination, scope, id, payload)
+		_, err = tx.Exec(ctx, insertMessage, destination, name.Key.GetScope(), name.Key.GetId(), payload)
 	}
 	if err != nil {
 		return fmt.Errorf("outbox: write a message: %w", err)
