@@ -108,7 +108,7 @@ func TestRestoredLedgerKeepsWhatCameBeforeAndForgetsTheRest(t *testing.T) {
 			l.server.Restart("--db=" + restored)
 
 			l.wantRunningServicesCorrected()
-			l.wantKept(completed)
+			l.wantKept(append(completed, recorded...))
 			l.wantForgotten()
 		})
 	}
@@ -184,14 +184,19 @@ func (l *doomedLedger) settle(id string) {
 	l.operate("ops", "resolve", shop.Step, id, "--as=completed", "--why=looked")
 }
 
-func (l *doomedLedger) wantNextSettlement(id string) {
+func (l *doomedLedger) awaitSettlement(id string) {
 	l.t.Helper()
-	select {
-	case got := <-l.settled:
-		if got != id {
-			l.t.Errorf("the feed's reader got %q, want %s", got, id)
+	for deadline := time.After(harness.Patience); ; {
+		select {
+		case got, open := <-l.settled:
+			if got == id {
+				return
+			}
+			if open {
+				continue
+			}
+		case <-deadline:
 		}
-	case <-time.After(harness.Patience):
 		l.t.Fatalf("the feed's reader missed %s", id)
 	}
 }
@@ -205,18 +210,21 @@ func (l *doomedLedger) beforeTheBackup() {
 	down := shop.Serve(l.t, new(shop.Payments), func(context.Context, any, *grpc.UnaryServerInfo, grpc.UnaryHandler) (any, error) {
 		return nil, status.Error(codes.Unavailable, "down")
 	})
-	if _, err := shop.Charge(l.t.Context(), harness.Conn(l.t, down, l.client.DialOptions()...), "second-round"); sdk.OutcomeOf(err) != sdk.NotApplied {
-		l.t.Fatalf("a call to a receiver that is down ended in %v", err)
+	for _, id := range []string{"second-round", "second-round-recorded"} {
+		if _, err := shop.Charge(l.t.Context(), harness.Conn(l.t, down, l.client.DialOptions()...), id); sdk.OutcomeOf(err) != sdk.NotApplied {
+			l.t.Fatalf("a call to a receiver that is down ended in %v", err)
+		}
 	}
 }
 
 func (l *doomedLedger) inTheGap() {
 	l.charge("gap", sdk.Completed, 1)
-	l.charge("gap-cancelled", sdk.Completed, 1)
+	l.charge("gap-recorded", sdk.Completed, 1)
+	l.charge("second-round-recorded", sdk.Completed, 1)
 	l.charge("second-round", sdk.Completed, 1)
 	l.revise("store_result: false")
 	l.settle("doubt-1")
-	l.wantNextSettlement("doubt-1")
+	l.awaitSettlement("doubt-1")
 	l.operate("apply", harness.File(l.t, "refund.yaml", refunds))
 	harness.Must(l.t, l.refund())
 	l.operate("thread", "post", "checkout", "in the gap")
@@ -238,6 +246,9 @@ func (l *doomedLedger) revise(rules string) {
 	l.operate("apply", strings.TrimPrefix(shop.Agreement(l.t, doomedRules+", "+rules), "--agreements="))
 }
 
+// recorded is the work of the gap that the operator finds.
+var recorded = []string{"gap-recorded", "second-round-recorded"}
+
 const refunds = `{workflow: checkout, steps: {refund: {sender: "*", receiver: orders, function: true}}}`
 
 func (l *doomedLedger) refund() error {
@@ -253,12 +264,16 @@ func (l *doomedLedger) recover(db string) {
 	l.revise("note: another second revision")
 	l.operate("apply", harness.File(l.t, "ship.yaml", strings.Replace(refunds, "refund", "ship", 1)))
 	l.settle("doubt-3")
+	for _, id := range recorded {
+		l.operate("ops", "resolve", shop.Step, id, "--as=completed", "--force", "--why=charged in the gap",
+			fmt.Sprintf(`--reply={"chargeId": %q}`, l.payments.Charges(id)[0]))
+	}
 	l.server.Kill()
 	l.server = usual
 }
 
 func (l *doomedLedger) wantRunningServicesCorrected() {
-	l.wantNextSettlement("doubt-3")
+	l.awaitSettlement("doubt-3")
 	tries := 0
 	harness.Eventually(l.t, func() error {
 		tries++
@@ -326,12 +341,9 @@ func (l *doomedLedger) wantForgotten() {
 		l.t.Errorf("an operation whose verdict was lost is %v", state)
 	}
 	l.settle("doubt-2")
-	l.wantNextSettlement("doubt-2")
+	l.awaitSettlement("doubt-2")
 	l.server.MustRun("ops", "list", "--state=pending,not-applied", "--csv", "--token="+l.tokens["leaver"])
 	if result := l.server.Run("thread", "verify", "--online", l.export); result.Status != 1 {
 		l.t.Errorf("verifying an export with a lost post ended as %+v", result)
 	}
-
-	l.operate("ops", "resolve", shop.Step, "gap-cancelled", "--as=cancelled", "--why=applied in the gap")
-	l.charge("gap-cancelled", sdk.NotApplied, 1)
 }

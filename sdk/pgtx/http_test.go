@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -65,5 +66,39 @@ func TestHTTPHandlerIsReleasedFailedOrSettledFromItsReceipt(t *testing.T) {
 	if _, got := post("a", ""); got != "201 Created /bookings/1 booked" {
 		t.Errorf("the replay is %q", got)
 	}
+	w.wantCount("bookings", 1)
+}
+
+func TestHTTPHandlerOfAForgottenOperationAnswersFromItsReceipt(t *testing.T) {
+	const steps = `
+  post: {sender: "*", receiver: payments, http: POST /bookings}`
+	w := newWorld(t, steps)
+	handler := http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
+		reply, err := pgtx.Run(r.Context(), w.pool, func(tx pgx.Tx) (*pb.Reply, error) {
+			return httpguard.Reply(http.StatusCreated, nil, []byte("booked")), w.statement(`INSERT INTO bookings VALUES (1)`)(tx)
+		})
+		if err != nil {
+			http.Error(out, "try again", http.StatusServiceUnavailable)
+			return
+		}
+		out.WriteHeader(int(reply.GetHttp().GetStatus()))
+		_, _ = out.Write(reply.GetHttp().GetBody())
+	})
+	// Each request meets a ledger that knows nothing.
+	post := func(body, wantOutcome, wantText string) {
+		t.Helper()
+		req, got := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/bookings", strings.NewReader(body)), httptest.NewRecorder()
+		req.Header.Set("Idempotency-Key", "a")
+		httpguard.Middleware(newLedger(t, steps).Client("payments"))(handler).ServeHTTP(got, req)
+		if outcome := got.Header().Get("Retryledger-Outcome"); outcome != wantOutcome || !strings.Contains(got.Body.String(), wantText) {
+			t.Errorf("got %s, %d %s; want %s with %q", outcome, got.Code, got.Body, wantOutcome, wantText)
+		}
+	}
+	post("seat 1", "completed", "booked")
+	post("seat 1", "completed", "booked")
+	post("seat 2", "uncertain", "different payload")
+	w.pass(pastKeepResult)
+	w.wantCleaned(0)
+	post("seat 1", "completed", "not kept")
 	w.wantCount("bookings", 1)
 }
