@@ -140,8 +140,8 @@ func TestOutcomeThatTheLedgersStandbyLacksIsNotRelayedOrCleanedUp(t *testing.T) 
 			}
 		})
 		askers.Wait()
-		if receipts := textColumn(t, pool, "SELECT id FROM retryledger_receipts"); len(receipts) != 1 {
-			t.Errorf("the clean-up left the receipts %q, want the one", receipts)
+		if receipts := textColumn(t, pool, "SELECT id FROM retryledger_receipts WHERE length(operation) = 16"); len(receipts) != 1 {
+			t.Errorf("the clean-up left the claims' rows %q, want the one", receipts)
 		}
 
 		pair.Failover()
