@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -62,8 +63,7 @@ func TestClaimThatTheLedgersStandbyLacksStartsNoWork(t *testing.T) {
 		t.Cleanup(first.Wait)
 		endWait()
 		awaitRowOnPrimary(t, pair, pb.State_STATE_PROCESSING)
-		// The receiver repeats its Claim, and a duplicate keeps the servers reading if it has given up.
-		first.Go(func() { _, _ = shop.Charge(t.Context(), caller, "a") })
+		// The receiver goes on: it repeats its Claim, or gives up and releases it.
 		pair.AwaitCommit()
 		if made := payments.Charges("a"); len(made) > 0 {
 			t.Errorf("charged %q under a claim that the standby lacks", made)
@@ -103,9 +103,9 @@ func TestOutcomeThatTheLedgersStandbyLacksIsNotRelayedOrCleanedUp(t *testing.T) 
 		pool := applicationPool(t, dsn)
 		harness.Must(t, pgtx.Migrate(ctx, pool))
 		// No renewal comes between the cut and the Complete.
-		servers := harness.ServeMany(t, 2, pair.DSN(), shop.Agreement(t, `sender: "*", lease: 1m, run_timeout: 1h`))
-		rl := harness.Client(t, harness.Target(servers...), "payments")
-		harness.Must(t, rl.Verify(shop.Step, pgtx.Verifier(rl, pool)))
+		servers := harness.ServeMany(t, 2, pair.DSN(), shop.Agreement(t, `sender: "*", lease: 1m, run_timeout: 2m`))
+		// The server that granted the claim writes its outcome without reading, so that is the commit that waits.
+		rl, replica := harness.Client(t, servers[0].Addr, "payments"), harness.Client(t, servers[1].Addr, "payments")
 		committed, cut := make(chan struct{}), make(chan struct{})
 		caller := harness.Conn(t, shop.Serve(t, chargeWithReceipt{pool: pool, committed: sync.OnceFunc(func() {
 			close(committed)
@@ -124,13 +124,15 @@ func TestOutcomeThatTheLedgersStandbyLacksIsNotRelayedOrCleanedUp(t *testing.T) 
 		endWait()
 		awaitRowOnPrimary(t, pair, pb.State_STATE_COMPLETED)
 
+		const receipts = "SELECT operation::text FROM retryledger_receipts ORDER BY 1"
+		before := textColumn(t, pool, receipts)
 		// Nobody can be answered, so each asks for as long as an answer would take.
 		brief, cancel := context.WithTimeout(ctx, 2*time.Second)
 		defer cancel()
 		var askers sync.WaitGroup
-		askers.Go(func() { _, _ = pgtx.Clean(brief, rl, pool) })
+		askers.Go(func() { _, _ = pgtx.Clean(brief, replica, pool) })
 		askers.Go(func() {
-			if op, err := rl.Status(brief, shop.Step, "a"); err == nil {
+			if op, err := replica.Status(brief, shop.Step, "a"); err == nil {
 				t.Errorf("Status relayed %s", op.Record.GetState())
 			}
 		})
@@ -140,11 +142,12 @@ func TestOutcomeThatTheLedgersStandbyLacksIsNotRelayedOrCleanedUp(t *testing.T) 
 			}
 		})
 		askers.Wait()
-		if receipts := textColumn(t, pool, "SELECT id FROM retryledger_receipts WHERE length(operation) = 16"); len(receipts) != 1 {
-			t.Errorf("the clean-up left the claims' rows %q, want the one", receipts)
+		if after := textColumn(t, pool, receipts); len(before) == 0 || !slices.Equal(before, after) {
+			t.Errorf("the clean-up changed the receipts from %q to %q", before, after)
 		}
 
 		pair.Failover()
+		harness.Must(t, replica.Verify(shop.Step, pgtx.Verifier(replica, pool)))
 		harness.Eventually(t, func() error {
 			charge, err := shop.Charge(ctx, caller, "a")
 			if made := textColumn(t, pool, "SELECT id FROM charges"); len(made) != 1 || err == nil && made[0] != charge {

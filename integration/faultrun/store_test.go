@@ -4,6 +4,7 @@ import (
 	"database/sql"
 	"net/url"
 	"strings"
+	"time"
 
 	_ "modernc.org/sqlite" // to take the write lock from outside
 
@@ -14,34 +15,40 @@ import (
 // onPostgres starts three servers on a primary that has a synchronous standby.
 func (w *world) onPostgres() {
 	t := w.t
-	// No commit returns until the standby is back, so it must not wait long to reconnect.
-	primary := pgtest.Start(t, "wal_retrieve_retry_interval=50ms")
-	standby := pgtest.Standby(t, primary, pgtest.Synchronous)
+	pair := pgtest.StartPair(t)
 	var toDatabase proxies
 	for range 3 {
-		p := newProxy(t, primary.Addr())
+		p := newProxy(t, pair.Primary.Addr())
 		toDatabase = append(toDatabase, p)
-		w.addServer(strings.Replace(primary.DSN(), primary.Addr(), p.Listen, 1))
+		w.addServer(strings.Replace(pair.DSN(), pair.Primary.Addr(), p.Listen, 1))
+	}
+	failOver := func() {
+		pair.Failover()
+		pair.AddStandby()
 	}
 	w.outages = append(toDatabase.faults("database"),
 		fault{"crash PostgreSQL", func() func() {
-			harness.Must(t, primary.Crash())
-			return func() { harness.Must(t, primary.Restart()) }
+			harness.Must(t, pair.Primary.Crash())
+			return func() { harness.Must(t, pair.Primary.Restart()) }
 		}},
 		fault{"promote the standby", func() func() {
-			harness.Must(t, primary.Close())
+			harness.Must(t, pair.Primary.Crash())
+			return failOver
+		}},
+		fault{"cut the standby off and then promote it", func() func() {
+			pair.Cut()
+			pair.AwaitCommit()
 			return func() {
-				primary = standby
-				harness.Must(t, primary.Promote())
-				for _, p := range toDatabase {
-					p.pointAt(primary.Addr())
+				// Each cancellation shows rows that the failover will undo, and lets the servers go on to read them.
+				for end := time.Now().Add(longestFault); time.Now().Before(end); time.Sleep(10 * time.Millisecond) {
+					pair.CancelWaits()
 				}
-				standby = pgtest.Standby(t, primary, pgtest.Synchronous)
+				failOver()
 			}
 		}},
 		fault{"make PostgreSQL read-only", func() func() {
-			harness.Must(t, primary.SetReadOnly(true))
-			return func() { harness.Must(t, primary.SetReadOnly(false)) }
+			harness.Must(t, pair.Primary.SetReadOnly(true))
+			return func() { harness.Must(t, pair.Primary.SetReadOnly(false)) }
 		}})
 }
 
