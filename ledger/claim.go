@@ -27,7 +27,8 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, er
 		refusal = d.checkPermit(req, attempt)
 	}
 	enforced := !observed(d.agreement)
-	if refusal == pb.Reason_REASON_NO_PERMIT && enforced {
+	if refusal == pb.Reason_REASON_NO_PERMIT && (enforced || req.EnforcedRoute) ||
+		refusal == pb.Reason_REASON_USED_PERMIT && !enforced && req.EnforcedRoute {
 		return d.refuse(refusal), nil
 	}
 	if answer := d.stale(req.Revision, d.op.ReceiverFingerprint, req.Fingerprint); answer != nil {

@@ -56,6 +56,7 @@ func Dial(ctx context.Context, target string, opts ...Option) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("retryledger: %w", err)
 	}
+	s.link.Logger = s.guard.Logger
 	l, err := link.Dial(ctx, target, s.link)
 	if err != nil {
 		return nil, fmt.Errorf("retryledger: %w", err)
@@ -66,6 +67,11 @@ func Dial(ctx context.Context, target string, opts ...Option) (*Client, error) {
 // Close stops the verifiers and disconnects. Stop the servers that use the
 // client first: an outcome that cannot be reported leaves its operation uncertain.
 func (c *Client) Close() error { return c.guard().Close() }
+
+// Ready returns an error while the ledger refuses the client's access token. Every
+// guarded request is refused then, observed ones too, so call it from a readiness check.
+// It does no I/O, and a ledger that is only out of reach leaves the client ready.
+func (c *Client) Ready() error { return c.guard().Ready() }
 
 // Option configures [Dial].
 type Option func(*settings)

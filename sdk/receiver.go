@@ -32,15 +32,16 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 		header := func(name string) []string { return metadata.ValueFromIncomingContext(ctx, name) }
 		in := guard.Arrival{Permits: header(guard.PermitHeader)}
-		var (
-			guarded bool
-			admits  func(*pb.Agreement) bool
-		)
-		if in.Agreement, guarded, admits = g.Governing(g.Steps().Method(info.FullMethod), in.Permits); !guarded {
+		request := asMessage(req)
+		in.Keys, in.Field = func(name string) ([]string, error) { return header(name), nil }, fieldsOf(request)
+		if !g.Govern(ctx, &in, g.Steps().Method(info.FullMethod)) {
+			if len(in.Permits) == 0 {
+				g.NoteUnbound(ctx, "receiver", in.Request, func() string { return info.FullMethod })
+			}
 			return handler(ctx, req)
 		}
-		stray := siblings(in.Agreement.GetGrpc(), info.FullMethod)
-		if stray && in.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
+		stray := !in.Route.Has(in.Agreement) && siblings(in.Agreement.GetGrpc(), info.FullMethod)
+		if stray && in.OnlyObserved() {
 			return handler(ctx, req)
 		}
 		trailer := metadata.MD{guard.OutcomeHeader: {guard.FormatOutcome(pb.Outcome_OUTCOME_UNCERTAIN)}}
@@ -52,20 +53,17 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 			return nil, guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the request for %s bears a permit for %s: a hop must pass %s on only with the request that it forwards",
 				info.FullMethod, in.Agreement.GetGrpc(), guard.PermitHeader).Err()
 		}
-		request := asMessage(req)
 		if request == nil {
 			return nil, guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", info.FullMethod).Err()
 		}
 		in.ResentBy, in.Scopes, in.Digest = guard.ResentBy(header), header(guard.ScopeHeader), digester(info.FullMethod, request)
-		in.Keys = func(name string) ([]string, error) { return header(name), nil }
-		in.Field = func(path string) (string, error) { return idFromField(request, path) }
 
 		var (
 			reply any
 			err   error
 		)
 		in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
-			if !admits(a) {
+			if !in.Route.Admits(a) {
 				err = guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this method").Err()
 				return guard.Return{Evidence: protocol.Evidence{Status: "FAILED_PRECONDITION", Unsent: true}}
 			}

@@ -35,6 +35,9 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 	g := c.guard()
 	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 		call := guard.Call{Request: guard.Request{Options: guard.Collect(opts)}}
+		request, response := asMessage(req), asMessage(reply)
+		outgoing, _ := metadata.FromOutgoingContext(ctx)
+		call.Keys, call.Field = func(header string) ([]string, error) { return outgoing.Get(header), nil }, fieldsOf(request)
 		if err := bind(ctx, g, method, &call); err != nil {
 			return err
 		}
@@ -49,12 +52,13 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 			return cmp.Or(refusal, err)
 		}
 		if call.Agreement == nil {
+			g.NoteUnbound(ctx, "sender", call.Request, func() string { return method })
 			if a := g.Misdescribed(ctx, g.Steps().Method(method)); a != nil {
 				return unguarded(a)
 			}
 			return invoke(withoutOwnPermit(ctx), method, req, reply, cc, opts...)
 		}
-		request, response := asMessage(req), asMessage(reply)
+		call.Resent = guard.ResentBy(outgoing.Get) != ""
 		if err := describe(ctx, g, method, request, &call); err != nil {
 			if call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
 				return unguarded(call.Agreement)
@@ -89,19 +93,18 @@ func bind(ctx context.Context, g *guard.Guard, method string, call *guard.Call) 
 		return nil
 	}
 	call.Permit = cmp.Or(metadata.ValueFromIncomingContext(ctx, guard.PermitHeader)...)
-	call.Agreement = g.SenderStep(bound, call.Permit)
-	if call.Agreement != nil || call.ID == nil && call.Name == "" {
-		return nil
+	if err := g.Bind(ctx, call, bound); err != nil || call.Agreement != nil || call.ID == nil && call.Name == "" {
+		return err
 	}
 	// The caller counts on protection, so it must not go without.
 	if err := g.Refresh(ctx); err != nil {
 		return guard.Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "no step is known for %s, and the ledger did not answer: %v", method, err).Err()
 	}
-	if call.Agreement = g.SenderStep(g.Steps().Method(method), call.Permit); call.Agreement == nil {
-		return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
-			"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", g.Service(), method).Err()
+	if err := g.Bind(ctx, call, g.Steps().Method(method)); err != nil || call.Agreement != nil {
+		return err
 	}
-	return nil
+	return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
+		"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", g.Service(), method).Err()
 }
 
 // describe fills in what the guard needs to know of a request.
@@ -110,10 +113,6 @@ func describe(ctx context.Context, g *guard.Guard, method string, request proto.
 		return guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", method).Err()
 	}
 	call.Digest = digester(method, request)
-	outgoing, _ := metadata.FromOutgoingContext(ctx)
-	call.Resent = guard.ResentBy(outgoing.Get) != ""
-	call.Keys = func(header string) ([]string, error) { return outgoing.Get(header), nil }
-	call.Field = func(path string) (string, error) { return idFromField(request, path) }
 	if call.ID == nil && slices.Contains(call.Agreement.GetPassive(), g.Service()) {
 		// A hop keeps the ID that it was called with.
 		if id := cmp.Or(metadata.ValueFromIncomingContext(ctx, protocol.IDHeader(call.Agreement))...); id != "" {
@@ -127,6 +126,14 @@ func digester(method string, request proto.Message) guard.Digester {
 	return func(a *pb.Agreement) fingerprint.Digest {
 		return fingerprint.Message(method, request, a.GetIgnoreFields())
 	}
+}
+
+// fieldsOf reads the fields of a request. It is nil if that is no protobuf message.
+func fieldsOf(request proto.Message) func(path string) (string, error) {
+	if request == nil {
+		return nil
+	}
+	return func(path string) (string, error) { return idFromField(request, path) }
 }
 
 // idFromField is the value of a request's field, or empty if that is not set.

@@ -64,7 +64,7 @@ func newProxyCommand() *cobra.Command {
 	flags.BoolVar(&f.outgoing, "outgoing", false, "guard the service's outgoing calls, as their sender")
 	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies and key fingerprints with the keys in `FILE`")
 	flags.StringVar(&f.maxBody, "max-body", "4MiB", "the largest `SIZE` of a guarded request's body")
-	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics and /healthz at `HOST:PORT`")
+	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics, /healthz and /readyz at `HOST:PORT`")
 	flags.DurationVar(&f.clientTimeout, "client-timeout", 30*time.Second, "how long a client may stall, sending or receiving")
 	flags.DurationVar(&f.stopTimeout, "stop-timeout", time.Minute, "how long a stop waits for the requests under way")
 	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")

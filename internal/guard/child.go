@@ -160,12 +160,12 @@ func Pass(ctx context.Context, a *pb.Agreement, send func() protocol.Evidence) e
 // Misdescribed picks, from the steps bound to a handler's call, one that names
 // another service as its sender, or nil. Such a call is not guarded, but it
 // reaches guarded work.
-func (g *Guard) Misdescribed(ctx context.Context, bound []*pb.Agreement) *pb.Agreement {
-	i := slices.IndexFunc(bound, func(a *pb.Agreement) bool { return a.GetReceiver() != g.Service() })
+func (g *Guard) Misdescribed(ctx context.Context, bound []protocol.Binding) *pb.Agreement {
+	i := slices.IndexFunc(bound, func(b protocol.Binding) bool { return b.Receiver != g.Service() })
 	if i < 0 || RunFrom(ctx) == nil {
 		return nil
 	}
-	return bound[i]
+	return bound[i].Agreement
 }
 
 // callsObserved reports whether a handler of step parent is to be expected to

@@ -50,7 +50,7 @@ func (c *claimant) run(ctx context.Context) Conclusion {
 		if c.sendKey != nil {
 			c.sendKey = new(answer.GetSendKey())
 		}
-	case c.observed():
+	case c.observed() && !c.enforcedRoute:
 		outcome := c.unclaimed(ctx)
 		if unanswered {
 			c.reportBlind(c.request(outcome, c.last.Status))
@@ -109,6 +109,7 @@ func (c *claimant) claim(ctx context.Context, deadline time.Time) (*pb.Answer, e
 			AnnouncesCalls:  promise,
 			SendKey:         c.sendKey,
 			MatchesChildren: !c.attached,
+			EnforcedRoute:   c.enforcedRoute,
 		}}}
 	})
 }

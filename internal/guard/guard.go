@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/keyring"
 	"github.com/retryledger/retryledger/internal/link"
@@ -47,6 +49,8 @@ type Guard struct {
 	verifiers sync.Map
 	// skipUntil is when observe mode next tries a ledger that failed it, in Unix nanoseconds.
 	skipUntil atomic.Int64
+	// unboundLog paces the warnings of keyed requests that fit no step.
+	unboundLog rate.Sometimes
 	// faults is nil outside users' tests.
 	faults Faults
 
@@ -60,6 +64,7 @@ type Guard struct {
 // New returns a Guard, which owns the link from then on.
 func New(l *link.Link, config Config) *Guard {
 	g := &Guard{config: config, link: l, reports: make(chan struct{}, maxBackground)}
+	g.unboundLog.First, g.unboundLog.Interval = 5, time.Minute
 	g.life, g.stop = context.WithCancel(context.Background())
 	return g
 }
@@ -90,6 +95,14 @@ func (g *Guard) Steps() *link.Steps { return g.link.Steps() }
 
 // Refresh catches up with the ledger's agreements.
 func (g *Guard) Refresh(ctx context.Context) error { return g.link.Refresh(ctx) }
+
+// Ready returns an error while the ledger refuses this service's token.
+func (g *Guard) Ready() error {
+	if err := g.link.Refused(); err != nil {
+		return failure(nil, err).Err()
+	}
+	return nil
+}
 
 // Step is a step's current agreement, after one refresh if it is not known.
 func (g *Guard) Step(ctx context.Context, step string) (*pb.Agreement, error) {

@@ -14,8 +14,9 @@ import (
 
 // Arrival is an incoming request that a step governs.
 type Arrival struct {
-	// Agreement is from [Guard.ReceiverStep]. It is nil for a permit of an unknown revision.
+	// Agreement and Route are from [Guard.Govern]. Agreement is nil for a permit of an unknown revision.
 	Agreement *pb.Agreement
+	Route     Route
 	Request
 	// Permits and Scopes are all the values of their headers.
 	Permits, Scopes []string
@@ -35,8 +36,12 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		defer showAs(a, &c)
 	}
 
+	if err := g.Ready(); err != nil && in.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
+		return failure(nil, err)
+	}
+
 	s := g.subject(nil, in.Agreement, in.Digest)
-	s.references = in.References
+	s.references, s.enforcedRoute = in.References, in.Route.enforced() && len(in.Permits) > 0
 	claim := claimant{subject: s, resentBy: in.ResentBy, work: in.Run}
 	if in.Keys != nil {
 		// A key that cannot be read cannot be copied into a child's ID either.
@@ -45,7 +50,10 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		claim.keys = append(own, usual...)
 	}
 	var err error
-	if s.key, claim.permit, err = g.nameArrival(ctx, in, child); err != nil && !s.observed() {
+	if s.key, claim.permit, err = g.nameArrival(ctx, in, child); err == nil {
+		err = s.reclaimDropped(ctx, in)
+	}
+	if err != nil && !in.OnlyObserved() {
 		return failure(nil, err)
 	}
 	if claim.permit == "" && len(in.Scopes) > 0 {

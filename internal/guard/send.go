@@ -14,8 +14,10 @@ import (
 // Call is an outgoing request that a step governs.
 type Call struct {
 	Request
-	// Agreement is the step's current one, from [Guard.SenderStep].
+	// Agreement is the step's current one, from [Guard.Bind].
 	Agreement *pb.Agreement
+	// sharesRoute means that the receiver also has a step with sender "*" there.
+	sharesRoute bool
 	// Permit came with the request that a passive hop is serving.
 	Permit string
 	// Resent means that a retrier around the guard has made this call before.
@@ -65,7 +67,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 		attempt:  s.send,
 		deadline: time.Now().Add(a.GetBudget().AsDuration()),
 	}
-	s.references = call.References
+	s.references = call.referencesFor(name.Key)
 	if parent != nil {
 		s.parent, s.idSource, s.needsMatching = parent.Key, name.Source, child.call.NeedsMatching
 		if parent.guard == g && parent.enforced() {

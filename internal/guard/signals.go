@@ -3,7 +3,9 @@ package guard
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -20,6 +22,7 @@ type Metrics struct {
 	budget   *prometheus.HistogramVec
 	stops    *prometheus.CounterVec
 	outcomes *prometheus.CounterVec
+	unbound  *prometheus.CounterVec
 }
 
 // NewMetrics registers the SDK's metrics. Clients that share a registry share them.
@@ -39,6 +42,9 @@ func NewMetrics(reg prometheus.Registerer) (*Metrics, error) {
 		budget:   histogram("attempt_remaining_budget_seconds", "What was left of the budget when attempts ended."),
 		stops:    counter("rounds_stopped_total", "Rounds that ended without a result, by reason.", "reason"),
 		outcomes: counter("outcomes_total", "Guarded calls and arrivals, by outcome and by the reason for a refusal.", "side", "outcome", "reason"),
+		unbound: register(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
+			Namespace: "retryledger_sdk", Name: "unbound_requests_total", Help: "Requests that had a key, but fitted no step.",
+		}, []string{"layer", "side"}), &errs),
 	}
 	return m, errors.Join(errs...)
 }
@@ -107,4 +113,22 @@ func (g *Guard) noteConclusion(a *pb.Agreement, side string, c *Conclusion) {
 		outcome = pb.Outcome_OUTCOME_UNCERTAIN // The handler panicked.
 	}
 	m.outcomes.WithLabelValues(a.GetStep(), g.Service(), side, FormatOutcome(outcome), reason).Inc()
+}
+
+// NoteUnbound reports a request that fits no step, if it has a key: its caller counts on a guard that is not there.
+func (g *Guard) NoteUnbound(ctx context.Context, side string, r Request, route func() string) {
+	keyed := func(header string) bool {
+		keys, err := r.Keys(header)
+		return len(keys) > 0 || err != nil
+	}
+	if !slices.ContainsFunc(g.Steps().IDHeaders(), keyed) {
+		return
+	}
+	if m := g.config.Metrics; m != nil {
+		m.unbound.WithLabelValues(g.Service(), side).Inc()
+	}
+	g.unboundLog.Do(func() {
+		g.config.Logger.WarnContext(ctx, "a request has a key but fits no step, so it is not guarded",
+			"layer", g.Service(), "side", side, "route", fmt.Sprintf("%.200s", route()))
+	})
 }

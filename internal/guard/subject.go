@@ -41,6 +41,8 @@ type subject struct {
 	references  []*pb.Reference
 	// scopeDigest is what the sender of an arrival said of its scope.
 	scopeDigest string
+	// enforcedRoute means that the request has a permit, and may not run without a claim even if that is of an observed step.
+	enforcedRoute bool
 }
 
 func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, digest Digester) *subject {
@@ -75,7 +77,7 @@ func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.
 }
 
 func (s *subject) do(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.Answer, error) {
-	if !s.observed() {
+	if !s.observed() || s.enforcedRoute {
 		result, err := s.link.DoBy(ctx, deadline, item)
 		return answerOf(result), err
 	}

@@ -3,10 +3,12 @@ package httpwire
 import (
 	"encoding/json"
 	"net/http"
+	"slices"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 type statusBody struct {
@@ -51,12 +53,15 @@ func (r *Router) status(req *http.Request) (*pb.Operation, Problem) {
 	}
 	query := req.URL.Query()
 	a := r.guard.Steps().Current(query.Get("step"))
+	served := func(b protocol.Binding) bool {
+		return b.Agreement.GetStep() == a.GetStep() && b.HTTP != "" && r.part(b) != ""
+	}
 	switch {
 	case req.Method != http.MethodGet && req.Method != http.MethodHead:
 		return refuse(http.StatusMethodNotAllowed, pb.Reason_REASON_BAD_REQUEST, "the status route only reads: use GET")
 	case len(query["step"]) != 1 || len(query["id"]) != 1:
 		return refuse(http.StatusBadRequest, pb.Reason_REASON_BAD_REQUEST, "name one operation, as in ?step=workflow/name&id=ID")
-	case a.GetHttp() == "" || r.part(a) == "":
+	case !slices.ContainsFunc(r.guard.Steps().Bindings(), served):
 		return refuse(http.StatusNotFound, pb.Reason_REASON_UNKNOWN_STEP, "no HTTP step of that name is served here")
 	}
 	op, _, err := r.guard.Status(req.Context(), a.GetStep(), query.Get("id"), nil)

@@ -3,10 +3,12 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"strings"
@@ -44,6 +46,8 @@ type Options struct {
 	// Insecure allows a token to cross a network without TLS.
 	Insecure bool
 	Dial     []grpc.DialOption
+	// Logger may be nil.
+	Logger *slog.Logger
 }
 
 // Link is safe for concurrent use.
@@ -67,7 +71,9 @@ type Link struct {
 	// retries paces the repeats of requests that an overloaded server refused.
 	retries *rate.Limiter
 
-	steps atomic.Pointer[Steps]
+	steps   atomic.Pointer[Steps]
+	refusal atomic.Pointer[error]
+	log     *slog.Logger
 
 	life  context.Context
 	stop  context.CancelFunc
@@ -82,6 +88,7 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 		return nil, err
 	}
 	l := start(ctx, pb.NewLedgerClient(privateConn{conn}))
+	l.log = cmp.Or(opts.Logger, slog.Default())
 	l.conn, l.registry = conn, pb.NewRegistryClient(privateConn{conn})
 	if _, ok := ctx.Deadline(); !ok {
 		var cancel context.CancelFunc

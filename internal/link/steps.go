@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 )
 
@@ -23,8 +24,12 @@ type Steps struct {
 	// forgotten holds the steps that a restored ledger lacks. They still bind their
 	// calls, which the ledger then refuses, as those would otherwise run unguarded.
 	forgotten map[string][]*pb.Agreement
+	// names is every step, in the order in which they were first registered.
+	names     []string
 	current   []*pb.Agreement
-	byMethod  map[string][]*pb.Agreement
+	bindings  []protocol.Binding
+	byMethod  map[string][]protocol.Binding
+	idHeaders []string
 }
 
 // Current is the step's newest revision, or nil.
@@ -47,12 +52,17 @@ func (s *Steps) Revision(step string, revision uint32) *pb.Agreement {
 	return nil
 }
 
-// All is the newest revision of each step, the retired ones last. A retired
-// step still binds its calls, as they would otherwise run unguarded.
+// All is the newest revision of each step, the retired ones included.
 func (s *Steps) All() []*pb.Agreement { return s.current }
 
-// Method is the part of All that is bound to a gRPC method.
-func (s *Steps) Method(method string) []*pb.Agreement { return s.byMethod[method] }
+// Bindings is all that the steps guard, by [protocol.Precedence], and then the newest step first.
+func (s *Steps) Bindings() []protocol.Binding { return s.bindings }
+
+// Method is the part of Bindings that is on a gRPC method.
+func (s *Steps) Method(method string) []protocol.Binding { return s.byMethod[method] }
+
+// IDHeaders is every header in which some step has its key.
+func (s *Steps) IDHeaders() []string { return s.idHeaders }
 
 func (s *Steps) with(news *pb.FollowStepsResponse) *Steps {
 	next := &Steps{
@@ -60,31 +70,37 @@ func (s *Steps) with(news *pb.FollowStepsResponse) *Steps {
 		history:   [sha256.Size]byte(news.GetHistory()),
 		forgotten: s.forgotten,
 		revisions: make(map[string][]*pb.Agreement, len(s.revisions)),
-		byMethod:  map[string][]*pb.Agreement{},
+		names:     slices.Clip(s.names),
+		byMethod:  map[string][]protocol.Binding{},
+		idHeaders: []string{protocol.DefaultIDHeader},
 	}
 	maps.Copy(next.revisions, s.revisions)
 	for _, a := range news.GetAgreements() {
 		if known := next.revisions[a.GetStep()]; int(a.GetRevision()) == len(known)+1 {
+			if len(next.all(a.GetStep())) == 0 {
+				next.names = append(next.names, a.GetStep())
+			}
 			next.revisions[a.GetStep()] = append(slices.Clip(known), a)
 		}
 	}
-	var retired []*pb.Agreement
-	for _, step := range slices.Sorted(maps.Keys(next.revisions)) {
-		if a := next.Current(step); a.GetRetired() {
-			retired = append(retired, a)
+	var forgotten []protocol.Binding
+	for _, step := range slices.Backward(next.names) {
+		a := next.Current(step)
+		next.current = append(next.current, a)
+		if header := protocol.IDHeader(a); !slices.Contains(next.idHeaders, header) {
+			next.idHeaders = append(next.idHeaders, header)
+		}
+		if revisions := next.revisions[step]; len(revisions) > 0 {
+			next.bindings = append(next.bindings, protocol.Bindings(revisions)...)
 		} else {
-			next.current = append(next.current, a)
+			forgotten = append(forgotten, protocol.Bindings(next.forgotten[step])...)
 		}
 	}
-	next.current = append(next.current, retired...)
-	for _, step := range slices.Sorted(maps.Keys(next.forgotten)) {
-		if len(next.revisions[step]) == 0 {
-			next.current = append(next.current, next.Current(step))
-		}
-	}
-	for _, a := range next.current {
-		if method := a.GetGrpc(); method != "" {
-			next.byMethod[method] = append(next.byMethod[method], a)
+	slices.SortStableFunc(next.bindings, protocol.Precedence)
+	next.bindings = append(next.bindings, forgotten...)
+	for _, b := range next.bindings {
+		if b.GRPC != "" {
+			next.byMethod[b.GRPC] = append(next.byMethod[b.GRPC], b)
 		}
 	}
 	return next
@@ -95,7 +111,7 @@ func (s *Steps) restarted() *Steps {
 	forgotten := map[string][]*pb.Agreement{}
 	maps.Copy(forgotten, s.forgotten)
 	maps.Copy(forgotten, s.revisions)
-	return &Steps{forgotten: forgotten}
+	return &Steps{forgotten: forgotten, names: s.names}
 }
 
 // Steps is what the link knows of the agreements now.
@@ -108,11 +124,21 @@ func (l *Link) Refresh(ctx context.Context) error {
 	return l.read(ctx, true)
 }
 
+// Refused is the ledger's refusal of the token, or nil. While it stands the
+// agreements cannot be followed, so an observed step may be enforced by now.
+func (l *Link) Refused() error {
+	if err := l.refusal.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
 func (l *Link) follow() {
 	for {
-		// Why the stream broke does not matter: the last agreements stand meanwhile,
-		// and the ledger corrects a stale one.
-		_ = l.read(l.life, false)
+		// After any other error the last agreements stand, and the ledger corrects a stale one.
+		if err := l.read(l.life, false); status.Code(err) == codes.Unauthenticated && l.refusal.Swap(&err) == nil {
+			l.log.Error("the ledger refuses this service's access token, so guarded requests are refused, observed ones too", "error", err)
+		}
 		if !Sleep(l.life, jitter(longestPause)) {
 			return
 		}
@@ -171,6 +197,9 @@ func (l *Link) readFrom(ctx context.Context, known, steps *Steps, once bool) err
 		}
 		if known = steps; once {
 			return nil
+		}
+		if l.refusal.Swap(nil) != nil {
+			l.log.Info("the ledger accepts this service's access token again")
 		}
 	}
 }

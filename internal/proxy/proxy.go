@@ -42,6 +42,7 @@ type Config struct {
 // Proxy forwards every request to one upstream.
 type Proxy struct {
 	config    Config
+	client    *sdk.Client
 	routes    *httpwire.Router
 	upstream  *http.Transport
 	forwarder http.Handler
@@ -50,7 +51,7 @@ type Proxy struct {
 
 // New returns a Proxy. The client must have been dialled with sdk.WithScope([Scope]).
 func New(client *sdk.Client, config Config) *Proxy {
-	p := &Proxy{config: config, upstream: &http.Transport{
+	p := &Proxy{config: config, client: client, upstream: &http.Transport{
 		DialContext:         (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
 		TLSHandshakeTimeout: 10 * time.Second,
 		ForceAttemptHTTP2:   true,
@@ -148,7 +149,7 @@ func (p *Proxy) send(req *http.Request) (*http.Response, error) {
 // it off would only manufacture uncertainty.
 func detached(g *guard.Guard, routes *httpwire.Router, next http.RoundTripper) roundTripper {
 	return func(req *http.Request) (*http.Response, error) {
-		bound, _ := routes.Match(req)
+		bound, _ := routes.Match(req, nil)
 		if a := g.SenderStep(bound, ""); a.GetSender() == g.Service() && a.GetMode() != pb.Mode_MODE_OBSERVE {
 			req = req.WithContext(context.WithoutCancel(req.Context()))
 		}

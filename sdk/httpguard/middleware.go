@@ -53,13 +53,14 @@ type incomingKey struct{}
 
 func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	in := guard.Arrival{Permits: r.Header.Values(httpwire.PermitHeader), ResentBy: guard.ResentBy(r.Header.Values)}
-	var (
-		guarded bool
-		admits  func(*pb.Agreement) bool
-	)
-	in.Scopes, in.Keys = r.Header.Values(httpwire.ScopeHeader), keysOf(r.Header)
-	bound, redirect := rc.routes.Match(r)
-	if in.Agreement, guarded, admits = rc.guard.Governing(bound, in.Permits); !guarded {
+	preview := &preview{req: r, limit: rc.maxBody}
+	in.Scopes, in.Keys, in.Field = r.Header.Values(httpwire.ScopeHeader), keysOf(r.Header), preview.field
+	bound, redirect := rc.routes.Match(r, preview.body)
+	guarded := rc.guard.Govern(r.Context(), &in, bound)
+	if r = preview.req; !guarded {
+		if len(in.Permits) == 0 {
+			rc.guard.NoteUnbound(r.Context(), "receiver", in.Request, func() string { return describe(r) })
+		}
 		if ids, _ := in.Keys(httpwire.KeyHeader); len(ids) > 0 || len(in.Permits) > 0 {
 			r = r.WithContext(context.WithValue(r.Context(), incomingKey{}, incoming{ids, r.Header.Get(httpwire.PermitHeader)}))
 		}
@@ -67,10 +68,10 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 
-	enforced := !observed(in.Agreement)
+	enforced := !in.OnlyObserved()
 	_, malformed := in.Keys(protocol.IDHeader(in.Agreement))
 	switch {
-	case len(in.Permits) > 0 && strays(in.Agreement, r) && enforced:
+	case len(in.Permits) > 0 && !in.Route.Has(in.Agreement) && strays(in.Agreement, r) && enforced:
 		// Claiming it would record this request's reply as the outcome of work that never ran.
 		httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_NO_PERMIT,
 			"the permit is for %s: a hop must pass it on only with the request that it forwards", in.Agreement.GetHttp())).Write(w)
@@ -88,7 +89,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	body, err := readBody(r, rc.maxBody)
 	switch {
 	case err == nil:
-		rc.receive(w, r, in, body, admits)
+		rc.receive(w, r, in, body)
 	case enforced:
 		problem := httpwire.ProblemOf(unreadable(err))
 		if errors.Is(err, os.ErrDeadlineExceeded) {
@@ -110,7 +111,7 @@ func strays(a *pb.Agreement, r *http.Request) bool {
 	return isHTTP && !strings.EqualFold(method, r.Method) && (method != http.MethodGet || r.Method != http.MethodHead)
 }
 
-func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arrival, body []byte, admits func(*pb.Agreement) bool) {
+func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arrival, body []byte) {
 	// held is the latest run's reply. It stays nil if that was observed, and has left already.
 	var held *recorder
 	streamed, concluded := false, false
@@ -125,7 +126,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 	in.Digest = digester(r, body)
 	in.Field = fieldsOf(r.Header, body)
 	in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
-		if !admits(a) {
+		if !in.Route.Admits(a) {
 			streamed = true
 			httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this route")).Write(w)
 			return guard.Return{Evidence: protocol.Evidence{Status: strconv.Itoa(http.StatusPreconditionFailed), Unsent: true}}

@@ -53,11 +53,14 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return t.follow(req, first)
 	}
 	call := guard.Call{Request: guard.Request{Options: guard.Collect(callOptions(req.Context())), Keys: keysOf(req.Header)}}
-	if err := t.bind(req, &call); err != nil {
+	preview := &preview{req: req, limit: t.maxBody}
+	err := t.bind(preview, &call)
+	if req = preview.req; err != nil {
 		closeBody(req)
 		return nil, err
 	}
 	if call.Agreement == nil {
+		t.guard.NoteUnbound(req.Context(), "sender", call.Request, func() string { return describe(req) })
 		return t.pass(req, nil)
 	}
 	if t.identify(req, &call); t.nameless(req, call) {
@@ -81,7 +84,7 @@ func (t *transport) pass(req *http.Request, a *pb.Agreement) (resp *http.Respons
 		return t.base.RoundTrip(req)
 	}
 	if a == nil {
-		bound, _ := t.others.Match(req)
+		bound, _ := t.others.Match(req, nil)
 		a = t.guard.Misdescribed(req.Context(), bound)
 	}
 	send := func() protocol.Evidence {
@@ -102,25 +105,31 @@ func (t *transport) pass(req *http.Request, a *pb.Agreement) (resp *http.Respons
 }
 
 // bind finds the step that governs a request, if any does.
-func (t *transport) bind(req *http.Request, call *guard.Call) error {
+func (t *transport) bind(preview *preview, call *guard.Call) error {
+	req := preview.req
 	in, _ := req.Context().Value(incomingKey{}).(incoming)
 	call.Permit = cmp.Or(in.permit, req.Header.Get(httpwire.PermitHeader))
-	bound, _ := t.routes.Match(req)
-	call.Agreement = t.guard.SenderStep(bound, call.Permit)
+	bind := func() error {
+		call.Field = preview.field
+		bound, _ := t.routes.Match(req, preview.body)
+		err := t.guard.Bind(req.Context(), call, bound)
+		// No more of the body is read until the call is known to be guarded.
+		call.Field = nil
+		return err
+	}
 	// An Idempotency-Key alone asks for no protection: providers' clients put one on every POST.
-	if call.Agreement != nil || call.ID == nil && call.Name == "" {
-		return nil
+	if err := bind(); err != nil || call.Agreement != nil || call.ID == nil && call.Name == "" {
+		return err
 	}
 	// The caller counts on protection, so it must not go without.
 	if err := t.guard.Refresh(req.Context()); err != nil {
 		return guard.Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "no step is known for %s, and the ledger did not answer: %v", describe(req), err).Err()
 	}
-	bound, _ = t.routes.Match(req)
-	if call.Agreement = t.guard.SenderStep(bound, call.Permit); call.Agreement == nil {
-		return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
-			"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", t.guard.Service(), describe(req)).Err()
+	if err := bind(); err != nil || call.Agreement != nil {
+		return err
 	}
-	return nil
+	return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
+		"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", t.guard.Service(), describe(req)).Err()
 }
 
 func describe(req *http.Request) string {
@@ -193,7 +202,7 @@ func (t *transport) send(req *http.Request, call guard.Call, body []byte) (*http
 func (t *transport) follow(req *http.Request, first concluded) (*http.Response, error) {
 	c := first.Conclusion
 	if !first.observed {
-		bound, _ := t.routes.Match(req)
+		bound, _ := t.routes.Match(req, nil)
 		if !httpwire.Safe(req.Method) || t.guard.SenderStep(bound, "") != nil {
 			closeBody(req)
 			c.Reason = pb.Reason_REASON_STOPPED

@@ -457,8 +457,12 @@ type ClaimRequest struct {
 	// The asker, when it runs a handler again, reaches the children of earlier
 	// runs whatever keys their requests carry.
 	MatchesChildren bool `protobuf:"varint,15,opt,name=matches_children,json=matchesChildren,proto3" json:"matches_children,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The request came to a route that another step, or a later revision,
+	// enforces. Even an observed step then grants only a permit that was issued,
+	// and only once.
+	EnforcedRoute bool `protobuf:"varint,16,opt,name=enforced_route,json=enforcedRoute,proto3" json:"enforced_route,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ClaimRequest) Reset() {
@@ -592,6 +596,13 @@ func (x *ClaimRequest) GetSendKey() string {
 func (x *ClaimRequest) GetMatchesChildren() bool {
 	if x != nil {
 		return x.MatchesChildren
+	}
+	return false
+}
+
+func (x *ClaimRequest) GetEnforcedRoute() bool {
+	if x != nil {
+		return x.EnforcedRoute
 	}
 	return false
 }
@@ -2753,7 +2764,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x06result\x18\x06 \x01(\v2\x16.retryledger.v1.ResultR\x06result\x12(\n" +
 	"\x10result_too_large\x18\a \x01(\bR\x0eresultTooLarge\"G\n" +
 	"\x15RecordAttemptResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xc8\x04\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xef\x04\n" +
 	"\fClaimRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -2772,7 +2783,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\vunderstands\x18\f \x03(\tR\vunderstands\x12,\n" +
 	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01\x12\x1e\n" +
 	"\bsend_key\x18\x0e \x01(\tH\x01R\asendKey\x88\x01\x01\x12)\n" +
-	"\x10matches_children\x18\x0f \x01(\bR\x0fmatchesChildrenB\x12\n" +
+	"\x10matches_children\x18\x0f \x01(\bR\x0fmatchesChildren\x12%\n" +
+	"\x0eenforced_route\x18\x10 \x01(\bR\renforcedRouteB\x12\n" +
 	"\x10_announces_callsB\v\n" +
 	"\t_send_key\"o\n" +
 	"\rClaimResponse\x12.\n" +

@@ -1,0 +1,140 @@
+package httpwire
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"io"
+	"mime"
+	"mime/multipart"
+	"net"
+	"net/http"
+	"net/url"
+	"path"
+	"slices"
+	"strings"
+)
+
+func hostOf(req *http.Request) string {
+	host := cmp.Or(req.Host, req.URL.Host)
+	if name, _, err := net.SplitHostPort(host); err == nil {
+		if host = name; strings.Contains(name, ":") {
+			host = "[" + name + "]"
+		}
+	}
+	return strings.TrimSuffix(strings.ToLower(host), ".")
+}
+
+// spellings are the folded paths that some router would take u's for, the nearest first: with
+// an escaped slash read both ways, with and without a trailing slash, and then without a suffix.
+func spellings(u *url.URL) []*url.URL {
+	decoded := &url.URL{Path: strings.ReplaceAll(u.Path, `\`, "/")}
+	var paths []string
+	for _, escaped := range slices.Compact([]string{u.EscapedPath(), decoded.EscapedPath()}) {
+		segments := strings.Split(escaped, "/")
+		for i, segment := range segments {
+			segments[i] = foldSegment(segment)
+		}
+		paths = append(paths, path.Clean("/"+strings.Join(segments, "/")))
+	}
+	for _, whole := range paths {
+		// Rails takes the last dot for the start of a format, and Spring any.
+		if dir, last := path.Split(whole); strings.Contains(last, ".") {
+			paths = append(paths, path.Clean(dir+last[:strings.LastIndex(last, ".")]), path.Clean(dir+last[:strings.Index(last, ".")]))
+		}
+	}
+	var list []*url.URL
+	for _, clean := range slices.Compact(paths) {
+		for _, raw := range []string{clean, clean + "/"} {
+			if plain, err := url.PathUnescape(raw); err == nil {
+				list = append(list, &url.URL{Path: plain, RawPath: raw})
+			}
+		}
+	}
+	return list
+}
+
+// foldSegment is an escaped segment without case, parameters, spaces around it or needless escapes.
+func foldSegment(escaped string) string {
+	segment, err := url.PathUnescape(escaped)
+	if err != nil {
+		segment = escaped
+	}
+	segment, _, _ = strings.Cut(segment, ";")
+	return url.PathEscape(strings.ToLower(strings.ToUpper(strings.TrimSpace(segment))))
+}
+
+// foldPattern gives the patterns that a pattern's respellings fit once they are folded.
+func foldPattern(pattern string) []string {
+	segments := strings.Split(pattern, "/")
+	for i, segment := range segments {
+		// The first holds the method and the host.
+		if i > 0 && !strings.HasPrefix(segment, "{") {
+			segments[i] = foldSegment(segment)
+		}
+	}
+	folded := strings.Join(segments, "/")
+	// Any other suffix may be part of a name, as in /api/chat.postMessage.
+	if ext := path.Ext(folded); (ext == ".json" || ext == ".xml") && path.Base(folded) != ext {
+		return []string{folded, strings.TrimSuffix(folded, ext)}
+	}
+	return []string{folded}
+}
+
+// overrideHeaders and overrideField ask a framework to route a request under another method.
+var overrideHeaders = []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override"}
+
+const overrideField = "_method"
+
+// mayOverride is a quick test of whether [overrides] can find anything.
+func mayOverride(req *http.Request) bool {
+	return isPost(req) || slices.ContainsFunc(overrideHeaders, func(name string) bool { return len(Values(req.Header, name)) > 0 })
+}
+
+func isPost(req *http.Request) bool { return strings.EqualFold(req.Method, http.MethodPost) }
+
+// overrides is every method that a request asks for. Frameworks differ on which of several counts.
+func overrides(req *http.Request, body func() []byte) []string {
+	var asked []string
+	for _, name := range overrideHeaders {
+		asked = append(asked, Values(req.Header, name)...)
+	}
+	// Only a POST, or a browser's preflight for such a URL would count too.
+	if isPost(req) {
+		// PostForm is set if something before the guard has consumed the body.
+		asked = slices.Concat(asked, req.URL.Query()[overrideField], req.PostForm[overrideField])
+		if body != nil {
+			asked = append(asked, overridesInBody(req.Header.Get("Content-Type"), body)...)
+		}
+	}
+	return strings.FieldsFunc(strings.ToUpper(strings.Join(asked, ",")), func(r rune) bool { return r == ',' || r == ' ' })
+}
+
+// overridesInBody takes what it can from a body that is malformed or cut off, as frameworks do.
+func overridesInBody(contentType string, body func() []byte) (asked []string) {
+	switch media, params, _ := mime.ParseMediaType(contentType); {
+	case media == "", media == "application/x-www-form-urlencoded":
+		for pair := range bytes.SplitSeq(body(), []byte("&")) {
+			name, value, _ := bytes.Cut(pair, []byte("="))
+			if name, _ := url.QueryUnescape(string(name)); name == overrideField {
+				method, _ := url.QueryUnescape(string(value))
+				asked = append(asked, method)
+			}
+		}
+	case media == "multipart/form-data":
+		form := multipart.NewReader(bytes.NewReader(body()), params["boundary"])
+		for part, err := form.NextPart(); err == nil; part, err = form.NextPart() {
+			if part.FormName() == overrideField {
+				value, _ := io.ReadAll(part)
+				asked = append(asked, string(value))
+			}
+		}
+	case strings.HasSuffix(media, "/json"), strings.HasSuffix(media, "+json"):
+		var fields struct {
+			Method string `json:"_method"`
+		}
+		_ = json.Unmarshal(body(), &fields)
+		asked = append(asked, fields.Method)
+	}
+	return asked
+}
