@@ -37,10 +37,15 @@ var plantedBreaches = []string{
 	"checkout/charge id_mismatch id_mismatch",
 	"edited/refund broken_thread",
 	"rollout/misposted wrong_post wrong_post",
+	"rollout/outdated client_too_old legacy client_too_old",
 	"rollout/unposted missing_post missing_post",
 	"rollout/watched overlap legacy overlap",
 	"rollout/watched too_many_attempts legacy too_many_attempts",
 	"rollout/watched applied_twice legacy applied_twice",
+	"rollout/watched unenforced_rerun legacy unenforced_rerun",
+	"rollout/watched no_id billing no_id",
+	"rollout/watched bad_id billing bad_id",
+	"rollout/watched bad_request billing bad_request",
 }
 
 // The stores take turns, so that neither is timed while the other works.

@@ -47,12 +47,16 @@ func retryable(a *pb.Agreement, status string) bool {
 }
 
 // checkUnderstood refuses a client that would ignore a field of the step.
-// Observing refuses nothing.
-func checkUnderstood(a *pb.Agreement, service string, understands []string) error {
-	for _, field := range protocol.Needs(a) {
-		if !slices.Contains(understands, field) && !observed(a) {
+// Observing only logs it.
+func (d *decision) checkUnderstood(service string, understands []string, token []byte) error {
+	for _, field := range protocol.Needs(d.agreement) {
+		switch {
+		case slices.Contains(understands, field):
+		case observed(d.agreement):
+			d.logFinding(pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD, service, 0, token)
+		default:
 			return errorf(pb.Reason_REASON_CLIENT_TOO_OLD,
-				"step %s sets %s, which the SDK or proxy of %s does not understand: upgrade it, or remove the field", a.GetStep(), field, service)
+				"step %s sets %s, which the SDK or proxy of %s does not understand: upgrade it, or remove the field", d.agreement.GetStep(), field, service)
 		}
 	}
 	return nil

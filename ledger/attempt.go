@@ -29,8 +29,10 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	if answer := d.stale(req.Revision, known, req.Fingerprint); answer != nil {
 		return answer, nil
 	}
-	if err := checkUnderstood(d.agreement, req.Service, req.Understands); err != nil && sending {
-		return nil, err
+	if sending {
+		if err := d.checkUnderstood(req.Service, req.Understands, req.Token); err != nil {
+			return nil, err
+		}
 	}
 	if slices.Contains(d.agreement.GetPassive(), req.Service) && sending {
 		return d.forward(req, forward), nil
@@ -44,7 +46,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	opening := sending && req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil
 	passive := sending && granted == nil && !opening && req.Service != owner(d.agreement)
 	conflict := protocol.Differs(known, req.Fingerprint)
-	if passive {
+	if passive && !d.asksForReplay(req.Service) {
 		d.logFinding(pb.FindingKind_FINDING_KIND_PASSIVE_RETRY, req.Service, lastAttempt(d.op).GetNumber(), req.Token)
 	}
 	if conflict {
@@ -66,6 +68,13 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 		return d.send(granted), nil
 	}
 	return d.proceed(req, sending && granted == nil), nil
+}
+
+// asksForReplay reports a sender that repeats a call whose outcome is known, which
+// is no retry. Observed work may be over before its report arrives, so there the
+// audit decides, from the log.
+func (d *decision) asksForReplay(service string) bool {
+	return service == d.agreement.GetSender() && (settled(d.op) || observed(d.agreement) && d.op.State == pb.State_STATE_PROCESSING)
 }
 
 // knownFingerprint is the service's own earlier view of the request. The two
@@ -230,7 +239,8 @@ func (d *decision) logEnding(req *pb.RecordAttemptRequest) error {
 	case ending.BareSuccess && !redirect && !guarded(d.op, attempt):
 		receiver := d.agreement.GetReceiver()
 		d.logFinding(pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER, receiver, attempt.Number, req.Token)
-		if d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_FAILED {
+		// Observed work may run again after a rejection, so its success contradicts nothing.
+		if d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_FAILED && !observed(d.agreement) {
 			d.logFinding(pb.FindingKind_FINDING_KIND_CONTRADICTION, receiver, attempt.Number, req.Token)
 		}
 		if !settled(d.op) {

@@ -145,11 +145,20 @@ func TestHopCannotForwardWhatIsNotLive(t *testing.T) {
 	s.found("PASSIVE_RETRY gateway x1", "LATE_ARRIVAL orders x1", "NO_PERMIT gateway x1")
 }
 
-func TestPassiveRetryIsLoggedEvenWhenItGetsTheOutcome(t *testing.T) {
-	s := begin(t, "owner: receiver")
+func TestPassiveSenderThatRepeatsASettledCallBreaksNoRule(t *testing.T) {
+	for _, state := range []string{"COMPLETED", "FAILED"} {
+		s := begin(t, "owner: receiver")
+		reach[state](s)
+		s.ask().replays("original").writesNothing()
+		equal(t, "the audit", entries(s.audit()), "|")
+	}
+}
+
+func TestPassiveReceiversRetryIsLoggedEvenWhenItGetsTheOutcome(t *testing.T) {
+	s := begin(t)
 	reach["COMPLETED"](s)
-	s.ask().replays("original")
-	s.found("PASSIVE_RETRY orders x1")
+	s.ask(from("payments"), sameRequest("payments")).replays("original")
+	s.found("PASSIVE_RETRY payments x1")
 }
 
 func TestOnlyTheSenderOpensAnOperation(t *testing.T) {

@@ -37,6 +37,8 @@ type stepTally struct {
 	counts    pb.AuditCounts
 	// byDeliveries counts the operations with each number of deliveries.
 	byDeliveries [manyDeliveries + 1]uint64
+	// observed is nil until an operation is.
+	observed *pb.AuditForecast
 
 	earlierUnresolved uint64
 	oldest            *pb.OperationKey
@@ -81,7 +83,8 @@ func (au *Audit) revision(step string, number uint32) *revisionTally {
 }
 
 // Add takes a stored operation, or nil for a row that cannot be read. An operation
-// from before the period matters only if it is uncertain, and a later one not at all.
+// from before the period matters only if it is uncertain or has an unenforced
+// rerun, and a later one not at all.
 func (au *Audit) Add(op *pb.Operation) { au.add(op) }
 
 // AddMisfiled is [Audit.Add] for an operation that was stored under another's key.
@@ -100,13 +103,15 @@ func (au *Audit) add(op *pb.Operation, breaches ...pb.AuditKind) {
 	}
 	step := au.steps[op.Key.Step]
 	state, since := stateAt(op, au.now)
-	if state == pb.State_STATE_UNCERTAIN && (step.oldest == nil || since.Before(step.oldestSince)) {
+	waits := state == pb.State_STATE_UNCERTAIN && !observed(revision.agreement)
+	if waits && (step.oldest == nil || since.Before(step.oldestSince)) {
 		step.oldest, step.oldestSince = op.Key, since
 	}
 	if began.Before(au.from) {
-		if state == pb.State_STATE_UNCERTAIN {
+		if waits {
 			step.earlierUnresolved++
 		}
+		step.count(rerunsBetween(op, au.from, au.to), op.Key)
 		return
 	}
 
@@ -115,12 +120,9 @@ func (au *Audit) add(op *pb.Operation, breaches ...pb.AuditKind) {
 	for _, kind := range breaches {
 		r.note(kind, "")
 	}
-	var counted []*pb.AuditEntry
-	for _, e := range r.events {
-		if entry := step.entry(e); !slices.Contains(counted, entry) {
-			counted = append(counted, entry)
-			countExample(entry, op.Key)
-		}
+	step.count(r.events, op.Key)
+	if observed(revision.agreement) {
+		step.forecast(&r)
 	}
 	countExample(&revision.ran, op.Key)
 	step.byDeliveries[min(r.deliveries, manyDeliveries)]++
@@ -148,6 +150,17 @@ func stateAt(op *pb.Operation, now time.Time) (pb.State, time.Time) {
 		}
 	}
 	return op.State, op.GetStateSince().AsTime()
+}
+
+// count adds an operation to the entry of each of its events, once.
+func (s *stepTally) count(events []event, key *pb.OperationKey) {
+	var counted []*pb.AuditEntry
+	for _, e := range events {
+		if entry := s.entry(e); !slices.Contains(counted, entry) {
+			counted = append(counted, entry)
+			countExample(entry, key)
+		}
+	}
 }
 
 func (s *stepTally) entry(e event) *pb.AuditEntry {

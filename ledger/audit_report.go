@@ -49,6 +49,7 @@ func (au *Audit) reportStep(name string, now time.Time) *pb.StepAudit {
 		Counts:            &tally.counts,
 		ByDeliveries:      tally.byDeliveries[:],
 		EarlierUnresolved: tally.earlierUnresolved,
+		Forecast:          tally.observed,
 	}
 	if tally.oldest != nil {
 		step.OldestUncertain, step.OldestUncertainSince = tally.oldest, timestamppb.New(tally.oldestSince)

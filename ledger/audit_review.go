@@ -11,7 +11,7 @@ import (
 )
 
 // observedEndDelay is how late the end of an observed attempt may be logged:
-// the sender's guard reports it in the background, so it can race the next send.
+// the guard reports it in the background, so it can race the next send.
 const observedEndDelay = time.Second
 
 // The groups of kinds, which the API numbers by hundreds.
@@ -32,6 +32,11 @@ var auditKinds = map[pb.FindingKind]pb.AuditKind{
 	pb.FindingKind_FINDING_KIND_NO_PERMIT:          pb.AuditKind_AUDIT_KIND_NO_PERMIT,
 	pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER: pb.AuditKind_AUDIT_KIND_UNGUARDED_RECEIVER,
 	pb.FindingKind_FINDING_KIND_CONTRADICTION:      pb.AuditKind_AUDIT_KIND_CONTRADICTION,
+	pb.FindingKind_FINDING_KIND_NO_ID:              pb.AuditKind_AUDIT_KIND_NO_ID,
+	pb.FindingKind_FINDING_KIND_BAD_ID:             pb.AuditKind_AUDIT_KIND_BAD_ID,
+	pb.FindingKind_FINDING_KIND_BAD_REQUEST:        pb.AuditKind_AUDIT_KIND_BAD_REQUEST,
+	pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD:     pb.AuditKind_AUDIT_KIND_CLIENT_TOO_OLD,
+	pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN:   pb.AuditKind_AUDIT_KIND_UNENFORCED_RERUN,
 }
 
 type event struct {
@@ -70,6 +75,9 @@ func (r *review) run() {
 	r.checkNumbers()
 	r.checkOverlap()
 	r.checkEffects()
+	if observed(r.agreement) {
+		r.checkReruns()
+	}
 	if !open(r.agreement) {
 		r.checkOwner()
 		r.checkLimits()
@@ -133,10 +141,15 @@ func (r *review) checkOverlap() {
 func (r *review) busyUntil(attempt *pb.Attempt) time.Time {
 	c, deadline := attempt.Claim, attempt.GetDeadline().AsTime()
 	switch {
+	case firstReport(c) != nil && observed(r.agreement):
+		return observedEnd(c)
 	case firstReport(c) != nil && !c.Lapsed:
 		return firstReport(c).GetTime().AsTime()
 	case c != nil:
 		return c.GetLeaseUntil().AsTime()
+	case attempt.End == nil && observed(r.agreement):
+		// Either side does without a slow ledger, so silence does not show that the sender waited.
+		return attempt.GetStartedAt().AsTime()
 	case attempt.End == nil:
 		return deadline
 	case observed(r.agreement):
@@ -156,11 +169,17 @@ func (r *review) checkEffects() {
 			continue
 		}
 		kind := pb.AuditKind_AUDIT_KIND_APPLIED_TWICE
-		if at := (decision{op: r.op, agreement: r.agreement, now: c.GetGrantedAt().AsTime()}); at.canRepeat() {
+		if r.couldRepeat(c) {
 			kind = pb.AuditKind_AUDIT_KIND_REPEATED_EFFECT
 		}
 		r.note(kind, attempt.Layer)
 	}
+}
+
+// couldRepeat reports whether a claim was granted inside the repeatable window.
+func (r *review) couldRepeat(c *pb.Claim) bool {
+	at := decision{op: r.op, agreement: r.agreement, now: c.GetGrantedAt().AsTime()}
+	return at.canRepeat()
 }
 
 // checkOwner allows the sender its first send, and every other only to the owner.
@@ -175,6 +194,7 @@ func (r *review) checkOwner() {
 			}
 		case !opened && attempt.Layer == r.agreement.GetSender():
 			opened = true
+		case attempt.Layer == r.agreement.GetSender() && r.replayable(attempt):
 		case attempt.Layer != owner(r.agreement):
 			r.note(pb.AuditKind_AUDIT_KIND_PASSIVE_RETRY, attempt.Layer)
 		}
@@ -196,7 +216,7 @@ func (r *review) checkLimits() {
 		previous     *pb.Attempt
 	)
 	for _, attempt := range r.op.Attempts {
-		if !permitted(attempt) {
+		if !permitted(attempt) || r.replayable(attempt) {
 			continue
 		}
 		next := previous == nil || attempt.Round != previous.Round
@@ -221,7 +241,7 @@ func (r *review) checkPayload(attempt *pb.Attempt) {
 		first = r.op.SenderFingerprint
 	}
 	switch {
-	case first == nil || f == nil:
+	case first == nil || f == nil, turnedAway(attempt.Claim, r.agreement):
 	case first.KeyId != f.KeyId:
 		r.note(pb.AuditKind_AUDIT_KIND_OTHER_KEY, attempt.Layer)
 	case protocol.Differs(first, f):

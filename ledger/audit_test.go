@@ -73,6 +73,18 @@ func (s *script) observedFailures(n int) {
 	}
 }
 
+// reportLate makes two calls 10ms apart, whose reports both come after that.
+func (s *script) reportLate(timed option, firstOutcome, secondOutcome string) {
+	_, first := s.run()
+	s.pass(10 * time.Millisecond)
+	_, second := s.run()
+	s.pass(10 * time.Millisecond)
+	s.complete(first, firstOutcome, timed)
+	s.complete(second, secondOutcome, timed)
+}
+
+func lasting(d time.Duration) option { return with("elapsed", d) }
+
 func ignoring(text string) option { return with("fingerprint.whole_digest", []byte(text)) }
 
 func TestAuditTellsBreachesFromTheSystemAtWork(t *testing.T) {
@@ -136,10 +148,17 @@ func TestAuditTellsBreachesFromTheSystemAtWork(t *testing.T) {
 			s.end(sent, "DEADLINE_EXCEEDED")
 		}, "OVERLAP orders |"},
 		"observed: a hedge": {[]string{observe}, func(s *script) {
-			s.ask()
+			first := s.ask()
 			s.pass(50 * time.Millisecond)
 			s.ask()
+			s.pass(1500 * time.Millisecond)
+			s.end(first, "CANCELLED", watching)
 		}, "OVERLAP orders |"},
+		"observed: a call whose receiver did without the ledger": {[]string{observe}, func(s *script) {
+			s.ask()
+			s.pass(50 * time.Millisecond)
+			s.succeed(s.ask())
+		}, "|"},
 		"observed: an end that loses the race with the next send": {[]string{observe}, func(s *script) {
 			first := s.ask()
 			s.pass(time.Millisecond)
@@ -177,6 +196,42 @@ func TestAuditTellsBreachesFromTheSystemAtWork(t *testing.T) {
 			s.succeed(sent)
 			s.complete(s.claim(sent, with("resent_by", "envoy")), "COMPLETED")
 		}, "UNDECLARED_RETRY envoy, APPLIED_TWICE envoy |"},
+		"observed: a report that loses the race with the next call": {[]string{observe, "repeatable: 24h"}, func(s *script) {
+			s.reportLate(lasting(5*time.Millisecond), "COMPLETED", "COMPLETED")
+		}, "| REPEATED_EFFECT orders"},
+		"observed: the same, from a client that does not time its work": {[]string{observe, "repeatable: 24h"}, func(s *script) {
+			s.reportLate(with("elapsed", nil), "COMPLETED", "COMPLETED")
+		}, "| REPEATED_EFFECT orders"},
+		"observed: work that lasts into the next call": {[]string{observe, "repeatable: 24h"}, func(s *script) {
+			s.reportLate(lasting(11*time.Millisecond), "COMPLETED", "COMPLETED")
+		}, "OVERLAP orders | REPEATED_EFFECT orders"},
+		"observed: a passive sender repeats a call that is over": {[]string{observe, "owner: receiver", "max_attempts: 1"}, func(s *script) {
+			s.reportLate(lasting(0), "FAILED", "FAILED")
+			s.in("FAILED")
+			s.found()
+		}, "|"},
+		"observed: it repeats one that still runs": {[]string{observe, "owner: receiver"}, func(s *script) {
+			s.reportLate(lasting(11*time.Millisecond), "FAILED", "FAILED")
+		}, "PASSIVE_RETRY orders, OVERLAP orders |"},
+		"observed: a retry after an error that proves nothing": {[]string{observe}, func(s *script) {
+			s.reportLate(lasting(0), "UNCERTAIN", "COMPLETED")
+		}, "| RERUN_IN_DOUBT orders"},
+		"observed: the same, on a repeatable step": {[]string{observe, "repeatable: 1h"}, func(s *script) {
+			s.reportLate(lasting(0), "UNCERTAIN", "COMPLETED")
+		}, "|"},
+		"observed: a retry after a release": {[]string{observe}, func(s *script) {
+			s.reportLate(lasting(0), "NOT_APPLIED", "COMPLETED")
+		}, "|"},
+		"observed: a success after a rejection": {[]string{observe}, func(s *script) {
+			s.reportLate(lasting(0), "FAILED", "COMPLETED")
+		}, "| RERUN_AFTER_REJECTION orders"},
+		"observed: a client that would ignore a field": {[]string{observe, "id_header: Event-Id"}, func(s *script) {
+			s.succeed(s.ask())
+		}, "CLIENT_TOO_OLD orders, CLIENT_TOO_OLD payments |"},
+		"a stranger who was turned away, with another payload": {[]string{anyone}, func(s *script) {
+			s.complete(s.claim(noPermit, payload("forged")), "NOT_APPLIED", status("UNAUTHENTICATED"))
+			s.succeed(noPermit)
+		}, "|"},
 		"observed: a repeat after the window": {[]string{observe, "repeatable: 1h"}, func(s *script) {
 			s.succeed(s.ask())
 			s.pass(time.Hour)

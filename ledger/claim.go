@@ -12,7 +12,7 @@ import (
 )
 
 // claim decides whether a request that has arrived may run.
-func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, error) {
+func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agreement) (*pb.Answer, error) {
 	if err := d.admit(); err != nil {
 		return nil, err
 	}
@@ -31,13 +31,14 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, er
 		refusal == pb.Reason_REASON_USED_PERMIT && !enforced && req.EnforcedRoute {
 		return d.refuse(refusal), nil
 	}
-	if answer := d.stale(req.Revision, d.op.ReceiverFingerprint, req.Fingerprint); answer != nil {
+	known := d.claimedFingerprint()
+	if answer := d.stale(req.Revision, known, req.Fingerprint); answer != nil {
 		return answer, nil
 	}
-	if err := checkUnderstood(d.agreement, req.Service, req.Understands); err != nil {
+	if err := d.checkUnderstood(req.Service, req.Understands, req.Token); err != nil {
 		return nil, err
 	}
-	if protocol.Differs(d.op.ReceiverFingerprint, req.Fingerprint) && (own == nil || enforced) {
+	if protocol.Differs(known, req.Fingerprint) && (own == nil || enforced) {
 		d.logFinding(pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED, attempt.GetLayer(), attempt.GetNumber(), req.Token)
 		if enforced {
 			return d.deny(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
@@ -47,9 +48,9 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, er
 	case own != nil && (!enforced || running(own.Claim) && !settled(d.op)):
 		return d.granted(own), nil
 	case !enforced && refusal == pb.Reason_REASON_USED_PERMIT:
-		return d.grant(req, nil), nil
+		return d.grantObserved(req, nil, current), nil
 	case !enforced:
-		return d.grant(req, attempt), nil
+		return d.grantObserved(req, attempt, current), nil
 	}
 
 	doubtful := d.op.State == pb.State_STATE_UNCERTAIN && (!d.canRepeat() || d.lacksKey(req))
@@ -88,6 +89,16 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit) (*pb.Answer, er
 	return d.refuse(refusal), nil
 }
 
+// claimedFingerprint is the request that the ID stands for at the receiver, or nil.
+// Where anyone can call, a stranger who was turned away must not get to choose it.
+func (d *decision) claimedFingerprint() *pb.Fingerprint {
+	admitted := func(c *pb.Claim) bool { return !turnedAway(c, d.agreement) }
+	if open(d.agreement) && d.op.State == pb.State_STATE_PENDING && len(d.op.Calls) == 0 && findClaim(d.op, admitted) == nil {
+		return nil
+	}
+	return d.op.ReceiverFingerprint
+}
+
 // lacksKey reports a resend that counts on the provider's key, which the first send did not have.
 func (d *decision) lacksKey(req *pb.ClaimRequest) bool {
 	return req.GetSendKey() != "" && d.op.SentKey != nil && d.op.GetSentKey() == ""
@@ -115,15 +126,15 @@ func (d *decision) checkPermit(req *pb.ClaimRequest, attempt *pb.Attempt) pb.Rea
 // grant gives the claim to attempt or, for an arrival without one, to a new attempt.
 func (d *decision) grant(req *pb.ClaimRequest, attempt *pb.Attempt) *pb.Answer {
 	d.outdate()
+	if d.claimedFingerprint() == nil {
+		d.op.ReceiverFingerprint = req.Fingerprint
+	}
 	if attempt == nil {
 		d.makeRoom()
 		attempt = d.logAttempt(req.ResentBy, req.Fingerprint, req.TraceId)
 	}
 	d.logArrival(attempt, req.Token)
 	d.refer(req.References)
-	if d.op.ReceiverFingerprint == nil {
-		d.op.ReceiverFingerprint = req.Fingerprint
-	}
 	if lastClaim(d.op) == nil || d.op.SentKey != nil && d.op.GetSentKey() == "" {
 		d.op.SentKey = cmp.Or(req.SendKey, d.op.SentKey)
 	}

@@ -259,3 +259,27 @@ func TestMadeUpPermitCannotReachAnotherScope(t *testing.T) {
 	refusal := s.claim(begin(t).ask(), with("key", &pb.OperationKey{Id: s.key.Id})).is("REFUSED NO_PERMIT").writesNothing()
 	equal(t, "result", refusal.Result, nil)
 }
+
+func TestStrangerWhoIsTurnedAwayDoesNotChooseThePayload(t *testing.T) {
+	for _, row := range []struct{ sender, status, genuine string }{
+		{anyone, "401", "GRANTED"},
+		{anyone, "403", "GRANTED"},
+		{anyone, "400", "GRANTED"},
+		{anyone, "429", "CONFLICT PAYLOAD_CHANGED"},
+		{patient, "401", "CONFLICT PAYLOAD_CHANGED"},
+	} {
+		s := begin(t, overHTTP, row.sender)
+		sent := noPermit
+		if row.sender != anyone {
+			sent = s.ask()
+		}
+		s.complete(s.claim(sent, payload("forged")), "NOT_APPLIED", status(row.status), explicit)
+		s.claim(sent).is(row.genuine)
+	}
+
+	s := begin(t, overHTTP, anyone)
+	s.complete(s.claim(noPermit, payload("forged")), "NOT_APPLIED", status("401"))
+	s.complete(s.claim(noPermit), "NOT_APPLIED", status("429"))
+	s.complete(s.claim(noPermit), "NOT_APPLIED", status("401"))
+	s.claim(noPermit, payload("forged")).is("CONFLICT PAYLOAD_CHANGED")
+}

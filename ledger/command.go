@@ -37,6 +37,8 @@ type Command struct {
 	permit *permit.Permit
 	// children are the records that a denial is weighed against.
 	children []*pb.Operation
+	// current is the step's current agreement, if the caller gave it.
+	current *pb.Agreement
 }
 
 // NewCommand checks all that can be checked without the record or the
@@ -64,7 +66,7 @@ func NewCommand(item *pb.BatchItem) (Command, error) {
 		err = cmp.Or(c.name(req.Inspect, ""), checkToken("token", req.Inspect.GetToken()))
 	case *pb.BatchItem_Attach:
 		err = cmp.Or(c.name(req.Attach, ""), checkReferences(req.Attach.GetReferences()), checkCall(req.Attach.GetCall()),
-			checkDuration("keep_log", req.Attach.GetKeepLog()))
+			checkDuration("keep_log", req.Attach.GetKeepLog()), checkWouldRefuse(req.Attach))
 	case *pb.BatchItem_Erase:
 		c.key = req.Erase.GetKey()
 		err = cmp.Or(checkKey(c.key), checkNote("by", req.Erase.GetBy()), checkNote("why", req.Erase.GetWhy()))
@@ -176,7 +178,7 @@ func checkComplete(r *pb.CompleteRequest) error {
 	if _, known := pb.Outcome_name[int32(r.GetOutcome())]; !known || r.GetOutcome() == pb.Outcome_OUTCOME_UNSPECIFIED {
 		return badRequest("outcome must be COMPLETED, FAILED, NOT_APPLIED or UNCERTAIN")
 	}
-	return cmp.Or(checkToken("claim_token", r.GetClaimToken()), checkLabel("status", r.GetStatus()),
+	return cmp.Or(checkToken("claim_token", r.GetClaimToken()), checkLabel("status", r.GetStatus()), checkDuration("elapsed", r.GetElapsed()),
 		checkDuration("retry_after", r.GetRetryAfter()), checkResult(r.GetResult()), checkReferences(r.GetReferences()))
 }
 

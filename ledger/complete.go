@@ -20,7 +20,7 @@ func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
 	if r == nil {
 		first := firstReport(c) == nil
 		denied := c.Denied || released(c) || report(c, pb.Outcome_OUTCOME_FAILED) != nil
-		r = &pb.Report{Time: d.stamp, Outcome: outcome, Status: req.Status, Explicit: req.Explicit, RetryAfter: req.RetryAfter}
+		r = &pb.Report{Time: d.stamp, Outcome: outcome, Status: req.Status, Explicit: req.Explicit, RetryAfter: req.RetryAfter, Elapsed: req.Elapsed}
 		if outcome != req.Outcome {
 			r.Corrected = req.Outcome
 		}
@@ -100,7 +100,10 @@ func (d *decision) reportOther(c *pb.Claim, r *pb.Report, req *pb.CompleteReques
 }
 
 func (d *decision) otherInDoubt(c *pb.Claim) bool {
-	return findClaim(d.op, func(other *pb.Claim) bool { return other != c && inDoubt(other) }) != nil
+	return findClaim(d.op, func(other *pb.Claim) bool {
+		// An observed rejection often arrives after the next run has begun, and so settles nothing by itself.
+		return other != c && inDoubt(other) && (!observed(d.agreement) || !rejected(other))
+	}) != nil
 }
 
 // denyClaims marks every claim in doubt, but one, as having applied nothing.

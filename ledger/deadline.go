@@ -92,9 +92,9 @@ func resultExpiry(op *pb.Operation, a *pb.Agreement) time.Time {
 	return op.GetStateSince().AsTime().Add(a.GetKeepResult().AsDuration())
 }
 
-// purgeAt is when the record goes. It is zero while anything is open or in doubt.
+// purgeAt is when the record goes. It is zero while anything is open, or waits for a verdict.
 func purgeAt(op *pb.Operation, a *pb.Agreement) time.Time {
-	busy := op.GetState() == pb.State_STATE_PROCESSING || op.GetState() == pb.State_STATE_UNCERTAIN || roundOpen(op)
+	busy := op.GetState() == pb.State_STATE_PROCESSING || op.GetState() == pb.State_STATE_UNCERTAIN && !observed(a) || roundOpen(op)
 	if busy || a.GetKeepLog().GetForever() {
 		return time.Time{}
 	}

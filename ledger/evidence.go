@@ -113,6 +113,19 @@ func released(c *pb.Claim) bool {
 	return firstReport(c).GetOutcome() == pb.Outcome_OUTCOME_NOT_APPLIED && !applied(c)
 }
 
+// turnedAway reports a claim on a step with sender "*" that was released because
+// its request was not genuine, as a webhook is for a bad signature.
+func turnedAway(c *pb.Claim, a *pb.Agreement) bool {
+	return open(a) && released(c) && slices.Contains(notGenuine, firstReport(c).GetStatus())
+}
+
+var notGenuine = []string{"400", "401", "403", "INVALID_ARGUMENT", "UNAUTHENTICATED", "PERMISSION_DENIED"}
+
+// rejected reports a claim whose only word is FAILED.
+func rejected(c *pb.Claim) bool {
+	return firstReport(c).GetOutcome() == pb.Outcome_OUTCOME_FAILED && !applied(c)
+}
+
 // inDoubt reports whether there is no evidence that a claim applied nothing.
 // A lapsed lease is not evidence: the claimant may be paused, not dead.
 func inDoubt(c *pb.Claim) bool { return applied(c) || !released(c) && !c.Denied }

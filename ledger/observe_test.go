@@ -1,6 +1,12 @@
 package ledger_test
 
-import "testing"
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
 
 const observe = "mode: observe"
 
@@ -61,4 +67,53 @@ func TestObservedLogStaysBoundedWhenAllOfItIsClaims(t *testing.T) {
 	s.ask().is("SEND")
 	equal(t, "attempts listed", len(s.attempts()), 100)
 	s.in("UNCERTAIN")
+}
+
+func TestObservedDoubtAgesOut(t *testing.T) {
+	s := begin(t, observe)
+	reach["UNCERTAIN"](s)
+	s.sweep(keepLog - tick)
+	s.in("UNCERTAIN")
+	equal(t, "the oldest uncertain", s.audit().OldestUncertain, nil)
+	s.sweep(tick)
+	s.in("UNSPECIFIED")
+}
+
+func TestObservedSuccessAfterARejectionIsNoContradiction(t *testing.T) {
+	s := begin(t, observe)
+	reach["FAILED"](s)
+	s.end(s.ask(), "OK", watching, bare)
+	s.found("UNGUARDED_RECEIVER payments x1")
+}
+
+func TestGuardsOwnRefusalIsLoggedOnlyWhileObserving(t *testing.T) {
+	noID := with("would_refuse", pb.FindingKind_FINDING_KIND_NO_ID)
+	s := begin(t)
+	s.attach(noID, with("token", s.token())).is("REFUSED WRONG_STATE").writesNothing()
+	s.revise(observe)
+	s.attach(noID).is("error BAD_REQUEST").says("token")
+	s.attach(with("would_refuse", pb.FindingKind_FINDING_KIND_CONTRADICTION), with("token", s.token())).is("error BAD_REQUEST").says("would_refuse")
+	s.attach(noID, with("token", s.token())).is("RECORDED").repeat().writesNothing()
+	s.found("NO_ID orders x1")
+	f := s.audit().Forecast
+	equal(t, "forecast", fmt.Sprint(f.Operations, f.Refused, len(f.Refusals), f.Refusals[0].Kind), "1 1 1 AUDIT_KIND_NO_ID")
+}
+
+func TestRerunOfAnObservedIDIsAuditedInThePeriodOfTheRerun(t *testing.T) {
+	for state, want := range map[string]string{
+		"COMPLETED": "UNENFORCED_RERUN orders |", "FAILED": "UNENFORCED_RERUN orders |", "UNCERTAIN": "UNENFORCED_RERUN orders |",
+		"PENDING": "|", // Enforcing would run this one too.
+	} {
+		s := begin(t, observe)
+		reach[state](s)
+		s.pass(time.Hour)
+		s.revise()
+		since := func(from time.Time) string { return entries(s.auditOf(from, s.posts(), s.record.Operation).Steps[0]) }
+		enforced := s.now
+		equal(t, state+", before the rerun", since(enforced), "|")
+		s.run()
+		equal(t, state, since(enforced), want)
+		s.pass(time.Hour)
+		equal(t, state+", in a later period", since(s.now), "|")
+	}
 }

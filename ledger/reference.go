@@ -30,6 +30,8 @@ func (d *decision) refer(refs []*pb.Reference) {
 
 func (d *decision) attach(req *pb.AttachRequest) (*pb.Answer, error) {
 	switch {
+	case req.WouldRefuse != pb.FindingKind_FINDING_KIND_UNSPECIFIED:
+		return d.wouldRefuse(req)
 	case d.unseen:
 		return nil, unknown(d.op.Key)
 	case req.Call != nil:

@@ -61,6 +61,7 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		call.Resent = guard.ResentBy(outgoing.Get) != ""
 		if err := describe(ctx, g, method, request, &call); err != nil {
 			if call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
+				g.WouldRefuse(call.Agreement, nil, err)
 				return unguarded(call.Agreement)
 			}
 			return err

@@ -72,7 +72,8 @@ func (s *Server) audit(ctx context.Context, req *pb.AuditRequest, onProgress fun
 
 	run := auditRun{Server: s, audit: ledger.NewAudit(revisions, from, to, now), onProgress: onProgress}
 	err = run.read(work, revisions,
-		store.Query{Step: req.GetStep(), Before: from, States: []int32{int32(pb.State_STATE_UNCERTAIN)}},
+		store.Query{Step: req.GetStep(), Before: from, States: []int32{int32(pb.State_STATE_UNCERTAIN)}, Attended: true},
+		store.Query{Step: req.GetStep(), Before: from, Findings: findingBit(pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN)},
 		store.Query{Step: req.GetStep(), From: from, Before: to})
 	switch {
 	case err == nil:

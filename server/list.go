@@ -106,7 +106,8 @@ func (s *Server) list(ctx context.Context, req *pb.ListOperationsRequest, query 
 			return nil, err
 		}
 		view := ledger.View(record.Operation, agreement, now)
-		if matches(req, view) && mayRead(agreement, req.GetService()) {
+		skipped := req.GetSkipObservedDoubt() && ledger.ObservedDoubt(view, agreement)
+		if !skipped && matches(req, view) && mayRead(agreement, req.GetService()) {
 			resp.Operations = append(resp.Operations, view)
 			bytes += proto.Size(view)
 		}
@@ -119,7 +120,7 @@ func listQuery(req *pb.ListOperationsRequest, now time.Time) (q store.Query, err
 	if req.GetService() != "" && req.GetStep() == "" {
 		return q, badRequest("step is missing: a service lists one of its own steps at a time")
 	}
-	q = store.Query{Step: req.GetStep(), Descending: req.GetNewestFirst(), Limit: pageSize(req.GetPageSize(), maxOperationsPage)}
+	q = store.Query{Step: req.GetStep(), Attended: req.GetSkipObservedDoubt(), Descending: req.GetNewestFirst(), Limit: pageSize(req.GetPageSize(), maxOperationsPage)}
 	for _, state := range req.GetStates() {
 		if _, known := pb.State_name[int32(state)]; !known || state == pb.State_STATE_UNSPECIFIED {
 			return q, badRequest("states holds %d, which is not a state", state)

@@ -58,7 +58,7 @@ func newMetrics(s *Server) *metrics {
 		elapsed:   histogram("attempt_elapsed_seconds", "How long attempts took.", slow, "step"),
 		remaining: histogram("attempt_remaining_budget_seconds", "What attempts left of their round's budget.", append([]float64{0}, slow...), "step"),
 		rounds:    counter("rounds_ended_total", "Rounds that ended, by why.", "step", "reason"),
-		findings:  counter("findings_total", "Breaches of an agreement.", "step", "kind", "layer"),
+		findings:  counter("findings_total", "Breaches of an agreement.", "step", "kind", "layer", "mode"),
 		outcomes:  counter("outcomes_total", "Times that an operation reached an outcome.", "step", "outcome"),
 
 		calls:        counter("calls_total", "Unary gRPC calls. A batch is one.", "method", "code"),
@@ -83,7 +83,7 @@ func (m *metrics) countCall(ctx context.Context, req any, info *grpc.UnaryServer
 
 var (
 	uncertainCount = prometheus.NewDesc("retryledger_uncertain_operations",
-		"Uncertain operations in the database.", []string{"step"}, nil)
+		"Uncertain operations in the database, but for observed ones.", []string{"step"}, nil)
 	uncertainAge = prometheus.NewDesc("retryledger_uncertain_oldest_age_seconds",
 		"Time since the oldest uncertain operation began, or 0.", []string{"step"}, nil)
 )

@@ -83,6 +83,9 @@ func encode(key store.Key, before, after ledger.Record, a *pb.Agreement) (w stor
 	for _, f := range op.GetFindings() {
 		w.Findings |= findingBit(f.GetKind())
 	}
+	if ledger.ObservedDoubt(op, a) {
+		w.Findings |= store.Unattended
+	}
 	w.KeepResult = before.Operation != nil && after.Result == before.Result
 	if !w.KeepResult && after.Result != nil {
 		if w.Result, err = proto.Marshal(after.Result); err != nil {

@@ -45,7 +45,7 @@ func (s *Server) signal(before, op *pb.Operation, a *pb.Agreement) {
 	for i, f := range op.GetFindings() {
 		if added := f.GetCount() - at(before.GetFindings(), i).GetCount(); added > 0 {
 			kind := findingWords.of(f.GetKind())
-			s.metrics.findings.WithLabelValues(step, kind, layerLabel(a, f.GetLayer())).Add(float64(added))
+			s.metrics.findings.WithLabelValues(step, kind, layerLabel(a, f.GetLayer()), modeLabel(a)).Add(float64(added))
 			s.logOperation(slog.LevelWarn, "finding", op,
 				slog.String("kind", kind), slog.String("layer", f.GetLayer()), slog.Int("attempt", int(f.GetAttempt())), slog.Int("count", int(f.GetCount())))
 		}
@@ -62,7 +62,11 @@ func (s *Server) signal(before, op *pb.Operation, a *pb.Agreement) {
 	switch state := op.GetState(); state {
 	case before.GetState(), pb.State_STATE_UNSPECIFIED, pb.State_STATE_PENDING, pb.State_STATE_PROCESSING:
 	case pb.State_STATE_UNCERTAIN:
-		s.logOperation(slog.LevelWarn, "operation is uncertain", op)
+		if observed(a) {
+			s.logOperation(slog.LevelInfo, "observed operation is uncertain", op)
+		} else {
+			s.logOperation(slog.LevelWarn, "operation is uncertain", op)
+		}
 		fallthrough
 	default:
 		s.metrics.outcomes.WithLabelValues(step, stateWords.of(state)).Inc()
@@ -180,6 +184,13 @@ func layerLabel(a *pb.Agreement, layer string) string {
 		return layer
 	}
 	return otherLabel
+}
+
+func modeLabel(a *pb.Agreement) string {
+	if observed(a) {
+		return "observe"
+	}
+	return "enforce"
 }
 
 func statusLabel(status string) string {

@@ -73,7 +73,7 @@ func TestEachAttemptIsCountedAndLoggedOnce(t *testing.T) {
 		`retryledger_attempt_remaining_budget_seconds_sum{step="shop/charge"} 28.5`,
 		`retryledger_rounds_ended_total{reason="settled",step="shop/charge"} 1`,
 		`retryledger_rounds_ended_total{reason="budget_spent",step="shop/charge"} 1`,
-		`retryledger_findings_total{kind="undeclared_retry",layer="*",step="shop/charge"} 2`,
+		`retryledger_findings_total{kind="undeclared_retry",layer="*",mode="enforce",step="shop/charge"} 2`,
 		`retryledger_outcomes_total{outcome="completed",step="shop/charge"} 1`,
 		`retryledger_outcomes_total{outcome="not_applied",step="shop/charge"} 1`,
 		`retryledger_outcomes_total{outcome="uncertain",step="shop/hook"} 1`,
@@ -124,7 +124,7 @@ func TestNoPayloadSecretOrChosenLabelReachesTheSignals(t *testing.T) {
 	metrics, log := n.signals()
 	holdsLines(t, metrics,
 		`retryledger_attempts_total{layer="other",status="other",step="shop/hook"} 3`,
-		`retryledger_findings_total{kind="payload_changed",layer="*",step="shop/hook"} 3`)
+		`retryledger_findings_total{kind="payload_changed",layer="*",mode="enforce",step="shop/hook"} 3`)
 	equal(t, "calls logged", strings.Count(log, "finished call"), 16)
 	equal(t, "an ID or a chosen label in the metrics", strings.Contains(metrics, "chosen"), false)
 	for _, hidden := range []string{marker, secret} {

@@ -9,7 +9,9 @@ import (
 	"sync"
 	"time"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/ledger"
 )
 
 const (
@@ -23,6 +25,8 @@ const (
 type sweeper struct {
 	mu    sync.Mutex
 	stuck map[store.Key]time.Time
+	// refiled means that refile has run to its end.
+	refiled bool
 }
 
 // Sweep applies every deadline that has passed: it ends leases and rounds, drops
@@ -31,6 +35,9 @@ type sweeper struct {
 func (s *Server) Sweep(ctx context.Context) error {
 	s.sweeper.mu.Lock()
 	defer s.sweeper.mu.Unlock()
+	if !s.sweeper.refiled {
+		s.sweeper.refiled = s.refile(ctx) == nil // If it fails, the deadlines still count, and the next sweep tries again.
+	}
 	now := s.store.Now()
 	if s.sweeper.stuck == nil {
 		s.sweeper.stuck = map[store.Key]time.Time{}
@@ -75,4 +82,45 @@ func (s *Server) dueJobs(ctx context.Context, now time.Time) ([]job, error) {
 		}
 	}
 	return jobs, err
+}
+
+// refile rewrites the columns of the observed doubt that release 1 stored, which
+// has no deadline and counts as waiting for a person. Records and versions stay as they are.
+func (s *Server) refile(ctx context.Context) error {
+	if !slices.ContainsFunc(s.agreements.now().log, observed) {
+		return nil
+	}
+	query := store.Query{States: []int32{int32(pb.State_STATE_UNCERTAIN)}, Attended: true, Limit: sweepPage}
+	for {
+		rows, err := s.refilePage(ctx, query)
+		if err != nil || len(rows) < query.Limit {
+			return err
+		}
+		query.After = &store.Cursor{CreatedAt: rows[len(rows)-1].CreatedAt, Key: rows[len(rows)-1].Key}
+	}
+}
+
+func (s *Server) refilePage(ctx context.Context, query store.Query) ([]store.Row, error) {
+	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
+	defer cancel()
+	rows, err := s.store.List(ctx, query)
+	if err != nil {
+		return nil, err
+	}
+	var writes []store.Write
+	for _, row := range rows {
+		// A damaged row is the audit's to report.
+		r, _ := decode(row)
+		if a := s.agreements.now().revision(r.Operation.GetKey().GetStep(), r.Operation.GetRevision()); ledger.ObservedDoubt(r.Operation, a) {
+			w, err := encode(row.Key, r, r, a)
+			if err != nil {
+				return nil, err
+			}
+			writes = append(writes, w)
+		}
+	}
+	if len(writes) > 0 {
+		_, err = s.store.Commit(ctx, writes)
+	}
+	return rows, err
 }

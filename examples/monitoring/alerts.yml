@@ -6,11 +6,12 @@ groups:
       # A counter first appears at 1, and increase() alone would miss that.
       - record: retryledger:findings:recent
         expr: |
-          sum by (step, kind, layer) (
+          sum by (step, kind, layer, mode) (
             increase(retryledger_findings_total[10m]) > 0
             or (retryledger_findings_total unless last_over_time(retryledger_findings_total[1h] offset 10m))
           )
 
+      # This gauge leaves out observed operations.
       - alert: RetryledgerOperationUncertain
         expr: max by (step) (retryledger_uncertain_oldest_age_seconds) > 900
         for: 1m
@@ -20,13 +21,13 @@ groups:
           action: "retryledger ops list --state uncertain --step {{ $labels.step }}"
 
       - alert: RetryledgerContradiction
-        expr: sum by (step) (retryledger:findings:recent{kind="contradiction"})
+        expr: sum by (step) (retryledger:findings:recent{kind="contradiction", mode!="observe"})
         labels: {severity: page}
         annotations:
           summary: "Work on {{ $labels.step }} applied after a verdict said that it had not, so it may have run twice"
 
       - alert: RetryledgerAgreementBreached
-        expr: retryledger:findings:recent{kind=~"passive_retry|undeclared_retry|payload_changed|no_permit|unguarded_receiver"}
+        expr: retryledger:findings:recent{kind=~"passive_retry|undeclared_retry|payload_changed|no_permit|unguarded_receiver|unenforced_rerun"}
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.kind }} on {{ $labels.step }}, by layer {{ $labels.layer }}"

@@ -38,6 +38,22 @@ tests:
       - {eval_time: 25m, alertname: RetryledgerContradiction}
       - {eval_time: 33m, alertname: RetryledgerContradiction, exp_alerts: *contradiction}
 
+  - name: nothing in observe mode pages, but a rerun after enforcing opens a ticket
+    interval: 1m
+    input_series:
+      - series: retryledger_findings_total{step="shop/charge", kind="contradiction", layer="payments", mode="observe"}
+        values: 1+1x20
+      - series: retryledger_findings_total{step="shop/charge", kind="unenforced_rerun", layer="orders", mode="observe"}
+        values: 1+1x20
+    alert_rule_test:
+      - {eval_time: 20m, alertname: RetryledgerContradiction}
+      - eval_time: 20m
+        alertname: RetryledgerAgreementBreached
+        exp_alerts:
+          - exp_labels: {severity: ticket, step: shop/charge, kind: unenforced_rerun, layer: orders, mode: observe}
+            exp_annotations:
+              summary: unenforced_rerun on shop/charge, by layer orders
+
   - name: a passive retry opens a ticket, and a late arrival does not
     interval: 1m
     input_series:

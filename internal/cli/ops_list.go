@@ -24,11 +24,11 @@ const (
 )
 
 type listFlags struct {
-	step, scope, reference string
-	states, findings       []string
-	olderThan, newerThan   string
-	newestFirst, csv       bool
-	limit                  uint
+	step, scope, reference     string
+	states, findings           []string
+	olderThan, newerThan       string
+	newestFirst, csv, observed bool
+	limit                      uint
 }
 
 func newOpsListCommand(server *clientFlags) *cobra.Command {
@@ -51,6 +51,7 @@ func newOpsListCommand(server *clientFlags) *cobra.Command {
 	flags.StringVar(&f.reference, "reference", "", "only those with this reference, as `[NAME=]VALUE`")
 	flags.StringVar(&f.olderThan, "older-than", "", "only those made more than `AGE` ago, such as 10m, or before an RFC 3339 time")
 	flags.StringVar(&f.newerThan, "newer-than", "", "only those made at most `AGE` ago, or since an RFC 3339 time")
+	flags.BoolVar(&f.observed, "observed", false, "with --state uncertain: also those in observe mode, which wait for no verdict")
 	flags.BoolVar(&f.newestFirst, "newest-first", false, "start with the newest")
 	flags.UintVar(&f.limit, "limit", 0, fmt.Sprintf("stop after `N`; 0 means all (default %d for the table, all for JSON and CSV)", tableLimit))
 	flags.BoolVar(&f.csv, "csv", false, "print CSV, with empty columns for verdicts")
@@ -126,6 +127,7 @@ func (f listFlags) filter(given func(flag string) bool) (*pb.ListOperationsReque
 		}
 	}
 	req := &pb.ListOperationsRequest{Step: f.step, NewestFirst: f.newestFirst, PageSize: listPageSize}
+	req.SkipObservedDoubt = len(f.states) > 0 && !f.observed
 	if f.limit > 0 && f.limit < listPageSize {
 		req.PageSize = uint32(f.limit) + 1
 	}

@@ -138,3 +138,24 @@ func TestSettlementsResumeAndFollow(t *testing.T) {
 		t.Errorf("exit status %d after an interrupt", got)
 	}
 }
+
+func TestObservedDoubtIsListedOnlyOnRequestAndTheAuditForecasts(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	f.run("apply", scratchFile(t, "watch.yaml", "workflow: watch\nsteps: {order: {sender: '*', receiver: orders, function: true, mode: observe}}")).want(exitOK)
+	f.orders(pb.Outcome_OUTCOME_UNCERTAIN, orderKey("", "enforced"))
+	f.pass(time.Second)
+	observed := &pb.OperationKey{Step: "watch/order", Id: "observed"}
+	f.orders(pb.Outcome_OUTCOME_UNCERTAIN, observed)
+	f.pass(time.Second)
+	for flags, want := range map[string]string{"": "enforced observed", "--state uncertain": "enforced", "--state uncertain --observed": "enforced observed"} {
+		if got := strings.Join(f.listed(strings.Fields(flags)...), " "); got != want {
+			t.Errorf("ops list %s = %q, want %q", flags, got, want)
+		}
+	}
+
+	f.run("audit", "--step", "watch/order").want(exitOK, "Enforcing would have refused nothing in 1 observed operation.").without("Oldest uncertain")
+	_, err := f.ledger.Attach(t.Context(), &pb.AttachRequest{Key: observed, Service: "orders", Token: newToken(), WouldRefuse: pb.FindingKind_FINDING_KIND_NO_ID})
+	f.must(err)
+	f.run("audit").want(exitFindings, "refused or held back a request in 1 of 1 observed operation: no_id in 1.", "orders let through a request that had no ID")
+}

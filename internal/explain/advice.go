@@ -77,6 +77,9 @@ func (ad *adviser) offerVerdict(when string, kind pb.VerdictKind, why string) {
 func (ad *adviser) observed() bool { return ad.agreement.GetMode() == pb.Mode_MODE_OBSERVE }
 
 func (ad *adviser) uncertain() {
+	if ad.observed() {
+		ad.say("The step is only observed, so nobody waits for a verdict, and the record goes at keep_log. Once it is enforced, a call that ends like this will need one.")
+	}
 	receiver, key := ad.agreement.GetReceiver(), "the ID "+Quote(ad.op.GetKey().GetId())
 	if ad.agreement.GetExternal() {
 		key = "the request, which was sent with no idempotency key,"

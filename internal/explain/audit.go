@@ -41,12 +41,17 @@ var auditSentences = map[pb.AuditKind]string{
 	pb.AuditKind_AUDIT_KIND_OVERLAP:                "{layer} started an attempt while another was open or running",
 	pb.AuditKind_AUDIT_KIND_TOO_MANY_ATTEMPTS:      "{layer} went beyond max_attempts or max_rounds",
 	pb.AuditKind_AUDIT_KIND_APPLIED_TWICE:          "an attempt by {layer} applied work that another attempt applied too",
+	pb.AuditKind_AUDIT_KIND_UNENFORCED_RERUN:       "{layer} repeated an ID from the observed period after enforcing began, and the work ran again",
 	pb.AuditKind_AUDIT_KIND_PAYLOAD_CHANGED:        "{layer} sent a different payload under a known ID",
 	pb.AuditKind_AUDIT_KIND_NO_PERMIT:              "{layer} sent a request that was never logged",
 	pb.AuditKind_AUDIT_KIND_UNGUARDED_RECEIVER:     "{layer} did the work without claiming it",
 	pb.AuditKind_AUDIT_KIND_CONTRADICTION:          "{layer} reported an effect after that had been denied",
 	pb.AuditKind_AUDIT_KIND_BROKEN_LOG:             "the stored attempt log has a hole",
 	pb.AuditKind_AUDIT_KIND_ID_MISMATCH:            "the log is stored under another ID than the one in it",
+	pb.AuditKind_AUDIT_KIND_NO_ID:                  "{layer} let through a request that had no ID",
+	pb.AuditKind_AUDIT_KIND_BAD_ID:                 "{layer} let through a request whose ID was repeated, malformed or unreadable",
+	pb.AuditKind_AUDIT_KIND_BAD_REQUEST:            "{layer} let through a request with no valid scope, or with a body that cannot be guarded",
+	pb.AuditKind_AUDIT_KIND_CLIENT_TOO_OLD:         "the SDK or proxy of {layer} does not understand a field that the step sets",
 	pb.AuditKind_AUDIT_KIND_MISSING_POST:           "{detail} has no post",
 	pb.AuditKind_AUDIT_KIND_WRONG_POST:             "the post of {detail} does not name its owner",
 	pb.AuditKind_AUDIT_KIND_BROKEN_THREAD:          "{detail}",
@@ -57,6 +62,8 @@ var auditSentences = map[pb.AuditKind]string{
 	pb.AuditKind_AUDIT_KIND_REPEATED_EFFECT:        "an attempt by {layer} applied again, as a repeatable step allows",
 	pb.AuditKind_AUDIT_KIND_FOLDED_ATTEMPTS:        "{layer} outgrew the log, so some attempts are only counted",
 	pb.AuditKind_AUDIT_KIND_OTHER_KEY:              "{layer} changed its fingerprint key, so two payloads cannot be compared",
+	pb.AuditKind_AUDIT_KIND_RERUN_IN_DOUBT:         "{layer} retried work that may have applied, which enforcing would leave uncertain",
+	pb.AuditKind_AUDIT_KIND_RERUN_AFTER_REJECTION:  "{layer} succeeded after a rejection, which enforcing would have replayed",
 }
 
 // AuditEntry says what happened and who did it, as a clause.
@@ -72,7 +79,7 @@ func AuditEntry(e *pb.AuditEntry) string {
 	return strings.NewReplacer("{layer}", layer, "{detail}", e.GetDetail()).Replace(sentence)
 }
 
-// AuditGaps says, in sentences, what a step's audit cannot show.
+// AuditGaps says, in sentences, what a step's audit cannot show, and what enforcing would change.
 func AuditGaps(step *pb.StepAudit) []string {
 	var gaps []string
 	if t := step.GetPurgedBefore(); t != nil {
@@ -81,10 +88,25 @@ func AuditGaps(step *pb.StepAudit) []string {
 	if step.GetObserved() {
 		gaps = append(gaps, "Only observed, for some or all of the period: nothing was enforced, and a call may have gone unlogged.")
 	}
+	if f := step.GetForecast(); f != nil {
+		gaps = append(gaps, forecast(f))
+	}
 	if step.GetCounts().GetOperations() == 0 {
 		gaps = append(gaps, "No operation is on record. Either none was made, or the calls bypass the guards.")
 	}
 	return gaps
+}
+
+func forecast(f *pb.AuditForecast) string {
+	observed := Tally(f.GetOperations(), "observed operation")
+	if f.GetRefused() == 0 {
+		return fmt.Sprintf("Enforcing would have refused nothing in %s.", observed)
+	}
+	var kinds []string
+	for _, e := range f.GetRefusals() {
+		kinds = append(kinds, AuditKind(e.GetKind())+" in "+Number(e.GetOperations()))
+	}
+	return fmt.Sprintf("Enforcing would have refused or held back a request in %s of %s: %s.", Number(f.GetRefused()), observed, strings.Join(kinds, ", "))
 }
 
 // AuditDeliveries says how often a step's operations were delivered:

@@ -178,6 +178,11 @@ var breaches = map[pb.FindingKind]string{
 	pb.FindingKind_FINDING_KIND_NO_PERMIT:          "a request from %s arrived with no valid permit",
 	pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER: "%s answered with success and never claimed",
 	pb.FindingKind_FINDING_KIND_CONTRADICTION:      "%s reported an effect after that had been denied",
+	pb.FindingKind_FINDING_KIND_NO_ID:              "%s let through a request that had no ID",
+	pb.FindingKind_FINDING_KIND_BAD_ID:             "%s let through a request whose ID was repeated, malformed or unreadable",
+	pb.FindingKind_FINDING_KIND_BAD_REQUEST:        "%s let through a request with no valid scope, or with a body that cannot be guarded",
+	pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD:     "the SDK or proxy of %s does not understand a field that the step sets",
+	pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN:   "%s repeated this ID after enforcing began, and the work ran again",
 }
 
 func (t *timeline) finding(f *pb.Finding) {

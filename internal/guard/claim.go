@@ -4,6 +4,8 @@ import (
 	"context"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/link"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -52,6 +54,9 @@ func (c *claimant) run(ctx context.Context) Conclusion {
 		}
 	case c.observed() && !c.enforcedRoute:
 		outcome := c.unclaimed(ctx)
+		if answer.GetDecision() == pb.Decision_DECISION_REFUSED {
+			c.WouldRefuse(c.agreement, nil, denied(c.key, answer).Err())
+		}
 		if unanswered {
 			c.reportBlind(c.request(outcome, c.last.Status))
 		}
@@ -154,7 +159,11 @@ func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd t
 	defer end(nil)
 	run.lease = leased
 	defer c.keepLease(leased, leaseEnd, end).Stop()
-	if !c.observed() {
+	elapsed := func() *durationpb.Duration { return nil }
+	if c.observed() {
+		stop := c.stopwatch.start(c.key, sent)
+		elapsed = func() *durationpb.Duration { return durationpb.New(stop()) }
+	} else {
 		var cancel context.CancelFunc
 		work, cancel = context.WithDeadline(leased, sent.Add(c.agreement.GetRunTimeout().AsDuration()))
 		defer cancel()
@@ -165,6 +174,7 @@ func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd t
 		if !returned {
 			// The panic goes on to whatever recovers it, once the ledger knows.
 			req := c.request(pb.Outcome_OUTCOME_UNCERTAIN, protocol.Panic)
+			req.Elapsed = elapsed()
 			_, req.AnnouncedCalls = run.end(c.agreement, protocol.Evidence{Declared: req.Outcome})
 			c.complete(context.WithoutCancel(ctx), time.Now().Add(grace), req)
 		}
@@ -174,6 +184,7 @@ func (c *claimant) perform(ctx context.Context, attempt uint32, sent, leaseEnd t
 
 	outcome, announcedCalls := run.end(c.agreement, c.last.Evidence)
 	req := c.request(outcome, c.last.Status)
+	req.Elapsed = elapsed()
 	req.Explicit = c.last.Declared != pb.Outcome_OUTCOME_UNSPECIFIED || c.last.Unsent
 	req.RetryAfter, req.AnnouncedCalls = pause(c.last.RetryAfter), announcedCalls
 	if req.Outcome == pb.Outcome_OUTCOME_COMPLETED || req.Outcome == pb.Outcome_OUTCOME_FAILED {

@@ -51,6 +51,7 @@ type Guard struct {
 	skipUntil atomic.Int64
 	// unboundLog paces the warnings of keyed requests that fit no step.
 	unboundLog rate.Sometimes
+	stopwatch  stopwatch
 	// faults is nil outside users' tests.
 	faults Faults
 
@@ -65,6 +66,7 @@ type Guard struct {
 func New(l *link.Link, config Config) *Guard {
 	g := &Guard{config: config, link: l, reports: make(chan struct{}, maxBackground)}
 	g.unboundLog.First, g.unboundLog.Interval = 5, time.Minute
+	g.stopwatch.running = map[[16]byte]*runs{}
 	g.life, g.stop = context.WithCancel(context.Background())
 	return g
 }

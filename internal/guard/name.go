@@ -46,12 +46,15 @@ func (g *Guard) Scope(ctx context.Context, given *string) (string, error) {
 
 // nameOn names a request's operation on step a. Observing refuses nothing, so
 // there a request with no usable ID is logged under a random one.
-func nameOn(a *pb.Agreement, clues protocol.Clues, references []*pb.Reference) (protocol.Name, error) {
+func (g *Guard) nameOn(a *pb.Agreement, clues protocol.Clues, references []*pb.Reference) (protocol.Name, error) {
 	name, err := clues.Name(a)
 	if e, _ := errors.AsType[*protocol.NameError](err); e != nil && e.Reason == pb.Reason_REASON_BAD_ID && a.GetMode() == pb.Mode_MODE_OBSERVE {
 		var scope string
 		scope, err = clues.OwnScope()
 		name = protocol.Generate(a.GetStep(), scope)
+		if err == nil {
+			g.WouldRefuse(a, name.Key, e)
+		}
 	}
 	if err == nil {
 		if err = ident.CheckReferences(references); err != nil {

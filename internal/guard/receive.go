@@ -64,6 +64,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		return failure(nil, err)
 	}
 	if err != nil {
+		g.WouldRefuse(s.agreement, nil, err)
 		return claim.observedConclusion(claim.unclaimed(ctx))
 	}
 	c = claim.run(ctx)
@@ -92,7 +93,7 @@ func (g *Guard) nameArrival(ctx context.Context, in Arrival, child *child) (*pb.
 			return nil, "", Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is malformed").Err()
 		}
 	}
-	name, err := nameOn(a, clues, in.References)
+	name, err := g.nameOn(a, clues, in.References)
 	switch {
 	case err == nil:
 	case len(in.Permits) == 0 && a.GetSender() != registry.Anyone:

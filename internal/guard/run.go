@@ -51,12 +51,23 @@ func (r *Run) enforced() bool { return r.Attempt > 0 && r.Agreement.GetMode() !=
 func (r *Run) end(a *pb.Agreement, e protocol.Evidence) (outcome pb.Outcome, announcedCalls bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	e.Child, e.Transaction = e.Child || r.children > 0, r.transaction
-	r.outcome = e.Proves(a)
+	r.outcome = r.proves(a, e)
 	if r.outcome == pb.Outcome_OUTCOME_UNCERTAIN && r.unlisted == 0 && r.guard.hasVerifier(a.GetStep()) {
 		r.announcesCalls = true
 	}
 	return r.outcome, r.announcesCalls
+}
+
+// Proves is what a reply would prove on step a, if the handler returned with it now.
+func (r *Run) Proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.proves(a, e)
+}
+
+func (r *Run) proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
+	e.Child, e.Transaction = e.Child || r.children > 0, r.transaction
+	return e.Proves(a)
 }
 
 type runKey struct{}

@@ -45,6 +45,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	}
 	switch {
 	case err != nil && observed:
+		g.WouldRefuse(a, nil, err)
 		return sendUnrecorded(ctx, call, child, nil, Ticket{Observed: true, External: a.GetExternal()})
 	case err != nil:
 		return failure(nil, err)
@@ -86,7 +87,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 // nameCall names an outgoing call's operation.
 func (g *Guard) nameCall(ctx context.Context, call Call) (protocol.Name, error) {
 	a := call.Agreement
-	name, err := nameOn(a, g.clues(ctx, call.Request), call.References)
+	name, err := g.nameOn(a, g.clues(ctx, call.Request), call.References)
 	if err == nil {
 		_, err = call.ownKey(a)
 	}
@@ -96,9 +97,13 @@ func (g *Guard) nameCall(ctx context.Context, call Call) (protocol.Name, error) 
 			"name a request field in the step's id_field and fill it, or set generate_id", a.GetStep(), protocol.IDHeader(a))
 	case err != nil:
 		return name, adviseOnID(err, "the call on step %s was not sent", a.GetStep())
-	case name.Source == pb.IdSource_ID_SOURCE_GENERATED && call.Resent && a.GetMode() != pb.Mode_MODE_OBSERVE:
-		return name, Refusal(pb.Reason_REASON_PASSIVE_RETRY,
+	case name.Source == pb.IdSource_ID_SOURCE_GENERATED && call.Resent && a.GetGenerateId():
+		err = Refusal(pb.Reason_REASON_PASSIVE_RETRY,
 			"step %s: a retrier around the guard repeated a call whose ID was generated, which would make a second operation; the first may have applied", a.GetStep()).Err()
+		if a.GetMode() != pb.Mode_MODE_OBSERVE {
+			return name, err
+		}
+		g.WouldRefuse(a, name.Key, err)
 	}
 	return name, nil
 }

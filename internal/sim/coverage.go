@@ -53,7 +53,12 @@ func (c Coverage) Missing() []string {
 		}
 	}
 	slices.Sort(required)
-	return slices.DeleteFunc(required, func(name string) bool { return c[name] > 0 })
+	return slices.DeleteFunc(required, func(name string) bool { return c[name] > 0 || slices.Contains(unmodelled, name) })
+}
+
+// unmodelled are the findings of observe mode that decide nothing, and that the model's clients never earn.
+var unmodelled = []string{
+	"FINDING_KIND_NO_ID", "FINDING_KIND_BAD_ID", "FINDING_KIND_BAD_REQUEST", "FINDING_KIND_CLIENT_TOO_OLD", "FINDING_KIND_UNENFORCED_RERUN",
 }
 
 // count adds what is new in a step.

@@ -47,6 +47,8 @@ type claimed struct {
 	attempt uint32
 	// cleared means that the ledger has been given evidence that it applied nothing.
 	reported, cleared bool
+	// turnedAway means that it was released because its caller was not let in.
+	turnedAway bool
 }
 
 func (r *referee) require(ok bool, rule, message string) {
@@ -142,7 +144,7 @@ func (r *referee) hearReport(s step) {
 			"G8", "an effect was reported after a denial, and no contradiction was logged")
 		c.cleared = false
 	case pb.Outcome_OUTCOME_NOT_APPLIED:
-		c.cleared = true
+		c.cleared, c.turnedAway = true, req.Status == "PERMISSION_DENIED"
 	case pb.Outcome_OUTCOME_FAILED:
 		for _, other := range r.claims {
 			other.cleared = other.cleared || other == c || req.Explicit && other.attempt < c.attempt && r.effects.count == 0
@@ -233,6 +235,10 @@ func (r *referee) checkPayload(s step) {
 		if req.Service == sender {
 			first = &r.sent
 		}
+	}
+	admitted := slices.ContainsFunc(r.claims, func(c *claimed) bool { return !c.turnedAway })
+	if payload != nil && s.agreement.Sender != sender && !admitted && s.before.Operation.GetState() == pb.State_STATE_PENDING {
+		*first = nil
 	}
 	decision := s.answer.GetDecision()
 	switch {

@@ -75,7 +75,7 @@ func (r *referee) checkRest() {
 	r.traps.noticeRest()
 
 	r.now += 2 * keepLog
-	if op.State == pb.State_STATE_UNCERTAIN {
+	if op.State == pb.State_STATE_UNCERTAIN && !observed(r.agreement()) {
 		r.require(op.Escalated && !ledger.InspectAt(op).IsZero(), "liveness", "an uncertain operation is not escalated")
 		aged, err := ledger.Advance(r.record, r.agreement(), r.time())
 		r.require(err == nil && aged.Operation.GetState() == op.State, "G7", "time alone changed or purged an uncertain operation")

@@ -47,7 +47,7 @@ type Store interface {
 	Due(ctx context.Context, now time.Time, limit int) ([]Key, error)
 	// List returns the rows that match, without their results.
 	List(ctx context.Context, query Query) ([]Row, error)
-	// Backlog counts the rows that have an InspectAt, by step.
+	// Backlog counts the rows that have an InspectAt and are not [Unattended], by step.
 	Backlog(ctx context.Context) ([]Backlog, error)
 	// Settlements reads a step's feed after a position. Positions rise in commit
 	// order, so a reader that resumes misses nothing.
@@ -81,6 +81,10 @@ type Row struct {
 	// Result is the serialized result, or nil.
 	Result []byte
 }
+
+// Unattended marks an uncertain row that waits for no person. It is the bit of
+// Findings that no kind of finding has.
+const Unattended int32 = 1
 
 // Write creates, changes or deletes one row.
 type Write struct {
@@ -116,6 +120,8 @@ type Query struct {
 	States []int32
 	// Findings matches rows that share a bit with it.
 	Findings int32
+	// Attended leaves out the rows that are [Unattended].
+	Attended bool
 	Term     *int64
 	// From is inclusive and Before exclusive.
 	From, Before time.Time

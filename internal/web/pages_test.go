@@ -11,6 +11,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/threadexport"
+	"github.com/retryledger/retryledger/registry"
 )
 
 func TestStoredTextStaysTextAndResultsNeverAppear(t *testing.T) {
@@ -191,4 +192,13 @@ func TestEmptyServerSaysWhatToDo(t *testing.T) {
 	s.get("/").want(http.StatusOK, "No workflows yet", "retryledger apply")
 	s.get("/operations").want(http.StatusOK, "Nothing is uncertain")
 	s.get("/audit").want(http.StatusOK, "nothing was checked")
+}
+
+func TestQueueShowsObservedDoubtOnlyOnRequest(t *testing.T) {
+	t.Parallel()
+	s := startWith(t, must(registry.Parse("shop.yaml", []byte("workflow: shop\nsteps: {hook: {sender: '*', receiver: payments, function: true, mode: observe}}"))))
+	page := s.uncertain("event-7")
+	s.get("/operations").want(http.StatusOK, "Nothing is uncertain").lacks("event-7")
+	s.get("/operations?observed=show").want(http.StatusOK, "event-7")
+	s.get(page).want(http.StatusOK, "nobody waits for a verdict")
 }

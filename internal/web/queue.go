@@ -22,7 +22,7 @@ const (
 type queuePage struct {
 	Steps, States, Findings []choice
 	Scope, Reference        string
-	NewestFirst             bool
+	NewestFirst, Observed   bool
 	// Filtered means that this is not simply every uncertain operation.
 	Filtered bool
 
@@ -36,9 +36,10 @@ func (s *site) showQueue(v *visit) error {
 	page := queuePage{
 		States: enumChoices(pb.State_name, explain.State, state), Findings: enumChoices(pb.FindingKind_name, explain.Finding, v.query("finding")),
 		Scope: v.query("scope"), Reference: v.query("reference"), NewestFirst: v.query("order") == "newest",
+		Observed: v.query("observed") != "",
 	}
 	page.States = append(page.States, choice{Value: anyState, Label: "Any state", Chosen: state == anyState})
-	page.Filtered = explain.Fold(state) != "uncertain" || v.query("step")+v.query("finding")+page.Scope+page.Reference != ""
+	page.Filtered = explain.Fold(state) != "uncertain" || page.Observed || v.query("step")+v.query("finding")+page.Scope+page.Reference != ""
 	var err error
 	if page.Steps, err = s.stepChoices(v.r.Context(), v.query("step")); err != nil {
 		return err
@@ -51,7 +52,7 @@ func (s *site) showQueue(v *visit) error {
 	}
 	pageURL := func(token string) string {
 		pairs := []string{"after", token}
-		for _, name := range []string{"state", "step", "finding", "scope", "reference", "order"} {
+		for _, name := range []string{"state", "step", "finding", "scope", "reference", "order", "observed"} {
 			pairs = append(pairs, name, v.query(name))
 		}
 		return address("/operations", pairs...)
@@ -72,7 +73,7 @@ func listRequest(v *visit, state string) (*pb.ListOperationsRequest, error) {
 		if err != nil {
 			return nil, err
 		}
-		req.States = []pb.State{parsed}
+		req.States, req.SkipObservedDoubt = []pb.State{parsed}, v.query("observed") == ""
 	}
 	if finding := v.query("finding"); finding != "" {
 		parsed, err := explain.ParseFinding(finding)

@@ -260,6 +260,8 @@ func TestUncertainAsKeepsDoubtFromReadingAsARejection(t *testing.T) {
 			w.post(server+"/charges", "k", "x").is(want.status, strings.ReplaceAll(want.outcome.String(), " ", "_"), "")
 		}
 		w.post(server+"/charges", "", "x").is(400, "uncertain", "BAD_ID")
-		w.post(server+"/charges", "k", "y").is(500, "uncertain", "PAYLOAD_CHANGED").has("Stripe-Should-Retry", "false")
+		if own != http.StatusForbidden { // A caller who is turned away fixes no payload.
+			w.post(server+"/charges", "k", "y").is(500, "uncertain", "PAYLOAD_CHANGED").has("Stripe-Should-Retry", "false")
+		}
 	}
 }

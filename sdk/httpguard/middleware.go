@@ -101,6 +101,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		}
 		problem.Write(w)
 	default:
+		rc.guard.WouldRefuse(in.Agreement, nil, unreadable(err).Err())
 		rc.next.ServeHTTP(w, unread(r, body))
 	}
 }

@@ -2,6 +2,7 @@ package httpguard
 
 import (
 	"bufio"
+	"cmp"
 	"net"
 	"net/http"
 
@@ -15,12 +16,14 @@ import (
 type observer struct {
 	http.ResponseWriter
 	agreement *pb.Agreement
+	// run is nil if the request named no operation.
+	run *guard.Run
 	// exchange has no status until the reply has one.
 	exchange httpwire.Exchange
 }
 
 func observe(handler http.Handler, w http.ResponseWriter, r *http.Request, a *pb.Agreement) guard.Return {
-	o := &observer{ResponseWriter: w, agreement: a}
+	o := &observer{ResponseWriter: w, agreement: a, run: guard.RunFrom(r.Context())}
 	o.exchange = httpwire.Exchange{Request: &http.Request{Host: r.Host, URL: new(*r.URL)}, Body: new(httpwire.Spool)}
 	handler.ServeHTTP(o, r)
 	silent := o.exchange.Status == 0 && r.Context().Err() != nil
@@ -40,10 +43,11 @@ func (o *observer) note(status int) {
 	}
 	o.exchange.Status, o.exchange.Header = status, o.Header().Clone()
 	e := o.exchange.HandlerReturn().Evidence
-	// The handler may yet make a call, and observing never says "not applied".
-	e.Child = true
-	outcome := e.Proves(o.agreement)
+	// With no run, nothing counts the handler's calls.
+	e.Child = o.run == nil
+	outcome := cmp.Or(o.run, new(guard.Run)).Proves(o.agreement, e)
 	if outcome == pb.Outcome_OUTCOME_NOT_APPLIED {
+		// Observing never says that.
 		outcome = pb.Outcome_OUTCOME_UNCERTAIN
 	}
 	httpwire.SetOutcome(o.Header(), outcome)

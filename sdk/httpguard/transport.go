@@ -69,6 +69,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 
 	body, err := readBody(req, t.maxBody)
 	if err != nil && observed(call.Agreement) {
+		t.guard.WouldRefuse(call.Agreement, nil, unreadable(err).Err())
 		return t.pass(unread(req, body), call.Agreement)
 	}
 	closeBody(req)

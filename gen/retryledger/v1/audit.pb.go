@@ -101,6 +101,9 @@ const (
 	AuditKind_AUDIT_KIND_TOO_MANY_ATTEMPTS AuditKind = 104
 	// Two claims reported an effect, where the step was not repeatable.
 	AuditKind_AUDIT_KIND_APPLIED_TWICE AuditKind = 105
+	// An operation that began in observe mode ran again after its step was
+	// enforced. It is reported in the period of that run too.
+	AuditKind_AUDIT_KIND_UNENFORCED_RERUN AuditKind = 106
 	// A known ID came with a different payload.
 	AuditKind_AUDIT_KIND_PAYLOAD_CHANGED AuditKind = 201
 	// A request arrived whose send was never logged.
@@ -113,6 +116,14 @@ const (
 	AuditKind_AUDIT_KIND_BROKEN_LOG AuditKind = 205
 	// The log names another ID than the one that it is stored under.
 	AuditKind_AUDIT_KIND_ID_MISMATCH AuditKind = 206
+	// An observed request had no ID.
+	AuditKind_AUDIT_KIND_NO_ID AuditKind = 207
+	// An observed request's ID was repeated, malformed or unreadable.
+	AuditKind_AUDIT_KIND_BAD_ID AuditKind = 208
+	// An observed request had no valid scope, or a body that cannot be guarded.
+	AuditKind_AUDIT_KIND_BAD_REQUEST AuditKind = 209
+	// A client of an observed step does not understand a field that the step sets.
+	AuditKind_AUDIT_KIND_CLIENT_TOO_OLD AuditKind = 210
 	// Operations ran under a revision that has no post.
 	AuditKind_AUDIT_KIND_MISSING_POST AuditKind = 301
 	// The revision's post does not name the owner.
@@ -133,6 +144,10 @@ const (
 	AuditKind_AUDIT_KIND_FOLDED_ATTEMPTS AuditKind = 406
 	// Two attempts have fingerprints under different keys, which cannot be compared.
 	AuditKind_AUDIT_KIND_OTHER_KEY AuditKind = 407
+	// Observed work ran again after a run that may have applied.
+	AuditKind_AUDIT_KIND_RERUN_IN_DOUBT AuditKind = 408
+	// Observed work succeeded after a rejection, which enforcing would have replayed.
+	AuditKind_AUDIT_KIND_RERUN_AFTER_REJECTION AuditKind = 409
 )
 
 // Enum value maps for AuditKind.
@@ -144,12 +159,17 @@ var (
 		103: "AUDIT_KIND_OVERLAP",
 		104: "AUDIT_KIND_TOO_MANY_ATTEMPTS",
 		105: "AUDIT_KIND_APPLIED_TWICE",
+		106: "AUDIT_KIND_UNENFORCED_RERUN",
 		201: "AUDIT_KIND_PAYLOAD_CHANGED",
 		202: "AUDIT_KIND_NO_PERMIT",
 		203: "AUDIT_KIND_UNGUARDED_RECEIVER",
 		204: "AUDIT_KIND_CONTRADICTION",
 		205: "AUDIT_KIND_BROKEN_LOG",
 		206: "AUDIT_KIND_ID_MISMATCH",
+		207: "AUDIT_KIND_NO_ID",
+		208: "AUDIT_KIND_BAD_ID",
+		209: "AUDIT_KIND_BAD_REQUEST",
+		210: "AUDIT_KIND_CLIENT_TOO_OLD",
 		301: "AUDIT_KIND_MISSING_POST",
 		302: "AUDIT_KIND_WRONG_POST",
 		303: "AUDIT_KIND_BROKEN_THREAD",
@@ -160,6 +180,8 @@ var (
 		405: "AUDIT_KIND_REPEATED_EFFECT",
 		406: "AUDIT_KIND_FOLDED_ATTEMPTS",
 		407: "AUDIT_KIND_OTHER_KEY",
+		408: "AUDIT_KIND_RERUN_IN_DOUBT",
+		409: "AUDIT_KIND_RERUN_AFTER_REJECTION",
 	}
 	AuditKind_value = map[string]int32{
 		"AUDIT_KIND_UNSPECIFIED":            0,
@@ -168,12 +190,17 @@ var (
 		"AUDIT_KIND_OVERLAP":                103,
 		"AUDIT_KIND_TOO_MANY_ATTEMPTS":      104,
 		"AUDIT_KIND_APPLIED_TWICE":          105,
+		"AUDIT_KIND_UNENFORCED_RERUN":       106,
 		"AUDIT_KIND_PAYLOAD_CHANGED":        201,
 		"AUDIT_KIND_NO_PERMIT":              202,
 		"AUDIT_KIND_UNGUARDED_RECEIVER":     203,
 		"AUDIT_KIND_CONTRADICTION":          204,
 		"AUDIT_KIND_BROKEN_LOG":             205,
 		"AUDIT_KIND_ID_MISMATCH":            206,
+		"AUDIT_KIND_NO_ID":                  207,
+		"AUDIT_KIND_BAD_ID":                 208,
+		"AUDIT_KIND_BAD_REQUEST":            209,
+		"AUDIT_KIND_CLIENT_TOO_OLD":         210,
 		"AUDIT_KIND_MISSING_POST":           301,
 		"AUDIT_KIND_WRONG_POST":             302,
 		"AUDIT_KIND_BROKEN_THREAD":          303,
@@ -184,6 +211,8 @@ var (
 		"AUDIT_KIND_REPEATED_EFFECT":        405,
 		"AUDIT_KIND_FOLDED_ATTEMPTS":        406,
 		"AUDIT_KIND_OTHER_KEY":              407,
+		"AUDIT_KIND_RERUN_IN_DOUBT":         408,
+		"AUDIT_KIND_RERUN_AFTER_REJECTION":  409,
 	}
 )
 
@@ -598,15 +627,17 @@ type StepAudit struct {
 	PurgedBefore *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=purged_before,json=purgedBefore,proto3" json:"purged_before,omitempty"`
 	// The step was in observe mode for some of the period.
 	Observed bool `protobuf:"varint,11,opt,name=observed,proto3" json:"observed,omitempty"`
-	// Operations that began before the period and are still uncertain. They are
-	// not in counts.
+	// Enforced operations that began before the period and are still uncertain.
+	// They are not in counts.
 	EarlierUnresolved uint64 `protobuf:"varint,12,opt,name=earlier_unresolved,json=earlierUnresolved,proto3" json:"earlier_unresolved,omitempty"`
-	// The operation that has been uncertain the longest, earlier ones included.
+	// The enforced operation that has been uncertain the longest, earlier ones included.
 	OldestUncertain *OperationKey `protobuf:"bytes,13,opt,name=oldest_uncertain,json=oldestUncertain,proto3" json:"oldest_uncertain,omitempty"`
 	// When it became so.
 	OldestUncertainSince *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=oldest_uncertain_since,json=oldestUncertainSince,proto3" json:"oldest_uncertain_since,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// What enforcing would have done. Unset if no operation of the period was observed.
+	Forecast      *AuditForecast `protobuf:"bytes,15,opt,name=forecast,proto3" json:"forecast,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StepAudit) Reset() {
@@ -737,6 +768,77 @@ func (x *StepAudit) GetOldestUncertainSince() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *StepAudit) GetForecast() *AuditForecast {
+	if x != nil {
+		return x.Forecast
+	}
+	return nil
+}
+
+// AuditForecast says what enforcing would have done to a step's observed operations.
+type AuditForecast struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many were observed.
+	Operations uint64 `protobuf:"varint,1,opt,name=operations,proto3" json:"operations,omitempty"`
+	// Those with a request that enforcing would have refused or held back.
+	Refused uint64 `protobuf:"varint,2,opt,name=refused,proto3" json:"refused,omitempty"`
+	// Why, by kind. The layers are with the breaches and the tolerated.
+	Refusals      []*AuditEntry `protobuf:"bytes,3,rep,name=refusals,proto3" json:"refusals,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AuditForecast) Reset() {
+	*x = AuditForecast{}
+	mi := &file_retryledger_v1_audit_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AuditForecast) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AuditForecast) ProtoMessage() {}
+
+func (x *AuditForecast) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_audit_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AuditForecast.ProtoReflect.Descriptor instead.
+func (*AuditForecast) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *AuditForecast) GetOperations() uint64 {
+	if x != nil {
+		return x.Operations
+	}
+	return 0
+}
+
+func (x *AuditForecast) GetRefused() uint64 {
+	if x != nil {
+		return x.Refused
+	}
+	return 0
+}
+
+func (x *AuditForecast) GetRefusals() []*AuditEntry {
+	if x != nil {
+		return x.Refusals
+	}
+	return nil
+}
+
 // AuditCheck is one check of one step.
 type AuditCheck struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -750,7 +852,7 @@ type AuditCheck struct {
 
 func (x *AuditCheck) Reset() {
 	*x = AuditCheck{}
-	mi := &file_retryledger_v1_audit_proto_msgTypes[5]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -762,7 +864,7 @@ func (x *AuditCheck) String() string {
 func (*AuditCheck) ProtoMessage() {}
 
 func (x *AuditCheck) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_audit_proto_msgTypes[5]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -775,7 +877,7 @@ func (x *AuditCheck) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditCheck.ProtoReflect.Descriptor instead.
 func (*AuditCheck) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{5}
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *AuditCheck) GetResult() AuditResult {
@@ -812,7 +914,7 @@ type AuditEntry struct {
 
 func (x *AuditEntry) Reset() {
 	*x = AuditEntry{}
-	mi := &file_retryledger_v1_audit_proto_msgTypes[6]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -824,7 +926,7 @@ func (x *AuditEntry) String() string {
 func (*AuditEntry) ProtoMessage() {}
 
 func (x *AuditEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_audit_proto_msgTypes[6]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -837,7 +939,7 @@ func (x *AuditEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditEntry.ProtoReflect.Descriptor instead.
 func (*AuditEntry) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{6}
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *AuditEntry) GetKind() AuditKind {
@@ -908,7 +1010,7 @@ type AuditCounts struct {
 
 func (x *AuditCounts) Reset() {
 	*x = AuditCounts{}
-	mi := &file_retryledger_v1_audit_proto_msgTypes[7]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -920,7 +1022,7 @@ func (x *AuditCounts) String() string {
 func (*AuditCounts) ProtoMessage() {}
 
 func (x *AuditCounts) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_audit_proto_msgTypes[7]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -933,7 +1035,7 @@ func (x *AuditCounts) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditCounts.ProtoReflect.Descriptor instead.
 func (*AuditCounts) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{7}
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *AuditCounts) GetOperations() uint64 {
@@ -1026,7 +1128,7 @@ type AuditDay struct {
 
 func (x *AuditDay) Reset() {
 	*x = AuditDay{}
-	mi := &file_retryledger_v1_audit_proto_msgTypes[8]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1038,7 +1140,7 @@ func (x *AuditDay) String() string {
 func (*AuditDay) ProtoMessage() {}
 
 func (x *AuditDay) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_audit_proto_msgTypes[8]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1051,7 +1153,7 @@ func (x *AuditDay) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditDay.ProtoReflect.Descriptor instead.
 func (*AuditDay) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{8}
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *AuditDay) GetStart() *timestamppb.Timestamp {
@@ -1096,7 +1198,7 @@ const file_retryledger_v1_audit_proto_rawDesc = "" +
 	"\x06counts\x18\x05 \x01(\v2\x1b.retryledger.v1.AuditCountsR\x06counts\x12/\n" +
 	"\x05steps\x18\x06 \x03(\v2\x19.retryledger.v1.StepAuditR\x05steps\x12,\n" +
 	"\x04days\x18\a \x03(\v2\x18.retryledger.v1.AuditDayR\x04days\x12'\n" +
-	"\x0funreadable_rows\x18\b \x01(\x04R\x0eunreadableRows\"\xc1\x05\n" +
+	"\x0funreadable_rows\x18\b \x01(\x04R\x0eunreadableRows\"\xfc\x05\n" +
 	"\tStepAudit\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x16\n" +
 	"\x06owners\x18\x02 \x03(\tR\x06owners\x123\n" +
@@ -1112,7 +1214,14 @@ const file_retryledger_v1_audit_proto_rawDesc = "" +
 	"\bobserved\x18\v \x01(\bR\bobserved\x12-\n" +
 	"\x12earlier_unresolved\x18\f \x01(\x04R\x11earlierUnresolved\x12G\n" +
 	"\x10oldest_uncertain\x18\r \x01(\v2\x1c.retryledger.v1.OperationKeyR\x0foldestUncertain\x12P\n" +
-	"\x16oldest_uncertain_since\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\x14oldestUncertainSince\"y\n" +
+	"\x16oldest_uncertain_since\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\x14oldestUncertainSince\x129\n" +
+	"\bforecast\x18\x0f \x01(\v2\x1d.retryledger.v1.AuditForecastR\bforecast\"\x81\x01\n" +
+	"\rAuditForecast\x12\x1e\n" +
+	"\n" +
+	"operations\x18\x01 \x01(\x04R\n" +
+	"operations\x12\x18\n" +
+	"\arefused\x18\x02 \x01(\x04R\arefused\x126\n" +
+	"\brefusals\x18\x03 \x03(\v2\x1a.retryledger.v1.AuditEntryR\brefusals\"y\n" +
 	"\n" +
 	"AuditCheck\x123\n" +
 	"\x06result\x18\x01 \x01(\x0e2\x1b.retryledger.v1.AuditResultR\x06result\x126\n" +
@@ -1154,7 +1263,7 @@ const file_retryledger_v1_audit_proto_rawDesc = "" +
 	"\x12AUDIT_RESULT_CLEAN\x10\x01\x12\x19\n" +
 	"\x15AUDIT_RESULT_BREACHED\x10\x02\x12\x18\n" +
 	"\x14AUDIT_RESULT_PARTIAL\x10\x03\x12\x16\n" +
-	"\x12AUDIT_RESULT_EMPTY\x10\x04*\xb1\x05\n" +
+	"\x12AUDIT_RESULT_EMPTY\x10\x04*\x85\a\n" +
 	"\tAuditKind\x12\x1a\n" +
 	"\x16AUDIT_KIND_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18AUDIT_KIND_PASSIVE_RETRY\x10e\x12\x1f\n" +
@@ -1162,12 +1271,17 @@ const file_retryledger_v1_audit_proto_rawDesc = "" +
 	"\x12AUDIT_KIND_OVERLAP\x10g\x12 \n" +
 	"\x1cAUDIT_KIND_TOO_MANY_ATTEMPTS\x10h\x12\x1c\n" +
 	"\x18AUDIT_KIND_APPLIED_TWICE\x10i\x12\x1f\n" +
+	"\x1bAUDIT_KIND_UNENFORCED_RERUN\x10j\x12\x1f\n" +
 	"\x1aAUDIT_KIND_PAYLOAD_CHANGED\x10\xc9\x01\x12\x19\n" +
 	"\x14AUDIT_KIND_NO_PERMIT\x10\xca\x01\x12\"\n" +
 	"\x1dAUDIT_KIND_UNGUARDED_RECEIVER\x10\xcb\x01\x12\x1d\n" +
 	"\x18AUDIT_KIND_CONTRADICTION\x10\xcc\x01\x12\x1a\n" +
 	"\x15AUDIT_KIND_BROKEN_LOG\x10\xcd\x01\x12\x1b\n" +
-	"\x16AUDIT_KIND_ID_MISMATCH\x10\xce\x01\x12\x1c\n" +
+	"\x16AUDIT_KIND_ID_MISMATCH\x10\xce\x01\x12\x15\n" +
+	"\x10AUDIT_KIND_NO_ID\x10\xcf\x01\x12\x16\n" +
+	"\x11AUDIT_KIND_BAD_ID\x10\xd0\x01\x12\x1b\n" +
+	"\x16AUDIT_KIND_BAD_REQUEST\x10\xd1\x01\x12\x1e\n" +
+	"\x19AUDIT_KIND_CLIENT_TOO_OLD\x10\xd2\x01\x12\x1c\n" +
 	"\x17AUDIT_KIND_MISSING_POST\x10\xad\x02\x12\x1a\n" +
 	"\x15AUDIT_KIND_WRONG_POST\x10\xae\x02\x12\x1d\n" +
 	"\x18AUDIT_KIND_BROKEN_THREAD\x10\xaf\x02\x12\x1c\n" +
@@ -1177,7 +1291,9 @@ const file_retryledger_v1_audit_proto_rawDesc = "" +
 	"!AUDIT_KIND_IGNORED_FIELDS_CHANGED\x10\x94\x03\x12\x1f\n" +
 	"\x1aAUDIT_KIND_REPEATED_EFFECT\x10\x95\x03\x12\x1f\n" +
 	"\x1aAUDIT_KIND_FOLDED_ATTEMPTS\x10\x96\x03\x12\x19\n" +
-	"\x14AUDIT_KIND_OTHER_KEY\x10\x97\x032Q\n" +
+	"\x14AUDIT_KIND_OTHER_KEY\x10\x97\x03\x12\x1e\n" +
+	"\x19AUDIT_KIND_RERUN_IN_DOUBT\x10\x98\x03\x12%\n" +
+	" AUDIT_KIND_RERUN_AFTER_REJECTION\x10\x99\x032Q\n" +
 	"\aAuditor\x12F\n" +
 	"\x05Audit\x12\x1c.retryledger.v1.AuditRequest\x1a\x1d.retryledger.v1.AuditResponse0\x01BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
@@ -1194,7 +1310,7 @@ func file_retryledger_v1_audit_proto_rawDescGZIP() []byte {
 }
 
 var file_retryledger_v1_audit_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_retryledger_v1_audit_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_retryledger_v1_audit_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_retryledger_v1_audit_proto_goTypes = []any{
 	(AuditResult)(0),              // 0: retryledger.v1.AuditResult
 	(AuditKind)(0),                // 1: retryledger.v1.AuditKind
@@ -1203,50 +1319,53 @@ var file_retryledger_v1_audit_proto_goTypes = []any{
 	(*AuditProgress)(nil),         // 4: retryledger.v1.AuditProgress
 	(*AuditReport)(nil),           // 5: retryledger.v1.AuditReport
 	(*StepAudit)(nil),             // 6: retryledger.v1.StepAudit
-	(*AuditCheck)(nil),            // 7: retryledger.v1.AuditCheck
-	(*AuditEntry)(nil),            // 8: retryledger.v1.AuditEntry
-	(*AuditCounts)(nil),           // 9: retryledger.v1.AuditCounts
-	(*AuditDay)(nil),              // 10: retryledger.v1.AuditDay
-	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
-	(*OperationKey)(nil),          // 13: retryledger.v1.OperationKey
+	(*AuditForecast)(nil),         // 7: retryledger.v1.AuditForecast
+	(*AuditCheck)(nil),            // 8: retryledger.v1.AuditCheck
+	(*AuditEntry)(nil),            // 9: retryledger.v1.AuditEntry
+	(*AuditCounts)(nil),           // 10: retryledger.v1.AuditCounts
+	(*AuditDay)(nil),              // 11: retryledger.v1.AuditDay
+	(*durationpb.Duration)(nil),   // 12: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
+	(*OperationKey)(nil),          // 14: retryledger.v1.OperationKey
 }
 var file_retryledger_v1_audit_proto_depIdxs = []int32{
-	11, // 0: retryledger.v1.AuditRequest.since:type_name -> google.protobuf.Duration
-	12, // 1: retryledger.v1.AuditRequest.from:type_name -> google.protobuf.Timestamp
-	12, // 2: retryledger.v1.AuditRequest.to:type_name -> google.protobuf.Timestamp
+	12, // 0: retryledger.v1.AuditRequest.since:type_name -> google.protobuf.Duration
+	13, // 1: retryledger.v1.AuditRequest.from:type_name -> google.protobuf.Timestamp
+	13, // 2: retryledger.v1.AuditRequest.to:type_name -> google.protobuf.Timestamp
 	4,  // 3: retryledger.v1.AuditResponse.progress:type_name -> retryledger.v1.AuditProgress
 	5,  // 4: retryledger.v1.AuditResponse.report:type_name -> retryledger.v1.AuditReport
-	12, // 5: retryledger.v1.AuditProgress.reached:type_name -> google.protobuf.Timestamp
-	12, // 6: retryledger.v1.AuditReport.from:type_name -> google.protobuf.Timestamp
-	12, // 7: retryledger.v1.AuditReport.to:type_name -> google.protobuf.Timestamp
-	12, // 8: retryledger.v1.AuditReport.now:type_name -> google.protobuf.Timestamp
+	13, // 5: retryledger.v1.AuditProgress.reached:type_name -> google.protobuf.Timestamp
+	13, // 6: retryledger.v1.AuditReport.from:type_name -> google.protobuf.Timestamp
+	13, // 7: retryledger.v1.AuditReport.to:type_name -> google.protobuf.Timestamp
+	13, // 8: retryledger.v1.AuditReport.now:type_name -> google.protobuf.Timestamp
 	0,  // 9: retryledger.v1.AuditReport.result:type_name -> retryledger.v1.AuditResult
-	9,  // 10: retryledger.v1.AuditReport.counts:type_name -> retryledger.v1.AuditCounts
+	10, // 10: retryledger.v1.AuditReport.counts:type_name -> retryledger.v1.AuditCounts
 	6,  // 11: retryledger.v1.AuditReport.steps:type_name -> retryledger.v1.StepAudit
-	10, // 12: retryledger.v1.AuditReport.days:type_name -> retryledger.v1.AuditDay
+	11, // 12: retryledger.v1.AuditReport.days:type_name -> retryledger.v1.AuditDay
 	0,  // 13: retryledger.v1.StepAudit.result:type_name -> retryledger.v1.AuditResult
-	7,  // 14: retryledger.v1.StepAudit.retries:type_name -> retryledger.v1.AuditCheck
-	7,  // 15: retryledger.v1.StepAudit.logs:type_name -> retryledger.v1.AuditCheck
-	7,  // 16: retryledger.v1.StepAudit.thread:type_name -> retryledger.v1.AuditCheck
-	8,  // 17: retryledger.v1.StepAudit.tolerated:type_name -> retryledger.v1.AuditEntry
-	9,  // 18: retryledger.v1.StepAudit.counts:type_name -> retryledger.v1.AuditCounts
-	12, // 19: retryledger.v1.StepAudit.purged_before:type_name -> google.protobuf.Timestamp
-	13, // 20: retryledger.v1.StepAudit.oldest_uncertain:type_name -> retryledger.v1.OperationKey
-	12, // 21: retryledger.v1.StepAudit.oldest_uncertain_since:type_name -> google.protobuf.Timestamp
-	0,  // 22: retryledger.v1.AuditCheck.result:type_name -> retryledger.v1.AuditResult
-	8,  // 23: retryledger.v1.AuditCheck.breaches:type_name -> retryledger.v1.AuditEntry
-	1,  // 24: retryledger.v1.AuditEntry.kind:type_name -> retryledger.v1.AuditKind
-	13, // 25: retryledger.v1.AuditEntry.examples:type_name -> retryledger.v1.OperationKey
-	12, // 26: retryledger.v1.AuditDay.start:type_name -> google.protobuf.Timestamp
-	9,  // 27: retryledger.v1.AuditDay.counts:type_name -> retryledger.v1.AuditCounts
-	2,  // 28: retryledger.v1.Auditor.Audit:input_type -> retryledger.v1.AuditRequest
-	3,  // 29: retryledger.v1.Auditor.Audit:output_type -> retryledger.v1.AuditResponse
-	29, // [29:30] is the sub-list for method output_type
-	28, // [28:29] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	8,  // 14: retryledger.v1.StepAudit.retries:type_name -> retryledger.v1.AuditCheck
+	8,  // 15: retryledger.v1.StepAudit.logs:type_name -> retryledger.v1.AuditCheck
+	8,  // 16: retryledger.v1.StepAudit.thread:type_name -> retryledger.v1.AuditCheck
+	9,  // 17: retryledger.v1.StepAudit.tolerated:type_name -> retryledger.v1.AuditEntry
+	10, // 18: retryledger.v1.StepAudit.counts:type_name -> retryledger.v1.AuditCounts
+	13, // 19: retryledger.v1.StepAudit.purged_before:type_name -> google.protobuf.Timestamp
+	14, // 20: retryledger.v1.StepAudit.oldest_uncertain:type_name -> retryledger.v1.OperationKey
+	13, // 21: retryledger.v1.StepAudit.oldest_uncertain_since:type_name -> google.protobuf.Timestamp
+	7,  // 22: retryledger.v1.StepAudit.forecast:type_name -> retryledger.v1.AuditForecast
+	9,  // 23: retryledger.v1.AuditForecast.refusals:type_name -> retryledger.v1.AuditEntry
+	0,  // 24: retryledger.v1.AuditCheck.result:type_name -> retryledger.v1.AuditResult
+	9,  // 25: retryledger.v1.AuditCheck.breaches:type_name -> retryledger.v1.AuditEntry
+	1,  // 26: retryledger.v1.AuditEntry.kind:type_name -> retryledger.v1.AuditKind
+	14, // 27: retryledger.v1.AuditEntry.examples:type_name -> retryledger.v1.OperationKey
+	13, // 28: retryledger.v1.AuditDay.start:type_name -> google.protobuf.Timestamp
+	10, // 29: retryledger.v1.AuditDay.counts:type_name -> retryledger.v1.AuditCounts
+	2,  // 30: retryledger.v1.Auditor.Audit:input_type -> retryledger.v1.AuditRequest
+	3,  // 31: retryledger.v1.Auditor.Audit:output_type -> retryledger.v1.AuditResponse
+	31, // [31:32] is the sub-list for method output_type
+	30, // [30:31] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_audit_proto_init() }
@@ -1269,7 +1388,7 @@ func file_retryledger_v1_audit_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_audit_proto_rawDesc), len(file_retryledger_v1_audit_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   9,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

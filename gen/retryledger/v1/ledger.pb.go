@@ -808,8 +808,11 @@ type CompleteRequest struct {
 	References []*Reference `protobuf:"bytes,10,rep,name=references,proto3" json:"references,omitempty"`
 	// Every call of the handler is on record, and no other will leave.
 	AnnouncedCalls bool `protobuf:"varint,11,opt,name=announced_calls,json=announcedCalls,proto3" json:"announced_calls,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// How long the work ran, from the Claim's answer. Observed work reports after
+	// its reply has left, so the time of the report would make it look longer.
+	Elapsed       *durationpb.Duration `protobuf:"bytes,12,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CompleteRequest) Reset() {
@@ -917,6 +920,13 @@ func (x *CompleteRequest) GetAnnouncedCalls() bool {
 		return x.AnnouncedCalls
 	}
 	return false
+}
+
+func (x *CompleteRequest) GetElapsed() *durationpb.Duration {
+	if x != nil {
+		return x.Elapsed
+	}
+	return nil
 }
 
 // CompleteResponse holds the ledger's answer.
@@ -1294,7 +1304,13 @@ type AttachRequest struct {
 	// about to make, or one that has failed. One with no key is not listed.
 	Call *Call `protobuf:"bytes,4,opt,name=call,proto3" json:"call,omitempty"`
 	// With call: how long the child's record is kept. Unset: for ever.
-	KeepLog       *durationpb.Duration `protobuf:"bytes,5,opt,name=keep_log,json=keepLog,proto3" json:"keep_log,omitempty"`
+	KeepLog *durationpb.Duration `protobuf:"bytes,5,opt,name=keep_log,json=keepLog,proto3" json:"keep_log,omitempty"`
+	// In observe mode, in place of references: why the asker's own guard would have
+	// refused a request. It is NO_ID, BAD_ID, BAD_REQUEST, NO_PERMIT or
+	// PASSIVE_RETRY. With no record, one is made to hold the finding.
+	WouldRefuse FindingKind `protobuf:"varint,6,opt,name=would_refuse,json=wouldRefuse,proto3,enum=retryledger.v1.FindingKind" json:"would_refuse,omitempty"`
+	// With would_refuse: made by the caller, anew for each such request.
+	Token         []byte `protobuf:"bytes,7,opt,name=token,proto3" json:"token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1360,6 +1376,20 @@ func (x *AttachRequest) GetCall() *Call {
 func (x *AttachRequest) GetKeepLog() *durationpb.Duration {
 	if x != nil {
 		return x.KeepLog
+	}
+	return nil
+}
+
+func (x *AttachRequest) GetWouldRefuse() FindingKind {
+	if x != nil {
+		return x.WouldRefuse
+	}
+	return FindingKind_FINDING_KIND_UNSPECIFIED
+}
+
+func (x *AttachRequest) GetToken() []byte {
+	if x != nil {
+		return x.Token
 	}
 	return nil
 }
@@ -2292,9 +2322,11 @@ type ListOperationsRequest struct {
 	// The last response's next_page_token.
 	PageToken string `protobuf:"bytes,13,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Only those whose body and references were erased.
-	Erased        bool `protobuf:"varint,14,opt,name=erased,proto3" json:"erased,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Erased bool `protobuf:"varint,14,opt,name=erased,proto3" json:"erased,omitempty"`
+	// Leave out those that are uncertain but only observed, which wait for nobody.
+	SkipObservedDoubt bool `protobuf:"varint,15,opt,name=skip_observed_doubt,json=skipObservedDoubt,proto3" json:"skip_observed_doubt,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *ListOperationsRequest) Reset() {
@@ -2421,6 +2453,13 @@ func (x *ListOperationsRequest) GetPageToken() string {
 func (x *ListOperationsRequest) GetErased() bool {
 	if x != nil {
 		return x.Erased
+	}
+	return false
+}
+
+func (x *ListOperationsRequest) GetSkipObservedDoubt() bool {
+	if x != nil {
+		return x.SkipObservedDoubt
 	}
 	return false
 }
@@ -2797,7 +2836,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"claimToken\x12\x14\n" +
 	"\x05token\x18\x04 \x01(\fR\x05token\"?\n" +
 	"\rRenewResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xdd\x03\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\x92\x04\n" +
 	"\x0fCompleteRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1f\n" +
@@ -2814,7 +2853,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"references\x18\n" +
 	" \x03(\v2\x19.retryledger.v1.ReferenceR\n" +
 	"references\x12'\n" +
-	"\x0fannounced_calls\x18\v \x01(\bR\x0eannouncedCalls\"B\n" +
+	"\x0fannounced_calls\x18\v \x01(\bR\x0eannouncedCalls\x123\n" +
+	"\aelapsed\x18\f \x01(\v2\x19.google.protobuf.DurationR\aelapsed\"B\n" +
 	"\x10CompleteResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xa0\x03\n" +
 	"\x0eResolveRequest\x12.\n" +
@@ -2839,7 +2879,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x05token\x18\x03 \x01(\fR\x05token\"z\n" +
 	"\x0fInspectResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\x127\n" +
-	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\xf4\x01\n" +
+	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\xca\x02\n" +
 	"\rAttachRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x129\n" +
@@ -2847,7 +2887,9 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"references\x18\x03 \x03(\v2\x19.retryledger.v1.ReferenceR\n" +
 	"references\x12(\n" +
 	"\x04call\x18\x04 \x01(\v2\x14.retryledger.v1.CallR\x04call\x124\n" +
-	"\bkeep_log\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\akeepLog\"@\n" +
+	"\bkeep_log\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\akeepLog\x12>\n" +
+	"\fwould_refuse\x18\x06 \x01(\x0e2\x1b.retryledger.v1.FindingKindR\vwouldRefuse\x12\x14\n" +
+	"\x05token\x18\a \x01(\fR\x05token\"@\n" +
 	"\x0eAttachResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"`\n" +
 	"\fEraseRequest\x12.\n" +
@@ -2901,7 +2943,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12.\n" +
 	"\x06reason\x18\x03 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12:\n" +
 	"\vretry_after\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter\"\xdc\x04\n" +
+	"retryAfter\"\x8c\x05\n" +
 	"\x15ListOperationsRequest\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\tR\x04step\x12-\n" +
@@ -2918,7 +2960,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\tpage_size\x18\f \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\r \x01(\tR\tpageToken\x12\x16\n" +
-	"\x06erased\x18\x0e \x01(\bR\x06erasedB\b\n" +
+	"\x06erased\x18\x0e \x01(\bR\x06erased\x12.\n" +
+	"\x13skip_observed_doubt\x18\x0f \x01(\bR\x11skipObservedDoubtB\b\n" +
 	"\x06_scope\"\xa9\x01\n" +
 	"\x16ListOperationsResponse\x129\n" +
 	"\n" +
@@ -3020,10 +3063,10 @@ var file_retryledger_v1_ledger_proto_goTypes = []any{
 	(VerdictKind)(0),                // 38: retryledger.v1.VerdictKind
 	(*Operation)(nil),               // 39: retryledger.v1.Operation
 	(*Call)(nil),                    // 40: retryledger.v1.Call
-	(*timestamppb.Timestamp)(nil),   // 41: google.protobuf.Timestamp
-	(Reason)(0),                     // 42: retryledger.v1.Reason
-	(State)(0),                      // 43: retryledger.v1.State
-	(FindingKind)(0),                // 44: retryledger.v1.FindingKind
+	(FindingKind)(0),                // 41: retryledger.v1.FindingKind
+	(*timestamppb.Timestamp)(nil),   // 42: google.protobuf.Timestamp
+	(Reason)(0),                     // 43: retryledger.v1.Reason
+	(State)(0),                      // 44: retryledger.v1.State
 	(*Verdict)(nil),                 // 45: retryledger.v1.Verdict
 }
 var file_retryledger_v1_ledger_proto_depIdxs = []int32{
@@ -3050,92 +3093,94 @@ var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	32, // 20: retryledger.v1.CompleteRequest.retry_after:type_name -> google.protobuf.Duration
 	35, // 21: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
 	33, // 22: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
-	36, // 23: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 24: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
-	38, // 25: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
-	35, // 26: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
-	36, // 27: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 28: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
-	36, // 29: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
-	39, // 30: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
-	30, // 31: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
-	33, // 32: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
-	40, // 33: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
-	32, // 34: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
-	36, // 35: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 36: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
-	36, // 37: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 38: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
-	32, // 39: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
-	39, // 40: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
-	35, // 41: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
-	41, // 42: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
-	21, // 43: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
-	1,  // 44: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
-	4,  // 45: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
-	6,  // 46: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
-	8,  // 47: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
-	10, // 48: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
-	12, // 49: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
-	14, // 50: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
-	16, // 51: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
-	18, // 52: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
-	23, // 53: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
-	3,  // 54: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
-	5,  // 55: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
-	7,  // 56: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
-	9,  // 57: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
-	11, // 58: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
-	13, // 59: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
-	15, // 60: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
-	17, // 61: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
-	19, // 62: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
-	24, // 63: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
-	42, // 64: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
-	32, // 65: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
-	43, // 66: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
-	41, // 67: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
-	41, // 68: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
-	44, // 69: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
-	33, // 70: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
-	30, // 71: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
-	39, // 72: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
-	41, // 73: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
-	32, // 74: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
-	29, // 75: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
-	30, // 76: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
-	43, // 77: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
-	41, // 78: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
-	45, // 79: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
-	1,  // 80: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
-	4,  // 81: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
-	6,  // 82: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
-	8,  // 83: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
-	10, // 84: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
-	12, // 85: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
-	14, // 86: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
-	16, // 87: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
-	18, // 88: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
-	20, // 89: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
-	25, // 90: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	27, // 91: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	3,  // 92: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	5,  // 93: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	7,  // 94: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	9,  // 95: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	11, // 96: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	13, // 97: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	15, // 98: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	17, // 99: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	19, // 100: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	22, // 101: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	26, // 102: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	28, // 103: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	92, // [92:104] is the sub-list for method output_type
-	80, // [80:92] is the sub-list for method input_type
-	80, // [80:80] is the sub-list for extension type_name
-	80, // [80:80] is the sub-list for extension extendee
-	0,  // [0:80] is the sub-list for field type_name
+	32, // 23: retryledger.v1.CompleteRequest.elapsed:type_name -> google.protobuf.Duration
+	36, // 24: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 25: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
+	38, // 26: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
+	35, // 27: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
+	36, // 28: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 29: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
+	36, // 30: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
+	39, // 31: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
+	30, // 32: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
+	33, // 33: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
+	40, // 34: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
+	32, // 35: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
+	41, // 36: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
+	36, // 37: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 38: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
+	36, // 39: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
+	30, // 40: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
+	32, // 41: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
+	39, // 42: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
+	35, // 43: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
+	42, // 44: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
+	21, // 45: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
+	1,  // 46: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
+	4,  // 47: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
+	6,  // 48: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
+	8,  // 49: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
+	10, // 50: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
+	12, // 51: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
+	14, // 52: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
+	16, // 53: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
+	18, // 54: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
+	23, // 55: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
+	3,  // 56: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
+	5,  // 57: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
+	7,  // 58: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
+	9,  // 59: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
+	11, // 60: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
+	13, // 61: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
+	15, // 62: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
+	17, // 63: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
+	19, // 64: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
+	24, // 65: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
+	43, // 66: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
+	32, // 67: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
+	44, // 68: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
+	42, // 69: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
+	42, // 70: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
+	41, // 71: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
+	33, // 72: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
+	30, // 73: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
+	39, // 74: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
+	42, // 75: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
+	32, // 76: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
+	29, // 77: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
+	30, // 78: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
+	44, // 79: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
+	42, // 80: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
+	45, // 81: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
+	1,  // 82: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
+	4,  // 83: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
+	6,  // 84: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
+	8,  // 85: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
+	10, // 86: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
+	12, // 87: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
+	14, // 88: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
+	16, // 89: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
+	18, // 90: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
+	20, // 91: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
+	25, // 92: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
+	27, // 93: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	3,  // 94: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	5,  // 95: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	7,  // 96: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	9,  // 97: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	11, // 98: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	13, // 99: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	15, // 100: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	17, // 101: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	19, // 102: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	22, // 103: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	26, // 104: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	28, // 105: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	94, // [94:106] is the sub-list for method output_type
+	82, // [82:94] is the sub-list for method input_type
+	82, // [82:82] is the sub-list for extension type_name
+	82, // [82:82] is the sub-list for extension extendee
+	0,  // [0:82] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_ledger_proto_init() }

@@ -372,19 +372,34 @@ const (
 	FindingKind_FINDING_KIND_UNGUARDED_RECEIVER FindingKind = 6
 	// A claim reported an effect after that had been denied.
 	FindingKind_FINDING_KIND_CONTRADICTION FindingKind = 7
+	// An observed request had no ID, and its step generates none.
+	FindingKind_FINDING_KIND_NO_ID FindingKind = 8
+	// An observed request's ID was repeated, malformed or unreadable.
+	FindingKind_FINDING_KIND_BAD_ID FindingKind = 9
+	// An observed request had no valid scope, or a body that cannot be guarded.
+	FindingKind_FINDING_KIND_BAD_REQUEST FindingKind = 10
+	// A client of an observed step does not understand a field that the step sets.
+	FindingKind_FINDING_KIND_CLIENT_TOO_OLD FindingKind = 11
+	// An operation that began in observe mode ran again after its step was enforced.
+	FindingKind_FINDING_KIND_UNENFORCED_RERUN FindingKind = 12
 )
 
 // Enum value maps for FindingKind.
 var (
 	FindingKind_name = map[int32]string{
-		0: "FINDING_KIND_UNSPECIFIED",
-		1: "FINDING_KIND_PASSIVE_RETRY",
-		2: "FINDING_KIND_UNDECLARED_RETRY",
-		3: "FINDING_KIND_PAYLOAD_CHANGED",
-		4: "FINDING_KIND_LATE_ARRIVAL",
-		5: "FINDING_KIND_NO_PERMIT",
-		6: "FINDING_KIND_UNGUARDED_RECEIVER",
-		7: "FINDING_KIND_CONTRADICTION",
+		0:  "FINDING_KIND_UNSPECIFIED",
+		1:  "FINDING_KIND_PASSIVE_RETRY",
+		2:  "FINDING_KIND_UNDECLARED_RETRY",
+		3:  "FINDING_KIND_PAYLOAD_CHANGED",
+		4:  "FINDING_KIND_LATE_ARRIVAL",
+		5:  "FINDING_KIND_NO_PERMIT",
+		6:  "FINDING_KIND_UNGUARDED_RECEIVER",
+		7:  "FINDING_KIND_CONTRADICTION",
+		8:  "FINDING_KIND_NO_ID",
+		9:  "FINDING_KIND_BAD_ID",
+		10: "FINDING_KIND_BAD_REQUEST",
+		11: "FINDING_KIND_CLIENT_TOO_OLD",
+		12: "FINDING_KIND_UNENFORCED_RERUN",
 	}
 	FindingKind_value = map[string]int32{
 		"FINDING_KIND_UNSPECIFIED":        0,
@@ -395,6 +410,11 @@ var (
 		"FINDING_KIND_NO_PERMIT":          5,
 		"FINDING_KIND_UNGUARDED_RECEIVER": 6,
 		"FINDING_KIND_CONTRADICTION":      7,
+		"FINDING_KIND_NO_ID":              8,
+		"FINDING_KIND_BAD_ID":             9,
+		"FINDING_KIND_BAD_REQUEST":        10,
+		"FINDING_KIND_CLIENT_TOO_OLD":     11,
+		"FINDING_KIND_UNENFORCED_RERUN":   12,
 	}
 )
 
@@ -1639,7 +1659,9 @@ type Report struct {
 	Decisive bool `protobuf:"varint,6,opt,name=decisive,proto3" json:"decisive,omitempty"`
 	// What the claimant inferred from a status that does not prove it. The ledger
 	// recorded UNCERTAIN in its place.
-	Corrected     Outcome `protobuf:"varint,7,opt,name=corrected,proto3,enum=retryledger.v1.Outcome" json:"corrected,omitempty"`
+	Corrected Outcome `protobuf:"varint,7,opt,name=corrected,proto3,enum=retryledger.v1.Outcome" json:"corrected,omitempty"`
+	// How long the work ran, if the claimant said.
+	Elapsed       *durationpb.Duration `protobuf:"bytes,8,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1721,6 +1743,13 @@ func (x *Report) GetCorrected() Outcome {
 		return x.Corrected
 	}
 	return Outcome_OUTCOME_UNSPECIFIED
+}
+
+func (x *Report) GetElapsed() *durationpb.Duration {
+	if x != nil {
+		return x.Elapsed
+	}
+	return nil
 }
 
 // Finding is a logged breach. Repeats are counted, not appended.
@@ -2384,7 +2413,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x0foverdue_version\x18\f \x01(\x03R\x0eoverdueVersion\x12,\n" +
 	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01\x12)\n" +
 	"\x10matches_children\x18\x0e \x01(\bR\x0fmatchesChildrenB\x12\n" +
-	"\x10_announces_calls\"\xae\x02\n" +
+	"\x10_announces_calls\"\xe3\x02\n" +
 	"\x06Report\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x121\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x17.retryledger.v1.OutcomeR\aoutcome\x12\x16\n" +
@@ -2393,7 +2422,8 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\vretry_after\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"retryAfter\x12\x1a\n" +
 	"\bdecisive\x18\x06 \x01(\bR\bdecisive\x125\n" +
-	"\tcorrected\x18\a \x01(\x0e2\x17.retryledger.v1.OutcomeR\tcorrected\"\x84\x02\n" +
+	"\tcorrected\x18\a \x01(\x0e2\x17.retryledger.v1.OutcomeR\tcorrected\x123\n" +
+	"\aelapsed\x18\b \x01(\v2\x19.google.protobuf.DurationR\aelapsed\"\x84\x02\n" +
 	"\aFinding\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.retryledger.v1.FindingKindR\x04kind\x12\x14\n" +
 	"\x05layer\x18\x02 \x01(\tR\x05layer\x12\x18\n" +
@@ -2469,7 +2499,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x13WITNESS_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eWITNESS_SENDER\x10\x01\x12\x14\n" +
 	"\x10WITNESS_RECEIVER\x10\x02\x12\x12\n" +
-	"\x0eWITNESS_NOBODY\x10\x03*\x90\x02\n" +
+	"\x0eWITNESS_NOBODY\x10\x03*\xa3\x03\n" +
 	"\vFindingKind\x12\x1c\n" +
 	"\x18FINDING_KIND_UNSPECIFIED\x10\x00\x12\x1e\n" +
 	"\x1aFINDING_KIND_PASSIVE_RETRY\x10\x01\x12!\n" +
@@ -2478,7 +2508,13 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x19FINDING_KIND_LATE_ARRIVAL\x10\x04\x12\x1a\n" +
 	"\x16FINDING_KIND_NO_PERMIT\x10\x05\x12#\n" +
 	"\x1fFINDING_KIND_UNGUARDED_RECEIVER\x10\x06\x12\x1e\n" +
-	"\x1aFINDING_KIND_CONTRADICTION\x10\a*\x9a\x01\n" +
+	"\x1aFINDING_KIND_CONTRADICTION\x10\a\x12\x16\n" +
+	"\x12FINDING_KIND_NO_ID\x10\b\x12\x17\n" +
+	"\x13FINDING_KIND_BAD_ID\x10\t\x12\x1c\n" +
+	"\x18FINDING_KIND_BAD_REQUEST\x10\n" +
+	"\x12\x1f\n" +
+	"\x1bFINDING_KIND_CLIENT_TOO_OLD\x10\v\x12!\n" +
+	"\x1dFINDING_KIND_UNENFORCED_RERUN\x10\f*\x9a\x01\n" +
 	"\vVerdictKind\x12\x1c\n" +
 	"\x18VERDICT_KIND_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16VERDICT_KIND_COMPLETED\x10\x01\x12\x17\n" +
@@ -2583,18 +2619,19 @@ var file_retryledger_v1_operation_proto_depIdxs = []int32{
 	1,  // 44: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
 	25, // 45: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
 	1,  // 46: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
-	5,  // 47: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
-	24, // 48: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
-	24, // 49: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
-	24, // 50: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
-	6,  // 51: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
-	24, // 52: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
-	24, // 53: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
-	54, // [54:54] is the sub-list for method output_type
-	54, // [54:54] is the sub-list for method input_type
-	54, // [54:54] is the sub-list for extension type_name
-	54, // [54:54] is the sub-list for extension extendee
-	0,  // [0:54] is the sub-list for field type_name
+	25, // 47: retryledger.v1.Report.elapsed:type_name -> google.protobuf.Duration
+	5,  // 48: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
+	24, // 49: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
+	24, // 50: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
+	24, // 51: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
+	6,  // 52: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
+	24, // 53: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
+	24, // 54: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
+	55, // [55:55] is the sub-list for method output_type
+	55, // [55:55] is the sub-list for method input_type
+	55, // [55:55] is the sub-list for extension type_name
+	55, // [55:55] is the sub-list for extension extendee
+	0,  // [0:55] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_operation_proto_init() }

@@ -14,10 +14,12 @@ import (
 type call struct {
 	*world
 	agreement *pb.Agreement
-	key       *pb.OperationKey
-	record    ledger.Record
-	clock     time.Time
-	round     uint32
+	// current is set if the step has a newer revision.
+	current *pb.Agreement
+	key     *pb.OperationKey
+	record  ledger.Record
+	clock   time.Time
+	round   uint32
 	// payload is what the next request holds, and ignored the part of it that is not fingerprinted.
 	payload, ignored string
 }
@@ -47,7 +49,7 @@ func (c *call) decide(item *pb.BatchItem) *pb.BatchResult {
 	c.pass(time.Duration(1+c.random.IntN(20)) * time.Millisecond)
 	at := ledger.Moment{Now: c.clock}
 	must(c.source.Read(at.Random[:]))
-	record, result, err := ledger.Decide(c.record, c.agreement, must(ledger.NewCommand(item)), at)
+	record, result, err := ledger.Decide(c.record, c.agreement, must(ledger.NewCommand(item)).WithCurrent(c.current), at)
 	check(err)
 	c.record = record
 	return result
@@ -121,4 +123,11 @@ func (c *call) resolve(kind pb.VerdictKind) {
 	c.expect(c.decide(&pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: &pb.ResolveRequest{
 		Key: c.key, Token: c.token(), Kind: kind, ExaminedVersion: c.record.Version(), By: "on-call", Why: "the bank's statement",
 	}}}).GetResolve().GetAnswer(), pb.Decision_DECISION_RECORDED)
+}
+
+// letThrough is the receiver's word on a request that it only observed.
+func (c *call) letThrough(kind pb.FindingKind) {
+	c.expect(c.decide(&pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: &pb.AttachRequest{
+		Key: c.key, Service: c.agreement.Receiver, Token: c.token(), WouldRefuse: kind,
+	}}}).GetAttach().GetAnswer(), pb.Decision_DECISION_RECORDED)
 }

@@ -11,11 +11,12 @@ import (
 )
 
 // An enforced step cannot overlap, overrun or apply twice, so those breaches
-// need an observed one. Each of the others has a fault in its thread.
+// need observed ones. Each of the others has a fault in its thread.
 const (
 	rollout = `workflow: rollout
 steps:
   watched: {sender: legacy, receiver: billing, grpc: /billing.v1.Billing/Watched, mode: observe}
+  outdated: {sender: legacy, receiver: billing, grpc: /billing.v1.Billing/Outdated, mode: observe, id_header: Request-Id}
   unposted: {sender: legacy, receiver: billing, grpc: /billing.v1.Billing/Unposted}
   misposted: {sender: legacy, receiver: billing, grpc: /billing.v1.Billing/Misposted}
 `
@@ -96,6 +97,7 @@ var plantings = map[string]struct {
 		permit := c.send()
 		claim := c.claim(permit)
 		c.end(c.end(permit, "DEADLINE_EXCEEDED", send), "UNAVAILABLE", send)
+		c.pass(2 * time.Second)
 		c.report(claim, pb.Outcome_OUTCOME_COMPLETED, "OK")
 	}},
 	"too_many_attempts": {"rollout/watched", func(c *call) {
@@ -110,6 +112,15 @@ var plantings = map[string]struct {
 		c.pass(time.Second)
 		c.succeed(c.send())
 	}},
-	"missing_post": {"rollout/unposted", func(c *call) { c.succeed(c.send()) }},
-	"wrong_post":   {"rollout/misposted", func(c *call) { c.succeed(c.send()) }},
+	"unenforced_rerun": {"rollout/watched", func(c *call) {
+		c.report(c.claim(c.send()), pb.Outcome_OUTCOME_FAILED, "NOT_FOUND")
+		c.current = &pb.Agreement{Mode: pb.Mode_MODE_ENFORCE}
+		c.succeed(c.send())
+	}},
+	"no_id":          {"rollout/watched", func(c *call) { c.letThrough(pb.FindingKind_FINDING_KIND_NO_ID) }},
+	"bad_id":         {"rollout/watched", func(c *call) { c.letThrough(pb.FindingKind_FINDING_KIND_BAD_ID) }},
+	"bad_request":    {"rollout/watched", func(c *call) { c.letThrough(pb.FindingKind_FINDING_KIND_BAD_REQUEST) }},
+	"client_too_old": {"rollout/outdated", func(c *call) { c.send() }},
+	"missing_post":   {"rollout/unposted", func(c *call) { c.succeed(c.send()) }},
+	"wrong_post":     {"rollout/misposted", func(c *call) { c.succeed(c.send()) }},
 }

@@ -74,8 +74,8 @@ var mutations = []mutation{
 	{
 		name:    "G4: the receiver's payload is not compared once the outcome is stored",
 		file:    "ledger/claim.go",
-		old:     "if protocol.Differs(d.op.ReceiverFingerprint, req.Fingerprint) &&",
-		new:     "if !settled(d.op) && protocol.Differs(d.op.ReceiverFingerprint, req.Fingerprint) &&",
+		old:     "if protocol.Differs(known, req.Fingerprint) &&",
+		new:     "if !settled(d.op) && protocol.Differs(known, req.Fingerprint) &&",
 		killers: ledgerTest("TestG4ChangedPayloadConflictsInEveryState"),
 	},
 	{
@@ -109,7 +109,7 @@ var mutations = []mutation{
 	{
 		name:    "G7: an uncertain operation is purged",
 		file:    "ledger/deadline.go",
-		old:     " || op.GetState() == pb.State_STATE_UNCERTAIN || roundOpen(op)",
+		old:     " || op.GetState() == pb.State_STATE_UNCERTAIN && !observed(a) || roundOpen(op)",
 		new:     " || roundOpen(op)",
 		killers: ledgerTest("TestG7UncertainOutlastsEveryDeadline"),
 	},
@@ -165,8 +165,8 @@ var mutations = []mutation{
 	{
 		name:    "G9: a receiver runs its handler without the ledger",
 		file:    "internal/guard/claim.go",
-		old:     "	case c.observed():\n		outcome :=",
-		new:     "	case c.observed() || err != nil:\n		outcome :=",
+		old:     "	case c.observed() && !c.enforcedRoute:\n		outcome :=",
+		new:     "	case c.observed() && !c.enforcedRoute || err != nil:\n		outcome :=",
 		killers: []test{{"sdk", "TestReceiverWithoutTheLedgerRunsNothingAndReleasesItsClaim"}},
 	},
 	{

@@ -135,6 +135,9 @@ func (l *listing) filter() []string {
 	if q.Findings != 0 {
 		where = append(where, "(findings & "+l.bind(q.Findings)+") <> 0")
 	}
+	if q.Attended {
+		where = append(where, attended)
+	}
 	if !q.InspectBy.IsZero() {
 		where = append(where, "inspect_at <= "+l.bind(l.Time(q.InspectBy)))
 	}

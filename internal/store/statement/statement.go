@@ -25,9 +25,12 @@ const (
 			WHERE in_flight = false AND due_at <= $1 ORDER BY due_at LIMIT $2) AS resting
 		) AS due ORDER BY due_at LIMIT $2`
 
-	// Backlog counts uncertain rows by step.
+	// attended is the condition that a row is not store.Unattended.
+	attended = `(findings & 1) = 0`
+
+	// Backlog counts, by step, the uncertain rows that wait for a person.
 	Backlog = `SELECT step, count(*), min(created_at) FROM retryledger_operations
-		WHERE inspect_at IS NOT NULL GROUP BY step ORDER BY step`
+		WHERE inspect_at IS NOT NULL AND ` + attended + ` GROUP BY step ORDER BY step`
 
 	// AdvanceFeed takes a step and returns its next position. It locks the
 	// step's counter until the commit, which puts positions in commit order.
