@@ -130,7 +130,8 @@ func startSecuredLedger(t *testing.T, db string, encrypted bool) *securedLedger 
 	if l.onPostgres() {
 		count = 2
 	}
-	l.servers = harness.ServeMany(t, count, db, shop.Agreement(t, unhurried), "--log-level=debug", "--tls-cert="+cert, "--tls-key="+key)
+	// A verifier's "failed" waits for run_timeout.
+	l.servers = harness.ServeMany(t, count, db, shop.Agreement(t, unhurried+", lease: 5s, run_timeout: 5s"), "--log-level=debug", "--tls-cert="+cert, "--tls-key="+key)
 
 	log, err := os.OpenFile(l.sdkLog, os.O_WRONLY|os.O_APPEND, 0)
 	harness.Must(t, err)

@@ -25,10 +25,10 @@ func (c *cache) take(key store.Key) ledger.Record {
 	return ledger.Record{Operation: op}
 }
 
-// put keeps a record that was just written in so many bytes, if it is unfinished.
-func (c *cache) put(key store.Key, r ledger.Record, written int) {
+// put keeps a record that is stored in so many bytes, if it is unfinished.
+func (c *cache) put(key store.Key, r ledger.Record, size int) {
 	state := r.Operation.GetState()
-	if written == 0 || state != pb.State_STATE_PENDING && state != pb.State_STATE_PROCESSING {
+	if size == 0 || state != pb.State_STATE_PENDING && state != pb.State_STATE_PROCESSING {
 		return
 	}
 	if c.bytes >= maxCacheBytes {
@@ -38,7 +38,7 @@ func (c *cache) put(key store.Key, r ledger.Record, written int) {
 		c.young = map[store.Key]*pb.Operation{}
 	}
 	c.young[key] = r.Operation
-	c.bytes += 6 * written // a decoded record is about this much larger
+	c.bytes += 6 * size // a decoded record is about this much larger
 }
 
 func (c *cache) age() { *c = cache{old: c.young} }

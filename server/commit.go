@@ -25,6 +25,8 @@ type fold struct {
 	agreement     *pb.Agreement
 	// write is set if after differs from before.
 	write store.Write
+	// cacheSize is the size of after as stored, if it is to be cached.
+	cacheSize int
 	// again means that nothing was proved, so the jobs must be decided anew.
 	again bool
 }
@@ -32,7 +34,7 @@ type fold struct {
 func (f *fold) writes() bool { return f.after.Version() != f.before.Version() }
 
 func (f *fold) fail(err error) {
-	f.after, f.write = f.before, store.Write{}
+	f.after, f.write, f.cacheSize = f.before, store.Write{}, 0
 	for _, j := range f.jobs {
 		j.result, j.err = nil, err
 	}
@@ -158,6 +160,7 @@ func (s *Server) loadAndDecide(ctx context.Context, folds []*fold) {
 	rows, err := s.load(ctx, keys)
 	now := s.store.Now()
 	for i, f := range folds {
+		cached := f.before.Operation != nil
 		f.before, f.after = ledger.Record{}, ledger.Record{}
 		switch {
 		case err != nil:
@@ -171,6 +174,10 @@ func (s *Server) loadAndDecide(ctx context.Context, folds []*fold) {
 				continue
 			}
 			f.before = record
+			if cached {
+				// A handler that reads its own record would otherwise cost its report a read too.
+				f.cacheSize = len(rows[i].Record)
+			}
 			s.decide(ctx, f, now, rows[i].DueAt)
 		}
 	}
@@ -244,7 +251,7 @@ func (s *Server) apply(ctx context.Context, f *fold, now, due time.Time) (err er
 	}
 	if f.writes() {
 		f.write, err = encode(f.line.key, f.before, f.after, f.agreement)
-		f.write.Settlements = settlements
+		f.write.Settlements, f.cacheSize = settlements, len(f.write.Record)
 	}
 	return err
 }

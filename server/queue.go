@@ -178,7 +178,7 @@ func (q *queue) release(folds []*fold) {
 		if f.again {
 			l.jobs, l.doubted = append(f.jobs, l.jobs...), true
 		} else {
-			q.cache.put(l.key, f.after, len(f.write.Record))
+			q.cache.put(l.key, f.after, f.cacheSize)
 			for _, j := range f.jobs {
 				q.jobs--
 				q.bytes -= j.size
