@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -71,7 +72,7 @@ func TestTimesMustFitTogether(t *testing.T) {
 		{"", "cooldown: 10m", []string{`keep_result is 24h.* away for 42h41m10s.*no result \[retention-too-short`}},
 		{"", "cooldown: 10m, keep_result: 2d", nil},
 		{"", "cooldown: 10m, store_result: false", nil},
-		{"", "cooldown: 10m, store_result: false, keep_log: 1d", []string{`keep_log is 24h.*would run again`}},
+		{"", "cooldown: 10m, store_result: false, keep_log: 1d", []string{`keep_log is 24h.*would run again`, `child-purged`}},
 		{"", "max_attempts: 1, max_rounds: 500", []string{`away for more than 20 years`}},
 		{"", "max_attempts: 1, max_rounds: 500, store_result: false, keep_log: forever", nil},
 
@@ -81,6 +82,12 @@ func TestTimesMustFitTogether(t *testing.T) {
 		{"", "cooldown: 10s, max_rounds: 1", nil},
 		{"max_attempts: 1", "cooldown: 10s", nil},
 		{"", "keep_result: 4h", []string{`parent shop/order can span 4h18m10s.*child-retention`}},
+		{"repeatable: forever", "", []string{`^a:4: step shop/pay: keep_log is 35d.*\(repeatable: forever\).*child-purged.*repeatable to 35d, or raise keep_log to forever`}},
+		{"repeatable: forever", "keep_log: forever", nil},
+		{"repeatable: 35d", "", nil},
+		{"repeatable: 36d", "", []string{`\(repeatable: 36d\).*child-purged`}},
+		{"", "keep_log: 7d", []string{`\(keep_log: 35d\).*child-purged`}},
+		{"max_rounds: 1", "keep_log: 7d", nil},
 		{"parent: pay", "", []string{`^a:3: .*parent-cycle`, `^a:4: .*parent-cycle`}},
 		{"parent: chekout", "", []string{`shop/chekout is not among.*unknown-parent`}},
 		{"parent: elsewhere/checkout", "", nil},
@@ -161,4 +168,15 @@ func FuzzRun(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestEveryExampleIsClean(t *testing.T) {
+	shallow, _ := filepath.Glob("../../examples/*/agreements.yaml")
+	deep, _ := filepath.Glob("../../examples/*/*/agreements.yaml")
+	if len(shallow) == 0 || len(deep) == 0 {
+		t.Fatalf("found only %q and %q", shallow, deep)
+	}
+	for _, name := range append(shallow, deep...) {
+		t.Run(name, func(t *testing.T) { wantFindings(t, files(testdata(t, "../"+name))) })
+	}
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/duration"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -52,13 +53,28 @@ func (s *step) recovery() (gap, whole time.Duration) {
 // retention names the field that says how long a repeat gets all that was
 // stored, and its value.
 func (s *step) retention() (string, time.Duration) {
-	switch {
-	case s.GetStoreResult():
+	if s.GetStoreResult() {
 		return "keep_result", s.GetKeepResult().AsDuration()
-	case s.GetKeepLog().GetForever():
-		return "keep_log", longest
 	}
-	return "keep_log", s.GetKeepLog().GetDuration().AsDuration()
+	return "keep_log", length(s.GetKeepLog())
+}
+
+// rerunSpan names the field that says how long after its first run the step's
+// handler may run again, and its value.
+func (s *step) rerunSpan() (string, time.Duration) {
+	window, kept := length(s.GetRepeatable()), length(s.GetKeepLog())
+	// Work that was not applied waits for a new call for as long as its record is kept.
+	if laterCalls := s.open() || s.GetMaxRounds() > 1 && s.GetOwner() != pb.Owner_OWNER_RECEIVER; laterCalls && kept > window {
+		return "keep_log", kept
+	}
+	return "repeatable", window
+}
+
+func length(span *pb.Period) time.Duration {
+	if span.GetForever() {
+		return longest
+	}
+	return span.GetDuration().AsDuration()
 }
 
 // finding is placed on the first of the fields that the step's file gives.
@@ -164,6 +180,17 @@ func checkAgainstParent(child, parent *step) []Finding {
 			fmt.Sprintf("%s is %s, but the rounds of the parent %s can span %s, and its last rerun would find %s",
 				field, show(kept), name, show(whole), lost[field]),
 			fmt.Sprintf("raise %s to %s, or lower the parent's cooldown or max_rounds", field, show(whole))))
+	}
+
+	if setting, span := parent.rerunSpan(); span > length(child.GetKeepLog()) {
+		kept, need := show(length(child.GetKeepLog())), show(span)
+		if span >= longest {
+			need = "forever"
+		}
+		findings = append(findings, child.finding("child-purged", []string{"keep_log", "parent"},
+			fmt.Sprintf("keep_log is %s, but the parent %s may run again for longer (%s: %s); once this step's record may be gone, the ledger refuses that rerun",
+				kept, name, setting, need),
+			fmt.Sprintf("lower the parent's %s to %s, or raise keep_log to %s", setting, kept, need)))
 	}
 	return findings
 }

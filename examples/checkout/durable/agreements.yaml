@@ -5,7 +5,8 @@ steps:
     receiver: payments
     grpc: /shop.v1.Payments/Charge
     # A second run reaches the same authorization, and pgtx lets only one commit.
-    repeatable: forever
+    # It needs that authorization's reply, which is kept for 24h.
+    repeatable: 24h
     lease: 3s
     attempt_timeout: 5s
     max_attempts: 2
