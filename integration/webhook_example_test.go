@@ -18,8 +18,8 @@ import (
 
 const webhookSecret = "the real secret"
 
-// delivery is one request to the webhook example, and what is to come of it.
-type delivery struct {
+// hookDelivery is one request to the webhook example, and what is to come of it.
+type hookDelivery struct {
 	path, id, body string
 	// secret is empty for a genuine one.
 	secret string
@@ -27,7 +27,7 @@ type delivery struct {
 	runs   bool
 }
 
-func (d delivery) send(t *testing.T, url string) *http.Response {
+func (d hookDelivery) send(t *testing.T, url string) *http.Response {
 	t.Helper()
 	req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, url+d.path, strings.NewReader(d.body))
 	harness.Must(t, err)
@@ -48,7 +48,7 @@ func TestWebhookExampleHandlesEachGenuineEventOnce(t *testing.T) {
 	payment := func(id string, amount, attempt int) string {
 		return fmt.Sprintf(`{"event": {"id": %q, "amount": %d}, "attempt": %d}`, id, amount, attempt)
 	}
-	deliveries := []delivery{
+	deliveries := []hookDelivery{
 		{path: "/builds", id: "b-1", body: `{"commit": "forged"}`, secret: "a guess", status: 401},
 		{path: "/builds", id: "b-1", body: `{"commit": "forged again"}`, secret: "a guess", status: 401},
 		{path: "/builds", id: "b-1", body: `{"commit": "abc"}`, status: 204, runs: true},

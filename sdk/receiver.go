@@ -41,20 +41,25 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 			return handler(ctx, req)
 		}
 		stray := !in.Route.Has(in.Agreement) && siblings(in.Agreement.GetGrpc(), info.FullMethod)
-		if stray && in.OnlyObserved() {
+		var refusal error
+		switch {
+		case stray:
+			// Claiming it would record this method's reply as the outcome of work that never ran.
+			refusal = guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the request for %s bears a permit for %s: a hop must pass %s on only with the request that it forwards",
+				info.FullMethod, in.Agreement.GetGrpc(), guard.PermitHeader).Err()
+		case request == nil:
+			refusal = guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", info.FullMethod).Err()
+		}
+		if refusal != nil && in.OnlyObserved() {
+			g.WouldRefuse(in.Agreement, nil, refusal)
 			return handler(ctx, req)
 		}
 		trailer := metadata.MD{guard.OutcomeHeader: {guard.FormatOutcome(pb.Outcome_OUTCOME_UNCERTAIN)}}
 		// Deferred, so that the reply to a panic has an outcome too. It fails only without a stream.
 		defer func() { _ = grpc.SetTrailer(ctx, trailer) }()
 
-		if stray {
-			// Claiming it would record this method's reply as the outcome of work that never ran.
-			return nil, guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the request for %s bears a permit for %s: a hop must pass %s on only with the request that it forwards",
-				info.FullMethod, in.Agreement.GetGrpc(), guard.PermitHeader).Err()
-		}
-		if request == nil {
-			return nil, guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", info.FullMethod).Err()
+		if refusal != nil {
+			return nil, refusal
 		}
 		in.ResentBy, in.Scopes, in.Digest = guard.ResentBy(header), header(guard.ScopeHeader), digester(info.FullMethod, request)
 
