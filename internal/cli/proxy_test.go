@@ -79,6 +79,7 @@ func TestProxyGuardsAnUpstreamAsItsFlagsSay(t *testing.T) {
 		{"POST", listen + "/orders", strings.Repeat("x", 1025), "limit of 1024 bytes"},
 		{"GET", listen + "/metrics", "", "200 effect 2"},
 		{"GET", metrics + "/healthz", "", "200 ok"},
+		{"GET", metrics + "/readyz", "", "200 ok"},
 		{"GET", metrics + "/metrics", "", `outcome="completed",reason="",side="receiver",step="shop/order"} 2`},
 	} {
 		if got := f.throughProxy(c[0], c[1], c[2]); !strings.Contains(got, c[3]) {
