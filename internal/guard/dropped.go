@@ -37,8 +37,8 @@ func (s *subject) reclaimDropped(ctx context.Context, in Arrival) error {
 	if ident.CheckID(id) != nil {
 		id = s.key.GetId()
 	}
-	for _, b := range in.Route.bound {
-		if !needsPermit(b.Agreement) {
+	for n, b := range in.Route.bound {
+		if earlier := (Route{bound: in.Route.bound[:n]}); !needsPermit(b.Agreement) || earlier.Has(b.Agreement) {
 			continue
 		}
 		ops, err := s.operationsWithID(ctx, b.Agreement.GetStep(), id)
@@ -79,13 +79,10 @@ func (s *subject) operationsWithID(ctx context.Context, step, id string) ([]*pb.
 	// A sender of release 1 adds no reference, so the receiver's own idea of the scope is tried too.
 	for _, scope := range slices.Compact([]string{"", s.key.GetScope()}) {
 		resp, err := s.status(ctx, &pb.StatusRequest{Key: &pb.OperationKey{Step: step, Scope: scope, Id: id}})
-		switch rpcerr.Reason(err) {
-		case pb.Reason_REASON_UNKNOWN_OPERATION, pb.Reason_REASON_NOT_A_PARTY:
-		default:
-			if err != nil {
-				return nil, err
-			}
+		if err == nil {
 			ops = append(ops, resp.GetOperation())
+		} else if reason := rpcerr.Reason(err); reason != pb.Reason_REASON_UNKNOWN_OPERATION && reason != pb.Reason_REASON_NOT_A_PARTY {
+			return nil, err
 		}
 	}
 	req := &pb.ListOperationsRequest{Service: s.Service(), Step: step, Reference: idReference(id), NewestFirst: true}

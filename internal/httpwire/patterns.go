@@ -79,13 +79,12 @@ func (ps *patterns) match(req *http.Request) (bound []protocol.Binding, redirect
 // sorted orders the entries that fit req. Within one standing, a pattern yields to a more specific one.
 func (ps *patterns) sorted(req *http.Request, fitting []entry) []protocol.Binding {
 	yields := func(e entry) int {
-		n := 0
 		for _, other := range fitting {
 			if other.Standing() == e.Standing() && other.pattern != e.pattern && ps.isNarrower(req, other.pattern, e.pattern) {
-				n = 1
+				return 1
 			}
 		}
-		return n
+		return 0
 	}
 	var bound []protocol.Binding
 	for _, e := range slices.SortedFunc(slices.Values(fitting), func(x, y entry) int {

@@ -243,7 +243,7 @@ func TestEverySpellingOfARouteRunsOnce(t *testing.T) {
 		{line: "POST /orders/1", body: `{"_method":"DELETE"}`, header: "Content-Type: application/json"},
 	} {
 		method, path, _ := strings.Cut(c.line, " ")
-		key := strings.NewReplacer("\r\n", "").Replace(c.line + c.header + c.body)
+		key := strings.ReplaceAll(c.line+c.header+c.body, "\r\n", "")
 		for range 2 {
 			req := w.request(url+path, key, c.body)
 			if name, value, ok := strings.Cut(c.header, ": "); ok {
