@@ -46,6 +46,9 @@ func (c grpcCall) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 		// With no buffer to resend from, gRPC's own retries cannot happen.
 		opts = append(opts, grpc.MaxRetryRPCBufferSize(0), retry.Disable())
 	}
+	if !ticket.Observed && !ticket.External {
+		opts = inHashOrder(opts)
+	}
 	var (
 		trailer metadata.MD
 		unsent  bool

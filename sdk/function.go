@@ -12,7 +12,8 @@ import (
 // Do guards a plain function, such as a queue's consumer, on a step with
 // `function: true`. It runs fn unless the ID has run before, and otherwise
 // returns the original result. The payload is only hashed: the same ID with
-// another payload is a conflict. Of the options it uses [Scope] and [Reference].
+// another payload is a conflict, though JSON may differ in spacing and member
+// order. Of the options it uses [Scope] and [Reference].
 //
 // fn is a guarded handler, and its error means what a gRPC handler's would.
 // Acknowledge the message if [OutcomeOf] is Completed or Failed; otherwise let
@@ -34,7 +35,7 @@ func (c *Client) Do(ctx context.Context, step, id string, payload []byte, fn fun
 		Agreement: a,
 		Request: guard.Request{
 			Options: options,
-			Digest:  func(*pb.Agreement) fingerprint.Digest { return fingerprint.Parts("function", string(payload)) },
+			Digest:  func(*pb.Agreement) fingerprint.Digest { return fingerprint.Function(payload) },
 		},
 		Run: func(ctx context.Context, _ *pb.Agreement) guard.Return {
 			result, err = fn(ctx)

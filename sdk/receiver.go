@@ -1,6 +1,7 @@
 package sdk
 
 import (
+	"cmp"
 	"context"
 	"path"
 	"strings"
@@ -61,7 +62,8 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 		if refusal != nil {
 			return nil, refusal
 		}
-		in.ResentBy, in.Scopes, in.Digest = guard.ResentBy(header), header(guard.ScopeHeader), digester(info.FullMethod, request)
+		in.ResentBy, in.Scopes = guard.ResentBy(header), header(guard.ScopeHeader)
+		in.Digest = digester(info.FullMethod, cmp.Or(header(":authority")...), header, request)
 
 		var (
 			reply any

@@ -59,6 +59,7 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 			return invoke(withoutOwnPermit(ctx), method, req, reply, cc, opts...)
 		}
 		call.Resent = guard.ResentBy(outgoing.Get) != ""
+		call.Digest = digester(method, authority(cc, opts), outgoing.Get, request)
 		if err := describe(ctx, g, method, request, &call); err != nil {
 			if call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
 				g.WouldRefuse(call.Agreement, nil, err)
@@ -113,7 +114,6 @@ func describe(ctx context.Context, g *guard.Guard, method string, request proto.
 	if request == nil {
 		return guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", method).Err()
 	}
-	call.Digest = digester(method, request)
 	if call.ID == nil && slices.Contains(call.Agreement.GetPassive(), g.Service()) {
 		// A hop keeps the ID that it was called with.
 		if id := cmp.Or(metadata.ValueFromIncomingContext(ctx, protocol.IDHeader(call.Agreement))...); id != "" {
@@ -123,10 +123,26 @@ func describe(ctx context.Context, g *guard.Guard, method string, request proto.
 	return nil
 }
 
-func digester(method string, request proto.Message) guard.Digester {
-	return func(a *pb.Agreement) fingerprint.Digest {
-		return fingerprint.Message(method, request, a.GetIgnoreFields())
+// authority is the host that a call is for, as far as its sender can tell.
+func authority(cc *grpc.ClientConn, opts []grpc.CallOption) string {
+	for _, opt := range slices.Backward(opts) {
+		if override, ok := opt.(grpc.AuthorityOverrideCallOption); ok {
+			return override.Authority
+		}
 	}
+	if cc == nil {
+		return ""
+	}
+	return cc.Target()
+}
+
+func digester(method, authority string, header fingerprint.Header, request proto.Message) guard.Digester {
+	return fingerprint.GRPC{Method: method, Message: request, Header: func(name string) []string {
+		if name == "host" {
+			return []string{strings.ToLower(authority)}
+		}
+		return header(name)
+	}}.Digest
 }
 
 // fieldsOf reads the fields of a request. It is nil if that is no protobuf message.

@@ -21,12 +21,20 @@ function check(section, verify) {
 
 check('sums', (v) => assert.equal(hex(sum(...v.parts)), v.digest));
 
-check('grpc', ({ ignore = [], ...v }) => {
+check('grpc', ({ ignore = [], match = [], ...v }) => {
   const request = root.lookupType(v.type);
   const message = request.decode(bytes(v.wire));
-  const { digest, whole_digest } = digests({ path: v.method, request }, message, ignore);
-  assert.equal(hex(canonical(request, message, ignore)), v.canonical);
-  assert.deepEqual([hex(digest), hex(whole_digest)], [v.digest, v.whole_digest]);
+  const got = digests({ path: v.method, request }, message, { ignore_fields: ignore, match_headers: match }, (name) => v.headers[name]);
+  assert.equal(hex(canonical(request, message, { ignore })), v.canonical);
+  assert.equal(hex(canonical(request, message, { ignore, verbatim: true })), v.verbatim ?? v.canonical);
+  for (const name of ['digest', 'canonical_digest', 'whole_digest']) assert.equal(hex(got[name]), v[name], name);
+});
+
+// This guard reads no HTTP body, so it starts from the vector's canonical form.
+check('http', ({ match = [], ...v }) => {
+  const headers = match.toSorted().flatMap((name) => (v.headers[name] ?? []).flatMap((value) => [name, value]));
+  assert.equal(hex(sum('http', v.method, v.target, v.body, ...headers)), v.digest);
+  if (v.form) assert.equal(hex(sum('canonical http', v.method, v.target, sum(...v.media), sum(...v.form), ...headers)), v.canonical_digest);
 });
 
 check('derived_keys', ({ operation: { step, scope, id }, key }) =>

@@ -1,3 +1,6 @@
 package fingerprint
 
-var Decodes = decodes
+var (
+	Decodes = decodes
+	Hash    = sum
+)

@@ -1,247 +1,55 @@
 // Package fingerprint hashes requests so that every build, in any language,
-// gets the same digest for the same request.
+// gets the same digest for the same request. docs/protocol.md has the rules.
 package fingerprint
 
 import (
-	"cmp"
-	"math"
 	"slices"
-	"strings"
 
-	"google.golang.org/protobuf/encoding/protowire"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/reflect/protoregistry"
-
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
 )
 
 // Scheme names the algorithms of this package in an agreement.
 const Scheme = "v1"
 
-// maxAnyDepth stops a request from making us decode it once for each level of nesting.
-const maxAnyDepth = 8
-
-// Every NaN is written as one of these, because languages differ in the NaN they make.
-const (
-	floatNaN  = 0x7fc00000
-	doubleNaN = 0x7ff8000000000000
-)
-
-// Digest is a request's hash before any key is applied.
+// Digest is a request's hashes before any key is applied. Two requests are the
+// same if they agree in any one.
 type Digest struct {
 	Sum []byte
+	// Canonical is alike for spellings that Sum tells apart. It is nil if it would add nothing.
+	Canonical []byte
 	// Whole also covers the ignored fields. It is nil if none are ignored.
 	Whole []byte
-	// Canonical is Sum for the request in its canonical spelling. It is nil if that is Sum.
-	Canonical []byte
 }
 
-// Parts hashes a request that is a list of byte strings.
-func Parts(parts ...string) Digest {
-	sum := ident.Sum(parts...)
-	return Digest{Sum: sum[:]}
+// Header gives all the values of a request's header or metadata, by its name in lower case.
+type Header func(name string) []string
+
+// matched is each name and value of the headers that are part of a request on step a.
+func (h Header) matched(a *pb.Agreement) []string {
+	var parts []string
+	for _, name := range slices.Sorted(slices.Values(a.GetMatchHeaders())) {
+		for _, value := range h(name) {
+			parts = append(parts, name, value)
+		}
+	}
+	return parts
 }
 
-// Message hashes a gRPC request, leaving out the fields at the dotted paths in ignore.
-func Message(method string, m proto.Message, ignore []string) Digest {
-	digest := Parts("grpc", method, string(canonical(m.ProtoReflect(), ignore, 0)))
-	if len(ignore) > 0 {
-		digest.Whole = Message(method, m, nil).Sum
+// Function hashes the payload of a guarded function. Having no media type, it
+// is taken for JSON if it is an object or an array.
+func Function(payload []byte) Digest {
+	text := string(payload)
+	digest := Digest{Sum: sum("function", text)}
+	if looksLikeJSON(text) {
+		if form, ok := jsonBody(text).canonical(nil); ok {
+			digest.Canonical = sum("canonical function", string(sum(form...)))
+		}
 	}
 	return digest
 }
 
-func canonical(m protoreflect.Message, ignore []string, anyDepth int) []byte {
-	out := &output{data: make([]byte, 0, 128)}
-	encoder{output: out, ignore: ignore, anyDepth: anyDepth}.message(m)
-	return out.bytes()
-}
-
-// encoder writes the wire format with nothing left to the library's choice:
-// fields by number with the unknown ones among them, maps by key, and each
-// known Any written the same way. A replica that lacks a new field therefore
-// agrees with one that has it. docs/protocol.md has the rules in full.
-type encoder struct {
-	*output
-	ignore   []string
-	anyDepth int
-}
-
-type field struct {
-	number protowire.Number
-	desc   protoreflect.FieldDescriptor
-	value  protoreflect.Value
-	// raw is an unknown field, with its tag.
-	raw []byte
-}
-
-func (e encoder) message(m protoreflect.Message) {
-	fields := make([]field, 0, 8)
-	m.Range(func(desc protoreflect.FieldDescriptor, value protoreflect.Value) bool {
-		if desc.IsExtension() || !slices.Contains(e.ignore, string(desc.Name())) {
-			fields = append(fields, field{number: desc.Number(), desc: desc, value: value})
-		}
-		return true
-	})
-	for raw := m.GetUnknown(); len(raw) > 0; {
-		number, _, n := protowire.ConsumeField(raw)
-		if n < 0 {
-			number, n = protowire.MaxValidNumber, len(raw)
-		}
-		fields, raw = append(fields, field{number: number, raw: raw[:n]}), raw[n:]
-	}
-	slices.SortStableFunc(fields, func(a, b field) int { return cmp.Compare(a.number, b.number) })
-
-	for _, f := range fields {
-		switch {
-		case f.desc == nil:
-			e.data = append(e.data, f.raw...)
-		case f.desc.FullName() == "google.protobuf.Any.value":
-			e.anyValue(m, f)
-		case f.desc.IsMap():
-			e.below(f.desc).entries(f.desc, f.value.Map())
-		case f.desc.IsList():
-			e.below(f.desc).list(f.desc, f.value.List())
-		default:
-			e.below(f.desc).single(f.desc, f.value)
-		}
-	}
-}
-
-// below is the encoder for what lies inside a field.
-func (e encoder) below(desc protoreflect.FieldDescriptor) encoder {
-	inner := encoder{output: e.output, anyDepth: e.anyDepth}
-	for _, path := range e.ignore {
-		if rest, ok := strings.CutPrefix(path, string(desc.Name())+"."); ok && !desc.IsExtension() {
-			inner.ignore = append(inner.ignore, rest)
-		}
-	}
-	return inner
-}
-
-// anyValue rewrites what an Any holds. One that cannot be read stays as it is,
-// which errs toward a conflict.
-func (e encoder) anyValue(holder protoreflect.Message, f field) {
-	data := f.value.Bytes()
-	url := holder.Get(holder.Descriptor().Fields().ByNumber(1)).String()
-	if kind, err := protoregistry.GlobalTypes.FindMessageByURL(url); err == nil && e.anyDepth < maxAnyDepth {
-		if inner := kind.New(); decodes(data, inner.Interface()) {
-			data = canonical(inner, nil, e.anyDepth+1)
-		}
-	}
-	if len(data) > 0 {
-		e.single(f.desc, protoreflect.ValueOfBytes(data))
-	}
-}
-
-// decodes reports whether data could be read into m. For a dynamic type, the
-// library panics on a map entry that repeats its key with the wrong wire type.
-func decodes(data []byte, m proto.Message) (ok bool) {
-	defer func() { _ = recover() }()
-	return proto.Unmarshal(data, m) == nil
-}
-
-func (e encoder) entries(desc protoreflect.FieldDescriptor, m protoreflect.Map) {
-	keys := make([]protoreflect.MapKey, 0, m.Len())
-	m.Range(func(key protoreflect.MapKey, _ protoreflect.Value) bool {
-		keys = append(keys, key)
-		return true
-	})
-	slices.SortFunc(keys, compareKeys)
-	for _, key := range keys {
-		e.delimited(desc.Number(), func() {
-			e.single(desc.MapKey(), key.Value())
-			e.single(desc.MapValue(), m.Get(key))
-		})
-	}
-}
-
-func compareKeys(a, b protoreflect.MapKey) int {
-	switch a.Interface().(type) {
-	case int32, int64:
-		return cmp.Compare(a.Int(), b.Int())
-	case uint32, uint64:
-		return cmp.Compare(a.Uint(), b.Uint())
-	default: // "false" sorts before "true".
-		return cmp.Compare(a.String(), b.String())
-	}
-}
-
-func (e encoder) list(desc protoreflect.FieldDescriptor, list protoreflect.List) {
-	if desc.IsPacked() {
-		e.delimited(desc.Number(), func() {
-			for i := range list.Len() {
-				e.data = appendNumber(e.data, desc.Kind(), list.Get(i))
-			}
-		})
-		return
-	}
-	for i := range list.Len() {
-		e.single(desc, list.Get(i))
-	}
-}
-
-func (e encoder) single(desc protoreflect.FieldDescriptor, v protoreflect.Value) {
-	switch number, kind := desc.Number(), desc.Kind(); kind {
-	case protoreflect.StringKind:
-		e.tag(number, protowire.BytesType)
-		e.data = protowire.AppendString(e.data, v.String())
-	case protoreflect.BytesKind:
-		e.tag(number, protowire.BytesType)
-		e.data = protowire.AppendBytes(e.data, v.Bytes())
-	case protoreflect.MessageKind:
-		e.delimited(number, func() { e.message(v.Message()) })
-	case protoreflect.GroupKind:
-		e.tag(number, protowire.StartGroupType)
-		e.message(v.Message())
-		e.tag(number, protowire.EndGroupType)
-	default:
-		e.tag(number, numberType(kind))
-		e.data = appendNumber(e.data, kind, v)
-	}
-}
-
-func numberType(kind protoreflect.Kind) protowire.Type {
-	switch kind {
-	case protoreflect.Fixed32Kind, protoreflect.Sfixed32Kind, protoreflect.FloatKind:
-		return protowire.Fixed32Type
-	case protoreflect.Fixed64Kind, protoreflect.Sfixed64Kind, protoreflect.DoubleKind:
-		return protowire.Fixed64Type
-	default:
-		return protowire.VarintType
-	}
-}
-
-func appendNumber(b []byte, kind protoreflect.Kind, v protoreflect.Value) []byte {
-	switch kind {
-	case protoreflect.BoolKind:
-		return protowire.AppendVarint(b, protowire.EncodeBool(v.Bool()))
-	case protoreflect.EnumKind:
-		return protowire.AppendVarint(b, uint64(v.Enum()))
-	case protoreflect.Int32Kind, protoreflect.Int64Kind:
-		return protowire.AppendVarint(b, uint64(v.Int()))
-	case protoreflect.Sint32Kind, protoreflect.Sint64Kind:
-		return protowire.AppendVarint(b, protowire.EncodeZigZag(v.Int()))
-	case protoreflect.Fixed32Kind:
-		return protowire.AppendFixed32(b, uint32(v.Uint()))
-	case protoreflect.Sfixed32Kind:
-		return protowire.AppendFixed32(b, uint32(v.Int()))
-	case protoreflect.FloatKind:
-		if math.IsNaN(v.Float()) {
-			return protowire.AppendFixed32(b, floatNaN)
-		}
-		return protowire.AppendFixed32(b, math.Float32bits(float32(v.Float())))
-	case protoreflect.Fixed64Kind:
-		return protowire.AppendFixed64(b, v.Uint())
-	case protoreflect.Sfixed64Kind:
-		return protowire.AppendFixed64(b, uint64(v.Int()))
-	case protoreflect.DoubleKind:
-		if math.IsNaN(v.Float()) {
-			return protowire.AppendFixed64(b, doubleNaN)
-		}
-		return protowire.AppendFixed64(b, math.Float64bits(v.Float()))
-	default:
-		return protowire.AppendVarint(b, v.Uint())
-	}
+func sum(parts ...string) []byte {
+	hash := ident.Sum(parts...)
+	return hash[:]
 }

@@ -9,6 +9,8 @@ type output struct {
 	// gaps are where lengths belong, in order, and gapBytes what the known ones will take.
 	gaps     []gap
 	gapBytes int
+	// rewritten means that some value is not written as it was given.
+	rewritten bool
 }
 
 type gap struct{ at, length int }

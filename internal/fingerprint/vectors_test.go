@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"os"
+	"reflect"
 	"slices"
 	"testing"
 
@@ -24,6 +25,26 @@ func (h *hexBytes) UnmarshalText(text []byte) (err error) {
 	return err
 }
 
+// hashed is what the vectors of every kind of request share.
+type hashed struct {
+	About           string
+	Ignore, Match   []string
+	Headers         map[string][]string
+	Digest          hexBytes
+	CanonicalDigest hexBytes `json:"canonical_digest"`
+	WholeDigest     hexBytes `json:"whole_digest"`
+}
+
+func (v hashed) header(name string) []string { return v.Headers[name] }
+
+func (v hashed) check(t *testing.T, digest func(*pb.Agreement) fingerprint.Digest) {
+	t.Helper()
+	got, want := digest(&pb.Agreement{IgnoreFields: v.Ignore, MatchHeaders: v.Match}), fingerprint.Digest{Sum: v.Digest, Canonical: v.CanonicalDigest, Whole: v.WholeDigest}
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("%s: got %x, want %x", v.About, got, want)
+	}
+}
+
 // vectors is docs/protocol-vectors.json, which examples/node checks with code of its own.
 type vectors struct {
 	Sums []struct {
@@ -31,10 +52,18 @@ type vectors struct {
 		Digest hexBytes
 	}
 	GRPC []struct {
-		About, Method, Type     string
-		Ignore                  []string
-		Wire, Canonical, Digest hexBytes
-		WholeDigest             hexBytes `json:"whole_digest"`
+		hashed
+		Method, Type              string
+		Wire, Canonical, Verbatim hexBytes
+	}
+	HTTP []struct {
+		hashed
+		Method, Target, Body string
+		Media, Form          []string
+	}
+	Functions []struct {
+		hashed
+		Payload string
 	}
 	DerivedKeys []struct {
 		Operation *pb.OperationKey
@@ -71,7 +100,7 @@ func readVectors(t testing.TB) vectors {
 	decoder.DisallowUnknownFields()
 	var v vectors
 	must(t, decoder.Decode(&v))
-	sizes := []int{len(v.Sums), len(v.GRPC), len(v.DerivedKeys), len(v.ChildIDs), len(v.KeyedFingerprints), len(v.Results), len(v.Permits)}
+	sizes := []int{len(v.Sums), len(v.GRPC), len(v.HTTP), len(v.Functions), len(v.DerivedKeys), len(v.ChildIDs), len(v.KeyedFingerprints), len(v.Results), len(v.Permits)}
 	if slices.Contains(sizes, 0) {
 		t.Fatalf("a section is empty: %v", sizes)
 	}
@@ -82,18 +111,21 @@ func TestDigestsMatchThePublishedVectors(t *testing.T) {
 	t.Parallel()
 	all := readVectors(t)
 	for _, v := range all.Sums {
-		if got := fingerprint.Parts(v.Parts...); !bytes.Equal(got.Sum, v.Digest) {
-			t.Errorf("%q: got %x, want %x", v.Parts, got.Sum, v.Digest)
+		if got := fingerprint.Hash(v.Parts...); !bytes.Equal(got, v.Digest) {
+			t.Errorf("%q: got %x, want %x", v.Parts, got, v.Digest)
 		}
 	}
 	for _, v := range all.GRPC {
-		got := fingerprint.Message(v.Method, decode(t, v.Type, v.Wire), v.Ignore)
-		if !bytes.Equal(got.Sum, v.Digest) || !bytes.Equal(got.Whole, v.WholeDigest) {
-			t.Errorf("%s: got %x and %x, want %x and %x", v.About, got.Sum, got.Whole, v.Digest, v.WholeDigest)
-		}
-		if !bytes.Equal(fingerprint.Parts("grpc", v.Method, string(v.Canonical)).Sum, v.Digest) {
+		v.check(t, fingerprint.GRPC{Method: v.Method, Header: v.header, Message: decode(t, v.Type, v.Wire)}.Digest)
+		if v.Match == nil && !bytes.Equal(fingerprint.Hash("grpc", v.Method, string(v.Canonical)), v.Digest) {
 			t.Errorf("%s: the digest is not that of the canonical bytes", v.About)
 		}
+	}
+	for _, v := range all.HTTP {
+		v.check(t, fingerprint.HTTP{Method: v.Method, Target: v.Target, Header: v.header, Body: v.Body}.Digest)
+	}
+	for _, v := range all.Functions {
+		v.check(t, func(*pb.Agreement) fingerprint.Digest { return fingerprint.Function([]byte(v.Payload)) })
 	}
 }
 

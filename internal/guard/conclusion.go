@@ -112,10 +112,17 @@ func denied(key *pb.OperationKey, answer *pb.Answer) Conclusion {
 	reason := cmp.Or(answer.GetReason(), pb.Reason_REASON_UNCERTAIN)
 	c := Refusal(reason, "%s", cmp.Or(explanations[reason], Word(reason.String(), "REASON_")))
 	c.Key = key
-	if answer.GetState() == pb.State_STATE_NOT_APPLIED && answer.GetDecision() != pb.Decision_DECISION_CONFLICT {
+	if answer.GetState() == pb.State_STATE_NOT_APPLIED {
 		c.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 	}
 	switch answer.GetDecision() {
+	case pb.Decision_DECISION_CONFLICT:
+		switch answer.GetState() {
+		case pb.State_STATE_NOT_APPLIED:
+			c.Message += "; nothing applied under it, and another payload needs a new ID"
+		case pb.State_STATE_PENDING:
+			c.Message += "; that has not applied so far, but still may"
+		}
 	case pb.Decision_DECISION_IN_PROGRESS:
 		// Most work ends long before its lease does.
 		c.RetryAfter = min(answer.GetDuration().AsDuration(), time.Second)

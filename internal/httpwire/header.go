@@ -6,6 +6,7 @@ package httpwire
 import (
 	"errors"
 	"net/http"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -31,7 +32,16 @@ const (
 // longestDelay stands for any pause too long to count. It outlasts every budget.
 const longestDelay = 100 * 365 * 24 * time.Hour
 
-// ParseKey reads one Idempotency-Key, bare or as a structured field's string.
+// parameters are those of a structured field's item, as in RFC 9651.
+var parameters = regexp.MustCompile(`^(; *[a-z*][a-z0-9_.*-]*(=(` + strings.Join([]string{
+	`@?-?\d+(\.\d+)?`,                 // a number or a date
+	`%?"([^"\\]|\\["\\])*"`,           // a string
+	"[A-Za-z*][\\w!#$%&'*+.^`|~:/-]*", // a token
+	`:[A-Za-z0-9+/=]*:`,               // bytes
+	`\?[01]`,                          // a boolean
+}, "|") + `))?)*$`)
+
+// ParseKey reads one Idempotency-Key, bare or as a structured field's string, whose parameters it drops.
 // Whether the result is a valid ID is for the guard to say.
 func ParseKey(value string) (string, error) {
 	value = strings.Trim(value, " \t")
@@ -42,10 +52,14 @@ func ParseKey(value string) (string, error) {
 	for i := 1; i < len(value); i++ {
 		switch value[i] {
 		case '"':
-			if i != len(value)-1 {
-				return "", errors.New("the Idempotency-Key goes on after its closing quote")
+			switch rest := value[i+1:]; {
+			case parameters.MatchString(rest):
+				return id.String(), nil
+			case strings.HasPrefix(strings.TrimLeft(rest, " \t"), ","):
+				// A proxy has joined two headers.
+				return "", errors.New("the request has more than one Idempotency-Key")
 			}
-			return id.String(), nil
+			return "", errors.New("the Idempotency-Key goes on after its closing quote with something other than parameters")
 		case '\\':
 			if i++; i == len(value) || value[i] != '"' && value[i] != '\\' {
 				return "", errors.New("the Idempotency-Key has a backslash that escapes neither a quote nor a backslash")

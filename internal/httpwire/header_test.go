@@ -46,17 +46,35 @@ func FuzzRetryAfterIsNeverNegativeNorEarly(f *testing.F) {
 	})
 }
 
+func TestQuotedKeyMayHaveParametersAndNothingElse(t *testing.T) {
+	for _, rest := range []string{";a", ";a=1", "; a=-1.5;b=?0", `;a="x;\"y"`, ";a=t/x:y", ";*a=:aGk=:", ";at=@1700000000", `;a=%"f%c3%bc"`} {
+		if id, err := ParseKey(`"k"` + rest); id != "k" || err != nil {
+			t.Errorf("with %s got %q, %v", rest, id, err)
+		}
+	}
+	for rest, cause := range map[string]string{
+		`, "j"`: "more than one", `;a=1, "j"`: "goes on", "x": "goes on", ";": "goes on", ";A=1": "goes on", ";a=": "goes on", `;a="x`: "goes on", " ;a": "goes on",
+	} {
+		if id, err := ParseKey(`"k"` + rest); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("with %s got %q, %v", rest, id, err)
+		}
+	}
+	if id, _ := ParseKey("k;a=1"); id != "k;a=1" {
+		t.Errorf("a bare key became %q", id)
+	}
+}
+
 func FuzzKeysKeepTheirIdentity(f *testing.F) {
-	for _, value := range []string{"k", `"k"`, `"a\"b\\"`, `a"b`, `"`, `"\`, `"a"b`, `"a\n"`, ` "k" `, `""`} {
+	for _, value := range []string{"k", `"k"`, `"a\"b\\"`, `a"b`, `"`, `"\`, `"a"b`, `"a\n"`, ` "k" `, `""`, `"k";a=1;b="x"`} {
 		f.Add(value)
 	}
 	f.Fuzz(func(t *testing.T, value string) {
 		quote := func(id string) string {
 			return `"` + strings.ReplaceAll(strings.ReplaceAll(id, `\`, `\\`), `"`, `\"`) + `"`
 		}
-		// Only the two spellings of an ID may parse to it.
+		// Only the two spellings of an ID may parse to it, the quoted one with parameters too.
 		if id, err := ParseKey(value); err == nil {
-			if trimmed := strings.Trim(value, " \t"); trimmed != id && trimmed != quote(id) {
+			if trimmed := strings.Trim(value, " \t"); trimmed != id && trimmed != quote(id) && !strings.HasPrefix(trimmed, quote(id)+";") {
 				t.Fatalf("%q was read as %q", value, id)
 			}
 		}

@@ -83,3 +83,6 @@ type ReadCloser struct {
 	io.Reader
 	io.Closer
 }
+
+// Untouched marks a request's body that nothing can have read before the guard.
+type Untouched interface{ Untouched() }

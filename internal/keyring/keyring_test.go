@@ -22,7 +22,7 @@ var (
 
 	op     = &pb.OperationKey{Step: "checkout/charge", Scope: "a:b", Id: "c"}
 	reply  = &pb.Reply{Kind: &pb.Reply_Data{Data: []byte("card 4242")}}
-	digest = fingerprint.Digest{Sum: fingerprint.Parts("some").Sum, Whole: fingerprint.Parts("all").Sum}
+	digest = fingerprint.Digest{Sum: fingerprint.Function([]byte("some")).Sum, Whole: fingerprint.Function([]byte("all")).Sum}
 
 	otherOps = []*pb.OperationKey{
 		{Step: "checkout/refund", Scope: "a:b", Id: "c"},

@@ -11,7 +11,9 @@ func Differs(known, given *pb.Fingerprint) bool {
 	if known == nil || given == nil {
 		return false
 	}
-	same := bytes.Equal(known.Digest, given.Digest) || bytes.Equal(canonical(known), canonical(given))
+	same := bytes.Equal(known.Digest, given.Digest) || bytes.Equal(canonical(known), canonical(given)) ||
+		// A replica whose schema lacks an ignored field cannot leave it out.
+		len(known.WholeDigest) > 0 && bytes.Equal(known.WholeDigest, given.WholeDigest)
 	// Two tenants' requests are never the same, though only their sender can tell them apart.
 	otherTenant := len(known.ScopeDigest) > 0 && len(given.ScopeDigest) > 0 && !bytes.Equal(known.ScopeDigest, given.ScopeDigest)
 	return known.Scheme != given.Scheme || !same || otherTenant

@@ -143,6 +143,9 @@ type impatientBody struct {
 	finished bool
 }
 
+// Untouched implements [httpwire.Untouched], so that an empty chunked body is taken for what it is.
+func (*impatientBody) Untouched() {}
+
 func (b *impatientBody) Read(p []byte) (int, error) {
 	b.extend()
 	n, err := b.ReadCloser.Read(p)

@@ -2,10 +2,14 @@ package httpguard
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
+	"fmt"
 	"io"
 	"math"
 	"net/http"
+	"net/textproto"
+	"reflect"
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -25,14 +29,45 @@ func readBody(req *http.Request, limit int64) ([]byte, error) {
 		return nil, tooLarge
 	}
 	body, err := io.ReadAll(io.LimitReader(req.Body, min(limit, math.MaxInt64-1)+1))
-	switch {
-	case int64(len(body)) > limit:
+	if int64(len(body)) > limit {
 		err = tooLarge
-	case err == nil && len(body) == 0 && req.ContentLength > 0:
-		// Every such request would have the same fingerprint.
-		err = errors.New("something before the guard has consumed it")
 	}
 	return body, err
+}
+
+// What is left of a consumed body has the same fingerprint whatever was sent,
+// so a changed request would get a replay.
+var errConsumed = errors.New("something before the guard has consumed it")
+
+// readOutgoing is readBody for a request that is to be sent.
+func readOutgoing(req *http.Request, limit int64) ([]byte, error) {
+	body, err := readBody(req, limit)
+	if err == nil && req.Body != nil && int64(len(body)) < req.ContentLength {
+		err = errConsumed
+	}
+	return body, err
+}
+
+// consumed reports a request, as it reached the guard, of whose body only rest was left.
+func consumed(r *http.Request, rest []byte) error {
+	if _, untouched := r.Body.(httpwire.Untouched); untouched {
+		return nil
+	}
+	// A decoder leaves the last line's end behind.
+	empty := len(bytes.TrimSpace(rest)) == 0
+	// A body that middleware has put back, inflated or decrypted may have any length.
+	original := r.Body != nil && r.Header.Get("Content-Encoding") == "" &&
+		strings.HasPrefix(reflect.Indirect(reflect.ValueOf(r.Body)).Type().PkgPath(), "net/http")
+	switch {
+	case len(rest) > 0 && int64(len(rest)) == r.ContentLength:
+	case (empty || original) && (len(r.PostForm) > 0 || r.MultipartForm != nil):
+		return fmt.Errorf("%w, with ParseForm, FormValue or the like", errConsumed)
+	case (empty || original) && int64(len(rest)) < r.ContentLength:
+		return errConsumed
+	case empty && r.ContentLength < 0 && r.Header.Get("Content-Type") != "":
+		return fmt.Errorf("%w, or it is empty and needs Content-Length: 0 to say so", errConsumed)
+	}
+	return nil
 }
 
 // unreadable is the refusal of a request whose body readBody could not give.
@@ -61,23 +96,19 @@ func bodyOf(body []byte) io.ReadCloser {
 	return io.NopCloser(bytes.NewReader(body))
 }
 
-// digester hashes the method, the path and query as they are spelt, and the
-// body. The host is left out, as each replica may have its own.
-func digester(req *http.Request, body []byte) guard.Digester {
-	method := req.Method
-	if method == "" {
-		method = http.MethodGet
-	}
-	digest := fingerprint.Parts("http", method, req.URL.RequestURI(), string(body))
-	// A router redirects from one spelling to the other, and the client must be able to follow.
-	if path, query, hasQuery := strings.Cut(req.URL.RequestURI(), "?"); len(path) > 1 && strings.HasSuffix(path, "/") {
-		target := strings.TrimSuffix(path, "/")
-		if hasQuery {
-			target += "?" + query
+// contentOf is a request as it is hashed, and as its fields are read.
+func contentOf(req *http.Request, body []byte) fingerprint.HTTP {
+	header := func(name string) []string {
+		if name == "host" {
+			return []string{strings.ToLower(cmp.Or(req.Host, req.URL.Host))}
 		}
-		digest.Canonical = fingerprint.Parts("http", method, target, string(body)).Sum
+		values := httpwire.Values(req.Header, name)
+		for i, value := range values {
+			values[i] = textproto.TrimString(value)
+		}
+		return values
 	}
-	return func(*pb.Agreement) fingerprint.Digest { return digest }
+	return fingerprint.HTTP{Method: cmp.Or(req.Method, http.MethodGet), Target: req.URL.RequestURI(), Header: header, Body: string(body)}
 }
 
 func observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }

@@ -12,7 +12,6 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/fingerprint"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/httpwire"
 	"github.com/retryledger/retryledger/sdk"
@@ -81,8 +80,4 @@ func StatusHandler(client *sdk.Client) http.Handler {
 
 func keysOf(h http.Header) func(name string) ([]string, error) {
 	return func(name string) ([]string, error) { return httpwire.Keys(h, name) }
-}
-
-func fieldsOf(h http.Header, body []byte) func(path string) (string, error) {
-	return func(path string) (string, error) { return fingerprint.Field(h, body, path) }
 }

@@ -53,7 +53,7 @@ type incomingKey struct{}
 
 func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	in := guard.Arrival{Permits: r.Header.Values(httpwire.PermitHeader), ResentBy: guard.ResentBy(r.Header.Values)}
-	preview := &preview{req: r, limit: rc.maxBody}
+	arrived, preview := r, &preview{req: r, limit: rc.maxBody}
 	in.Scopes, in.Keys, in.Field = r.Header.Values(httpwire.ScopeHeader), keysOf(r.Header), preview.field
 	bound, redirect := rc.routes.Match(r, preview.body)
 	guarded := rc.guard.Govern(r.Context(), &in, bound)
@@ -87,6 +87,9 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	body, err := readBody(r, rc.maxBody)
+	if err == nil {
+		err = consumed(arrived, body)
+	}
 	switch {
 	case err == nil:
 		rc.receive(w, r, in, body)
@@ -124,8 +127,8 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 		}
 	}()
 
-	in.Digest = digester(r, body)
-	in.Field = fieldsOf(r.Header, body)
+	content := contentOf(r, body)
+	in.Digest, in.Field = content.Digest, content.Field
 	in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
 		if !in.Route.Admits(a) {
 			streamed = true

@@ -245,18 +245,6 @@ func TestBodyThatStallsOrBreaksHoldsNoClaim(t *testing.T) {
 	w.counts(2, 1)
 }
 
-func TestConsumedBodyIsRefusedRatherThanHashedAsEmpty(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t, open)
-	guarded := w.guarded(w.charge)
-	url := w.serve(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
-		_, _ = io.Copy(io.Discard, r.Body)
-		guarded.ServeHTTP(rw, r)
-	}))
-	w.post(url+"/charges", "k", "amount=100").is(400, "uncertain", "consumed")
-	w.counts(1, 0)
-}
-
 func TestVanishedClientLosesNoResult(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, open)

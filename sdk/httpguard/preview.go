@@ -41,7 +41,7 @@ func (p *preview) field(path string) (string, error) {
 	if p.err != nil {
 		return "", p.err
 	}
-	return fieldsOf(p.req.Header, body)(path)
+	return contentOf(p.req, body).Field(path)
 }
 
 type failedReader struct{ err error }

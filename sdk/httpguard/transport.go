@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/fingerprint"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/httpwire"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -67,7 +68,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return t.base.RoundTrip(req)
 	}
 
-	body, err := readBody(req, t.maxBody)
+	body, err := readOutgoing(req, t.maxBody)
 	if err != nil && observed(call.Agreement) {
 		t.guard.WouldRefuse(call.Agreement, nil, unreadable(err).Err())
 		return t.pass(unread(req, body), call.Agreement)
@@ -165,14 +166,19 @@ func (t *transport) nameless(req *http.Request, call guard.Call) bool {
 }
 
 func (t *transport) send(req *http.Request, call guard.Call, body []byte) (*http.Response, error) {
-	call.Digest, call.Field = digester(req, body), fieldsOf(req.Header, body)
-	var generates bool
+	content := contentOf(req, body)
+	call.Digest, call.Field = content.Digest, content.Field
+	var (
+		generates bool
+		digest    fingerprint.Digest
+	)
 	if call.Agreement.GetGenerateId() {
 		name, _ := call.Clues(req.Context()).Name(call.Agreement)
 		generates = name.Source == pb.IdSource_ID_SOURCE_GENERATED
 	}
 	if generates {
-		call.ID = t.generated.recall(req, call.Digest(call.Agreement))
+		digest = content.Digest(call.Agreement)
+		call.ID = t.generated.recall(req, digest)
 	}
 	a := &attempts{transport: t, req: req, body: body}
 	call.Send = a.send
@@ -180,7 +186,7 @@ func (t *transport) send(req *http.Request, call guard.Call, body []byte) (*http
 
 	resp, err := a.result(c)
 	if generates {
-		t.generated.note(req, call.Digest(call.Agreement), c, err == nil && resp.StatusCode/100 == 2)
+		t.generated.note(req, digest, c, err == nil && resp.StatusCode/100 == 2)
 	}
 	if err != nil {
 		return nil, err

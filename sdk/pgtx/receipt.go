@@ -14,6 +14,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // This file is what the rows of retryledger_receipts mean, whatever driver reads
@@ -158,14 +159,10 @@ func (o operation) otherRequest(r *receipt) bool {
 		return false
 	}
 	// The two revisions may ignore different fields.
-	return !bytes.Equal(was.GetDigest(), is.GetDigest()) && !bytes.Equal(wholeDigest(was), wholeDigest(is))
-}
-
-func wholeDigest(f *pb.Fingerprint) []byte {
-	if len(f.GetWholeDigest()) > 0 {
-		return f.GetWholeDigest()
+	whole := func(a, b *pb.Fingerprint) bool {
+		return len(a.GetWholeDigest()) > 0 && (bytes.Equal(a.GetWholeDigest(), b.GetDigest()) || bytes.Equal(a.GetWholeDigest(), b.GetCanonicalDigest()))
 	}
-	return f.GetDigest()
+	return protocol.Differs(was, is) && !whole(was, is) && !whole(is, was)
 }
 
 // reply is what r holds, or nil if none is kept.

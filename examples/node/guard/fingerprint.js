@@ -19,22 +19,29 @@ export function sum(...parts) {
   return hash.digest();
 }
 
-/** The digests of a decoded gRPC request. */
-export function digests({ path, request }, message, ignore) {
+/** The digests of a decoded gRPC request under an agreement. header(name) gives the values of its metadata. */
+export function digests({ path, request }, message, { ignore_fields: ignore, match_headers: names }, header) {
+  const headers = names.toSorted().flatMap((name) => header(name).flatMap((value) => [name, value]));
+  const hash = (options) => sum('grpc', path, canonical(request, message, options), ...headers);
+  const [digest, verbatim] = [hash({ ignore }), hash({ ignore, verbatim: true })];
   return {
-    digest: sum('grpc', path, canonical(request, message, ignore)),
-    whole_digest: ignore.length > 0 ? sum('grpc', path, canonical(request, message)) : undefined,
+    digest,
+    canonical_digest: verbatim.equals(digest) ? undefined : verbatim,
+    whole_digest: ignore.length > 0 ? hash() : undefined,
   };
 }
 
-/** The wire format of a decoded message, with nothing left to a library's choice. */
-export function canonical(type, message, ignore = [], anyDepth = 0) {
-  if (type.fullName === '.google.protobuf.Any') message = repack(message, anyDepth);
+/**
+ * The wire format of a decoded message, with nothing left to a library's choice.
+ * With verbatim, each NaN and Any stays as it is.
+ */
+export function canonical(type, message, { ignore = [], verbatim = false, anyDepth = 0 } = {}) {
+  if (type.fullName === '.google.protobuf.Any' && !verbatim) message = repack(message, anyDepth);
   const known = type.fieldsArray
     .filter(({ name }) => Object.hasOwn(message, name) && message[name] != null && !ignore.includes(name))
     .map((field) => {
       const below = ignore.filter((path) => path.startsWith(`${field.name}.`)).map((path) => path.slice(field.name.length + 1));
-      return { number: field.id, bytes: fieldBytes(field, message[field.name], below, anyDepth) };
+      return { number: field.id, bytes: fieldBytes(field, message[field.name], { ignore: below, verbatim, anyDepth }) };
     });
   const unknown = (message.$unknowns ?? []).map((bytes) => ({ number: Reader.create(bytes).uint32() >>> 3, bytes }));
   return Buffer.concat([...known, ...unknown].sort((a, b) => a.number - b.number).map((f) => f.bytes));
@@ -44,18 +51,19 @@ function repack(any, depth) {
   if (depth >= MAX_ANY_DEPTH) return any;
   try {
     const type = root.lookupType(`.${any.type_url.split('/').pop()}`);
-    return { type_url: any.type_url, value: canonical(type, type.decode(any.value), [], depth + 1), $unknowns: any.$unknowns };
+    return { type_url: any.type_url, value: canonical(type, type.decode(any.value), { anyDepth: depth + 1 }), $unknowns: any.$unknowns };
   } catch {
     return any; // Its type is unknown, or its bytes are not of that type.
   }
 }
 
-function fieldBytes(field, value, ignore, anyDepth) {
+function fieldBytes(field, value, options) {
   const nested = field.resolvedType instanceof protobuf.Type;
   const kind = field.resolvedType instanceof protobuf.Enum ? 'int32' : field.type;
+  const bytesOf = (v) => Number.isNaN(v) && !options.verbatim ? NAN[kind] : scalar(kind, v);
   const one = (number, v) => {
-    if (!nested) return Buffer.concat([tag(number, types.basic[kind]), scalar(kind, v)]);
-    const inner = canonical(field.resolvedType, v, ignore, anyDepth);
+    if (!nested) return Buffer.concat([tag(number, types.basic[kind]), bytesOf(v)]);
+    const inner = canonical(field.resolvedType, v, options);
     return field.delimited ? Buffer.concat([tag(number, 3), inner, tag(number, 4)]) : withLength(number, inner);
   };
 
@@ -68,7 +76,7 @@ function fieldBytes(field, value, ignore, anyDepth) {
   if (field.repeated) {
     const packed = field.packed && kind in types.packed && value.length > 0;
     return packed
-      ? withLength(field.id, Buffer.concat(value.map((v) => scalar(kind, v))))
+      ? withLength(field.id, Buffer.concat(value.map(bytesOf)))
       : Buffer.concat(value.map((v) => one(field.id, v)));
   }
   // Every scalar's default, and nothing else, is written as zeros.
@@ -89,6 +97,6 @@ function compareKeys(a, b) {
   return Number(BigInt(a.toString()) - BigInt(b.toString()));
 }
 
-const scalar = (kind, value) => Number.isNaN(value) ? NAN[kind] : Writer.create()[kind](value).finish();
+const scalar = (kind, value) => Writer.create()[kind](value).finish();
 const tag = (number, wireType) => scalar('uint32', number * 8 + wireType);
 const withLength = (number, bytes) => Buffer.concat([tag(number, 2), scalar('bytes', bytes)]);

@@ -31,9 +31,9 @@ export class KeyRing {
     return hmac(this.#secrets.get(keyID), sum(purpose, step, scope, id), Buffer.of(1));
   }
 
-  fingerprint(keyID, operation, { digest, whole_digest }) {
+  fingerprint(keyID, operation, { digest, canonical_digest, whole_digest, scope_digest }) {
     const sign = (d) => d && keyID ? hmac(this.#derive(keyID, 'fingerprint', operation), d) : d;
-    return { scheme: 'v1', key_id: keyID, digest: sign(digest), whole_digest: sign(whole_digest) };
+    return { scheme: 'v1', key_id: keyID, digest: sign(digest), canonical_digest: sign(canonical_digest), whole_digest: sign(whole_digest), scope_digest };
   }
 
   /** Makes the Result for a Reply. */

@@ -10,6 +10,8 @@ import { Refusal, StatusError } from './wire.js';
 
 const MAX_RESULT = 1 << 20;
 const CALL_TIMEOUT = 5000;
+/** The later fields of an agreement that this guard implements. The ledger refuses it a step that sets any other. */
+const UNDERSTOOD = ['id_header', 'match_headers'];
 
 export const newToken = () => randomBytes(16);
 
@@ -41,7 +43,7 @@ export class Ledger {
     if (this.#token) metadata.set('authorization', `Bearer ${this.#token}`);
     for (let pause = 20; ; pause = Math.min(2 * pause, 1000)) {
       const limit = Math.min(deadline, now() + millis(request.wait) + CALL_TIMEOUT);
-      const { reply, error } = await invoke(this.#client, rpc, { ...request, service: this.service }, metadata, limit);
+      const { reply, error } = await invoke(this.#client, rpc, encode(rpc.request, { ...request, service: this.service }), metadata, limit);
       if (!error) return rpc.response.toObject(reply, { enums: String, longs: String, defaults: true });
 
       const { code, reason, retryAfter, message } = StatusError.received(error);
@@ -61,9 +63,9 @@ export class Ledger {
       const { key, agreement, keyID } = subject;
       // Revision 0 is always stale, so the ledger never looks at this digest.
       const fingerprint = agreement
-        ? this.keys.fingerprint(keyID, key, subject.digests(supported(agreement).ignore_fields))
+        ? this.keys.fingerprint(keyID, key, subject.digests(supported(agreement)))
         : { scheme: 'v1', key_id: keyID, digest: Buffer.of(0) };
-      const response = await this.call(name, { ...request, key, revision: agreement?.revision, fingerprint }, deadline);
+      const response = await this.call(name, { ...request, key, revision: agreement?.revision, fingerprint, understands: UNDERSTOOD }, deadline);
       subject.key = response.key ?? key;
       if (response.answer.decision !== 'DECISION_STALE') return response.answer;
       subject.agreement = response.answer.agreement;
@@ -108,10 +110,9 @@ function supported(agreement) {
 }
 
 function refusalOf(key, { decision, reason, state, duration }) {
-  const sealed = state === 'STATE_NOT_APPLIED' && decision !== 'DECISION_CONFLICT';
   const word = reason.replace('REASON_', '');
   return new Refusal(word, `${key.id}: ${word}`, {
-    outcome: sealed ? 'not_applied' : 'uncertain',
+    outcome: state === 'STATE_NOT_APPLIED' ? 'not_applied' : 'uncertain',
     retryAfter: decision === 'DECISION_IN_PROGRESS' ? Math.min(millis(duration), 1000) : millis(duration),
   });
 }

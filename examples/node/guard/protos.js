@@ -40,13 +40,13 @@ export function method(path) {
 /** The clock of every deadline. Unlike Date.now, it is never set back. */
 export const now = () => performance.now();
 
-/** Makes one call, and resolves to { reply, error, trailers } however it ends. */
-export function invoke(client, { path, request, response }, message, metadata, deadline) {
+/** Sends an encoded request once, and resolves to { reply, error, trailers } however the call ends. */
+export function invoke(client, { path, response }, wire, metadata, deadline) {
   return new Promise((resolve) => {
     const end = {};
     const options = { deadline: Date.now() + Math.ceil(deadline - now()) };
     client
-      .makeUnaryRequest(path, (m) => encode(request, m), (bytes) => response.decode(bytes), message, metadata, options,
+      .makeUnaryRequest(path, (bytes) => bytes, (bytes) => response.decode(bytes), wire, metadata, options,
         (error, reply) => Object.assign(end, { error, reply }))
       .on('status', (status) => resolve({ ...end, trailers: status.metadata }));
   });

@@ -2,10 +2,10 @@
 import { hostname } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import grpc from '@grpc/grpc-js';
-import { digests } from './fingerprint.js';
+import { digests, sum } from './fingerprint.js';
 import { newToken, running } from './ledger.js';
 import { duration, encode, method, millis, now } from './protos.js';
-import { ID, OUTCOME, PERMIT, PUSHBACK, REPLAYED, Refusal, StatusError } from './wire.js';
+import { ID, OUTCOME, PERMIT, PUSHBACK, REPLAYED, SCOPE, Refusal, StatusError } from './wire.js';
 
 const CLAIM_WAIT = 5000;
 const REJECTIONS = ['INVALID_ARGUMENT', 'FAILED_PRECONDITION', 'NOT_FOUND', 'ALREADY_EXISTS', 'OUT_OF_RANGE'];
@@ -22,7 +22,7 @@ export async function receiver(ledger, step, server, handler) {
   async function serve(call, respond) {
     const trailers = new grpc.Metadata();
     try {
-      const reply = await receive(ledger, step, rpc, call, handler, trailers);
+      const reply = await receive(ledger, agreement, rpc, call, handler, trailers);
       trailers.set(OUTCOME, 'completed');
       respond(null, reply, trailers);
     } catch (thrown) {
@@ -35,14 +35,19 @@ export async function receiver(ledger, step, server, handler) {
   server.register(rpc.path, serve, (reply) => encode(rpc.response, reply), (bytes) => rpc.request.decode(bytes), 'unary');
 }
 
-async function receive(ledger, step, rpc, { metadata, request }, handler, trailers) {
-  const [ids, permits] = [metadata.get(ID), metadata.get(PERMIT)];
-  if (ids.length !== 1 || permits.length > 1) throw new Refusal('BAD_ID', `send one ${ID}, and at most one ${PERMIT}`);
+async function receive(ledger, { step, id_header }, rpc, call, handler, trailers) {
+  const { metadata, request } = call;
+  const [permits, scopes] = [metadata.get(PERMIT), metadata.get(SCOPE)];
+  const idHeader = permits.length === 0 && id_header || ID;
+  const ids = metadata.get(idHeader);
+  if (ids.length !== 1 || permits.length > 1) throw new Refusal('BAD_ID', `send one ${idHeader}, and at most one ${PERMIT}`);
+  const header = (name) => name === 'host' ? [call.getHost().toLowerCase()] : metadata.get(name);
+  const scope_digest = permits.length === 0 && scopes.length > 0 ? sum(...scopes).subarray(0, 16) : undefined;
   const subject = {
     // A permit names its own step and scope. The first answer brings them, with the agreement.
     key: permits[0] ? { id: ids[0] } : { step, scope: '', id: ids[0] },
     keyID: ledger.keys.primary,
-    digests: (ignore) => digests(rpc, request, ignore),
+    digests: (agreement) => ({ ...digests(rpc, request, agreement, header), scope_digest }),
   };
   const token = newToken();
   const sent = now();

@@ -1,7 +1,7 @@
 // The send loop. It decides nothing: it asks the ledger, and does as it is told.
 import { setTimeout as sleep } from 'node:timers/promises';
 import grpc from '@grpc/grpc-js';
-import { digests } from './fingerprint.js';
+import { canonical, digests } from './fingerprint.js';
 import { newToken, running } from './ledger.js';
 import { duration, encode, invoke, method, millis, now } from './protos.js';
 import { ID, OUTCOME, PERMIT, PUSHBACK, StatusError } from './wire.js';
@@ -11,7 +11,7 @@ const GRACE = 1000;
 const MAX_WAIT = 30_000;
 
 /**
- * Returns a function (id, request, scope) that makes the step's call. It
+ * Returns a function (id, request, scope, metadata) that makes the step's call. It
  * resolves to the original reply, or rejects with a StatusError that has an outcome.
  */
 export async function sender(ledger, step, address, credentials) {
@@ -20,13 +20,16 @@ export async function sender(ledger, step, address, credentials) {
   const client = new grpc.Client(address, credentials, { 'grpc.enable_retries': 0 });
   const rpc = method(agreement.grpc);
 
-  return async (id, request, scope = '') => {
+  return async (id, request, scope = '', own = new grpc.Metadata()) => {
     const parent = running.getStore();
     const message = rpc.request.decode(encode(rpc.request, request));
-    const subject = { key: { step, scope, id }, agreement, keyID: ledger.keys.primary, digests: (ignore) => digests(rpc, message, ignore) };
+    // A receiver cannot sort a map that its schema lacks, so the request leaves sorted.
+    const wire = canonical(rpc.request, message, { verbatim: true });
+    const header = (name) => name === 'host' ? [address.toLowerCase()] : own.get(name);
+    const subject = { key: { step, scope, id }, agreement, keyID: ledger.keys.primary, digests: (a) => digests(rpc, message, a, header) };
     if (parent) parent.children++;
     try {
-      return await run(ledger, subject, rpc, (metadata, deadline) => invoke(client, rpc, message, metadata, deadline));
+      return await run(ledger, subject, rpc, own, (metadata, deadline) => invoke(client, rpc, wire, metadata, deadline));
     } catch (error) {
       if (parent && error.outcome === 'failed') parent.children--;
       throw Object.assign(error, { ofCall: true });
@@ -34,7 +37,7 @@ export async function sender(ledger, step, address, credentials) {
   };
 }
 
-async function run(ledger, subject, rpc, send) {
+async function run(ledger, subject, rpc, own, send) {
   let deadline = now() + millis(subject.agreement.budget);
   let intent = 'INTENT_SEND';
   let round = 0;
@@ -48,8 +51,8 @@ async function run(ledger, subject, rpc, send) {
 
     if (answer.decision === 'DECISION_SEND') {
       deadline = now() + millis(answer.remaining_budget);
-      const metadata = new grpc.Metadata();
-      metadata.set(ID, subject.key.id);
+      const metadata = own.clone();
+      for (const name of [ID, subject.agreement.id_header || ID]) metadata.set(name, subject.key.id);
       metadata.set(PERMIT, answer.permit);
       const end = await send(metadata, now() + millis(answer.duration));
       const outcomes = end.trailers.get(OUTCOME);

@@ -4,6 +4,7 @@ import { duration, encode, millis, root, typeURL } from './protos.js';
 
 export const ID = 'idempotency-key';
 export const PERMIT = 'retryledger-permit';
+export const SCOPE = 'retryledger-scope';
 export const OUTCOME = 'retryledger-outcome';
 export const REPLAYED = 'idempotent-replayed';
 export const PUSHBACK = 'grpc-retry-pushback-ms';

@@ -72,7 +72,7 @@ func TestEveryKindIsWrittenAsTheWireFormatHasIt(t *testing.T) {
 				m.Set(field, full.Get(field))
 			}
 			clearOneofsBelow(m)
-			if want := fingerprint.Parts("grpc", method, string(marshal(t, m))); sum(m) != string(want.Sum) {
+			if want := fingerprint.Hash("grpc", method, string(marshal(t, m))); sum(m) != string(want) {
 				t.Fatalf("%s is not hashed as %x", m, marshal(t, m))
 			}
 		}
@@ -118,6 +118,61 @@ func TestBuildThatLacksFieldsAgreesWithOneThatHasThem(t *testing.T) {
 	}
 }
 
+func TestWhatASenderWritesIsOneRequestUnderEverySchema(t *testing.T) {
+	t.Parallel()
+	r := rand.New(rand.NewPCG(5, 5))
+	fields := empty(t, request).Descriptor().Fields()
+	for range 300 {
+		m := fill(r, empty(t, request), 2)
+		m.Set(fields.ByName("double"), oneOf(r, math.NaN(), 1))
+		m.Set(fields.ByName("float"), oneOf(r, math.Float32frombits(0xffc00001), 1))
+		// The library writes a oneof last, so what this Any holds is often out of order.
+		holder := m.Mutable(fields.ByName("any")).Message()
+		holder.Set(holder.Descriptor().Fields().ByName("type_url"), protoreflect.ValueOfString(request))
+		holder.Set(holder.Descriptor().Fields().ByName("value"), protoreflect.ValueOfBytes(marshal(t, fill(r, empty(t, request), 2).Interface())))
+
+		wire := fingerprint.Wire(m.Interface())
+		newer, old := decode(t, request, wire), decode(t, older, wire)
+		if !bytes.Equal(marshal(t, newer), marshal(t, m.Interface())) {
+			t.Fatalf("%x is not the message %v", wire, m)
+		}
+		if !same(digestOf(newer), digestOf(old)) || !same(digestOf(newer, "int64"), digestOf(old, "int64")) {
+			t.Fatalf("the builds disagree on %x", wire)
+		}
+	}
+}
+
+func TestUnknownFieldIsNeverGuessedToBeAMapOrANaN(t *testing.T) {
+	t.Parallel()
+	for _, pair := range [][2]string{
+		{`sfixed64: -1`, `sfixed64: -2`},
+		{`sfixed32: -1`, `sfixed32: -2`},
+		{`children {int32: 1 int64: 5} children {int32: 2 int64: 6}`, `children {int32: 2 int64: 6} children {int32: 1 int64: 5}`},
+	} {
+		a, b := decode(t, older, marshal(t, parse(t, request, pair[0]))), decode(t, older, marshal(t, parse(t, request, pair[1])))
+		if same(digestOf(a), digestOf(b)) {
+			t.Errorf("%q is taken for %q", pair[0], pair[1])
+		}
+	}
+}
+
+func TestBuildThatLacksAnIgnoredFieldStillKnowsAnUnchangedRequest(t *testing.T) {
+	t.Parallel()
+	m := parse(t, request, `int64: 1 uint64: 1700000000`)
+	if !same(digestOf(m, "uint64"), digestOf(decode(t, older, marshal(t, m)), "uint64")) {
+		t.Error("the builds disagree")
+	}
+}
+
+func TestSendingKeepsTheLastWordOfAnUnknownField(t *testing.T) {
+	t.Parallel()
+	m := parse(t, request, `text: "known"`)
+	m.SetUnknown(marshal(t, parse(t, request, `number: 1`)))
+	if got, want := fingerprint.Wire(m), marshal(t, m); !bytes.Equal(got, want) {
+		t.Errorf("got %x, want %x", got, want)
+	}
+}
+
 func TestOnlyIgnoredFieldsMayDiffer(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
@@ -147,7 +202,7 @@ func TestOnlyIgnoredFieldsMayDiffer(t *testing.T) {
 		if same := sum(a, c.ignore) == sum(b, c.ignore); same != c.same {
 			t.Errorf("ignoring %s, %q and %q: same is %t, want %t", c.ignore, c.a, c.b, same, c.same)
 		}
-		if whole := fingerprint.Message(method, a, []string{c.ignore}).Whole; string(whole) != sum(a) || string(whole) == sum(b) {
+		if whole := digestOf(a, c.ignore).Whole; string(whole) != sum(a) || string(whole) == sum(b) {
 			t.Errorf("ignoring %s, the whole digest of %q leaves something out", c.ignore, c.a)
 		}
 	}
@@ -156,7 +211,7 @@ func TestOnlyIgnoredFieldsMayDiffer(t *testing.T) {
 func TestMethodIsPartOfTheDigest(t *testing.T) {
 	t.Parallel()
 	m := empty(t, request)
-	if bytes.Equal(fingerprint.Message("/s/Charge", m, nil).Sum, fingerprint.Message("/s/Refund", m, nil).Sum) {
+	if bytes.Equal(fingerprint.GRPC{Method: "/s/Charge", Message: m}.Digest(nil).Sum, fingerprint.GRPC{Method: "/s/Refund", Message: m}.Digest(nil).Sum) {
 		t.Error("two methods have one digest")
 	}
 }
@@ -188,7 +243,7 @@ func TestAnyThatPanicsTheDecoderStaysAsItIs(t *testing.T) {
 	t.Parallel()
 	schema()
 	m := &anypb.Any{TypeUrl: request, Value: keyRepeatedWithWrongType}
-	if want := fingerprint.Parts("grpc", method, string(marshal(t, m))); sum(m) != string(want.Sum) {
+	if want := fingerprint.Hash("grpc", method, string(marshal(t, m))); sum(m) != string(want) {
 		t.Errorf("%v is not hashed as it came", m)
 	}
 }
@@ -200,14 +255,14 @@ func TestDeepNestingDoesNotMultiplyTheWork(t *testing.T) {
 	for range 500 {
 		deep = structpb.NewListValue(&structpb.ListValue{Values: []*structpb.Value{deep}})
 	}
-	want := fingerprint.Parts("grpc", method, string(marshal(t, deep)))
+	want := fingerprint.Hash("grpc", method, string(marshal(t, deep)))
 
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	got := sum(deep)
 	runtime.ReadMemStats(&after)
-	if copies := (after.TotalAlloc - before.TotalAlloc) / size; copies > 20 || got != string(want.Sum) {
-		t.Errorf("got %x after %d copies of the request, want %x after a few", got, copies, want.Sum)
+	if copies := (after.TotalAlloc - before.TotalAlloc) / size; copies > 20 || got != string(want) {
+		t.Errorf("got %x after %d copies of the request, want %x after a few", got, copies, want)
 	}
 }
 

@@ -15,7 +15,9 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/dynamicpb"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/fingerprint"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 const (
@@ -75,7 +77,19 @@ func marshal(t testing.TB, m proto.Message) []byte {
 }
 
 func sum(m proto.Message, ignore ...string) string {
-	return string(fingerprint.Message(method, m, ignore).Sum)
+	return string(digestOf(m, ignore...).Sum)
+}
+
+func digestOf(m proto.Message, ignore ...string) fingerprint.Digest {
+	return fingerprint.GRPC{Method: method, Message: m}.Digest(&pb.Agreement{IgnoreFields: ignore})
+}
+
+// same compares two requests as the ledger does.
+func same(a, b fingerprint.Digest) bool {
+	stored := func(d fingerprint.Digest) *pb.Fingerprint {
+		return &pb.Fingerprint{Digest: d.Sum, CanonicalDigest: d.Canonical, WholeDigest: d.Whole}
+	}
+	return !protocol.Differs(stored(a), stored(b))
 }
 
 // fill sets about one field in sparsity. Values come from short lists, so that
