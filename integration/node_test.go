@@ -33,7 +33,7 @@ const (
 	nodeExample = "../examples/node"
 	nodeStep    = "checkout/charge"
 	// patientStep leaves a loaded machine no timeout to hit.
-	patientStep = "attempt_timeout: 20s, budget: 50s, lease: 30s"
+	patientStep = "sender: orders, attempt_timeout: 20s, budget: 50s, lease: 30s"
 )
 
 // startNode runs a script of an npm package whose dependencies are installed.
@@ -68,12 +68,16 @@ type bilingual struct {
 	golang, node language
 }
 
-func startBilingual(t *testing.T, rules, keys string) *bilingual {
-	t.Helper()
-	server := harness.Serve(t, harness.SQLite(t), harness.Agreements(t, `
+func nodeAgreement(rules string) string {
+	return `
 workflow: checkout
 steps:
-  charge: {sender: orders, receiver: payments, grpc: /shop.v1.Payments/Charge, ignore_fields: [client_time], `+rules+"}"))
+  charge: {receiver: payments, grpc: /shop.v1.Payments/Charge, ignore_fields: [client_time], ` + rules + "}"
+}
+
+func startBilingual(t *testing.T, rules, keys string) *bilingual {
+	t.Helper()
+	server := harness.Serve(t, harness.SQLite(t), harness.Agreements(t, nodeAgreement(rules)))
 	flags, opts := []string{"--server=" + server.Addr}, []sdk.Option{}
 	if keys != "" {
 		ring, err := sdk.ParseKeyRing([]byte(keys))
@@ -341,10 +345,41 @@ func TestNodeAndGoGuardEachOthersCalls(t *testing.T) {
 	})
 }
 
+func TestNodeAndGoReceiversReadTheSameMetadata(t *testing.T) {
+	t.Parallel()
+	b := startBilingual(t, `sender: "*", match_headers: [account, host], id_header: event-id`, "test="+strings.Repeat("A", 43)+"=")
+	deliver := func(t *testing.T, to language, id, account, tenant string) delivery {
+		md := metadata.Pairs("event-id", id, "account", account, "retryledger-scope", tenant)
+		return deliverCharge(t.Context(), harness.Conn(t, to.addr, grpc.WithAuthority("Pay.test")), md, &shopv1.ChargeRequest{Amount: 100})
+	}
+	b.eachDirection(t, "a replay, and two conflicts", func(t *testing.T, id string, first, second language) {
+		original := deliver(t, first, id, "acme", "one")
+		if original.replayed = true; original.chargeID == "" || deliver(t, second, id, "acme", "one") != original {
+			t.Errorf("%+v was not replayed", original)
+		}
+		for _, got := range []delivery{deliver(t, second, id, "globex", "one"), deliver(t, second, id, "acme", "two")} {
+			if got.reason != pb.Reason_REASON_PAYLOAD_CHANGED {
+				t.Errorf("got %+v", got)
+			}
+		}
+		b.wantEffects(t, id, 1)
+	})
+}
+
+func TestNodeReceiverRunsNothingUnderAnIDHeaderThatHasChanged(t *testing.T) {
+	t.Parallel()
+	b := startBilingual(t, `sender: "*"`, "")
+	b.server.MustRun("apply", harness.File(t, "later.yaml", nodeAgreement(`sender: "*", id_header: event-id`)))
+	md := metadata.Pairs("idempotency-key", "a", "event-id", "b")
+	if got := deliverCharge(t.Context(), harness.Conn(t, b.node.addr), md, &shopv1.ChargeRequest{Amount: 100}); !strings.Contains(got.message, "restart") {
+		t.Errorf("got %+v", got)
+	}
+}
+
 func TestNodeReceiverRenewsItsLeaseUntilRunTimeout(t *testing.T) {
 	t.Parallel()
 	const lease = 4 * time.Second
-	b := startBilingual(t, fmt.Sprintf("attempt_timeout: 1s, budget: 30s, lease: %s, run_timeout: %s", lease, lease+time.Second/2), "")
+	b := startBilingual(t, fmt.Sprintf("sender: orders, attempt_timeout: 1s, budget: 30s, lease: %s, run_timeout: %s", lease, lease+time.Second/2), "")
 
 	// The sender's own attempt times out, so it has to wait on the ledger.
 	wantCharged(t, b.node.charge(t, b.node.addr, "order-1", "stuck", 100), charged{Outcome: "uncertain", Reason: "UNCERTAIN", Status: "FAILED_PRECONDITION"})

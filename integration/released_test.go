@@ -2,7 +2,10 @@ package integration
 
 import (
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -82,6 +85,36 @@ steps:
 			}
 			if got := releasedSend(t, server, string(service)+"/pay/", "k"); !strings.Contains(got.Stderr, name) {
 				t.Errorf("the sender got %+v", got)
+			}
+		})
+	}
+}
+
+func TestOldAndNewProxiesShareAnOperationInTheSpellingThatBothKnow(t *testing.T) {
+	t.Parallel()
+	keys := "--key-ring=" + harness.File(t, "keys", "test="+strings.Repeat("A", 43)+"=")
+	for name, flags := range map[string][]string{"in the clear": {"--as=payments"}, "keyed": {"--as=payments", keys}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			var charges atomic.Int32
+			service := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "pi_", charges.Add(1)) }))
+			t.Cleanup(service.Close)
+			server := serveRoutes(t, incomingParties)
+			old := proxyTo(t, harness.Released(t, "retryledger"), server, webService(service.URL), flags...) + "/pay"
+			current := proxyTo(t, harness.Program(t, "cmd/retryledger"), server, webService(service.URL), flags...) + "/pay"
+			// curl joins these to the form that it posts.
+			first, respelt := []string{"--data", "b=1&c=2"}, []string{"--data", "c=2&b=1"}
+
+			curlPost(t, old, "old", first...).is(t, 200, "completed", "pi_1")
+			curlPost(t, current, "old", first...).is(t, 200, "completed", "pi_1").isReplay(t)
+			curlPost(t, current, "old", respelt...).is(t, 422, "uncertain", "")
+
+			curlPost(t, current, "new", first...).is(t, 200, "completed", "pi_2")
+			curlPost(t, old, "new", first...).is(t, 200, "completed", "pi_2").isReplay(t)
+			curlPost(t, old, "new", respelt...).is(t, 422, "uncertain", "")
+			curlPost(t, current, "new", respelt...).is(t, 200, "completed", "pi_2").isReplay(t)
+			if got := charges.Load(); got != 2 {
+				t.Errorf("%d charges, want 2", got)
 			}
 		})
 	}

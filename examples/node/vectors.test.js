@@ -40,6 +40,11 @@ check('http', ({ match = [], ...v }) => {
 check('derived_keys', ({ operation: { step, scope, id }, key }) =>
   assert.equal(hex(sum('external', step, scope, id).subarray(0, 16)), key));
 
+check('scopes', ({ operation: { step, scope }, header, scope_digest }) => {
+  assert.equal(hex(sum('scope', step, scope).subarray(0, 16)), header);
+  assert.equal(hex(sum(header).subarray(0, 16)), scope_digest);
+});
+
 check('child_ids', ({ parent, step, name, id }) =>
   assert.equal(`child-${hex(sum('child', parent.step, parent.scope, parent.id, step, name).subarray(0, 16))}`, id));
 

@@ -69,6 +69,11 @@ type vectors struct {
 		Operation *pb.OperationKey
 		Key       string
 	} `json:"derived_keys"`
+	Scopes []struct {
+		Operation *pb.OperationKey
+		Header    string
+		Digest    hexBytes `json:"scope_digest"`
+	}
 	ChildIDs []struct {
 		Parent         *pb.OperationKey
 		Step, Name, ID string
@@ -100,7 +105,7 @@ func readVectors(t testing.TB) vectors {
 	decoder.DisallowUnknownFields()
 	var v vectors
 	must(t, decoder.Decode(&v))
-	sizes := []int{len(v.Sums), len(v.GRPC), len(v.HTTP), len(v.Functions), len(v.DerivedKeys), len(v.ChildIDs), len(v.KeyedFingerprints), len(v.Results), len(v.Permits)}
+	sizes := []int{len(v.Sums), len(v.GRPC), len(v.HTTP), len(v.Functions), len(v.DerivedKeys), len(v.Scopes), len(v.ChildIDs), len(v.KeyedFingerprints), len(v.Results), len(v.Permits)}
 	if slices.Contains(sizes, 0) {
 		t.Fatalf("a section is empty: %v", sizes)
 	}
@@ -135,6 +140,11 @@ func TestNamesMatchThePublishedVectors(t *testing.T) {
 	for _, v := range all.DerivedKeys {
 		if got := ident.DerivedKey(v.Operation); got != v.Key {
 			t.Errorf("derived key of %v: got %s, want %s", v.Operation, got, v.Key)
+		}
+	}
+	for _, v := range all.Scopes {
+		if tag := ident.ScopeTag(v.Operation); tag != v.Header || !bytes.Equal(ident.ScopeDigest(tag), v.Digest) {
+			t.Errorf("scope of %v: got %s and %x", v.Operation, tag, ident.ScopeDigest(tag))
 		}
 	}
 	for _, v := range all.ChildIDs {

@@ -2,7 +2,6 @@ package guard
 
 import (
 	"context"
-	"encoding/hex"
 	"errors"
 	"fmt"
 
@@ -84,11 +83,4 @@ func adviseOnID(err error, format string, args ...any) error {
 		err = &protocol.NameError{Reason: e.Reason, Cause: fmt.Errorf("%w: %s", e.Cause, fmt.Sprintf(format, args...))}
 	}
 	return nameRefusal(err)
-}
-
-// scopeDigest stands for a scope that a call has no permit to carry. The receiver
-// cannot trust it to choose an operation, but can refuse one that another tenant began.
-func scopeDigest(key *pb.OperationKey) string {
-	sum := ident.Sum("scope", key.GetStep(), key.GetScope())
-	return hex.EncodeToString(sum[:16])
 }

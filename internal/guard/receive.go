@@ -57,8 +57,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		return failure(nil, err)
 	}
 	if claim.permit == "" && len(in.Scopes) > 0 {
-		sum := ident.Sum(in.Scopes...)
-		s.scopeDigest = string(sum[:16])
+		s.scopeDigest = ident.ScopeDigest(in.Scopes...)
 	}
 	if err := child.announce(ctx, s.observed()); err != nil {
 		return failure(nil, err)

@@ -40,7 +40,7 @@ type subject struct {
 	fingerprint *pb.Fingerprint
 	references  []*pb.Reference
 	// scopeDigest is what the sender of an arrival said of its scope.
-	scopeDigest string
+	scopeDigest []byte
 	// enforcedRoute means that the request has a permit, and may not run without a claim even if that is of an observed step.
 	enforcedRoute bool
 }
@@ -62,7 +62,7 @@ func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.
 			if s.fingerprint, err = s.config.Keys.Fingerprint(s.keyID, s.key, s.digest(s.agreement)); err != nil {
 				return nil, err
 			}
-			s.fingerprint.ScopeDigest = []byte(s.scopeDigest)
+			s.fingerprint.ScopeDigest = s.scopeDigest
 		}
 		answer, err := s.do(ctx, deadline, build())
 		if err != nil || answer.GetDecision() != pb.Decision_DECISION_STALE {

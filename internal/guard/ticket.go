@@ -47,7 +47,7 @@ func (call Call) ticket(a *pb.Agreement, name protocol.Name, permit, firstKey st
 		// The receiver is to find out that this call has no key.
 	default:
 		if t.Key = name.Key.GetId(); name.Key.GetScope() != "" {
-			t.Scope = scopeDigest(name.Key)
+			t.Scope = ident.ScopeTag(name.Key)
 		}
 	}
 	for _, header := range headers {

@@ -99,6 +99,19 @@ func DerivedKey(key *pb.OperationKey) string {
 	return hex.EncodeToString(sum[:16])
 }
 
+// ScopeTag stands for a scope that a call has no permit to carry. The receiver
+// cannot trust it to choose an operation, but can refuse one that another tenant began.
+func ScopeTag(key *pb.OperationKey) string {
+	sum := Sum("scope", key.GetStep(), key.GetScope())
+	return hex.EncodeToString(sum[:16])
+}
+
+// ScopeDigest is what a fingerprint keeps of a request's scope tags, whatever their length.
+func ScopeDigest(tags ...string) []byte {
+	sum := Sum(tags...)
+	return sum[:16]
+}
+
 // ChildID is the ID of a call made from parent's handler.
 func ChildID(parent *pb.OperationKey, step, name string) string {
 	sum := Sum("child", parent.GetStep(), parent.GetScope(), parent.GetId(), step, name)

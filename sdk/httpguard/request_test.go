@@ -243,6 +243,14 @@ func TestConsumedBodyIsRefused(t *testing.T) {
 	w.charged(0)
 }
 
+func TestBodyIsKnownForConsumedAlthoughRoutingHasLookedAtIt(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, strings.Replace(open, "POST", "PUT", 1))
+	post := w.after(func(r *http.Request) { _, _ = r.Body.Read(make([]byte, len("amount=100&"))) })
+	post(asForm("amount=100&_method=PUT"), false).is(400, "uncertain", "consumed")
+	w.charged(0)
+}
+
 func TestBodyThatIsWholeIsNotTakenForConsumed(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, open)

@@ -35,7 +35,7 @@ export async function receiver(ledger, step, server, handler) {
   server.register(rpc.path, serve, (reply) => encode(rpc.response, reply), (bytes) => rpc.request.decode(bytes), 'unary');
 }
 
-async function receive(ledger, { step, id_header }, rpc, call, handler, trailers) {
+async function receive(ledger, { step, revision, id_header }, rpc, call, handler, trailers) {
   const { metadata, request } = call;
   const [permits, scopes] = [metadata.get(PERMIT), metadata.get(SCOPE)];
   const idHeader = permits.length === 0 && id_header || ID;
@@ -47,7 +47,13 @@ async function receive(ledger, { step, id_header }, rpc, call, handler, trailers
     // A permit names its own step and scope. The first answer brings them, with the agreement.
     key: permits[0] ? { id: ids[0] } : { step, scope: '', id: ids[0] },
     keyID: ledger.keys.primary,
-    digests: (agreement) => ({ ...digests(rpc, request, agreement, header), scope_digest }),
+    digests(agreement) {
+      // Other replicas would read the new header, and take this request for another operation.
+      if (!permits[0] && agreement.revision > revision && agreement.id_header !== id_header) {
+        throw new Refusal('BAD_REQUEST', `the id_header of ${step} has changed: restart its receiver`);
+      }
+      return { ...digests(rpc, request, agreement, header), scope_digest };
+    },
   };
   const token = newToken();
   const sent = now();
