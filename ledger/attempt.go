@@ -15,6 +15,9 @@ import (
 
 // recordAttempt logs what the asker saw, then lets the recorded state answer.
 func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.Permit) (*pb.Answer, error) {
+	if open(d.agreement) {
+		return d.stale(req.Revision, nil, nil), nil
+	}
 	sending := req.Intent == pb.Intent_INTENT_SEND
 	if d.unseen && !sending {
 		return d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNKNOWN_OPERATION), nil

@@ -20,14 +20,20 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 		// Anyone can call such a step, and a made-up permit could name another's scope.
 		return d.refuse(pb.Reason_REASON_NO_PERMIT), nil
 	}
+	enforced := !observed(d.agreement)
+	// The sender has become "*" since the operation began. A caller may learn the outcome, but only a permit could run the work.
+	waived := p == nil && enforced && !open(d.agreement) && open(current)
 	own := claimedWith(d.op, req.Token)
 	attempt := issued(d.op, p)
 	refusal := pb.Reason_REASON_CLAIM_LOST
-	if own == nil {
+	switch {
+	case own != nil:
+	case waived:
+		refusal = pb.Reason_REASON_NO_PERMIT
+	default:
 		refusal = d.checkPermit(req, attempt)
 	}
-	enforced := !observed(d.agreement)
-	if refusal == pb.Reason_REASON_NO_PERMIT && (enforced || req.EnforcedRoute) ||
+	if refusal == pb.Reason_REASON_NO_PERMIT && !waived && (enforced || req.EnforcedRoute) ||
 		refusal == pb.Reason_REASON_USED_PERMIT && !enforced && req.EnforcedRoute {
 		return d.refuse(refusal), nil
 	}

@@ -37,8 +37,8 @@ type Command struct {
 	permit *permit.Permit
 	// children are the records that a denial is weighed against.
 	children []*pb.Operation
-	// current is the step's current agreement, if the caller gave it.
-	current *pb.Agreement
+	// revisions are all of the step's, oldest first, or nil.
+	revisions []*pb.Agreement
 }
 
 // NewCommand checks all that can be checked without the record or the
@@ -123,7 +123,8 @@ func (c Command) checkParty(a *pb.Agreement) error {
 	var allowed bool
 	switch req := c.item.GetRequest().(type) {
 	case *pb.BatchItem_RecordAttempt:
-		if open(a) {
+		// A party that used another revision is told this one, and then sends without a permit.
+		if open(a) && (c.revision == a.GetRevision() || !Party(a, c.service)) {
 			return errorf(pb.Reason_REASON_NOT_A_PARTY, `step %s has sender "*", so it issues no permits`, a.GetStep())
 		}
 		allowed = Party(a, c.service)

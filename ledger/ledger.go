@@ -52,6 +52,7 @@ func errorf(reason pb.Reason, format string, args ...any) *Error {
 // Decide applies a command to a record. The agreement is the revision that the
 // record names or, if there is no record, the step's current one.
 func Decide(r Record, a *pb.Agreement, c Command, at Moment) (Record, *pb.BatchResult, error) {
+	c, a = c.asPartyOf(a)
 	if err := c.checkParty(a); err != nil {
 		return r, nil, err
 	}
@@ -86,7 +87,7 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 		result.Response = &pb.BatchResult_RecordAttempt{RecordAttempt: resp}
 	case *pb.BatchItem_Claim:
 		resp := &pb.ClaimResponse{}
-		resp.Answer, err = d.claim(req.Claim, c.permit, c.current)
+		resp.Answer, err = d.claim(req.Claim, c.permit, last(c.revisions))
 		if req.Claim.GetKey().GetStep() == "" {
 			resp.Key = c.key
 		}

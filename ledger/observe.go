@@ -43,12 +43,6 @@ func (d *decision) wouldRefuse(req *pb.AttachRequest) (*pb.Answer, error) {
 	return d.answer(pb.Decision_DECISION_RECORDED), nil
 }
 
-// WithCurrent gives a command the step's current agreement, which may be newer than the operation's.
-func (c Command) WithCurrent(a *pb.Agreement) Command {
-	c.current = a
-	return c
-}
-
 // grantObserved lets an arrival run. An operation stays observed once its step is
 // enforced, so a run that the step would now prevent is logged.
 func (d *decision) grantObserved(req *pb.ClaimRequest, attempt *pb.Attempt, current *pb.Agreement) *pb.Answer {

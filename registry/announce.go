@@ -21,6 +21,10 @@ func announce(previous, next *pb.Agreement) string {
 		}
 	}
 	topic("What changed", whatChanged(previous, next))
+	if next.GetUnguarded() {
+		topic("Unguarded", "The step no longer guards any call that it was bound to. Such a call runs whatever its ID, even one that has run before.")
+		return strings.Join(lines, "\n")
+	}
 	if next.GetRetired() {
 		topic("Retired", "The step takes no new operations. Those under way finish under the revision they began with, "+
 			"and their IDs still refuse to run again for as long as their logs are kept.")
@@ -48,6 +52,8 @@ func headline(previous, next *pb.Agreement) string {
 	switch {
 	case previous == nil:
 		verb = "registered"
+	case next.GetUnguarded():
+		verb = "let go of"
 	case next.GetRetired() && !previous.GetRetired():
 		verb = "retired"
 	case previous.GetRetired() && !next.GetRetired():
@@ -64,7 +70,7 @@ func whatChanged(previous, next *pb.Agreement) string {
 	var sentences []string
 	for _, c := range Diff(previous, next) {
 		switch {
-		case c.Field == "retired": // the headline says so
+		case c.Field == "retired", c.Field == "unguarded": // other lines say so
 		case c.Field == "note" && c.To == "":
 			sentences = append(sentences, "The note was removed.")
 		case c.Field == "note":

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -27,6 +28,8 @@ type catalog struct {
 	histories [][sha256.Size]byte
 	// steps holds each step's revisions, oldest first.
 	steps map[string][]*pb.Agreement
+	// read is when this server read it, which is after its last revision was stored.
+	read time.Time
 	// outdated is closed once there is a later catalog.
 	outdated chan struct{}
 }
@@ -96,6 +99,7 @@ func (a *agreements) extend(entries []store.Entry, anew bool) error {
 			return fmt.Errorf("an entry before position %d is missing", entry.Position)
 		}
 	}
+	next.read = time.Now()
 	a.latest.Store(next)
 	close(old.outdated)
 	return nil

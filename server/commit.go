@@ -219,15 +219,15 @@ func (s *Server) apply(ctx context.Context, f *fold, now, due time.Time) (err er
 			j.err = gone(j.call.ctx)
 			continue
 		}
-		current := s.agreements.now().current(j.command.Key().GetStep())
+		name, known := j.command.Key().GetStep(), s.agreements.now()
 		if op := f.after.Operation; op == nil {
-			f.agreement = current
+			f.agreement = known.current(name)
 		} else if !ident.SameKey(op.GetKey(), j.command.Key()) {
 			j.err = s.public(errCollision)
 			continue
 		}
 		rand.Read(at.Random[:])
-		next, result, err := ledger.Decide(f.after, f.agreement, j.command.WithCurrent(current), at)
+		next, result, err := ledger.Decide(f.after, f.agreement, j.command.WithRevisions(known.steps[name]), at)
 		if err != nil {
 			j.err = s.public(err)
 			continue

@@ -44,7 +44,10 @@ func (s *Server) public(err error) error {
 		return rpcerr.New(e.Reason, "%s", e.Message)
 	}
 	if problems, ok := errors.AsType[registry.Problems](err); ok {
-		return refusal(problems)
+		return refusal(pb.Reason_REASON_BAD_REQUEST, problems)
+	}
+	if risks, ok := errors.AsType[rerunError](err); ok {
+		return refusal(pb.Reason_REASON_RERUN_POSSIBLE, registry.Problems(risks))
 	}
 	if _, ok := status.FromError(err); ok {
 		return err

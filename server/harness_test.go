@@ -174,7 +174,8 @@ func openNode(t *testing.T, db string, changes ...func(*setup)) *node {
 	t.Helper()
 	set := setup{limits: defaultLimits, level: slog.LevelWarn}
 	set.refreshEvery, set.pollEvery, set.sweepEvery, set.cacheFor = never, never, never, never
-	set.backlogFor = 0
+	set.agreementsEvery, set.agreementsFor = never, never
+	set.backlogFor, set.spreadFor = 0, 0
 	set.linesPerWriter = 0 // so that stall can occupy every writer
 	set.Agreements = []*pb.Agreement{agreement(charge, "orders", "payments"), agreement(hook, "*", "payments"), agreement(ship, "billing", "depot")}
 	for _, change := range changes {

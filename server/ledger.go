@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -120,6 +121,7 @@ func (s *Server) prepare(ctx context.Context, vet func(*pb.BatchItem) error, ite
 		refreshed  bool
 		refreshErr error
 	)
+	expired := time.Since(s.agreements.asOf()) >= s.limits.agreementsFor
 	jobs := make([]job, len(items))
 	for i, item := range items {
 		j := &jobs[i]
@@ -134,7 +136,7 @@ func (s *Server) prepare(ctx context.Context, vet func(*pb.BatchItem) error, ite
 			continue
 		}
 		step := command.Key().GetStep()
-		if current := s.agreements.now().current(step); current == nil || current.GetRevision() < command.Revision() {
+		if current := s.agreements.now().current(step); current == nil || current.GetRevision() < command.Revision() || expired {
 			// Another server may have registered it a moment ago.
 			if !refreshed {
 				refreshed, refreshErr = true, s.refreshAgreements(ctx)

@@ -38,8 +38,16 @@ type limits struct {
 	// linesPerWriter is how many operations must wait, for each writer at work, before a further one starts.
 	linesPerWriter int
 
-	// refreshEvery paces pings, and the search for what other servers added to a journal or feed.
+	// refreshEvery paces pings, and the search for what other servers added to the tokens or a feed.
 	refreshEvery time.Duration
+	// agreementsEvery paces the search for revisions that other servers stored, and
+	// agreementsFor is how long the copy from one search decides requests.
+	agreementsEvery, agreementsFor time.Duration
+	// spreadFor is how long a registration waits for every server and client to learn of
+	// it. It exceeds agreementsFor, so no server decides on an older copy afterwards.
+	spreadFor time.Duration
+	// searchFor bounds the search for the records that a change of agreement puts at risk.
+	searchFor time.Duration
 	// pollEvery paces the search for other servers' commits, while anybody waits.
 	pollEvery  time.Duration
 	sweepEvery time.Duration
@@ -52,17 +60,21 @@ type limits struct {
 }
 
 var defaultLimits = limits{
-	queuedJobs:     8192,
-	queuedBytes:    64 << 20,
-	waiters:        12000,
-	followers:      4096,
-	linesPerWriter: 24,
-	refreshEvery:   time.Second,
-	pollEvery:      100 * time.Millisecond,
-	sweepEvery:     250 * time.Millisecond,
-	cacheFor:       10 * time.Second,
-	trustFor:       5 * time.Second,
-	backlogFor:     time.Second,
+	queuedJobs:      8192,
+	queuedBytes:     64 << 20,
+	waiters:         12000,
+	followers:       4096,
+	linesPerWriter:  24,
+	refreshEvery:    time.Second,
+	agreementsEvery: 200 * time.Millisecond,
+	agreementsFor:   500 * time.Millisecond,
+	spreadFor:       750 * time.Millisecond,
+	searchFor:       10 * time.Second,
+	pollEvery:       100 * time.Millisecond,
+	sweepEvery:      250 * time.Millisecond,
+	cacheFor:        10 * time.Second,
+	trustFor:        5 * time.Second,
+	backlogFor:      time.Second,
 }
 
 // streams bounds the calls on one connection. Waits alone can never fill it, or

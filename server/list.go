@@ -107,7 +107,7 @@ func (s *Server) list(ctx context.Context, req *pb.ListOperationsRequest, query 
 		}
 		view := ledger.View(record.Operation, agreement, now)
 		skipped := req.GetSkipObservedDoubt() && ledger.ObservedDoubt(view, agreement)
-		if !skipped && matches(req, view) && mayRead(agreement, req.GetService()) {
+		if !skipped && matches(req, view) && s.mayRead(agreement, req.GetService()) {
 			resp.Operations = append(resp.Operations, view)
 			bytes += proto.Size(view)
 		}

@@ -5,12 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/change"
 	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/internal/store"
@@ -23,7 +25,7 @@ const seedAuthor = "serve"
 // maxProblemBytes keeps a refusal within the 8 KiB that many clients allow for metadata.
 const maxProblemBytes = 2000
 
-// seed registers the agreements whose steps are missing.
+// seed registers the agreements whose steps are missing, but none that could run a recorded ID again.
 func (s *Server) seed(ctx context.Context, given []*pb.Agreement) error {
 	if len(given) == 0 {
 		return nil
@@ -32,16 +34,22 @@ func (s *Server) seed(ctx context.Context, given []*pb.Agreement) error {
 	if err != nil {
 		return err
 	}
-	_, err = s.register(ctx, seedAuthor, false, func(c *catalog) (missing []*pb.Agreement, _ error) {
-		for _, a := range given {
-			if c.current(a.GetStep()) == nil {
-				missing = append(missing, a)
-			}
+	missing := func(c *catalog) ([]*pb.Agreement, error) {
+		return slices.DeleteFunc(slices.Clone(given), func(a *pb.Agreement) bool { return c.current(a.GetStep()) != nil }), nil
+	}
+	for {
+		_, err := s.register(ctx, registerOptions{author: seedAuthor}, missing)
+		if err == nil {
+			break
 		}
-		return missing, nil
-	})
-	if err != nil {
-		return err
+		refused, ok := errors.AsType[rerunError](err)
+		if !ok {
+			return err
+		}
+		for _, p := range refused {
+			s.log.Warn("the step is skipped, as it could run a recorded ID again; `retryledger apply --allow-rerun` registers it", "step", p.Step, "why", p.Message)
+			given = slices.DeleteFunc(given, func(a *pb.Agreement) bool { return a.GetStep() == p.Step })
+		}
 	}
 	for _, a := range given {
 		if current := s.agreements.now().current(a.GetStep()); len(registry.Diff(current, a)) > 0 {
@@ -75,10 +83,15 @@ func normalize(given []*pb.Agreement) ([]*pb.Agreement, error) {
 	return normal, nil
 }
 
+type registerOptions struct {
+	author             string
+	dryRun, allowRerun bool
+}
+
 // register stores a revision for each agreement from propose that differs from
 // its step's current one. If another writer gets in first, it starts again.
-func (s *Server) register(ctx context.Context, author string, dryRun bool, propose func(*catalog) ([]*pb.Agreement, error)) ([]*pb.Registration, error) {
-	if err := ident.CheckText("author", author); err != nil {
+func (s *Server) register(ctx context.Context, opts registerOptions, propose func(*catalog) ([]*pb.Agreement, error)) ([]*pb.Registration, error) {
+	if err := ident.CheckText("author", opts.author); err != nil {
 		return nil, badRequest("%v", err)
 	}
 	for {
@@ -90,8 +103,11 @@ func (s *Server) register(ctx context.Context, author string, dryRun bool, propo
 		if err != nil {
 			return nil, err
 		}
-		registrations, err := revise(c, proposed, author, timestamppb.New(s.store.Now()))
-		if err != nil || dryRun {
+		registrations, err := revise(c, proposed, opts.author, timestamppb.New(s.store.Now()))
+		if err == nil {
+			err = s.checkReruns(ctx, c, registrations, opts.allowRerun)
+		}
+		if err != nil || opts.dryRun {
 			return registrations, err
 		}
 		entries, err := registrationEntries(c, registrations)
@@ -105,10 +121,39 @@ func (s *Server) register(ctx context.Context, author string, dryRun bool, propo
 	}
 }
 
+// publish is register on a caller's behalf. It returns once the other servers and their
+// clients have had the time to learn of the result. Its error is public.
+func (s *Server) publish(ctx context.Context, opts registerOptions, propose func(*catalog) ([]*pb.Agreement, error)) ([]*pb.Registration, error) {
+	registrations, err := s.register(ctx, opts, propose)
+	if err != nil {
+		return nil, s.failed(ctx, err)
+	}
+	// With nothing to change, somebody else may have stored the same a moment ago.
+	stored := s.agreements.now().read
+	if slices.ContainsFunc(registrations, (*pb.Registration).GetChanged) {
+		if opts.dryRun {
+			return registrations, nil
+		}
+		stored = time.Now()
+	}
+	for _, r := range registrations {
+		for _, risk := range r.GetRerunRisks() {
+			s.log.Warn("a change was allowed to run recorded IDs again", "step", r.GetAgreement().GetStep(), "author", opts.author, "why", risk)
+		}
+	}
+	select {
+	case <-time.After(time.Until(stored.Add(s.limits.spreadFor))):
+		return registrations, nil
+	case <-ctx.Done():
+		return nil, gone(ctx)
+	}
+}
+
 // revise numbers the proposals that change something, and checks them against the other steps.
 func revise(c *catalog, proposed []*pb.Agreement, author string, now *timestamppb.Timestamp) ([]*pb.Registration, error) {
 	registrations := make([]*pb.Registration, len(proposed))
 	var changed []*pb.Agreement
+	var problems registry.Problems
 	replaced := map[string]bool{}
 	for i, a := range proposed {
 		previous := c.current(a.GetStep())
@@ -116,10 +161,14 @@ func revise(c *catalog, proposed []*pb.Agreement, author string, now *timestampp
 		if previous != nil && len(registry.Diff(previous, a)) == 0 {
 			continue
 		}
+		problems = append(problems, change.Check(previous, a)...)
 		a = proto.CloneOf(a)
 		a.Revision, a.Author, a.CreatedAt = previous.GetRevision()+1, author, now
 		registrations[i].Agreement, registrations[i].Changed = a, true
 		changed, replaced[a.GetStep()] = append(changed, a), true
+	}
+	if len(problems) > 0 {
+		return nil, problems
 	}
 	kept := slices.DeleteFunc(c.all(), func(a *pb.Agreement) bool { return replaced[a.GetStep()] })
 	return registrations, registry.Conflicts(append(kept, changed...))
@@ -143,8 +192,8 @@ func registrationEntries(c *catalog, registrations []*pb.Registration) ([]store.
 	return entries, nil
 }
 
-// refusal is the status for agreements that cannot work.
-func refusal(problems registry.Problems) error {
+// refusal is the status for agreements that are not stored.
+func refusal(reason pb.Reason, problems registry.Problems) error {
 	detail := &errdetails.BadRequest{}
 	shown := 0
 	for bytes := 0; shown < len(problems); shown++ {
@@ -158,7 +207,7 @@ func refusal(problems registry.Problems) error {
 	if shown < len(problems) {
 		message += fmt.Sprintf("\nand %d more", len(problems)-shown)
 	}
-	st := rpcerr.New(pb.Reason_REASON_BAD_REQUEST, "%s", message).GRPCStatus()
+	st := rpcerr.New(reason, "%s", message).GRPCStatus()
 	if detailed, err := st.WithDetails(detail); err == nil {
 		st = detailed
 	}

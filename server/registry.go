@@ -34,7 +34,8 @@ func (s registryService) RegisterSteps(ctx context.Context, req *pb.RegisterStep
 	if err != nil {
 		return nil, s.public(err)
 	}
-	registrations, err := s.register(ctx, req.GetAuthor(), req.GetDryRun(), func(c *catalog) ([]*pb.Agreement, error) {
+	opts := registerOptions{author: req.GetAuthor(), dryRun: req.GetDryRun(), allowRerun: req.GetAllowRerun()}
+	registrations, err := s.publish(ctx, opts, func(c *catalog) ([]*pb.Agreement, error) {
 		for i, p := range proposals {
 			if err := checkExpected(c, given[i].GetStep(), p.ExpectedRevision); err != nil {
 				return nil, err
@@ -43,7 +44,7 @@ func (s registryService) RegisterSteps(ctx context.Context, req *pb.RegisterStep
 		return given, nil
 	})
 	if err != nil {
-		return nil, s.failed(ctx, err)
+		return nil, err
 	}
 	return &pb.RegisterStepsResponse{Registrations: registrations}, nil
 }
@@ -52,13 +53,13 @@ func (s registryService) RetireStep(ctx context.Context, req *pb.RetireStepReque
 	if _, err := s.revisions(ctx, req.GetStep()); err != nil {
 		return nil, err
 	}
-	registrations, err := s.register(ctx, req.GetAuthor(), false, func(c *catalog) ([]*pb.Agreement, error) {
+	registrations, err := s.publish(ctx, registerOptions{author: req.GetAuthor()}, func(c *catalog) ([]*pb.Agreement, error) {
 		retired := proto.CloneOf(c.current(req.GetStep()))
-		retired.Retired = true
+		retired.Retired, retired.Unguarded = true, retired.GetUnguarded() || req.GetUnguard()
 		return []*pb.Agreement{retired}, checkExpected(c, req.GetStep(), req.ExpectedRevision)
 	})
 	if err != nil {
-		return nil, s.failed(ctx, err)
+		return nil, err
 	}
 	return &pb.RetireStepResponse{Agreement: registrations[0].GetAgreement()}, nil
 }

@@ -172,7 +172,7 @@ func TestServerLearnsAStepOrRevisionBeforeItAnswers(t *testing.T) {
 
 func TestFollowerGetsThePastThenEachChange(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
-		a, b := start(t, db, func(s *setup) { s.refreshEvery = 20 * time.Millisecond }), start(t, db)
+		a, b := start(t, db, func(s *setup) { s.agreementsEvery = 20 * time.Millisecond }), start(t, db)
 		stream := a.follow(1)
 		next := func(stream pb.Registry_FollowStepsClient) string {
 			m := must(stream.Recv())(t)

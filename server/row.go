@@ -109,6 +109,9 @@ func terms(op *pb.Operation) []int64 {
 	if op.GetParent() != nil {
 		terms = append(terms, parentTerm(op.GetParent()))
 	}
+	if op.GetKey().GetScope() == "" && len(op.GetReceiverFingerprint().GetScopeDigest()) > 0 {
+		terms = append(terms, senderScopeTerm(op.GetKey().GetStep()))
+	}
 	if op.GetErasure() != nil {
 		terms = append(terms, erasedTerm)
 	}
@@ -117,6 +120,9 @@ func terms(op *pb.Operation) []int64 {
 }
 
 var erasedTerm = shortHash("erased")
+
+// senderScopeTerm marks a step's operations whose scope only their sender knows.
+func senderScopeTerm(step string) int64 { return shortHash("sender scope", step) }
 
 // referenceTerm leaves out the name, which a search may not know.
 func referenceTerm(ref *pb.Reference) int64 { return shortHash("reference", ref.GetValue()) }

@@ -111,7 +111,7 @@ func (s *Server) startChores() (stop func()) {
 		chores.Go(func() { s.repeat(ctx, interval, name, chore) })
 	}
 	every(s.limits.refreshEvery, "ping the database", s.ping)
-	every(s.limits.refreshEvery, "refresh the agreements", s.agreements.refresh)
+	every(s.limits.agreementsEvery, "refresh the agreements", s.agreements.refresh)
 	every(s.limits.refreshEvery, "refresh the access tokens", s.tokens.refresh)
 	if s.certificates != nil {
 		every(s.limits.refreshEvery, "reload the certificates", s.certificates.reload)

@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/internal/store"
 	"github.com/retryledger/retryledger/ledger"
@@ -54,10 +55,11 @@ func (s *Server) awaitStatus(ctx context.Context, item *pb.BatchItem) (*pb.Statu
 			}
 		}
 		unchanged := r.Operation != nil && r.Version() == req.GetKnownVersion()
-		if unchanged && enough.Err() == nil && mayRead(agreement, req.GetService()) {
+		if unchanged && enough.Err() == nil && s.mayRead(agreement, req.GetService()) {
 			return false, nil
 		}
-		_, result, err := ledger.Decide(r, agreement, j.command, ledger.Moment{Now: s.store.Now()})
+		command := j.command.WithRevisions(s.agreements.now().steps[req.GetKey().GetStep()])
+		_, result, err := ledger.Decide(r, agreement, command, ledger.Moment{Now: s.store.Now()})
 		resp = result.GetStatus()
 		return true, err
 	})
@@ -81,12 +83,14 @@ func (s *Server) readOperations(ctx context.Context, keys []store.Key) []sightin
 }
 
 // mayRead takes the empty service for an operator.
-func mayRead(a *pb.Agreement, service string) bool { return service == "" || ledger.Party(a, service) }
+func (s *Server) mayRead(a *pb.Agreement, service string) bool {
+	return service == "" || ledger.Party(a, service) || protocol.PartOf(s.agreements.now().steps[a.GetStep()], service) != protocol.Stranger
+}
 
-// checkReader refuses a service that none of the step's chosen revisions names.
+// checkReader refuses a service that may read under none of the step's chosen revisions.
 func (s *Server) checkReader(ctx context.Context, step, service string, choose func([]*pb.Agreement) []*pb.Agreement) error {
 	allowed := func(revisions []*pb.Agreement) bool {
-		return len(revisions) > 0 && slices.ContainsFunc(choose(revisions), func(a *pb.Agreement) bool { return mayRead(a, service) })
+		return len(revisions) > 0 && slices.ContainsFunc(choose(revisions), func(a *pb.Agreement) bool { return s.mayRead(a, service) })
 	}
 	if allowed(s.agreements.now().steps[step]) {
 		return nil

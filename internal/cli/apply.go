@@ -7,12 +7,11 @@ import (
 	"slices"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
+	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -22,11 +21,13 @@ func newApplyCommand() *cobra.Command {
 		Short: "Register the agreements in a file",
 		Long: "Show how the agreements in FILE (- for standard input) differ from the server's,\n" +
 			"and store a new revision of each step that differs: of all of them, or of none.\n" +
-			"Operations under way keep the revision that they began under.",
+			"Operations under way keep the revision that they began under. A change that\n" +
+			"could run a recorded ID again is refused, unless --allow-rerun is given.",
 		Example: "  retryledger apply checkout.yaml --dry-run",
 		Args:    arguments("FILE"),
 	}
 	dryRun := cmd.Flags().Bool("dry-run", false, "show the differences, and store nothing")
+	allowRerun := cmd.Flags().Bool("allow-rerun", false, "store a change even if it could run a recorded ID again")
 	by, asJSON := addByFlag(cmd), addJSONFlag(cmd)
 	cmd.RunE = addClientFlags(cmd).connected(func(cmd *cobra.Command, c *client, args []string) error {
 		data, err := readInput(cmd, args[0])
@@ -37,13 +38,13 @@ func newApplyCommand() *cobra.Command {
 		if err != nil {
 			return fmt.Errorf("nothing was stored, as the file has mistakes:\n%w", err)
 		}
-		req := &pb.RegisterStepsRequest{Author: by(), DryRun: true}
+		req := &pb.RegisterStepsRequest{Author: by(), DryRun: true, AllowRerun: *allowRerun}
 		for _, a := range agreements {
 			req.Proposals = append(req.Proposals, &pb.Proposal{Agreement: a})
 		}
 		resp, err := c.registry.RegisterSteps(cmd.Context(), req)
 		if err != nil {
-			return err
+			return explainRefusedApply(err)
 		}
 		if !*asJSON {
 			printPlan(cmd.OutOrStdout(), resp.GetRegistrations())
@@ -59,10 +60,8 @@ func newApplyCommand() *cobra.Command {
 			for i, r := range resp.GetRegistrations() {
 				req.Proposals[i].ExpectedRevision = proto.Uint32(r.GetPrevious().GetRevision())
 			}
-			if resp, err = c.registry.RegisterSteps(cmd.Context(), req); status.Code(err) == codes.Aborted {
-				return fmt.Errorf("nothing was stored, as somebody changed a step meanwhile: %w\nRun apply again to see the new differences", err)
-			} else if err != nil {
-				return err
+			if resp, err = c.registry.RegisterSteps(cmd.Context(), req); err != nil {
+				return explainRefusedApply(err)
 			}
 			summary = fmt.Sprintf("Stored %s.", explain.Count(changes, "revision"))
 		}
@@ -73,6 +72,22 @@ func newApplyCommand() *cobra.Command {
 		return err
 	})
 	return cmd
+}
+
+func explainRefusedApply(err error) error {
+	switch rpcerr.Reason(err) {
+	case pb.Reason_REASON_OUTDATED:
+		return fmt.Errorf("nothing was stored, as somebody changed a step meanwhile: %w\nRun apply again to see the new differences", err)
+	case pb.Reason_REASON_RERUN_POSSIBLE:
+		return refusedRerun(err, "--allow-rerun")
+	}
+	return err
+}
+
+// refusedRerun adds to the ledger's reasons the flag that overrides them.
+func refusedRerun(err error, flag string) error {
+	return fmt.Errorf("nothing was stored, as the change could run a recorded ID again:\n%w\n"+
+		"If none of those IDs can come again, or running them twice is harmless, give %s", err, flag)
 }
 
 func printPlan(w io.Writer, registrations []*pb.Registration) {
@@ -88,6 +103,9 @@ func printPlan(w io.Writer, registrations []*pb.Registration) {
 			fmt.Fprintf(w, "~ %s: revision %d -> %d\n", step, previous.GetRevision(), r.GetAgreement().GetRevision())
 		}
 		printChanges(w, previous, r.GetAgreement())
+		for _, risk := range r.GetRerunRisks() {
+			fmt.Fprintf(w, "  ! recorded IDs could run again: %s\n", safe(risk))
+		}
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/explain"
+	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -59,6 +60,9 @@ func listSteps(cmd *cobra.Command, c *client, workflow string, asJSON bool) erro
 		if a.GetRetired() {
 			mode = "retired"
 		}
+		if a.GetUnguarded() {
+			mode = "unguarded"
+		}
 		owner := strings.ToLower(strings.TrimPrefix(a.GetOwner().String(), "OWNER_"))
 		t.row(a.GetStep(), fmt.Sprint(a.GetRevision()), a.GetSender(), a.GetReceiver(), owner, mode, cmp.Or(a.GetGrpc(), a.GetHttp(), "function"))
 	}
@@ -102,22 +106,30 @@ func newRetireCommand(server *clientFlags) *cobra.Command {
 		Use:   "retire STEP",
 		Short: "Stop a step from taking new operations",
 		Long: "Store a revision of STEP that takes no new operations. Those under way finish,\n" +
-			"and their IDs still refuse to run again.",
+			"and their IDs still refuse to run again. Its calls stay guarded, and so a new\n" +
+			"ID is refused, until --unguard lets them go.",
 		Args: arguments("STEP"),
 	}
+	unguard := cmd.Flags().Bool("unguard", false, "stop guarding the step's calls, so that any ID runs, a recorded one too")
 	by, asJSON := addByFlag(cmd), addJSONFlag(cmd)
 	cmd.RunE = server.connected(func(cmd *cobra.Command, c *client, args []string) error {
 		if err := checkStep(args[0]); err != nil {
 			return err
 		}
-		resp, err := c.registry.RetireStep(cmd.Context(), &pb.RetireStepRequest{Step: args[0], Author: by()})
-		if err != nil {
+		resp, err := c.registry.RetireStep(cmd.Context(), &pb.RetireStepRequest{Step: args[0], Author: by(), Unguard: *unguard})
+		if rpcerr.Reason(err) == pb.Reason_REASON_RERUN_POSSIBLE {
+			return refusedRerun(err, "--unguard")
+		} else if err != nil {
 			return err
 		}
 		if *asJSON {
 			return printJSON(cmd.OutOrStdout(), resp)
 		}
-		_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s is retired, at revision %d. It takes no new operations.\n", args[0], resp.GetAgreement().GetRevision())
+		calls := "Its calls stay guarded."
+		if resp.GetAgreement().GetUnguarded() {
+			calls = "Its calls are no longer guarded."
+		}
+		_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s is retired, at revision %d. It takes no new operations. %s\n", args[0], resp.GetAgreement().GetRevision(), calls)
 		return err
 	})
 	return cmd

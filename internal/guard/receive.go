@@ -129,9 +129,10 @@ func checkPermitsID(a *pb.Agreement, clues protocol.Clues, permitted string) err
 // rerun runs the handler again under permits, for a receiver that owns the retries.
 func (c *claimant) rerun(ctx context.Context) Conclusion {
 	r := retrier{
-		subject:  c.subject,
-		round:    c.reported.GetRound(),
-		deadline: time.Now().Add(c.reported.GetRemainingBudget().AsDuration()),
+		subject:   c.subject,
+		receiving: true,
+		round:     c.reported.GetRound(),
+		deadline:  time.Now().Add(c.reported.GetRemainingBudget().AsDuration()),
 	}
 	r.attempt = func(ctx context.Context, answer *pb.Answer) (*Conclusion, *pb.Ending) {
 		start := time.Now()

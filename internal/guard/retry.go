@@ -26,6 +26,8 @@ type retrier struct {
 	idSource      pb.IdSource
 	needsMatching bool
 	attempt       attempter
+	// receiving means that this is the receiver, whatever the operation's revision calls it.
+	receiving bool
 	// deadline is when the budget runs out, by the local clock.
 	deadline time.Time
 
@@ -61,7 +63,7 @@ func (r *retrier) run(ctx context.Context) Conclusion {
 			return r.conclude(ctx, answer)
 		}
 		// A passive sender asks to send once, even if that permit expired before it came.
-		if r.agreement.GetOwner() == pb.Owner_OWNER_RECEIVER && r.Service() != r.agreement.GetReceiver() {
+		if r.agreement.GetOwner() == pb.Owner_OWNER_RECEIVER && !r.receiving {
 			r.intent = pb.Intent_INTENT_WATCH
 		}
 	}
@@ -168,7 +170,7 @@ func (r *retrier) conclude(ctx context.Context, answer *pb.Answer) Conclusion {
 // bare reports whether a send met a success that no guard vouched for.
 func (r *retrier) bare(ret Return) bool {
 	return ret.Success() && ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED &&
-		!r.agreement.GetExternal() && r.Service() == r.agreement.GetSender()
+		!r.agreement.GetExternal() && !r.receiving
 }
 
 // explain adds what the last attempt saw to a refusal.

@@ -32,11 +32,11 @@ func Bindings(revisions []*pb.Agreement) []Binding {
 	targets := []target{{current.GetGrpc(), current.GetHttp()}}
 	senders, receivers := []string{current.GetSender()}, []string{current.GetReceiver()}
 	for _, old := range slices.Backward(revisions) {
-		if old.GetUnguarded() || current.GetExternal() {
+		if old.GetUnguarded() {
 			break
 		}
-		// An observed revision promised nothing. An external one's receiver would not claim a permit.
-		if old.GetMode() == pb.Mode_MODE_OBSERVE || old.GetExternal() {
+		// An observed revision promised nothing. An external receiver would not claim a permit, and a guarded one needs it.
+		if old.GetMode() == pb.Mode_MODE_OBSERVE || old.GetExternal() != current.GetExternal() {
 			continue
 		}
 		targets = appendNew(targets, target{old.GetGrpc(), old.GetHttp()})

@@ -38,6 +38,7 @@ func TestBindingsSayWhatIsStillGuarded(t *testing.T) {
 		"observed now":              {"a b /1, a b /2 observed", "a b /2, a b /1"},
 		"external now":              {"a b /1, a b /2 external", "a b /2"},
 		"external then":             {"a b /1 external, a b /2", "a b /2"},
+		"external all along":        {"a b /1 external, a b /2 external", "a b /2, a b /1"},
 		"retired":                   {"a b /1, a b /2, a b /2 retired", "a b /2, a b /1"},
 		"unguarded":                 {"a b /1, a b /2, a b /2 unguarded", ""},
 		"registered after that":     {"a b /1, a b /1 unguarded, a b /2, a b /3", "a b /3, a b /2"},

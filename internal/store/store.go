@@ -123,6 +123,8 @@ type Query struct {
 	// Attended leaves out the rows that are [Unattended].
 	Attended bool
 	Term     *int64
+	// Scoped matches rows with any scope but the empty one.
+	Scoped bool
 	// From is inclusive and Before exclusive.
 	From, Before time.Time
 	// InspectBy matches uncertain rows whose InspectAt is not after it.

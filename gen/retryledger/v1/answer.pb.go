@@ -182,6 +182,8 @@ const (
 	Reason_REASON_CHILD_STANDS Reason = 31
 	// The record of a call that the handler made may be gone, so a rerun could repeat it.
 	Reason_REASON_CHILD_PURGED Reason = 32
+	// The change of agreement could run a recorded ID again.
+	Reason_REASON_RERUN_POSSIBLE Reason = 33
 )
 
 // Enum value maps for Reason.
@@ -220,6 +222,7 @@ var (
 		30: "REASON_CLIENT_TOO_OLD",
 		31: "REASON_CHILD_STANDS",
 		32: "REASON_CHILD_PURGED",
+		33: "REASON_RERUN_POSSIBLE",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":        0,
@@ -255,6 +258,7 @@ var (
 		"REASON_CLIENT_TOO_OLD":     30,
 		"REASON_CHILD_STANDS":       31,
 		"REASON_CHILD_PURGED":       32,
+		"REASON_RERUN_POSSIBLE":     33,
 	}
 )
 
@@ -520,7 +524,7 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x11DECISION_CONFLICT\x10\t\x12\x14\n" +
 	"\x10DECISION_REFUSED\x10\n" +
 	"\x12\x15\n" +
-	"\x11DECISION_RECORDED\x10\v*\xa5\x06\n" +
+	"\x11DECISION_RECORDED\x10\v*\xc0\x06\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rREASON_BAD_ID\x10\x01\x12\x16\n" +
@@ -555,7 +559,8 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x16REASON_EFFECT_REPORTED\x10\x1d\x12\x19\n" +
 	"\x15REASON_CLIENT_TOO_OLD\x10\x1e\x12\x17\n" +
 	"\x13REASON_CHILD_STANDS\x10\x1f\x12\x17\n" +
-	"\x13REASON_CHILD_PURGED\x10 BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
+	"\x13REASON_CHILD_PURGED\x10 \x12\x19\n" +
+	"\x15REASON_RERUN_POSSIBLE\x10!BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
 var (
 	file_retryledger_v1_answer_proto_rawDescOnce sync.Once

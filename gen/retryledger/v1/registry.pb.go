@@ -85,7 +85,9 @@ type RegisterStepsRequest struct {
 	// Who makes the change. A token overrides it.
 	Author string `protobuf:"bytes,2,opt,name=author,proto3" json:"author,omitempty"`
 	// Check and compare, but store nothing.
-	DryRun        bool `protobuf:"varint,3,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	DryRun bool `protobuf:"varint,3,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	// Store a change even if it could run a recorded ID again.
+	AllowRerun    bool `protobuf:"varint,4,opt,name=allow_rerun,json=allowRerun,proto3" json:"allow_rerun,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -141,6 +143,13 @@ func (x *RegisterStepsRequest) GetDryRun() bool {
 	return false
 }
 
+func (x *RegisterStepsRequest) GetAllowRerun() bool {
+	if x != nil {
+		return x.AllowRerun
+	}
+	return false
+}
+
 // Registration is what became of one proposal.
 type Registration struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -149,7 +158,9 @@ type Registration struct {
 	// The step's revision before the call. Unset for a new step.
 	Previous *Agreement `protobuf:"bytes,2,opt,name=previous,proto3" json:"previous,omitempty"`
 	// Whether a revision was added.
-	Changed       bool `protobuf:"varint,3,opt,name=changed,proto3" json:"changed,omitempty"`
+	Changed bool `protobuf:"varint,3,opt,name=changed,proto3" json:"changed,omitempty"`
+	// How the change could run a recorded ID again, which allow_rerun accepted.
+	RerunRisks    []string `protobuf:"bytes,4,rep,name=rerun_risks,json=rerunRisks,proto3" json:"rerun_risks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -203,6 +214,13 @@ func (x *Registration) GetChanged() bool {
 		return x.Changed
 	}
 	return false
+}
+
+func (x *Registration) GetRerunRisks() []string {
+	if x != nil {
+		return x.RerunRisks
+	}
+	return nil
 }
 
 // RegisterStepsResponse reports on each proposal.
@@ -729,7 +747,10 @@ type RetireStepRequest struct {
 	// The revision that must be current. Unset: any.
 	ExpectedRevision *uint32 `protobuf:"varint,2,opt,name=expected_revision,json=expectedRevision,proto3,oneof" json:"expected_revision,omitempty"`
 	// Who makes the change. A token overrides it.
-	Author        string `protobuf:"bytes,3,opt,name=author,proto3" json:"author,omitempty"`
+	Author string `protobuf:"bytes,3,opt,name=author,proto3" json:"author,omitempty"`
+	// Also stop guarding every call that the step binds or used to bind. Its
+	// recorded IDs can then run again.
+	Unguard       bool `protobuf:"varint,4,opt,name=unguard,proto3" json:"unguard,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -783,6 +804,13 @@ func (x *RetireStepRequest) GetAuthor() string {
 		return x.Author
 	}
 	return ""
+}
+
+func (x *RetireStepRequest) GetUnguard() bool {
+	if x != nil {
+		return x.Unguard
+	}
+	return false
 }
 
 // RetireStepResponse holds the retiring revision.
@@ -839,15 +867,19 @@ const file_retryledger_v1_registry_proto_rawDesc = "" +
 	"\bProposal\x127\n" +
 	"\tagreement\x18\x01 \x01(\v2\x19.retryledger.v1.AgreementR\tagreement\x120\n" +
 	"\x11expected_revision\x18\x02 \x01(\rH\x00R\x10expectedRevision\x88\x01\x01B\x14\n" +
-	"\x12_expected_revision\"\x7f\n" +
+	"\x12_expected_revision\"\xa0\x01\n" +
 	"\x14RegisterStepsRequest\x126\n" +
 	"\tproposals\x18\x01 \x03(\v2\x18.retryledger.v1.ProposalR\tproposals\x12\x16\n" +
 	"\x06author\x18\x02 \x01(\tR\x06author\x12\x17\n" +
-	"\adry_run\x18\x03 \x01(\bR\x06dryRun\"\x98\x01\n" +
+	"\adry_run\x18\x03 \x01(\bR\x06dryRun\x12\x1f\n" +
+	"\vallow_rerun\x18\x04 \x01(\bR\n" +
+	"allowRerun\"\xb9\x01\n" +
 	"\fRegistration\x127\n" +
 	"\tagreement\x18\x01 \x01(\v2\x19.retryledger.v1.AgreementR\tagreement\x125\n" +
 	"\bprevious\x18\x02 \x01(\v2\x19.retryledger.v1.AgreementR\bprevious\x12\x18\n" +
-	"\achanged\x18\x03 \x01(\bR\achanged\"[\n" +
+	"\achanged\x18\x03 \x01(\bR\achanged\x12\x1f\n" +
+	"\vrerun_risks\x18\x04 \x03(\tR\n" +
+	"rerunRisks\"[\n" +
 	"\x15RegisterStepsResponse\x12B\n" +
 	"\rregistrations\x18\x01 \x03(\v2\x1c.retryledger.v1.RegistrationR\rregistrations\"@\n" +
 	"\x0eGetStepRequest\x12\x12\n" +
@@ -884,11 +916,12 @@ const file_retryledger_v1_registry_proto_rawDesc = "" +
 	"agreements\x12\x1a\n" +
 	"\bposition\x18\x02 \x01(\x04R\bposition\x12\x1b\n" +
 	"\tcaught_up\x18\x03 \x01(\bR\bcaughtUp\x12\x18\n" +
-	"\ahistory\x18\x04 \x01(\fR\ahistory\"\x87\x01\n" +
+	"\ahistory\x18\x04 \x01(\fR\ahistory\"\xa1\x01\n" +
 	"\x11RetireStepRequest\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x120\n" +
 	"\x11expected_revision\x18\x02 \x01(\rH\x00R\x10expectedRevision\x88\x01\x01\x12\x16\n" +
-	"\x06author\x18\x03 \x01(\tR\x06authorB\x14\n" +
+	"\x06author\x18\x03 \x01(\tR\x06author\x12\x18\n" +
+	"\aunguard\x18\x04 \x01(\bR\aunguardB\x14\n" +
 	"\x12_expected_revision\"M\n" +
 	"\x12RetireStepResponse\x127\n" +
 	"\tagreement\x18\x01 \x01(\v2\x19.retryledger.v1.AgreementR\tagreement2\x93\x04\n" +

@@ -36,7 +36,9 @@ type RegistryClient interface {
 	// RegisterSteps stores a new revision of each step that differs from its
 	// current one: of all of them, or of none. It fails with INVALID_ARGUMENT and
 	// a google.rpc.BadRequest for agreements that cannot work, and with ABORTED
-	// if an expected revision is no longer current.
+	// if an expected revision is no longer current. A change that could run a
+	// recorded ID again fails with FAILED_PRECONDITION and REASON_RERUN_POSSIBLE.
+	// It returns once no server opens an operation under the replaced revisions.
 	RegisterSteps(ctx context.Context, in *RegisterStepsRequest, opts ...grpc.CallOption) (*RegisterStepsResponse, error)
 	// GetStep reads one revision of a step.
 	GetStep(ctx context.Context, in *GetStepRequest, opts ...grpc.CallOption) (*GetStepResponse, error)
@@ -51,7 +53,8 @@ type RegistryClient interface {
 	// positions from 2^32 on.
 	FollowSteps(ctx context.Context, in *FollowStepsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FollowStepsResponse], error)
 	// RetireStep stores a revision that takes no new operations. Those under way
-	// finish, and their IDs still refuse to run again.
+	// finish, and their IDs still refuse to run again. It fails as RegisterSteps
+	// does if the step's calls would go to another step.
 	RetireStep(ctx context.Context, in *RetireStepRequest, opts ...grpc.CallOption) (*RetireStepResponse, error)
 }
 
@@ -141,7 +144,9 @@ type RegistryServer interface {
 	// RegisterSteps stores a new revision of each step that differs from its
 	// current one: of all of them, or of none. It fails with INVALID_ARGUMENT and
 	// a google.rpc.BadRequest for agreements that cannot work, and with ABORTED
-	// if an expected revision is no longer current.
+	// if an expected revision is no longer current. A change that could run a
+	// recorded ID again fails with FAILED_PRECONDITION and REASON_RERUN_POSSIBLE.
+	// It returns once no server opens an operation under the replaced revisions.
 	RegisterSteps(context.Context, *RegisterStepsRequest) (*RegisterStepsResponse, error)
 	// GetStep reads one revision of a step.
 	GetStep(context.Context, *GetStepRequest) (*GetStepResponse, error)
@@ -156,7 +161,8 @@ type RegistryServer interface {
 	// positions from 2^32 on.
 	FollowSteps(*FollowStepsRequest, grpc.ServerStreamingServer[FollowStepsResponse]) error
 	// RetireStep stores a revision that takes no new operations. Those under way
-	// finish, and their IDs still refuse to run again.
+	// finish, and their IDs still refuse to run again. It fails as RegisterSteps
+	// does if the step's calls would go to another step.
 	RetireStep(context.Context, *RetireStepRequest) (*RetireStepResponse, error)
 	mustEmbedUnimplementedRegistryServer()
 }

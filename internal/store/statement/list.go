@@ -125,6 +125,9 @@ func (l *listing) filter() []string {
 	if q.Scope != nil {
 		where = append(where, "scope = "+l.bind(*q.Scope))
 	}
+	if q.Scoped {
+		where = append(where, "scope <> 0")
+	}
 	if len(q.States) > 0 {
 		var states []string
 		for _, state := range slices.Compact(slices.Sorted(slices.Values(q.States))) {
