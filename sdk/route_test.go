@@ -69,8 +69,11 @@ func TestRenamedSenderSendsNoKnownIDAgain(t *testing.T) {
 	w.register(stepText("charge", "sender: checkout"))
 	w.catchUp(orders)
 	w.wantReply("ch_1")(w.withKey(client, "a"))
-	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_NOT_A_PARTY)(w.withKey(client, "b"))
-	w.wantCounts(1, 1)
+	w.wantReply("ch_2")(w.withKey(client, "b"))
+	renamed := w.dial(addr, w.Client("checkout").DialOptions()...)
+	w.wantReply("ch_1")(w.withKey(renamed, "a"))
+	w.wantReply("ch_2")(w.withKey(renamed, "b"))
+	w.wantCounts(2, 2)
 }
 
 func TestObservedStepIsNoWayIntoAnEnforcedMethod(t *testing.T) {

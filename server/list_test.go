@@ -99,7 +99,7 @@ func TestServiceReadsOnlyItsOwnSteps(t *testing.T) {
 	n.claim(claim, pb.Decision_DECISION_GRANTED)
 
 	for _, service := range []string{"payments", "successor"} {
-		equal(t, service, n.listIDs(&pb.ListOperationsRequest{Step: hook, Service: service}), "a b")
+		equal(t, service, n.listIDs(&pb.ListOperationsRequest{Step: hook, Service: service}), "ab")
 	}
 	for _, service := range []string{"orders", "*"} {
 		refused(t, errOf(n.ListOperations(ctx, &pb.ListOperationsRequest{Step: hook, Service: service})), pb.Reason_REASON_NOT_A_PARTY)

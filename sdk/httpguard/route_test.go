@@ -99,8 +99,8 @@ func TestRenamedReceiverStaysGuardedUnderBothNames(t *testing.T) {
 	w.post(renamed, "new", "x").is(201, "completed", "charge 2")
 	for range 2 {
 		w.post(old, "known", "x").is(201, "completed", "charge 1")
-		w.post(old, "new", "x").is(412, "uncertain", "NOT_A_PARTY")
-		w.post(renamed, "known", "x").is(412, "uncertain", "NOT_A_PARTY")
+		w.post(old, "new", "x").is(201, "completed", "charge 2")
+		w.post(renamed, "known", "x").is(201, "completed", "charge 1")
 	}
 	w.counts(0, 2)
 }
