@@ -37,8 +37,8 @@ type Command struct {
 	permit *permit.Permit
 	// children are the records that a denial is weighed against.
 	children []*pb.Operation
-	// revisions are all of the step's, oldest first, or nil.
-	revisions []*pb.Agreement
+	// current is the step's current agreement, if the caller gave it.
+	current *pb.Agreement
 }
 
 // NewCommand checks all that can be checked without the record or the

@@ -87,7 +87,7 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 		result.Response = &pb.BatchResult_RecordAttempt{RecordAttempt: resp}
 	case *pb.BatchItem_Claim:
 		resp := &pb.ClaimResponse{}
-		resp.Answer, err = d.claim(req.Claim, c.permit, last(c.revisions))
+		resp.Answer, err = d.claim(req.Claim, c.permit, c.current)
 		if req.Claim.GetKey().GetStep() == "" {
 			resp.Key = c.key
 		}

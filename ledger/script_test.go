@@ -345,7 +345,7 @@ func (s *script) decide(item *pb.BatchItem) reply {
 		copies[i] = proto.Clone(arg)
 	}
 	random := sha256.Sum256(s.token())
-	next, response, err := ledger.Decide(s.record, s.agreement(), command.WithChildren(s.children).WithRevisions(s.revisions), ledger.Moment{Now: s.now, Random: [24]byte(random[:])})
+	next, response, err := ledger.Decide(s.record, s.agreement(), command.WithChildren(s.children).WithCurrent(s.revisions[len(s.revisions)-1]), ledger.Moment{Now: s.now, Random: [24]byte(random[:])})
 	if !slices.EqualFunc(args, copies, proto.Equal) {
 		s.t.Fatalf("Decide changed an argument, for %v", item)
 	}

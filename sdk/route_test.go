@@ -69,7 +69,7 @@ func TestRenamedSenderSendsNoKnownIDAgain(t *testing.T) {
 	w.register(stepText("charge", "sender: checkout"))
 	w.catchUp(orders)
 	w.wantReply("ch_1")(w.withKey(client, "a"))
-	w.wantReply("ch_2")(w.withKey(client, "b"))
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_NOT_A_PARTY)(w.withKey(client, "b"))
 	renamed := w.dial(addr, w.Client("checkout").DialOptions()...)
 	w.wantReply("ch_1")(w.withKey(renamed, "a"))
 	w.wantReply("ch_2")(w.withKey(renamed, "b"))

@@ -219,15 +219,15 @@ func (s *Server) apply(ctx context.Context, f *fold, now, due time.Time) (err er
 			j.err = gone(j.call.ctx)
 			continue
 		}
-		name, known := j.command.Key().GetStep(), s.agreements.now()
+		current := s.agreements.now().current(j.command.Key().GetStep())
 		if op := f.after.Operation; op == nil {
-			f.agreement = known.current(name)
+			f.agreement = current
 		} else if !ident.SameKey(op.GetKey(), j.command.Key()) {
 			j.err = s.public(errCollision)
 			continue
 		}
 		rand.Read(at.Random[:])
-		next, result, err := ledger.Decide(f.after, f.agreement, j.command.WithRevisions(known.steps[name]), at)
+		next, result, err := ledger.Decide(f.after, f.agreement, j.command.WithCurrent(current), at)
 		if err != nil {
 			j.err = s.public(err)
 			continue

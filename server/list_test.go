@@ -89,7 +89,7 @@ func TestScopeThatOnlyHashesAlikeIsNotListed(t *testing.T) {
 	equal(t, "listed", n.listIDs(&pb.ListOperationsRequest{Scope: new("other")}), "")
 }
 
-func TestServiceReadsOnlyItsOwnSteps(t *testing.T) {
+func TestFormerPartyReadsOnlyItsOwnOperationsAndItsSuccessorAll(t *testing.T) {
 	t.Parallel()
 	n, ctx := start(t, sqliteFile(t)), t.Context()
 	n.claimed("a")
@@ -98,17 +98,11 @@ func TestServiceReadsOnlyItsOwnSteps(t *testing.T) {
 	claim.Service, claim.Revision = "successor", 2
 	n.claim(claim, pb.Decision_DECISION_GRANTED)
 
-	for _, service := range []string{"payments", "successor"} {
-		equal(t, service, n.listIDs(&pb.ListOperationsRequest{Step: hook, Service: service}), "ab")
-	}
+	equal(t, "the old receiver", n.listIDs(&pb.ListOperationsRequest{Step: hook, Service: "payments"}), "a")
+	equal(t, "the new receiver", n.listIDs(&pb.ListOperationsRequest{Step: hook, Service: "successor"}), "ab")
 	for _, service := range []string{"orders", "*"} {
 		refused(t, errOf(n.ListOperations(ctx, &pb.ListOperationsRequest{Step: hook, Service: service})), pb.Reason_REASON_NOT_A_PARTY)
 	}
-
-	// Once the step lets go of its past, a former name keeps only its own operations.
-	must(n.RetireStep(ctx, &pb.RetireStepRequest{Step: hook, Unguard: true}))(t)
-	n.register(agreement(hook, "*", "successor"))
-	equal(t, "the old receiver", n.listIDs(&pb.ListOperationsRequest{Step: hook, Service: "payments"}), "a")
 	refused(t, errOf(n.Status(ctx, &pb.StatusRequest{Key: claim.GetKey(), Service: "payments"})), pb.Reason_REASON_NOT_A_PARTY)
 	refused(t, errOf(n.ListSettlements(ctx, &pb.ListSettlementsRequest{Step: hook, Service: "payments"})), pb.Reason_REASON_NOT_A_PARTY)
 }

@@ -7,7 +7,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
-	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 	"github.com/retryledger/retryledger/internal/store"
 	"github.com/retryledger/retryledger/ledger"
@@ -58,7 +57,7 @@ func (s *Server) awaitStatus(ctx context.Context, item *pb.BatchItem) (*pb.Statu
 		if unchanged && enough.Err() == nil && s.mayRead(agreement, req.GetService()) {
 			return false, nil
 		}
-		command := j.command.WithRevisions(s.agreements.now().steps[req.GetKey().GetStep()])
+		command := j.command.WithCurrent(s.agreements.now().current(req.GetKey().GetStep()))
 		_, result, err := ledger.Decide(r, agreement, command, ledger.Moment{Now: s.store.Now()})
 		resp = result.GetStatus()
 		return true, err
@@ -84,7 +83,7 @@ func (s *Server) readOperations(ctx context.Context, keys []store.Key) []sightin
 
 // mayRead takes the empty service for an operator.
 func (s *Server) mayRead(a *pb.Agreement, service string) bool {
-	return service == "" || ledger.Party(a, service) || protocol.PartOf(s.agreements.now().steps[a.GetStep()], service) != protocol.Stranger
+	return service == "" || ledger.Party(a, service) || ledger.Party(s.agreements.now().current(a.GetStep()), service)
 }
 
 // checkReader refuses a service that may read under none of the step's chosen revisions.

@@ -99,7 +99,7 @@ func TestRenamedReceiverStaysGuardedUnderBothNames(t *testing.T) {
 	w.post(renamed, "new", "x").is(201, "completed", "charge 2")
 	for range 2 {
 		w.post(old, "known", "x").is(201, "completed", "charge 1")
-		w.post(old, "new", "x").is(201, "completed", "charge 2")
+		w.post(old, "new", "x").is(412, "uncertain", "NOT_A_PARTY")
 		w.post(renamed, "known", "x").is(201, "completed", "charge 1")
 	}
 	w.counts(0, 2)

@@ -14,8 +14,8 @@ import (
 type call struct {
 	*world
 	agreement *pb.Agreement
-	// revisions is set if the step has a newer one.
-	revisions []*pb.Agreement
+	// current is set if the step has a newer revision.
+	current *pb.Agreement
 	key     *pb.OperationKey
 	record  ledger.Record
 	clock   time.Time
@@ -49,7 +49,7 @@ func (c *call) decide(item *pb.BatchItem) *pb.BatchResult {
 	c.pass(time.Duration(1+c.random.IntN(20)) * time.Millisecond)
 	at := ledger.Moment{Now: c.clock}
 	must(c.source.Read(at.Random[:]))
-	record, result, err := ledger.Decide(c.record, c.agreement, must(ledger.NewCommand(item)).WithRevisions(c.revisions), at)
+	record, result, err := ledger.Decide(c.record, c.agreement, must(ledger.NewCommand(item)).WithCurrent(c.current), at)
 	check(err)
 	c.record = record
 	return result

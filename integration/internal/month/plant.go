@@ -114,7 +114,7 @@ var plantings = map[string]struct {
 	}},
 	"unenforced_rerun": {"rollout/watched", func(c *call) {
 		c.report(c.claim(c.send()), pb.Outcome_OUTCOME_FAILED, "NOT_FOUND")
-		c.revisions = []*pb.Agreement{c.agreement, {Mode: pb.Mode_MODE_ENFORCE}}
+		c.current = &pb.Agreement{Mode: pb.Mode_MODE_ENFORCE}
 		c.succeed(c.send())
 	}},
 	"no_id":          {"rollout/watched", func(c *call) { c.letThrough(pb.FindingKind_FINDING_KIND_NO_ID) }},
