@@ -39,8 +39,9 @@ func spellings(u *url.URL) []*url.URL {
 	}
 	for _, whole := range paths {
 		// Rails takes the last dot for the start of a format, and Spring any.
-		if dir, last := path.Split(whole); strings.Contains(last, ".") {
-			paths = append(paths, path.Clean(dir+last[:strings.LastIndex(last, ".")]), path.Clean(dir+last[:strings.Index(last, ".")]))
+		dir, last := path.Split(whole)
+		if stem, _, dotted := strings.Cut(last, "."); dotted {
+			paths = append(paths, path.Clean(strings.TrimSuffix(whole, path.Ext(last))), path.Clean(dir+stem))
 		}
 	}
 	var list []*url.URL
