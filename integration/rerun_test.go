@@ -1,16 +1,24 @@
 package integration
 
 import (
+	"context"
 	"fmt"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
+	"google.golang.org/grpc"
+
+	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	"github.com/retryledger/retryledger/integration/internal/harness"
+	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
 )
 
 // keyedProvider charges once for each key, and every time for a request that has none.
@@ -124,6 +132,64 @@ steps:
 			}
 			run(current, "globex", "finish", `completed {"id":"pi_2"}`)
 			provider.want(t, 2)
+		})
+	}
+}
+
+// countedPayments charges for every request that reaches it.
+type countedPayments struct {
+	shop.UnimplementedPaymentsServer
+	charges atomic.Int32
+}
+
+func (p *countedPayments) Charge(context.Context, *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+	return &shop.ChargeResponse{ChargeId: fmt.Sprint("ch_", p.charges.Add(1))}, nil
+}
+
+func (p *countedPayments) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
+	fmt.Fprint(w, "ch_", p.charges.Add(1))
+}
+
+// Release 1 left no trace of such a child on its parent, so only its name can find it.
+func TestNewReplicaFindsAnOldOnesChildOnAStepOpenToAnyone(t *testing.T) {
+	t.Parallel()
+	released, current := harness.Released(t, "parent"), harness.Program(t, "integration/testdata/released/parent")
+	for _, naming := range []string{"derived", "own-id", "named-with-own-key", "grpc-own-key"} {
+		t.Run(naming, func(t *testing.T) {
+			t.Parallel()
+			server := harness.Serve(t, harness.SQLite(t), harness.Agreements(t, `
+workflow: shop
+steps:
+  order: {sender: "*", receiver: orders, function: true, repeatable: 24h}
+  pay: {sender: "*", receiver: payments, http: POST /pay}
+  charge: {sender: "*", receiver: payments, grpc: /shop.v1.Payments/Charge}`))
+			rl, err := sdk.Dial(t.Context(), server.Addr, sdk.AsService("payments"))
+			harness.Must(t, err)
+			defer rl.Close()
+			payments := new(countedPayments)
+			web := httptest.NewServer(httpguard.Middleware(rl)(payments))
+			defer web.Close()
+			target := web.URL
+			if naming == "grpc-own-key" {
+				listener, err := net.Listen("tcp", harness.AnyPort)
+				harness.Must(t, err)
+				rpc := grpc.NewServer(grpc.UnaryInterceptor(rl.UnaryServerInterceptor()))
+				defer rpc.Stop()
+				shop.RegisterPaymentsServer(rpc, payments)
+				go func() { _ = rpc.Serve(listener) }()
+				target = listener.Addr().String()
+			}
+
+			for _, run := range []struct{ program, end, want string }{
+				{released, "doubt", "uncertain ch_1\n"}, {current, "doubt", "uncertain ch_1\n"}, {current, "finish", "completed ch_1\n"},
+			} {
+				if got := harness.Start(t, run.program, server.Addr, target, naming, "acme", run.end).Wait(); got.Stdout != run.want {
+					t.Errorf("got %+v, want %s", got, run.want)
+				}
+			}
+			if n := payments.charges.Load(); n != 1 {
+				t.Errorf("%d charges", n)
+			}
 		})
 	}
 }

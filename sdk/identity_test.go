@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -126,6 +127,27 @@ func TestRerunReachesTheSameChildren(t *testing.T) {
 	}
 }
 
+// The first run tries again under a new key, as an application may after "not applied".
+func TestRerunTakesTheChildThatAppliedBeforeOneThatDidNot(t *testing.T) {
+	for name, first := range map[string]error{"not applied": errReleased, "rejected": status.Error(codes.FailedPrecondition, "declined")} {
+		t.Run(name, func(t *testing.T) {
+			r := newReruns(t, "max_attempts: 1", "cooldown: 0s")
+			var tried atomic.Bool
+			r.child = r.dial(r.receive(r.Client("payments"), func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+				if !tried.Swap(true) {
+					return nil, first
+				}
+				return r.charge(ctx, req)
+			}), r.rl.DialOptions()...)
+			r.run("acme", purchase{}, purchase{})
+			if got := fmt.Sprint(r.run("acme", purchase{})); got != "[ch_2]" {
+				t.Errorf("the rerun got %s", got)
+			}
+			r.wantCounts(2, 2)
+		})
+	}
+}
+
 func TestChildWithAnIDOfItsOwnKeepsItsTenant(t *testing.T) {
 	for kind, want := range map[string]string{
 		"external: true":  "[ch_2]",
@@ -171,6 +193,65 @@ func TestReleasedParentDoesNotOutliveItsChildEither(t *testing.T) {
 	f.Advance(3 * time.Hour)
 	_ = f.wantError(sdk.NotApplied, pb.Reason_REASON_STOPPED)(nil, f.run(parent))
 	f.wantCounts(1, 1)
+}
+
+func TestLongerKeepLogDoesNotVouchForAChildOfRelease1(t *testing.T) {
+	r := newReruns(t, "keep_result: 2h", "keep_log: 2h")
+	// As under release 1, the claim promises no matching and the parent lists no child.
+	r.rl = r.Client("orders", tapLedger(func(items []*pb.BatchItem, send func() error) error {
+		for _, item := range items {
+			if claim := item.GetClaim(); claim != nil {
+				claim.MatchesChildren = false
+			} else if attempt := item.GetRecordAttempt(); attempt != nil {
+				attempt.Parent, attempt.ParentAttempt = nil, 0
+			}
+		}
+		return send()
+	}))
+	receiver := r.receive(r.Client("payments"), r.charge)
+	r.child = r.dial(receiver, r.rl.DialOptions()...)
+	invoice := purchase{option: sdk.OperationID("invoice-1")}
+	r.run("", invoice)
+	r.register(stepText("charge", "keep_log: forever"))
+	r.Advance(3 * time.Hour)
+	r.rl = r.Client("orders")
+	r.child = r.dial(receiver, r.rl.DialOptions()...)
+	if got := fmt.Sprint(r.run("", invoice)); got != "[REASON_CHILD_PURGED]" {
+		t.Errorf("the rerun got %s", got)
+	}
+	r.wantCounts(1, 1)
+}
+
+func TestHopKeepsTheIDAndTheTenantOfACallWithNoPermit(t *testing.T) {
+	w := newWorld(t, `sender: "*"`, "passive: [gateway]", "id_header: Event-Id")
+	gateway := w.Client("gateway")
+	behind := w.dial(w.receive(w.Client("payments"), w.charge), gateway.DialOptions()...)
+	client := w.dial(w.serve(func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		return behind.Charge(ctx, req)
+	}, gateway.UnaryServerInterceptor()), w.Client("orders").DialOptions()...)
+	w.wantReply("ch_1")(w.call(client, "a", sdk.Scope("acme")))
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_PAYLOAD_CHANGED)(w.call(client, "a", sdk.Scope("globex")))
+	w.wantReply("ch_1")(w.call(client, "a", sdk.Scope("acme")))
+	w.wantCounts(3, 1)
+}
+
+func TestReceiverThatLacksAPermitsRevisionChecksItsIDOnlyIfThatIsEnforced(t *testing.T) {
+	for mode, runs := range map[string]int32{"observe": 1, "enforce": 0} {
+		t.Run(mode, func(t *testing.T) {
+			w := newWorld(t, "mode: "+mode)
+			ownKey := func(ctx context.Context, req any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+				md, _ := metadata.FromIncomingContext(ctx)
+				md.Set("idempotency-key", "own")
+				return next(metadata.NewIncomingContext(ctx, md), req)
+			}
+			receiver := w.receive(w.Client("payments", deaf()), w.charge, ownKey)
+			w.register(stepText("charge", "mode: "+mode, "max_attempts: 1"))
+			_, err := w.call(w.dial(receiver, w.Client("orders").DialOptions()...), "a")
+			if w.wantCounts(1, runs); (err == nil) != (runs == 1) {
+				t.Errorf("got %v", err)
+			}
+		})
+	}
 }
 
 func TestCallersOwnKeyNamesTheOperation(t *testing.T) {

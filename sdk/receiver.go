@@ -35,8 +35,8 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 		in := guard.Arrival{Permits: header(guard.PermitHeader)}
 		request := asMessage(req)
 		in.Keys, in.Field = func(name string) ([]string, error) { return header(name), nil }, fieldsOf(request)
-		if !g.Govern(ctx, &in, g.Steps().Method(info.FullMethod)) {
-			if len(in.Permits) == 0 {
+		if bound := g.Steps().Method(info.FullMethod); !g.Govern(ctx, &in, bound) {
+			if len(in.Permits) == 0 && !g.PassesOn(bound) {
 				g.NoteUnbound(ctx, "receiver", in.Request, func() string { return info.FullMethod })
 			}
 			return handler(ctx, req)

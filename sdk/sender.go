@@ -58,15 +58,16 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 			}
 			return invoke(withoutOwnPermit(ctx), method, req, reply, cc, opts...)
 		}
-		call.Resent = guard.ResentBy(outgoing.Get) != ""
-		call.Digest = digester(method, authority(cc, opts), outgoing.Get, request)
-		if err := describe(ctx, g, method, request, &call); err != nil {
+		if request == nil {
+			err := guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", method).Err()
 			if call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
 				g.WouldRefuse(call.Agreement, nil, err)
 				return unguarded(call.Agreement)
 			}
 			return err
 		}
+		call.Resent = guard.ResentBy(outgoing.Get) != ""
+		call.Digest = digester(method, authority(cc, opts), outgoing.Get, request)
 
 		var last guard.Return
 		onward := grpcCall{method: method, response: response, opts: opts, invoke: func(ctx context.Context, opts []grpc.CallOption) error {
@@ -94,7 +95,9 @@ func bind(ctx context.Context, g *guard.Guard, method string, call *guard.Call) 
 	if len(bound) == 0 && call.ID == nil && call.Name == "" {
 		return nil
 	}
-	call.Permit = cmp.Or(metadata.ValueFromIncomingContext(ctx, guard.PermitHeader)...)
+	served := func(header string) []string { return metadata.ValueFromIncomingContext(ctx, header) }
+	call.Permit = cmp.Or(served(guard.PermitHeader)...)
+	call.Served = guard.Served{Keys: func(header string) ([]string, error) { return served(header), nil }, Scopes: served(guard.ScopeHeader)}
 	if err := g.Bind(ctx, call, bound); err != nil || call.Agreement != nil || call.ID == nil && call.Name == "" {
 		return err
 	}
@@ -107,20 +110,6 @@ func bind(ctx context.Context, g *guard.Guard, method string, call *guard.Call) 
 	}
 	return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
 		"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", g.Service(), method).Err()
-}
-
-// describe fills in what the guard needs to know of a request.
-func describe(ctx context.Context, g *guard.Guard, method string, request proto.Message, call *guard.Call) error {
-	if request == nil {
-		return guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", method).Err()
-	}
-	if call.ID == nil && slices.Contains(call.Agreement.GetPassive(), g.Service()) {
-		// A hop keeps the ID that it was called with.
-		if id := cmp.Or(metadata.ValueFromIncomingContext(ctx, protocol.IDHeader(call.Agreement))...); id != "" {
-			call.ID = &id
-		}
-	}
-	return nil
 }
 
 // authority is the host that a call is for, as far as its sender can tell.

@@ -40,7 +40,8 @@ func (r *Run) beginChild(step string) *child {
 
 // identify settles which operation the call is, now that a request has been named on step a.
 func (c *child) identify(ctx context.Context, g *Guard, a *pb.Agreement, name protocol.Name, r Request) (*pb.OperationKey, error) {
-	key, err := c.match(ctx, g, a, name, r)
+	name, err := c.match(ctx, g, a, name, r)
+	key := name.Key
 	if c == nil || err != nil {
 		return key, err
 	}

@@ -84,9 +84,14 @@ func (r Request) carriesID(ctx context.Context, a *pb.Agreement, arrived bool) b
 // part in the call. bound is the bindings that fit it, in order of precedence.
 func (g *Guard) Bind(ctx context.Context, call *Call, bound []protocol.Binding) error {
 	bound = slices.DeleteFunc(slices.Clone(bound), func(b protocol.Binding) bool {
-		return b.Former && call.Permit == "" && !call.carriesID(ctx, b.Agreement, false)
+		onward, err := g.asHop(*call, b.Agreement)
+		return b.Former && call.Permit == "" && err == nil && !onward.carriesID(ctx, b.Agreement, false)
 	})
 	a := g.SenderStep(bound, call.Permit)
+	var err error
+	if *call, err = g.asHop(*call, a); err != nil {
+		return err
+	}
 	call.Agreement = a
 	call.sharesRoute = a.GetSender() != protocol.Anyone && slices.ContainsFunc(bound, openAt(a.GetReceiver()))
 	if a.GetMode() == pb.Mode_MODE_OBSERVE {
@@ -105,7 +110,7 @@ func openAt(receiver string) func(protocol.Binding) bool {
 // SenderStep picks, from the bindings that fit a call, the step that governs this
 // service's part in it, or nil. incoming is the permit of the request being served.
 func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreement {
-	passive := func(b protocol.Binding) bool { return slices.Contains(b.Agreement.GetPassive(), g.Service()) }
+	passive := func(b protocol.Binding) bool { return g.passive(b.Agreement) }
 	var forwarded string
 	if slices.ContainsFunc(bound, passive) {
 		p, _ := permit.Parse(incoming)
@@ -131,5 +136,5 @@ func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreem
 
 // Forwards reports whether this service is a passive hop that passes a's permits on.
 func (g *Guard) Forwards(a *pb.Agreement) bool {
-	return a.GetSender() != protocol.Anyone && slices.Contains(a.GetPassive(), g.Service())
+	return a.GetSender() != protocol.Anyone && g.passive(a)
 }

@@ -56,6 +56,10 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	if err != nil && !in.OnlyObserved() {
 		return failure(nil, err)
 	}
+	if in.Agreement == nil {
+		// Only the ledger can say whether the permit's step is observed.
+		s.accept = func(a *pb.Agreement) error { return checkPermitsID(a, in.Clues(ctx), s.key.GetId()) }
+	}
 	if claim.permit == "" && len(in.Scopes) > 0 {
 		s.scopeDigest = ident.ScopeDigest(in.Scopes...)
 	}
@@ -87,6 +91,9 @@ func (g *Guard) nameArrival(ctx context.Context, in Arrival, child *child) (*pb.
 		p, err := permit.Parse(in.Permits[0])
 		switch {
 		case err == nil && cmp.Or(registry.CheckStep(p.Key.GetStep()), ident.CheckText("", p.Key.GetScope()), ident.CheckID(p.Key.GetId())) == nil:
+			if a == nil {
+				return p.Key, in.Permits[0], nil
+			}
 			return p.Key, in.Permits[0], checkPermitsID(a, clues, p.Key.GetId())
 		case a == nil || a.GetSender() == registry.Anyone:
 			return nil, "", Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is malformed").Err()

@@ -25,6 +25,8 @@ type earlierChild struct {
 	// Call has a fingerprint if the child can be known by its request.
 	*pb.Call
 	mayHaveApplied bool
+	// completed is false wherever the parent's list is all that is known of the child.
+	completed bool
 	// taken means that a call of this run is that child.
 	taken bool
 }
@@ -34,42 +36,79 @@ func (e *earlierChild) fromRelease1() bool {
 	return e.GetIdSource() == pb.IdSource_ID_SOURCE_UNSPECIFIED
 }
 
+// nearness is how close the child has come to an effect.
+func (e *earlierChild) nearness() int {
+	switch {
+	case e.completed:
+		return 2
+	case e.mayHaveApplied:
+		return 1
+	}
+	return 0
+}
+
 // history is what earlier runs did on one step.
 type history struct {
 	children []*earlierChild
 	// reached maps the name of each call of this run to the child that it is.
 	reached map[[16]byte]*pb.OperationKey
+	// release1 means that one of those runs was under release 1.
+	release1 bool
 }
 
-// match returns the operation that a handler's call on step a is to reach.
-func (c *child) match(ctx context.Context, g *Guard, a *pb.Agreement, name protocol.Name, r Request) (*pb.OperationKey, error) {
+// match names the operation that a handler's call on step a is to reach.
+func (c *child) match(ctx context.Context, g *Guard, a *pb.Agreement, name protocol.Name, r Request) (protocol.Name, error) {
 	if c == nil || c.run.Attempt <= 1 || a.GetMode() == pb.Mode_MODE_OBSERVE {
-		return name.Key, nil
+		return name, nil
 	}
 	// A channel, since the lock is held over a call to the ledger and the wait must end with ctx.
 	select {
 	case c.run.matching <- struct{}{}:
 		defer func() { <-c.run.matching }()
 	case <-ctx.Done():
-		return nil, ctx.Err()
+		return name, ctx.Err()
 	}
 	h := c.run.histories[a.GetStep()]
 	if h == nil {
 		var err error
 		if h, err = c.run.readHistory(ctx, g, a); err != nil {
-			return nil, err
+			return name, err
 		}
 		c.run.histories[a.GetStep()] = h
+	}
+	if h.release1 {
+		name = nameAsRelease1(a, g.clues(ctx, r), name)
 	}
 	hash := ident.Hash(name.Key)
 	if h.reached[hash] == nil {
 		key, err := h.take(g, a, name, r)
 		if err != nil {
-			return nil, err
+			return name, err
 		}
 		h.reached[hash] = key
 	}
-	return h.reached[hash], nil
+	name.Key = h.reached[hash]
+	return name, nil
+}
+
+// nameAsRelease1 renames the calls that release 1 gave another ID. On a step with
+// sender "*" it left no list of them, so nothing but that ID finds them.
+func nameAsRelease1(a *pb.Agreement, clues protocol.Clues, name protocol.Name) protocol.Name {
+	switch {
+	case a.GetHttp() != "" && clues.ChildName != "":
+		// A request's key outranked a child's name.
+		clues.ChildName = ""
+		if old, err := clues.Name(a); err == nil && old.Source == pb.IdSource_ID_SOURCE_CARRIED {
+			return old
+		}
+	case a.GetGrpc() != "" && a.GetSender() == protocol.Anyone && name.Source == pb.IdSource_ID_SOURCE_CARRIED:
+		// A call's own key was replaced.
+		clues.Keys = nil
+		if old, err := clues.Name(a); err == nil {
+			return old
+		}
+	}
+	return name
 }
 
 // take finds the child of a name that this run has not used yet.
@@ -78,13 +117,8 @@ func (h *history) take(g *Guard, a *pb.Agreement, name protocol.Name, r Request)
 		// Release 1 gave a child with an ID of its own no scope.
 		return e.Key.GetScope() == name.Key.GetScope() || e.fromRelease1() && e.Key.GetScope() == "" && r.Scope == nil
 	}
-	_, carried, _ := protocol.Clues{Keys: r.Keys}.Key(protocol.IDHeader(a))
 	matchable := func(e *earlierChild) bool {
-		if name.Source == pb.IdSource_ID_SOURCE_CARRIED {
-			return !e.taken && e.GetIdSource() != pb.IdSource_ID_SOURCE_GIVEN
-		}
-		// Under release 1 a request's key outranked a child's name.
-		return !e.taken && e.fromRelease1() && carried && r.ID == nil && r.Name != ""
+		return name.Source == pb.IdSource_ID_SOURCE_CARRIED && !e.taken && e.GetIdSource() != pb.IdSource_ID_SOURCE_GIVEN
 	}
 	i := slices.IndexFunc(h.children, func(e *earlierChild) bool { return sameScope(e) && e.Key.GetId() == name.Key.GetId() })
 	if i < 0 {
@@ -99,7 +133,7 @@ func (h *history) take(g *Guard, a *pb.Agreement, name protocol.Name, r Request)
 	case i >= 0:
 		h.children[i].taken = true
 		return h.children[i].Key, nil
-	case doubtful >= 0 && name.Source == pb.IdSource_ID_SOURCE_CARRIED:
+	case doubtful >= 0:
 		return nil, Refusal(pb.Reason_REASON_PAYLOAD_CHANGED, "step %s: this call has a new key and a new request, but the earlier run's call %q may have applied; %s",
 			a.GetStep(), h.children[doubtful].Key.GetId(), advice).Err()
 	}
@@ -124,7 +158,8 @@ func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*hist
 	if err != nil {
 		return nil, err
 	}
-	h, parent := &history{reached: map[[16]byte]*pb.OperationKey{}}, status.GetOperation()
+	parent := status.GetOperation()
+	h := &history{reached: map[[16]byte]*pb.OperationKey{}, release1: ranUnderRelease1(parent)}
 	if a.GetSender() != protocol.Anyone {
 		if h.children, err = g.recordedChildren(ctx, parent, a.GetStep()); err != nil {
 			return nil, err
@@ -136,9 +171,11 @@ func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*hist
 			h.children = append(h.children, &earlierChild{Call: call, mayHaveApplied: !call.GetFailed()})
 		}
 	}
+	// A handler may have tried one piece of work under several keys. Were its rerun
+	// matched to a try that came to nothing, that would apply beside the one that did.
+	slices.SortStableFunc(h.children, func(x, y *earlierChild) int { return y.nearness() - x.nearness() })
 	// The ledger refuses a rerun that outlives a child on its list. Release 1 kept no list.
-	keep := a.GetKeepLog().GetDuration()
-	if ranUnderRelease1(parent) && keep != nil && status.GetNow().AsTime().Sub(parent.GetCreatedAt().AsTime()) >= keep.AsDuration() {
+	if h.release1 && g.mayBePurged(a, parent.GetCreatedAt().AsTime(), status.GetNow().AsTime()) {
 		return nil, Refusal(pb.Reason_REASON_CHILD_PURGED, "step %s: an earlier run may have made this call, and its record is past keep_log", a.GetStep()).Err()
 	}
 	if parent.GetUnlistedCalls() && a.GetSender() == protocol.Anyone {
@@ -146,6 +183,20 @@ func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*hist
 		h.children = append(h.children, &earlierChild{Call: &pb.Call{Key: &pb.OperationKey{}}, mayHaveApplied: true})
 	}
 	return h, nil
+}
+
+// mayBePurged reports whether a record made on a's step since the given time can
+// be gone by now. Each keeps the keep_log of the revision that it was made under.
+func (g *Guard) mayBePurged(a *pb.Agreement, since, now time.Time) bool {
+	for ; a != nil; a = g.Steps().Revision(a.GetStep(), a.GetRevision()-1) {
+		if keep := a.GetKeepLog().GetDuration(); keep != nil && now.Sub(since) >= keep.AsDuration() {
+			return true
+		}
+		if a.GetCreatedAt().AsTime().Before(since.Add(-clockSlack)) {
+			break
+		}
+	}
+	return false
 }
 
 func ranUnderRelease1(op *pb.Operation) bool {
@@ -171,6 +222,7 @@ func (g *Guard) recordedChildren(ctx context.Context, parent *pb.Operation, step
 			children = append(children, &earlierChild{
 				Call:           &pb.Call{Key: op.GetKey(), IdSource: op.GetIdSource(), Fingerprint: op.GetSenderFingerprint(), Revision: op.GetRevision()},
 				mayHaveApplied: protocol.MayHaveApplied(op),
+				completed:      op.GetState() == pb.State_STATE_COMPLETED,
 			})
 		}
 		req.PageToken = page.GetNextPageToken()

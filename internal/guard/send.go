@@ -20,6 +20,9 @@ type Call struct {
 	sharesRoute bool
 	// Permit came with the request that a passive hop is serving.
 	Permit string
+	Served Served
+	// sendersScope is the scope's digest that a hop was called with.
+	sendersScope string
 	// Resent means that a retrier around the guard has made this call before.
 	Resent bool
 	// Send sends the unchanged request exactly once. Its context ends when it
@@ -91,6 +94,9 @@ func (g *Guard) nameCall(ctx context.Context, call Call) (protocol.Name, error) 
 	if err == nil {
 		_, err = call.ownKey(a)
 	}
+	if err == nil && !g.passive(a) {
+		err = call.checkOption(a)
+	}
 	switch {
 	case errors.Is(err, protocol.ErrNoID):
 		return name, adviseOnID(err, "step %s needs an operation ID: give one with the call (sdk.OperationID, or a key in %s), "+
@@ -106,6 +112,18 @@ func (g *Guard) nameCall(ctx context.Context, call Call) (protocol.Name, error) 
 		g.WouldRefuse(a, name.Key, err)
 	}
 	return name, nil
+}
+
+// checkOption refuses an ID that an HTTP receiver would pass over for the one in its id_field.
+func (call Call) checkOption(a *pb.Agreement) error {
+	if call.ID == nil || a.GetSender() != protocol.Anyone || a.GetHttp() == "" || a.GetIdField() == "" {
+		return nil
+	}
+	if id, err := call.Field(a.GetIdField()); err != nil || id == "" || id == *call.ID {
+		return nil
+	}
+	return Refusal(pb.Reason_REASON_BAD_ID, "the call on step %s was not sent: it has an ID of its own, but the receiver would take another from the field %s",
+		a.GetStep(), a.GetIdField()).Err()
 }
 
 // showAs has a conclusion that goes to an application follow the step's uncertain_as.

@@ -43,6 +43,8 @@ type subject struct {
 	scopeDigest []byte
 	// enforcedRoute means that the request has a permit, and may not run without a claim even if that is of an observed step.
 	enforcedRoute bool
+	// accept, if set, may refuse the request under an agreement that the ledger names.
+	accept func(*pb.Agreement) error
 }
 
 func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, digest Digester) *subject {
@@ -71,6 +73,11 @@ func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.
 		s.agreement, s.fingerprint = answer.GetAgreement(), nil
 		if answer.KeyId != nil {
 			s.keyID = answer.GetKeyId()
+		}
+		if s.accept != nil {
+			if err := s.accept(s.agreement); err != nil {
+				return nil, err
+			}
 		}
 	}
 	return nil, Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "the agreement kept changing").Err()

@@ -46,7 +46,7 @@ func (call Call) ticket(a *pb.Agreement, name protocol.Name, permit, firstKey st
 	case t.Observed && name.Source == pb.IdSource_ID_SOURCE_GENERATED:
 		// The receiver is to find out that this call has no key.
 	default:
-		if t.Key = name.Key.GetId(); name.Key.GetScope() != "" {
+		if t.Key, t.Scope = name.Key.GetId(), call.sendersScope; name.Key.GetScope() != "" {
 			t.Scope = ident.ScopeTag(name.Key)
 		}
 	}

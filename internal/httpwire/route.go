@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/link"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -64,7 +65,7 @@ func Elsewhere(g *guard.Guard) *Router {
 }
 
 // Empty reports whether no step is routed at present.
-func (r *Router) Empty() bool { return len(r.current().methods) == 0 }
+func (r *Router) Empty() bool { return len(r.current().all.methods) == 0 }
 
 // Match returns the bindings that fit a request, in order of precedence. If the
 // path is one that net/http would redirect, redirect does that.
@@ -75,11 +76,49 @@ func (r *Router) Empty() bool { return len(r.current().methods) == 0 }
 // would fit a step under another method.
 func (r *Router) Match(req *http.Request, body func() []byte) (bound []protocol.Binding, redirect http.Handler) {
 	t := r.current()
+	bound, redirect = t.all.match(req, body)
+	if len(bound) == 0 || slices.ContainsFunc(bound, func(b protocol.Binding) bool { return !observedWildcard(b) }) {
+		return bound, redirect
+	}
+	// Observing a whole subtree must not take /pay.json from the enforced step on /pay.
+	if direct, _ := t.enforced.exact.match(probeOf(req)); len(direct) == 0 {
+		respelt, _ := t.enforced.match(req, body)
+		bound = append(respelt, bound...)
+	}
+	return bound, redirect
+}
+
+func observedWildcard(b protocol.Binding) bool {
+	wildcard := strings.HasSuffix(b.HTTP, "/") || strings.Contains(strings.TrimSuffix(b.HTTP, "{$}"), "{")
+	return wildcard && b.Agreement.GetMode() == pb.Mode_MODE_OBSERVE
+}
+
+func probeOf(req *http.Request) *http.Request {
+	return &http.Request{Method: strings.ToUpper(cmp.Or(req.Method, http.MethodGet)), Host: hostOf(req), URL: req.URL}
+}
+
+// routes is a set of bindings, under their own patterns and under the folded ones.
+type routes struct {
+	methods       []string
+	exact, folded patterns
+}
+
+func (t *routes) add(part string, b protocol.Binding, rank int) {
+	t.exact.add(part, entry{b, b.HTTP, rank})
+	for _, pattern := range foldPattern(b.HTTP) {
+		t.folded.add(part, entry{b, pattern, rank})
+	}
+	if method, _, _ := strings.Cut(b.HTTP, " "); !slices.Contains(t.methods, method) {
+		t.methods = append(t.methods, method)
+	}
+}
+
+func (t *routes) match(req *http.Request, body func() []byte) (bound []protocol.Binding, redirect http.Handler) {
 	if len(t.methods) == 0 {
 		return nil, nil
 	}
-	own := strings.ToUpper(cmp.Or(req.Method, http.MethodGet))
-	probe := &http.Request{Method: own, Host: hostOf(req), URL: req.URL}
+	probe := probeOf(req)
+	own := probe.Method
 	if bound, redirect = t.exact.match(probe); decisive(bound) {
 		return bound, redirect
 	}
@@ -117,8 +156,7 @@ func decisive(bound []protocol.Binding) bool {
 // table is the routes of one moment's agreements.
 type table struct {
 	steps         *link.Steps
-	methods       []string
-	exact, folded patterns
+	all, enforced routes
 }
 
 func (r *Router) current() *table {
@@ -132,12 +170,8 @@ func (r *Router) current() *table {
 		if part == "" || b.HTTP == "" {
 			continue
 		}
-		t.exact.add(part, entry{b, b.HTTP, rank})
-		for _, pattern := range foldPattern(b.HTTP) {
-			t.folded.add(part, entry{b, pattern, rank})
-		}
-		if method, _, _ := strings.Cut(b.HTTP, " "); !slices.Contains(t.methods, method) {
-			t.methods = append(t.methods, method)
+		if t.all.add(part, b, rank); b.Agreement.GetMode() != pb.Mode_MODE_OBSERVE {
+			t.enforced.add(part, b, rank)
 		}
 	}
 	r.table.Store(t)

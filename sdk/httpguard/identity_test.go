@@ -168,3 +168,38 @@ func TestHandlerThatCopiesItsOwnKeyGetsAChildOfItsOwn(t *testing.T) {
 		w.post(url+"/charges", "shared", fmt.Sprintf(`{"order":%d}`, order), "Content-Type", "application/json").is(200, "completed", fmt.Sprint("charge ", order))
 	}
 }
+
+func TestHopKeepsTheIDAndTheTenantOfACallWithNoPermit(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, open+", passive: [gateway], id_header: Event-Id, generate_id: true")
+	gateway, behind := w.Client("gateway"), w.receive(w.charge)
+	onward := &http.Client{Transport: httpguard.Transport(gateway, w.transport())}
+	url := w.serve(httpguard.Middleware(gateway)(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
+		got := w.do(onward, w.request(behind+"/charges", "", "x").WithContext(r.Context()))
+		fmt.Fprint(rw, got.status, " ", got.body)
+	}))) + "/charges"
+	for _, key := range []string{"", rand.Text()} {
+		w.post(url, key, "x", "Event-Id", "e-1").is(200, "", "201 charge 1")
+	}
+	orders := w.sender("orders")
+	for _, c := range [][2]string{{"acme", "201 charge 2"}, {"globex", "422"}, {"acme", "201 charge 2"}} {
+		ctx := httpguard.NewContext(t.Context(), sdk.OperationID("e-2"), sdk.Scope(c[0]))
+		w.do(orders, w.request(url, "", "x").WithContext(ctx)).is(200, "completed", c[1])
+	}
+	w.counts(5, 2)
+}
+
+func TestIDThatTheReceiverWouldIgnoreIsRefused(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, open+", id_field: request")
+	url, orders := w.receive(w.charge)+"/charges", w.sender("orders")
+	pay := func(body string) result {
+		req := w.request(url, "", body, "Content-Type", "application/json")
+		return w.do(orders, req.WithContext(httpguard.NewContext(t.Context(), sdk.OperationID("order-1"))))
+	}
+	for range 2 {
+		pay(fmt.Sprintf(`{"request":%q}`, rand.Text())).because(pb.Reason_REASON_BAD_ID)
+		pay(`{"request":"order-1"}`).is(201, "completed", "charge 1")
+	}
+	w.counts(2, 1)
+}

@@ -30,26 +30,40 @@ import (
 // which no route would match.
 func Middleware(client *sdk.Client, opts ...Option) func(http.Handler) http.Handler {
 	g := (*guard.Guard)(client)
-	routes, s := httpwire.Receiving(g), settingsOf(opts)
+	routes, onward, s := httpwire.Receiving(g), httpwire.Sending(g), settingsOf(opts)
 	return func(next http.Handler) http.Handler {
-		return &receiver{guard: g, routes: routes, settings: s, next: next}
+		return &receiver{guard: g, routes: routes, onward: onward, settings: s, next: next}
 	}
 }
 
 type receiver struct {
 	settings
-	guard  *guard.Guard
-	routes *httpwire.Router
-	next   http.Handler
+	guard          *guard.Guard
+	routes, onward *httpwire.Router
+	next           http.Handler
 }
 
-// incoming is what a passive hop passes on of the request that it is serving.
-type incoming struct {
-	ids    []string
-	permit string
-}
+// servedKey holds, in a context, the headers that a passive hop passes on.
+type servedKey struct{}
 
-type incomingKey struct{}
+// pass serves a request that is not this service's to claim.
+func (rc *receiver) pass(w http.ResponseWriter, r *http.Request, in guard.Arrival) {
+	served := http.Header{}
+	for _, name := range append([]string{guard.PermitHeader, guard.ScopeHeader}, rc.guard.Steps().IDHeaders()...) {
+		for _, value := range httpwire.Values(r.Header, name) {
+			served.Add(name, value)
+		}
+	}
+	if len(served) > 0 {
+		r = r.WithContext(context.WithValue(r.Context(), servedKey{}, served))
+	}
+	if len(served) > 0 && len(in.Permits) == 0 {
+		if onward, _ := rc.onward.Match(r, nil); !rc.guard.PassesOn(onward) {
+			rc.guard.NoteUnbound(r.Context(), "receiver", in.Request, func() string { return describe(r) })
+		}
+	}
+	rc.next.ServeHTTP(w, r)
+}
 
 func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	in := guard.Arrival{Permits: r.Header.Values(httpwire.PermitHeader), ResentBy: guard.ResentBy(r.Header.Values)}
@@ -58,13 +72,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	bound, redirect := rc.routes.Match(r, preview.body)
 	guarded := rc.guard.Govern(r.Context(), &in, bound)
 	if r = preview.req; !guarded {
-		if len(in.Permits) == 0 {
-			rc.guard.NoteUnbound(r.Context(), "receiver", in.Request, func() string { return describe(r) })
-		}
-		if ids, _ := in.Keys(httpwire.KeyHeader); len(ids) > 0 || len(in.Permits) > 0 {
-			r = r.WithContext(context.WithValue(r.Context(), incomingKey{}, incoming{ids, r.Header.Get(httpwire.PermitHeader)}))
-		}
-		rc.next.ServeHTTP(w, r)
+		rc.pass(w, r, in)
 		return
 	}
 

@@ -274,6 +274,25 @@ func TestExactRouteWinsOverARespelling(t *testing.T) {
 	w.counts(3, 2)
 }
 
+func TestObservedWildcardHidesNoSpellingOfAnEnforcedRoute(t *testing.T) {
+	t.Parallel()
+	const watched = `: {sender: "*", receiver: payments, mode: observe, http: `
+	w := newWorld(t, open, `cancel: {sender: "*", receiver: payments, http: "DELETE /orders/{id}"`,
+		"rest"+watched+"POST /", "export"+watched+"POST /charges.csv")
+	url := w.receive(w.charge)
+	for path, want := range map[string]int32{
+		"/charges.json": 1, "/CHARGES/": 1, "/orders/1?_method=DELETE": 1,
+		"/orders/1": 2, "/charges.csv": 2,
+	} {
+		for range 2 {
+			w.post(url+path, path, "x").is(201, "completed", "")
+		}
+		if n := w.effects.Swap(0); n != want {
+			t.Errorf("%s had %d effects, want %d", path, n, want)
+		}
+	}
+}
+
 func TestSenderAndItsPermitFollowAMethodOverride(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, strings.Replace(owned, "POST", "PUT", 1))

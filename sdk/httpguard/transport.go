@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"net/http"
-	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/fingerprint"
@@ -64,7 +63,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		t.guard.NoteUnbound(req.Context(), "sender", call.Request, func() string { return describe(req) })
 		return t.pass(req, nil)
 	}
-	if t.identify(req, &call); t.nameless(req, call) {
+	if call.Resent = guard.ResentBy(req.Header.Values) != ""; t.nameless(req, call) {
 		return t.base.RoundTrip(req)
 	}
 
@@ -109,8 +108,9 @@ func (t *transport) pass(req *http.Request, a *pb.Agreement) (resp *http.Respons
 // bind finds the step that governs a request, if any does.
 func (t *transport) bind(preview *preview, call *guard.Call) error {
 	req := preview.req
-	in, _ := req.Context().Value(incomingKey{}).(incoming)
-	call.Permit = cmp.Or(in.permit, req.Header.Get(httpwire.PermitHeader))
+	served, _ := req.Context().Value(servedKey{}).(http.Header)
+	call.Permit = cmp.Or(served.Get(httpwire.PermitHeader), req.Header.Get(httpwire.PermitHeader))
+	call.Served = guard.Served{Keys: keysOf(served), Scopes: served.Values(httpwire.ScopeHeader)}
 	bind := func() error {
 		call.Field = preview.field
 		bound, _ := t.routes.Match(req, preview.body)
@@ -136,16 +136,6 @@ func (t *transport) bind(preview *preview, call *guard.Call) error {
 
 func describe(req *http.Request) string {
 	return cmp.Or(req.Method, http.MethodGet) + " " + req.URL.Host + req.URL.EscapedPath()
-}
-
-// identify adds to the request's own clues what only the transport knows.
-func (t *transport) identify(req *http.Request, call *guard.Call) {
-	call.Resent = guard.ResentBy(req.Header.Values) != ""
-	in, _ := req.Context().Value(incomingKey{}).(incoming)
-	if call.ID == nil && len(in.ids) == 1 && slices.Contains(call.Agreement.GetPassive(), t.guard.Service()) {
-		// A hop keeps the ID that it was called with.
-		call.ID = &in.ids[0]
-	}
 }
 
 // nameless reports a request that fits a step open to anyone, but has no ID or

@@ -15,6 +15,11 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+
+	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/httpguard"
 )
@@ -49,6 +54,18 @@ func main() {
 		"made-up-key": func(ctx context.Context) ([]byte, error) { return post(ctx, rand.Text()) },
 		"named-and-keyed": func(ctx context.Context) ([]byte, error) {
 			return post(httpguard.NewContext(ctx, sdk.ChildName("pay")), rand.Text())
+		},
+		"named-with-own-key": func(ctx context.Context) ([]byte, error) {
+			return post(httpguard.NewContext(ctx, sdk.ChildName("pay")), "invoice-1")
+		},
+		"grpc-own-key": func(ctx context.Context) ([]byte, error) {
+			conn, err := grpc.NewClient(provider, append(rl.DialOptions(), grpc.WithTransportCredentials(insecure.NewCredentials()))...)
+			if err != nil {
+				return nil, err
+			}
+			defer conn.Close()
+			reply, err := shop.NewPaymentsClient(conn).Charge(metadata.AppendToOutgoingContext(ctx, "idempotency-key", "invoice-1"), &shop.ChargeRequest{})
+			return []byte(reply.GetChargeId()), err
 		},
 		"own-id": func(ctx context.Context) ([]byte, error) {
 			return post(httpguard.NewContext(ctx, sdk.OperationID("invoice-1")), "")
