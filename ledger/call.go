@@ -68,6 +68,9 @@ func (d *decision) listCall(call *pb.Call) {
 	case call.Failed && !d.op.Calls[i].Failed:
 		d.touch()
 		d.op.Calls[i].Failed = true
+	case call.Released && !d.op.Calls[i].Released:
+		d.touch()
+		d.op.Calls[i].Released = true
 	}
 }
 

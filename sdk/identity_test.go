@@ -129,21 +129,29 @@ func TestRerunReachesTheSameChildren(t *testing.T) {
 
 // The first run tries again under a new key, as an application may after "not applied".
 func TestRerunTakesTheChildThatAppliedBeforeOneThatDidNot(t *testing.T) {
-	for name, first := range map[string]error{"not applied": errReleased, "rejected": status.Error(codes.FailedPrecondition, "declined")} {
+	declined := status.Error(codes.FailedPrecondition, "declined")
+	for name, row := range map[string]struct {
+		first error
+		rules []string
+	}{
+		"not applied":              {errReleased, []string{"max_attempts: 1", "cooldown: 0s"}},
+		"rejected":                 {declined, nil},
+		"released, with no permit": {errReleased, []string{`sender: "*"`}},
+		"rejected, with no permit": {declined, []string{`sender: "*"`}},
+	} {
 		t.Run(name, func(t *testing.T) {
-			r := newReruns(t, "max_attempts: 1", "cooldown: 0s")
+			r := newReruns(t, row.rules...)
 			var tried atomic.Bool
 			r.child = r.dial(r.receive(r.Client("payments"), func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
 				if !tried.Swap(true) {
-					return nil, first
+					return nil, row.first
 				}
 				return r.charge(ctx, req)
 			}), r.rl.DialOptions()...)
 			r.run("acme", purchase{}, purchase{})
-			if got := fmt.Sprint(r.run("acme", purchase{})); got != "[ch_2]" {
-				t.Errorf("the rerun got %s", got)
+			if got := fmt.Sprint(r.run("acme", purchase{})); got != "[ch_2]" || r.runs.Load() != 2 {
+				t.Errorf("the rerun got %s after %d runs", got, r.runs.Load())
 			}
-			r.wantCounts(2, 2)
 		})
 	}
 }

@@ -76,6 +76,19 @@ func (c *child) end(conclusion *Conclusion) {
 	}
 }
 
+// noteReleased lists that a send with no permit applied nothing. The handler may now
+// try again under a new key, and its rerun must be able to tell the two apart.
+func (c *child) noteReleased(ctx context.Context) {
+	if c == nil || c.call.Token == nil || c.call.Fingerprint == nil {
+		return
+	}
+	released := &pb.Call{Key: c.call.Key, Attempt: c.call.Attempt, Token: c.call.Token, Released: true}
+	g, item := c.run.guard, c.run.attachItem(&pb.AttachRequest{Call: released})
+	if _, err := g.tryBriefly(ctx, item); err != nil {
+		g.deliver(item, reportTime)
+	}
+}
+
 // admit refuses a call whose handler is known here to have lost or released its
 // claim. The ledger checks again, but cannot know of a report that is on its way.
 func (c *child) admit() error {

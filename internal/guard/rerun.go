@@ -27,6 +27,8 @@ type earlierChild struct {
 	mayHaveApplied bool
 	// completed is false wherever the parent's list is all that is known of the child.
 	completed bool
+	// released means that the parent's list has every send of the child as applying nothing.
+	released bool
 	// taken means that a call of this run is that child.
 	taken bool
 }
@@ -41,7 +43,7 @@ func (e *earlierChild) nearness() int {
 	switch {
 	case e.completed:
 		return 2
-	case e.mayHaveApplied:
+	case e.mayHaveApplied && !e.released:
 		return 1
 	}
 	return 0
@@ -168,7 +170,8 @@ func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*hist
 	for _, call := range parent.GetCalls() {
 		known := slices.ContainsFunc(h.children, func(e *earlierChild) bool { return ident.SameKey(e.Key, call.GetKey()) })
 		if !known && call.GetKey().GetStep() == a.GetStep() && call.GetKey().GetId() != "" && call.GetAttempt() != r.Attempt {
-			h.children = append(h.children, &earlierChild{Call: call, mayHaveApplied: !call.GetFailed()})
+			released := !slices.ContainsFunc(parent.GetCalls(), func(send *pb.Call) bool { return ident.SameKey(send.GetKey(), call.GetKey()) && !send.GetReleased() })
+			h.children = append(h.children, &earlierChild{Call: call, mayHaveApplied: !call.GetFailed(), released: released})
 		}
 	}
 	// A handler may have tried one piece of work under several keys. Were its rerun

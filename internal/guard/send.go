@@ -138,7 +138,11 @@ func sendUnrecorded(ctx context.Context, call Call, child *child, key *pb.Operat
 	if err := child.announce(ctx, ticket.Observed); err != nil {
 		return failure(nil, err)
 	}
-	return unrecorded(key, call.Agreement, call.Send(ctx, ticket).Evidence)
+	e := call.Send(ctx, ticket).Evidence
+	if e.Declared == pb.Outcome_OUTCOME_NOT_APPLIED || e.Unsent {
+		child.noteReleased(ctx)
+	}
+	return unrecorded(key, call.Agreement, e)
 }
 
 // unrecorded concludes a single send on the receiver's word alone. Without the

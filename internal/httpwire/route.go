@@ -81,7 +81,7 @@ func (r *Router) Match(req *http.Request, body func() []byte) (bound []protocol.
 		return bound, redirect
 	}
 	// Observing a whole subtree must not take /pay.json from the enforced step on /pay.
-	if direct, _ := t.enforced.exact.match(probeOf(req)); len(direct) == 0 {
+	if direct, moved := t.enforced.exact.match(probeOf(req)); len(direct) == 0 || moved != nil {
 		respelt, _ := t.enforced.match(req, body)
 		bound = append(respelt, bound...)
 	}

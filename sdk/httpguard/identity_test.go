@@ -1,10 +1,13 @@
 package httpguard_test
 
 import (
+	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -202,4 +205,38 @@ func TestIDThatTheReceiverWouldIgnoreIsRefused(t *testing.T) {
 		pay(`{"request":"order-1"}`).is(201, "completed", "charge 1")
 	}
 	w.counts(2, 1)
+}
+
+func TestRerunPassesOverATryThatWasThrottled(t *testing.T) {
+	t.Parallel()
+	for _, child := range []string{open, external + ", max_attempts: 1, cooldown: 0s"} {
+		w := newWorld(t, child, `order: {sender: "*", receiver: orders, function: true, repeatable: 24h`)
+		var charges atomic.Int32
+		throttled := func(rw http.ResponseWriter, _ *http.Request) {
+			if w.effects.Load() == 1 {
+				rw.WriteHeader(http.StatusTooManyRequests)
+				return
+			}
+			charges.Add(1)
+		}
+		url := w.provide(throttled)
+		if child == open {
+			url = w.receive(throttled)
+		}
+		rl := w.Client("orders")
+		client := &http.Client{Transport: httpguard.Transport(rl, w.transport())}
+		for range 3 {
+			_, _ = rl.Do(t.Context(), "shop/order", "order-1", nil, func(ctx context.Context) ([]byte, error) {
+				for range 2 {
+					if w.do(client, w.request(url+"/charges", rand.Text(), "x").WithContext(ctx)).status == http.StatusOK {
+						break
+					}
+				}
+				return nil, errors.New("the commit failed")
+			})
+		}
+		if charges.Load() != 1 {
+			t.Errorf("%s: %d charges", child, charges.Load())
+		}
+	}
 }

@@ -278,10 +278,11 @@ func TestObservedWildcardHidesNoSpellingOfAnEnforcedRoute(t *testing.T) {
 	t.Parallel()
 	const watched = `: {sender: "*", receiver: payments, mode: observe, http: `
 	w := newWorld(t, open, `cancel: {sender: "*", receiver: payments, http: "DELETE /orders/{id}"`,
-		"rest"+watched+"POST /", "export"+watched+"POST /charges.csv")
+		`refund: {sender: "*", receiver: payments, http: POST /refunds/`, "export"+watched+"POST /charges.csv",
+		`rest: {sender: trials, receiver: payments, mode: observe, http: POST /`)
 	url := w.receive(w.charge)
 	for path, want := range map[string]int32{
-		"/charges.json": 1, "/CHARGES/": 1, "/orders/1?_method=DELETE": 1,
+		"/charges.json": 1, "/CHARGES/": 1, "/refunds": 1, "/orders/1?_method=DELETE": 1,
 		"/orders/1": 2, "/charges.csv": 2,
 	} {
 		for range 2 {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"net/http"
+	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/fingerprint"
@@ -110,7 +111,7 @@ func (t *transport) bind(preview *preview, call *guard.Call) error {
 	req := preview.req
 	served, _ := req.Context().Value(servedKey{}).(http.Header)
 	call.Permit = cmp.Or(served.Get(httpwire.PermitHeader), req.Header.Get(httpwire.PermitHeader))
-	call.Served = guard.Served{Keys: keysOf(served), Scopes: served.Values(httpwire.ScopeHeader)}
+	call.Served = guard.Served{Keys: keysOf(served), Scopes: slices.Concat(served.Values(httpwire.ScopeHeader), req.Header.Values(httpwire.ScopeHeader))}
 	bind := func() error {
 		call.Field = preview.field
 		bound, _ := t.routes.Match(req, preview.body)

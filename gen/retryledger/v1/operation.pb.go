@@ -7,13 +7,14 @@
 package retryledgerv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -953,6 +954,8 @@ type Call struct {
 	Revision uint32 `protobuf:"varint,9,opt,name=revision,proto3" json:"revision,omitempty"`
 	// Only a claimant with matches_children is sure to reach this child again.
 	NeedsMatching bool `protobuf:"varint,10,opt,name=needs_matching,json=needsMatching,proto3" json:"needs_matching,omitempty"`
+	// Without created_at: the receiver said that this one send applied nothing.
+	Released      bool `protobuf:"varint,11,opt,name=released,proto3" json:"released,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1053,6 +1056,13 @@ func (x *Call) GetRevision() uint32 {
 func (x *Call) GetNeedsMatching() bool {
 	if x != nil {
 		return x.NeedsMatching
+	}
+	return false
+}
+
+func (x *Call) GetReleased() bool {
+	if x != nil {
+		return x.Released
 	}
 	return false
 }
@@ -2340,7 +2350,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\bsent_key\x18\x1a \x01(\tH\x00R\asentKey\x88\x01\x01\x125\n" +
 	"\tid_source\x18\x1b \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12D\n" +
 	"\x10calls_kept_until\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\x0ecallsKeptUntilB\v\n" +
-	"\t_sent_key\"\x97\x03\n" +
+	"\t_sent_key\"\xb3\x03\n" +
 	"\x04Call\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x129\n" +
@@ -2353,7 +2363,8 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\vfingerprint\x18\b \x01(\v2\x1b.retryledger.v1.FingerprintR\vfingerprint\x12\x1a\n" +
 	"\brevision\x18\t \x01(\rR\brevision\x12%\n" +
 	"\x0eneeds_matching\x18\n" +
-	" \x01(\bR\rneedsMatching\"\xb6\x01\n" +
+	" \x01(\bR\rneedsMatching\x12\x1a\n" +
+	"\breleased\x18\v \x01(\bR\breleased\"\xb6\x01\n" +
 	"\x05Round\x129\n" +
 	"\n" +
 	"started_at\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
