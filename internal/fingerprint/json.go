@@ -110,7 +110,7 @@ func (r *jsonReader) find(path string) (found string, err error) {
 	seen := map[string]bool{}
 	for token := r.next(); token != "}"; token = r.next() {
 		name, ok := unquote(token)
-		value := ""
+		var value string
 		switch inner := below([]string{path}, name); {
 		case !ok || name != path && inner == nil:
 			r.skip()

@@ -207,7 +207,7 @@ func FuzzSameUploadMeansTheSame(f *testing.F) {
 			if err != nil {
 				return nil, "", err
 			}
-			form.Add(part.FormName(), fmt.Sprint(part.Header, value))
+			form.Add(part.FormName(), fmt.Sprint(part.Header, string(value)))
 		}
 	}, upload("x", "a", "1", "b", "\r\n").Body, upload("x", "b", "\r\n", "a", "1").Body, "pre\r\n--x\r\n\r\n--x--post")
 }
