@@ -26,6 +26,22 @@ func TestHandlerThatRunsOutOfTimeAndSaysNothingIsUncertain(t *testing.T) {
 	w.wantCounts(1, 1)
 }
 
+func TestFunctionThatRunsOutOfTimeAndSaysNothingIsUncertain(t *testing.T) {
+	w := newWorld(t, "run_timeout: 2s", "lease: 2s", `sender: "*"`, "function: true", "grpc: ", "attempt_timeout: ", "budget: ", "backoff: ", "cooldown: ")
+	rl := w.Client("payments")
+	for range 2 {
+		_, err := rl.Do(t.Context(), step, "a", nil, func(ctx context.Context) ([]byte, error) {
+			w.runs.Add(1)
+			<-ctx.Done()
+			return nil, nil
+		})
+		if got := sdk.OutcomeOf(err); got != sdk.Uncertain {
+			t.Errorf("got %v: %v", got, err)
+		}
+	}
+	w.wantCounts(0, 1)
+}
+
 func TestTruthfulVerifierWaitsForAWriteThatIsStillOnItsWay(t *testing.T) {
 	w := newWorld(t, "run_timeout: 1h", "budget: 2h")
 	var effects atomic.Int32

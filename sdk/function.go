@@ -37,10 +37,15 @@ func (c *Client) Do(ctx context.Context, step, id string, payload []byte, fn fun
 			Options: options,
 			Digest:  func(*pb.Agreement) fingerprint.Digest { return fingerprint.Function(payload) },
 		},
-		Run: func(ctx context.Context, _ *pb.Agreement) guard.Return {
+		Run: func(ctx context.Context, a *pb.Agreement) guard.Return {
 			result, err = fn(ctx)
+			silent := err == nil && ctx.Err() != nil && result == nil
+			if silent && a.GetMode() != pb.Mode_MODE_OBSERVE {
+				// A nil error would have the message acknowledged.
+				err = ctx.Err()
+			}
 			ret := returnOf(func() *pb.Reply { return &pb.Reply{Kind: &pb.Reply_Data{Data: result}} }, err)
-			ret.Declared = guard.Declared(err)
+			ret.Declared, ret.Silent = guard.Declared(err), silent
 			return ret
 		},
 	})

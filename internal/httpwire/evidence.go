@@ -60,6 +60,10 @@ func (x Exchange) HandlerReturn() guard.Return {
 		ret.Child = relayed != pb.Outcome_OUTCOME_FAILED
 		if ret.Declared == relayed {
 			ret.Declared = pb.Outcome_OUTCOME_UNSPECIFIED
+			// A status that proved no success further on, as a 302 to a login page, proves none here.
+			if ret.Child && relayed != pb.Outcome_OUTCOME_COMPLETED && ret.Success() {
+				ret.Declared = pb.Outcome_OUTCOME_UNCERTAIN
+			}
 		}
 	}
 	return ret

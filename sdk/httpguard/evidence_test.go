@@ -1,6 +1,7 @@
 package httpguard_test
 
 import (
+	"compress/gzip"
 	"context"
 	"encoding/base64"
 	"errors"
@@ -88,11 +89,55 @@ func TestProvidersRedirectToItsLoginPageIsNoSuccess(t *testing.T) {
 
 func TestHandlerThatRunsOutOfTimeAndWritesNothingIsUncertain(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, open+", run_timeout: 2s, lease: 2s")
-	server := w.receive(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
-	w.post(server+"/charges", "k", "x").is(502, "uncertain", "gave no reply")
-	w.post(server+"/charges", "k", "x").is(412, "uncertain", "")
-	w.counts(2, 1)
+	const gaveNoReply = "gave no reply"
+	for name, row := range map[string]struct {
+		// after is what a framework, or the handler, does once the time is up.
+		after         func(http.ResponseWriter)
+		status        int
+		outcome, body string
+	}{
+		"nothing":           {func(http.ResponseWriter) {}, 502, "uncertain", gaveNoReply},
+		"Gin's default 200": {func(rw http.ResponseWriter) { rw.WriteHeader(http.StatusOK) }, 502, "uncertain", gaveNoReply},
+		"a flush":           {func(rw http.ResponseWriter) { _ = http.NewResponseController(rw).Flush() }, 502, "uncertain", gaveNoReply},
+		"a compressor's close": {func(rw http.ResponseWriter) {
+			rw.Header().Set("Content-Encoding", "gzip")
+			_ = gzip.NewWriter(rw).Close()
+		}, 502, "uncertain", gaveNoReply},
+		"a body":        {func(rw http.ResponseWriter) { _, _ = io.WriteString(rw, "late") }, 200, "completed", "late"},
+		"a 204":         {func(rw http.ResponseWriter) { rw.WriteHeader(http.StatusNoContent) }, 204, "completed", ""},
+		"a declaration": {func(rw http.ResponseWriter) { httpguard.SetOutcome(rw, sdk.Completed) }, 200, "completed", ""},
+		"a gRPC status": {func(rw http.ResponseWriter) {
+			rw.Header().Set("Content-Type", "application/grpc-web")
+			rw.Header().Set("Grpc-Status", "9")
+			rw.WriteHeader(http.StatusOK)
+		}, 200, "failed", ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := newWorld(t, open+", run_timeout: 2s, lease: 2s")
+			server := w.receive(func(rw http.ResponseWriter, r *http.Request) {
+				<-r.Context().Done()
+				row.after(rw)
+			})
+			w.post(server+"/charges", "k", "x").is(row.status, row.outcome, row.body)
+			w.post(server+"/charges", "k", "x").has("Retryledger-Outcome", row.outcome)
+			w.counts(2, 1)
+		})
+	}
+}
+
+func TestObservedHandlerWhoseCallerLeftAndThatWritesNothingIsUncertain(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, open+", mode: observe")
+	ctx, leave := context.WithCancel(t.Context())
+	server := w.receive(func(rw http.ResponseWriter, r *http.Request) {
+		leave()
+		<-r.Context().Done()
+		rw.WriteHeader(http.StatusOK)
+	})
+	w.do(w.plain(), w.request(server+"/charges", "k", "x").WithContext(ctx))
+	w.record("k", pb.State_STATE_UNCERTAIN)
+	w.counts(1, 1)
 }
 
 func TestChildsOutcomeIsNeverItsParentsDeclaration(t *testing.T) {
@@ -141,6 +186,29 @@ func TestRelayedReleaseOfAnotherGuardReleasesNothing(t *testing.T) {
 	w.post(server+"/charges", "k", "x").is(429, "uncertain", "")
 	w.post(server+"/charges", "k", "x").is(412, "uncertain", "")
 	w.counts(2, 1)
+}
+
+func TestRelayedReplyThatAnotherGuardDoubtedIsNoSuccess(t *testing.T) {
+	t.Parallel()
+	for name, inner := range map[string]http.HandlerFunc{
+		"a redirect to a login page": http.RedirectHandler("/login", http.StatusFound).ServeHTTP,
+		"a 202 that is declared uncertain": func(rw http.ResponseWriter, _ *http.Request) {
+			httpguard.SetOutcome(rw, sdk.Uncertain)
+			rw.WriteHeader(http.StatusAccepted)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, open, `inner: {sender: "*", receiver: bank, http: POST /charges, not_applied_on: [302]`)
+			bank, err := url.Parse(w.serve(httpguard.Middleware(w.Client("bank"))(inner)))
+			w.must(err)
+			relay := httputil.NewSingleHostReverseProxy(bank)
+			relay.Transport = w.transport()
+			server := w.receive(relay.ServeHTTP)
+			w.post(server+"/charges", "k", "x").has("Retryledger-Outcome", "uncertain")
+			w.post(server+"/charges", "k", "x").is(412, "uncertain", "")
+			w.counts(2, 1)
+		})
+	}
 }
 
 func TestObservedCallThatCannotBeGuardedStillCounts(t *testing.T) {

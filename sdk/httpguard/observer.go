@@ -20,14 +20,15 @@ type observer struct {
 	run *guard.Run
 	// exchange has no status until the reply has one.
 	exchange httpwire.Exchange
+	hasBody  bool
 }
 
 func observe(handler http.Handler, w http.ResponseWriter, r *http.Request, a *pb.Agreement) guard.Return {
 	o := &observer{ResponseWriter: w, agreement: a, run: guard.RunFrom(r.Context())}
 	o.exchange = httpwire.Exchange{Request: &http.Request{Host: r.Host, URL: new(*r.URL)}, Body: new(httpwire.Spool)}
 	handler.ServeHTTP(o, r)
-	silent := o.exchange.Status == 0 && r.Context().Err() != nil
 	o.note(http.StatusOK)
+	silent := r.Context().Err() != nil && defaultStatus(o.exchange.Status, o.exchange.Header) && !o.hasBody
 	o.exchange.Trailer = trailers(o.Header())
 	ret := o.exchange.HandlerReturn()
 	if ret.Reply, ret.Silent = nil, silent; silent {
@@ -60,6 +61,7 @@ func (o *observer) WriteHeader(status int) {
 
 func (o *observer) Write(p []byte) (int, error) {
 	o.note(http.StatusOK)
+	o.hasBody = o.hasBody || len(p) > 0
 	if body := o.exchange.Body; httpwire.Enveloped(o.exchange.Header) && body.Len() < ident.MaxResult {
 		// Its status comes last. What fits in memory is kept for that, and cannot fail.
 		_, _ = body.Write(p[:min(int64(len(p)), ident.MaxResult-body.Len())])

@@ -75,7 +75,7 @@ func (rec *recorder) run(handler http.Handler, r *http.Request) guard.Return {
 	// The handler may change its request.
 	asked := &http.Request{Host: r.Host, URL: new(*r.URL)}
 	rec.serve(handler, r)
-	silent := rec.status == 0 && r.Context().Err() != nil
+	ended := r.Context().Err() != nil
 	rec.WriteHeader(http.StatusOK)
 	if length, err := strconv.ParseInt(rec.sent.Get("Content-Length"), 10, 64); err == nil && rec.hasBody() && r.Method != http.MethodHead {
 		rec.broken = rec.broken || rec.body.Err() == nil && length != rec.body.Len()
@@ -94,10 +94,18 @@ func (rec *recorder) run(handler http.Handler, r *http.Request) guard.Return {
 		own[name] = rec.header.Values(name)
 	}
 	rec.ret = httpwire.Exchange{Request: asked, Status: rec.status, Header: own, Trailer: trailers(rec.header), Body: &rec.body}.HandlerReturn()
-	if rec.ret.Silent = silent; silent && rec.ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED {
+	head, whole := rec.body.Head()
+	rec.ret.Silent = ended && defaultStatus(rec.status, own) && whole && len(httpwire.Plain(own, head)) == 0
+	if rec.ret.Silent && rec.ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED {
 		rec.ret.Status = protocol.Timeout
 	}
 	return rec.ret
+}
+
+// defaultStatus reports a status that, with no body, need not be the handler's
+// choice. Gin writes a 200 for a handler that wrote nothing, and so does a flush.
+func defaultStatus(status int, h http.Header) bool {
+	return status == http.StatusOK && !httpwire.Enveloped(h)
 }
 
 // trailers are those that a handler has left in its header map, either way that net/http allows.
