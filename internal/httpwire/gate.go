@@ -39,7 +39,7 @@ type gate struct {
 	// addr is where the latest connection leads, and shared where the first copy's does, if that is HTTP/2.
 	addr, shared string
 	latest       headers
-	// lookalikes counts the requests with no key, but with the host and length of ours.
+	// lookalikes counts the requests with no key, but with the length of ours.
 	lookalikes int
 }
 
@@ -120,8 +120,10 @@ func (g *gate) endHeaders() {
 
 // countLookalike stops the resends of a request that has no key, or of a base that removes or renames it.
 func (g *gate) countLookalike() {
+	// A base may fail over to another host. Only with no body does the length say too little.
+	alike := g.latest.sameLength && (g.latest.sameHost || g.length != "0")
 	switch {
-	case !g.latest.sameHost || !g.latest.sameLength || g.latest.keyed:
+	case !alike || g.latest.keyed:
 	case len(g.keys) == 0:
 		g.admit()
 	default:

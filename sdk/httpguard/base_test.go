@@ -113,6 +113,34 @@ func TestBaseThatRetriesSendsOnce(t *testing.T) {
 	})
 }
 
+func TestBaseThatFailsOverToAnotherHostSendsOnce(t *testing.T) {
+	eachProtocol(t, func(t *testing.T, http2 bool) {
+		for _, rules := range []string{"", ", send_key: as_is"} {
+			w := newWorld(t, external+rules)
+			own, east, west := w.provideOver(http2, status(503)), w.provideOver(http2, status(503)), w.provideOver(http2, status(503))
+			for name, hosts := range map[string][]*provider{"own first": {own, east}, "own last": {east, own}, "others": {east, west}} {
+				base := roundTripper(func(r *http.Request) (resp *http.Response, err error) {
+					body, _ := io.ReadAll(r.Body)
+					for _, host := range hosts {
+						if resp != nil {
+							resp.Body.Close()
+						}
+						out, _ := http.NewRequestWithContext(r.Context(), r.Method, host.URL+r.URL.Path, bytes.NewReader(body))
+						out.Header = r.Header
+						resp, err = host.Client().Transport.RoundTrip(out)
+					}
+					return resp, err
+				})
+				ctx := httpguard.NewContext(t.Context(), sdk.OperationID(name))
+				got := w.do(w.through(base), w.request(own.URL+"/charges", "", "amount=100").WithContext(ctx))
+				if arrivals := w.arrivals.Swap(0); arrivals != 1 || got.outcome != sdk.Uncertain {
+					t.Errorf("%s%s: %d arrivals, and %v: %v", name, rules, arrivals, got.outcome, got.err)
+				}
+			}
+		}
+	})
+}
+
 // tally counts the bytes that are written.
 type tally struct {
 	net.Conn
