@@ -10,6 +10,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/retryledger/retryledger/internal/searchpath"
 )
 
 //go:embed schema.sql
@@ -25,6 +27,8 @@ const (
 	lockMigration = `SELECT pg_advisory_xact_lock(1919710328, hashtext(current_schema()))`
 )
 
+var errSecondTable = errors.New("a second table of receipts would have committed work ruled not applied")
+
 // Schema is the SQL that [Migrate] runs, for a migration tool of your own. It
 // also brings the tables of an earlier release up to date.
 func Schema() string { return schema }
@@ -33,6 +37,9 @@ func Schema() string { return schema }
 // schema of the pool's search path. Any number of replicas may call it at once.
 // Once the tables exist it needs no right to create or alter any: it adds the
 // indexes that they lack only if it may.
+//
+// It refuses to create them while another schema has them, unless the search
+// path was set to that end, in the URL or for the role.
 func Migrate(ctx context.Context, pool *pgxpool.Pool) error {
 	var tables, indexes bool
 	err := pool.QueryRow(ctx, `SELECT `+hasTables+`, `+hasIndexes).Scan(&tables, &indexes)
@@ -55,7 +62,14 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool) error {
 
 func migrate(ctx context.Context, pool *pgxpool.Pool, sql string) error {
 	return pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		_, err := tx.Exec(ctx, lockMigration+";\n"+sql)
+		var exists bool
+		err := tx.QueryRow(ctx, `SELECT `+hasTables).Scan(&exists)
+		if err == nil && !exists {
+			err = searchpath.RefuseSecond(ctx, tx, receiptsTable, errSecondTable)
+		}
+		if err == nil {
+			_, err = tx.Exec(ctx, lockMigration+";\n"+sql)
+		}
 		return err
 	})
 }

@@ -2,12 +2,16 @@ package postgres
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/retryledger/retryledger/internal/searchpath"
 	"github.com/retryledger/retryledger/internal/store/schema"
 )
+
+var errSecondLedger = errors.New("a second ledger would let recorded operations run again")
 
 // Each schema has its own lock. The first number is "rldg" in ASCII.
 const lockMigrations = `SELECT pg_advisory_xact_lock(1919706215, hashtext(current_schema())), ` + durable
@@ -39,7 +43,7 @@ func (s *Store) migrate(ctx context.Context) (change schema.Change, err error) {
 		if exists {
 			_, err = tx.Exec(ctx, enterLedgerSchema)
 		} else {
-			err = refuseSecondLedger(ctx, tx)
+			err = searchpath.RefuseSecond(ctx, tx, "retryledger_migrations", errSecondLedger)
 		}
 		if err != nil {
 			return err
