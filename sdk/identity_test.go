@@ -86,11 +86,12 @@ func (r *reruns) run(tenant string, purchases ...purchase) (got []string) {
 				p.option = grpc.EmptyCallOption{}
 			}
 			reply, err := r.child.Charge(keyed(ctx, p.key), &shop.ChargeRequest{Amount: p.amount}, p.option)
-			if sdk.Reason(err) == pb.Reason_REASON_PAYLOAD_CHANGED && strings.Contains(err.Error(), "give each call an ID") {
+			switch {
+			case sdk.Reason(err) == pb.Reason_REASON_PAYLOAD_CHANGED && strings.Contains(err.Error(), "give each call an ID"):
 				got = append(got, "give an ID")
-			} else if err != nil {
+			case err != nil:
 				got = append(got, sdk.Reason(err).String())
-			} else {
+			default:
 				got = append(got, reply.GetChargeId())
 			}
 		}

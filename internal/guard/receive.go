@@ -3,6 +3,7 @@ package guard
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -47,7 +48,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		// A key that cannot be read cannot be copied into a child's ID either.
 		own, _ := in.Keys(protocol.IDHeader(in.Agreement))
 		usual, _ := in.Keys(IDHeader)
-		claim.keys = append(own, usual...)
+		claim.keys = slices.Concat(own, usual)
 	}
 	var err error
 	if s.key, claim.permit, err = g.nameArrival(ctx, in, child); err == nil {
