@@ -1,7 +1,6 @@
 package change
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -32,14 +31,20 @@ func takeover(from, to *step) []Risk {
 }
 
 func takenOver(from, to *step, by protocol.Binding) registry.Problem {
-	p := registry.Problem{Step: to.name, Field: "http"}
+	p := registry.Problem{Step: to.name}
 	if !to.changed {
 		p.Step = from.name
 	}
-	if by.GRPC != "" {
-		p.Field = "grpc"
+	calls := by.HTTP
+	switch {
+	case by.HTTP != "":
+		p.Field = "http"
+	case by.GRPC != "":
+		p.Field, calls = "grpc", by.GRPC
+	default:
+		p.Field, calls = "function", "a function of "+by.Receiver
 	}
-	p.Message = fmt.Sprintf("calls to %s would go from %s to %s, where their IDs are new", cmp.Or(by.GRPC, by.HTTP), from.name, to.name)
+	p.Message = fmt.Sprintf("calls to %s could go from %s to %s, where their IDs are new", calls, from.name, to.name)
 	return p
 }
 
@@ -63,7 +68,15 @@ func takes(y, x protocol.Binding) bool {
 	return y.Sender == protocol.Anyone && outranks && overlap(x, y)
 }
 
-// replaces reports a live binding where another used to be. Whatever its sender is called, it may be the same caller.
+// replaces reports a live binding where another used to be. Its services may be the same ones under other names.
 func replaces(y, x protocol.Binding) bool {
-	return y.Standing() == protocol.Live && x.Standing() != protocol.Live && x.Receiver == y.Receiver && overlap(x, y)
+	switch sameReceiver := x.Receiver == y.Receiver; {
+	case y.Standing() != protocol.Live || x.Standing() == protocol.Live:
+		return false
+	case x.Standing() == protocol.Retired && sameCalls(x, y):
+		// Only the receiver's code says which step a function has, so any of its new ones may be the successor.
+		return sameReceiver || !y.Agreement.GetFunction()
+	default:
+		return sameReceiver && overlap(x, y)
+	}
 }

@@ -54,6 +54,9 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	if s.key, claim.permit, err = g.nameArrival(ctx, in, child); err == nil {
 		err = s.reclaimDropped(ctx, in)
 	}
+	if err == nil {
+		err = s.checkUnscoped(ctx, in)
+	}
 	if err != nil && !in.OnlyObserved() {
 		return failure(nil, err)
 	}

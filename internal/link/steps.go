@@ -34,10 +34,11 @@ type Steps struct {
 
 // Current is the step's newest revision, or nil.
 func (s *Steps) Current(step string) *pb.Agreement {
-	return s.Revision(step, uint32(len(s.all(step))))
+	return s.Revision(step, uint32(len(s.Revisions(step))))
 }
 
-func (s *Steps) all(step string) []*pb.Agreement {
+// Revisions is all of the step's, oldest first.
+func (s *Steps) Revisions(step string) []*pb.Agreement {
 	if list := s.revisions[step]; len(list) > 0 {
 		return list
 	}
@@ -46,7 +47,7 @@ func (s *Steps) all(step string) []*pb.Agreement {
 
 // Revision is one revision of the step, or nil.
 func (s *Steps) Revision(step string, revision uint32) *pb.Agreement {
-	if list := s.all(step); revision >= 1 && int64(revision) <= int64(len(list)) {
+	if list := s.Revisions(step); revision >= 1 && int64(revision) <= int64(len(list)) {
 		return list[revision-1]
 	}
 	return nil
@@ -77,7 +78,7 @@ func (s *Steps) with(news *pb.FollowStepsResponse) *Steps {
 	maps.Copy(next.revisions, s.revisions)
 	for _, a := range news.GetAgreements() {
 		if known := next.revisions[a.GetStep()]; int(a.GetRevision()) == len(known)+1 {
-			if len(next.all(a.GetStep())) == 0 {
+			if len(next.Revisions(a.GetStep())) == 0 {
 				next.names = append(next.names, a.GetStep())
 			}
 			next.revisions[a.GetStep()] = append(slices.Clip(known), a)

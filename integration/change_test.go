@@ -1,0 +1,52 @@
+package integration
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/retryledger/retryledger/integration/internal/harness"
+	"github.com/retryledger/retryledger/integration/internal/shop"
+	"github.com/retryledger/retryledger/internal/pgtest"
+)
+
+func TestStepIsGuardedThroughEveryServerOnceApplyReturns(t *testing.T) {
+	t.Parallel()
+	servers, payments := harness.ServeMany(t, 2, pgtest.DSN(t)), new(shop.Payments)
+	conn := harness.Conn(t, payments.Serve(t, servers[1].Addr))
+	for round := range 3 {
+		// Before each round the method is not guarded at all.
+		servers[0].MustRun("apply", strings.TrimPrefix(shop.Agreement(t, `sender: "*"`), "--agreements="))
+		id := fmt.Sprint("order-", round)
+		for range 2 {
+			charge, err := shop.Charge(t.Context(), conn, id)
+			payments.WantOnce(t, id, charge, err)
+		}
+		servers[0].MustRun("steps", "retire", shop.Step, "--unguard")
+		if _, err := shop.Charge(t.Context(), conn, id); err != nil || len(payments.Charges(id)) != 2 {
+			t.Fatalf("the step was let go, but %s has the charges %v (error %v)", id, payments.Charges(id), err)
+		}
+	}
+}
+
+func TestServeSkipsAStepThatWouldRunARecordedIDAgain(t *testing.T) {
+	t.Parallel()
+	harness.EachStore(t, func(t *testing.T, db string) {
+		server, payments := harness.Serve(t, db, shop.Agreement(t, `sender: "*"`)), new(shop.Payments)
+		if _, err := shop.Charge(t.Context(), harness.Conn(t, payments.Serve(t, server.Addr)), "known"); err != nil {
+			t.Fatal(err)
+		}
+		server.MustRun("steps", "retire", shop.Step)
+		server.Restart(harness.Agreements(t, `workflow: checkout
+steps:
+  pay: {sender: "*", receiver: payments, grpc: /shop.v1.Payments/Charge, id_field: request_id}
+  refund: {sender: "*", receiver: payments, grpc: /shop.v1.Payments/Refund}
+`))
+		server.Await(`level=WARN .*--allow-rerun.* step=checkout/pay`)
+		if steps := server.MustRun("steps"); strings.Contains(steps, "checkout/pay") || !strings.Contains(steps, "checkout/refund") {
+			t.Errorf("the steps are:\n%s", steps)
+		}
+		charge, err := shop.Charge(t.Context(), harness.Conn(t, payments.Serve(t, server.Addr)), "known")
+		payments.WantOnce(t, "known", charge, err)
+	})
+}
