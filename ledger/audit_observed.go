@@ -5,6 +5,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // This file reads observed operations for what enforcing would have done.
@@ -81,19 +82,19 @@ func (r *review) endedBefore(attempt *pb.Attempt, match func(*pb.Claim) bool) bo
 
 // replayable reports an observed attempt that enforcing would have answered with the stored outcome.
 func (r *review) replayable(attempt *pb.Attempt) bool {
-	return observed(r.agreement) && r.endedBefore(attempt, func(c *pb.Claim) bool { return applied(c) || rejected(c) })
+	return observed(r.agreement) && r.endedBefore(attempt, func(c *pb.Claim) bool { return protocol.Applied(c) || rejected(c) })
 }
 
 // checkReruns looks for runs that enforcing would not have let happen, although no other was under way.
 func (r *review) checkReruns() {
 	for attempt, c := range claims(r.op) {
 		switch {
-		case r.endedBefore(attempt, applied):
+		case r.endedBefore(attempt, protocol.Applied):
 		case r.endedBefore(attempt, rejected):
-			if applied(c) {
+			if protocol.Applied(c) {
 				r.note(pb.AuditKind_AUDIT_KIND_RERUN_AFTER_REJECTION, attempt.Layer)
 			}
-		case !r.couldRepeat(c) && r.endedBefore(attempt, inDoubt):
+		case !r.couldRepeat(c) && r.endedBefore(attempt, protocol.InDoubt):
 			r.note(pb.AuditKind_AUDIT_KIND_RERUN_IN_DOUBT, attempt.Layer)
 		}
 	}

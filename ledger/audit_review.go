@@ -162,7 +162,7 @@ func (r *review) busyUntil(attempt *pb.Attempt) time.Time {
 func (r *review) checkEffects() {
 	effects := 0
 	for attempt, c := range claims(r.op) {
-		if !applied(c) {
+		if !protocol.Applied(c) {
 			continue
 		}
 		if effects++; effects == 1 {

@@ -42,7 +42,7 @@ func (d *decision) attachCall(call *pb.Call, keepLog *durationpb.Duration) *pb.A
 // that has succeeded may, in the background. Number 0 stands for any attempt.
 func (d *decision) claimStands(number uint32) bool {
 	for attempt, c := range claims(d.op) {
-		succeeded := d.op.State == pb.State_STATE_COMPLETED && inDoubt(c)
+		succeeded := d.op.State == pb.State_STATE_COMPLETED && protocol.InDoubt(c)
 		if (number == 0 || number == attempt.Number) && (succeeded || running(c) && !settled(d.op)) {
 			return true
 		}

@@ -12,6 +12,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/permit"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -86,12 +87,7 @@ func (c Command) Revision() uint32 { return c.revision }
 
 // Opens reports whether the command is usually an operation's first, so that a
 // caller may decide on the zero Record and let the commit prove it right.
-func (c Command) Opens() bool {
-	if req := c.item.GetRecordAttempt(); req != nil {
-		return req.GetIntent() == pb.Intent_INTENT_SEND && req.GetRound() == 0 && req.GetEnding() == nil && c.permit == nil
-	}
-	return c.item.GetClaim() != nil && c.permit == nil
-}
+func (c Command) Opens() bool { return protocol.Opens(c.item) }
 
 type request interface {
 	GetKey() *pb.OperationKey

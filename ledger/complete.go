@@ -19,7 +19,7 @@ func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
 	r := report(c, outcome)
 	if r == nil {
 		first := firstReport(c) == nil
-		denied := c.Denied || released(c) || report(c, pb.Outcome_OUTCOME_FAILED) != nil
+		denied := c.Denied || protocol.Released(c) || report(c, pb.Outcome_OUTCOME_FAILED) != nil
 		r = &pb.Report{Time: d.stamp, Outcome: outcome, Status: req.Status, Explicit: req.Explicit, RetryAfter: req.RetryAfter, Elapsed: req.Elapsed}
 		if outcome != req.Outcome {
 			r.Corrected = req.Outcome
@@ -85,7 +85,7 @@ func (d *decision) reportOther(c *pb.Claim, r *pb.Report, req *pb.CompleteReques
 	}
 	// A rejection may only mean that an earlier claim has applied, unless the handler vouches for all of them.
 	alone := !d.otherInDoubt(c)
-	forAll := req.Explicit && repeatable(d.agreement) && c == lastClaim(d.op) && findClaim(d.op, applied) == nil
+	forAll := req.Explicit && repeatable(d.agreement) && c == lastClaim(d.op) && findClaim(d.op, protocol.Applied) == nil
 	switch {
 	case r.Outcome == pb.Outcome_OUTCOME_FAILED && (alone || forAll):
 		d.denyClaims(c)
@@ -102,14 +102,14 @@ func (d *decision) reportOther(c *pb.Claim, r *pb.Report, req *pb.CompleteReques
 func (d *decision) otherInDoubt(c *pb.Claim) bool {
 	return findClaim(d.op, func(other *pb.Claim) bool {
 		// An observed rejection often arrives after the next run has begun, and so settles nothing by itself.
-		return other != c && inDoubt(other) && (!observed(d.agreement) || !rejected(other))
+		return other != c && protocol.InDoubt(other) && (!observed(d.agreement) || !rejected(other))
 	}) != nil
 }
 
 // denyClaims marks every claim in doubt, but one, as having applied nothing.
 func (d *decision) denyClaims(except *pb.Claim) {
 	for _, c := range claims(d.op) {
-		if c != except && inDoubt(c) {
+		if c != except && protocol.InDoubt(c) {
 			c.Denied = true
 		}
 	}

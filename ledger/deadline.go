@@ -4,6 +4,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // Advance applies what a record's deadlines imply. It returns the zero Record
@@ -35,7 +36,7 @@ func Due(op *pb.Operation, a *pb.Agreement) time.Time {
 		switch {
 		case op.State == pb.State_STATE_PROCESSING && running(c):
 			due = earliest(due, c.GetLeaseUntil().AsTime())
-		case op.State == pb.State_STATE_UNCERTAIN && inDoubt(c) && !over(c):
+		case op.State == pb.State_STATE_UNCERTAIN && protocol.InDoubt(c) && !over(c):
 			due = earliest(due, runDeadline(c, a))
 		}
 	}
@@ -46,7 +47,7 @@ func (d *decision) advance() {
 	d.lapse()
 	if d.op.State == pb.State_STATE_UNCERTAIN {
 		for _, c := range claims(d.op) {
-			if inDoubt(c) && !over(c) && d.passed(runDeadline(c, d.agreement)) {
+			if protocol.InDoubt(c) && !over(c) && d.passed(runDeadline(c, d.agreement)) {
 				d.markOverdue(c)
 			}
 		}

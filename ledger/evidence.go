@@ -10,13 +10,12 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/permit"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // This file reads a record: what its attempts and claims prove, and what they leave open.
 
-func settled(op *pb.Operation) bool {
-	return op.GetState() == pb.State_STATE_COMPLETED || op.GetState() == pb.State_STATE_FAILED
-}
+func settled(op *pb.Operation) bool { return protocol.Settled(op.GetState()) }
 
 func lastAttempt(op *pb.Operation) *pb.Attempt { return last(op.GetAttempts()) }
 
@@ -84,7 +83,7 @@ func void(op *pb.Operation, attempt *pb.Attempt) bool {
 // guarded reports whether a success in reply to attempt can have come from the
 // guard. If the guard turned it away, a proxy took it to a replica that has none.
 func guarded(op *pb.Operation, attempt *pb.Attempt) bool {
-	return attempt.Arrivals > 0 && (settled(op) || attempt.Claim != nil && inDoubt(attempt.Claim))
+	return attempt.Arrivals > 0 && (settled(op) || attempt.Claim != nil && protocol.InDoubt(attempt.Claim))
 }
 
 // running reports whether a claim still holds its lease.
@@ -107,28 +106,18 @@ func report(c *pb.Claim, outcome pb.Outcome) *pb.Report {
 	return nil
 }
 
-func applied(c *pb.Claim) bool { return report(c, pb.Outcome_OUTCOME_COMPLETED) != nil }
-
-func released(c *pb.Claim) bool {
-	return firstReport(c).GetOutcome() == pb.Outcome_OUTCOME_NOT_APPLIED && !applied(c)
-}
-
 // turnedAway reports a claim on a step with sender "*" that was released because
 // its request was not genuine, as a webhook is for a bad signature.
 func turnedAway(c *pb.Claim, a *pb.Agreement) bool {
-	return open(a) && released(c) && slices.Contains(notGenuine, firstReport(c).GetStatus())
+	return open(a) && protocol.Released(c) && slices.Contains(notGenuine, firstReport(c).GetStatus())
 }
 
 var notGenuine = []string{"400", "401", "403", "INVALID_ARGUMENT", "UNAUTHENTICATED", "PERMISSION_DENIED"}
 
 // rejected reports a claim whose only word is FAILED.
 func rejected(c *pb.Claim) bool {
-	return firstReport(c).GetOutcome() == pb.Outcome_OUTCOME_FAILED && !applied(c)
+	return firstReport(c).GetOutcome() == pb.Outcome_OUTCOME_FAILED && !protocol.Applied(c)
 }
-
-// inDoubt reports whether there is no evidence that a claim applied nothing.
-// A lapsed lease is not evidence: the claimant may be paused, not dead.
-func inDoubt(c *pb.Claim) bool { return applied(c) || !released(c) && !c.Denied }
 
 // over reports whether a claim's work can do nothing more: it reported a certain
 // outcome, or run_timeout has passed.

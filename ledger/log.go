@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -86,7 +87,7 @@ func (d *decision) makeRoom() bool {
 		return true
 	}
 	// The first attempt starts the repeatable window, and the last numbers the next.
-	i := 1 + slices.IndexFunc(attempts[1:len(attempts)-1], func(a *pb.Attempt) bool { return a.Claim == nil || released(a.Claim) })
+	i := 1 + slices.IndexFunc(attempts[1:len(attempts)-1], func(a *pb.Attempt) bool { return a.Claim == nil || protocol.Released(a.Claim) })
 	if i == 0 && !observed(d.agreement) {
 		return false
 	}

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // The pause between verifiers' turns doubles from the first to the last.
@@ -103,14 +104,14 @@ func (d *decision) checkVerdict(req *pb.ResolveRequest) *pb.Answer {
 	case !denies(req):
 		return nil
 	}
-	if attempt := findClaimed(d.op, applied); attempt != nil {
+	if attempt := findClaimed(d.op, protocol.Applied); attempt != nil {
 		refusal := d.refuse(pb.Reason_REASON_EFFECT_REPORTED)
 		refusal.Attempt = attempt.Number
 		return refusal
 	}
 	// Seeing nothing proves nothing while a claim may still act. The newest is the last to end.
 	for _, attempt := range slices.Backward(d.op.Attempts) {
-		if c := attempt.Claim; c != nil && inDoubt(c) && d.mayAct(attempt, req) {
+		if c := attempt.Claim; c != nil && protocol.InDoubt(c) && d.mayAct(attempt, req) {
 			refusal := d.refuse(pb.Reason_REASON_CLAIM_NOT_OVER)
 			refusal.Attempt, refusal.Duration = attempt.Number, d.until(runDeadline(c, d.agreement))
 			return refusal

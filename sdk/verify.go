@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // Verifier looks at the real world, such as a table or a provider's API, to
@@ -41,7 +42,7 @@ type Verdict struct {
 // Replicas take turns, with growing pauses for an operation that stays uncertain.
 func (c *Client) Verify(step string, verifier Verifier) error {
 	return c.guard().Verify(context.Background(), step, func(ctx context.Context, op *pb.Operation) (guard.Verdict, error) {
-		verdict, err := verifier(ctx, operation(op.GetKey(), guard.ClaimedAttempt(op), op))
+		verdict, err := verifier(ctx, operation(op.GetKey(), protocol.AttemptInDoubt(op), op))
 		return verdict.internal(), err
 	})
 }

@@ -12,6 +12,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/ident"
 	"github.com/retryledger/retryledger/internal/link"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 const (
@@ -140,7 +141,7 @@ func (v *verifier) verify(key *pb.OperationKey) error {
 		v.mark(key, false)
 		return err
 	}
-	version, attempt := op.GetVersion(), ClaimedAttempt(op)
+	version, attempt := op.GetVersion(), protocol.AttemptInDoubt(op)
 	a := cmp.Or(v.Steps().Revision(v.step, op.GetRevision()), v.Steps().Current(v.step))
 	verdict, err := v.examine(ctx, op)
 	if err != nil || verdict.Kind == pb.VerdictKind_VERDICT_KIND_UNSPECIFIED {
@@ -212,17 +213,4 @@ func (v *verifier) mark(key *pb.OperationKey, examined bool) bool {
 		v.examined[hash] = true
 	}
 	return true
-}
-
-// ClaimedAttempt is the number of the latest attempt whose claim may have applied, or 0.
-func ClaimedAttempt(op *pb.Operation) uint32 {
-	var number uint32
-	for _, attempt := range op.GetAttempts() {
-		c := attempt.GetClaim()
-		released := len(c.GetReports()) == 1 && c.GetReports()[0].GetOutcome() == pb.Outcome_OUTCOME_NOT_APPLIED
-		if c != nil && !released && !c.GetDenied() {
-			number = attempt.GetNumber()
-		}
-	}
-	return number
 }

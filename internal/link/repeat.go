@@ -2,8 +2,9 @@ package link
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
-	"math/rand/v2"
+	"math/big"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -11,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/rpcerr"
 )
 
@@ -50,7 +52,7 @@ func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem)
 	)
 	err := l.repeat(ctx, deadline, func() (err error) {
 		result, err = l.Try(ctx, deadline, item)
-		if err != nil && rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED && opens(item) && !l.retries.Allow() {
+		if err != nil && rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED && protocol.Opens(item) && !l.retries.Allow() {
 			shed, err = err, nil
 		}
 		return err
@@ -59,13 +61,6 @@ func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem)
 		return nil, shed
 	}
 	return result, err
-}
-
-func opens(item *pb.BatchItem) bool {
-	if req := item.GetRecordAttempt(); req != nil {
-		return req.GetRound() == 0
-	}
-	return item.GetClaim() != nil && item.GetClaim().GetPermit() == ""
 }
 
 // repeat calls try until it gets past transient errors or time is up. The error
@@ -118,4 +113,8 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 // Pause sleeps for about a second, differently on each replica.
 func Pause(ctx context.Context) bool { return Sleep(ctx, jitter(longestPause)) }
 
-func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2+1) }
+// jitter is between half and all of d. It draws on crypto/rand, which a simulation can seed.
+func jitter(d time.Duration) time.Duration {
+	n, _ := rand.Int(rand.Reader, big.NewInt(int64(d/2+1)))
+	return d/2 + time.Duration(n.Int64())
+}

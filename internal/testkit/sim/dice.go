@@ -1,0 +1,37 @@
+package sim
+
+import (
+	"fmt"
+	"hash/fnv"
+	"math/rand/v2"
+	"time"
+)
+
+// dice makes the choices of one actor at one instant. As actors share no
+// sequence, the order in which goroutines run changes no choice.
+type dice struct{ *rand.Rand }
+
+func (w *world) dice(actor string) dice {
+	h := fnv.New64a()
+	fmt.Fprint(h, actor, w.now())
+	return dice{rand.New(rand.NewPCG(w.seed, h.Sum64()))}
+}
+
+func (d dice) percent(p int) bool { return d.IntN(100) < p }
+
+// between is exact to the nanosecond, so that two events seldom share an instant.
+func (d dice) between(least, most time.Duration) time.Duration {
+	return least + time.Duration(d.Int64N(int64(most-least)))
+}
+
+func oneOf[T any](d dice, choices ...T) T { return choices[d.IntN(len(choices))] }
+
+// span is a part of a history.
+type span struct{ from, to time.Duration }
+
+func (s span) has(t time.Duration) bool { return s.from <= t && t < s.to }
+
+func (d dice) span(longest time.Duration) span {
+	from := d.between(0, stormy-longest)
+	return span{from, from + d.between(longest/8, longest)}
+}
