@@ -3,8 +3,8 @@ package link
 import (
 	"context"
 	"crypto/rand"
+	"encoding/binary"
 	"errors"
-	"math/big"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -115,6 +115,7 @@ func Pause(ctx context.Context) bool { return Sleep(ctx, jitter(longestPause)) }
 
 // jitter is between half and all of d. It draws on crypto/rand, which a simulation can seed.
 func jitter(d time.Duration) time.Duration {
-	n, _ := rand.Int(rand.Reader, big.NewInt(int64(d/2+1)))
-	return d/2 + time.Duration(n.Int64())
+	var random [8]byte
+	rand.Read(random[:])
+	return d/2 + time.Duration(binary.BigEndian.Uint64(random[:])%uint64(d/2+1))
 }

@@ -30,7 +30,11 @@ type mutation struct {
 }
 
 // test names a top-level test, and its package as a path from the module's root.
-type test struct{ pkg, name string }
+type test struct {
+	pkg, name string
+	// flag, if there is one, goes to the test binary.
+	flag string
+}
 
 func main() {
 	only := flag.String("only", "", "apply only the mutations whose names match this regular expression")
@@ -105,7 +109,7 @@ func (m mutation) try() error {
 			return fmt.Errorf("it survives %s", t.name)
 		case !strings.Contains(output, "--- FAIL: "+t.name+" "):
 			return fmt.Errorf("%s gave no verdict (%w):\n%s", t.name, err, output)
-		case t == simulation && !violation.MatchString(output):
+		case (t == model || t == simulation) && !violation.MatchString(output):
 			return errors.New("the simulation covered less, but found no violation")
 		}
 		fmt.Println("\tcaught by", strings.TrimSpace(t.name+" "+violation.FindString(output)))
@@ -140,6 +144,7 @@ func (m mutation) writeOverlay(dir string) (string, error) {
 
 func (t test) run(flags ...string) (string, error) {
 	args := append([]string{"test", "-v", "-vet=off", "-count=1", "-run", "^" + t.name + "$"}, flags...)
-	output, err := exec.Command("go", append(args, "./"+t.pkg)...).CombinedOutput()
+	args = slices.Concat(args, []string{"./" + t.pkg}, strings.Fields(t.flag))
+	output, err := exec.Command("go", args...).CombinedOutput()
 	return string(output), err
 }

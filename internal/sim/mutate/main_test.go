@@ -49,7 +49,7 @@ func TestOnlyAFailingTestCatchesAMutation(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	killers := []test{{".", "TestLimit"}}
+	killers := []test{{pkg: ".", name: "TestLimit"}}
 	if err := (mutation{"limit", "rule.go", "3", "4", killers}).try(); err != nil {
 		t.Errorf("a caught mutation gave %v", err)
 	}
@@ -63,7 +63,7 @@ func TestOnlyAFailingTestCatchesAMutation(t *testing.T) {
 			t.Errorf("%s: got %v, want %q", m.name, err, want)
 		}
 	}
-	if err := checkKillers([]mutation{{killers: []test{{".", "TestRenamed"}}}}); err == nil {
+	if err := checkKillers([]mutation{{killers: []test{{pkg: ".", name: "TestRenamed"}}}}); err == nil {
 		t.Error("a test that does not exist counted as passing")
 	}
 }

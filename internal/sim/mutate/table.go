@@ -1,9 +1,12 @@
 package main
 
-var simulation = test{"internal/sim", "TestGuaranteesHoldInEveryHistory"}
+var (
+	model      = test{pkg: "internal/sim", name: "TestGuaranteesHoldInEveryHistory"}
+	simulation = test{pkg: "internal/testkit/sim", name: "TestCallersAreToldTheTruthInEveryHistory", flag: "-sim.histories=800"}
+)
 
-// ledgerTest is a test in package ledger, and the simulation.
-func ledgerTest(name string) []test { return []test{{"ledger", name}, simulation} }
+// ledgerTest is a test in package ledger, and the model.
+func ledgerTest(name string) []test { return []test{{pkg: "ledger", name: name}, model} }
 
 // mutations may break any package's files, and name any package's tests. An
 // overlay reaches only what go test compiles, not a binary that a test builds.
@@ -160,27 +163,69 @@ var mutations = []mutation{
 		file:    "server/commit.go",
 		old:     "		err = s.public(err)\n		for _, f := range folds {\n			f.fail(err)\n		}\n",
 		new:     "",
-		killers: []test{{"server", "TestRequestRepeatedAfterALostCommitReplyGetsItsAnswerOnce"}},
+		killers: []test{{pkg: "server", name: "TestRequestRepeatedAfterALostCommitReplyGetsItsAnswerOnce"}},
 	},
 	{
 		name:    "G9: a receiver runs its handler without the ledger",
 		file:    "internal/guard/claim.go",
 		old:     "	case c.observed() && !c.enforcedRoute:\n		outcome :=",
 		new:     "	case c.observed() && !c.enforcedRoute || err != nil:\n		outcome :=",
-		killers: []test{{"sdk", "TestReceiverWithoutTheLedgerRunsNothingAndReleasesItsClaim"}},
+		killers: []test{{pkg: "sdk", name: "TestReceiverWithoutTheLedgerRunsNothingAndReleasesItsClaim"}},
 	},
 	{
 		name:    "G9: a sender sends without the ledger",
 		file:    "internal/guard/send.go",
 		old:     "; permitless && s.last == nil && ",
 		new:     "; (permitless || true) && s.last == nil && ",
-		killers: []test{{"sdk", "TestSenderWithoutTheLedgerSendsNothing"}},
+		killers: []test{{pkg: "sdk", name: "TestSenderWithoutTheLedgerSendsNothing"}},
 	},
 	{
 		name:    "G9: a reply leaves although its outcome is not committed",
 		file:    "internal/guard/claim.go",
 		old:     "case c.reported.GetDecision() == pb.Decision_DECISION_RECORDED:",
 		new:     "case c.reported == nil, c.reported.GetDecision() == pb.Decision_DECISION_RECORDED:",
-		killers: []test{{"sdk", "TestOutcomeThatCannotBeCommittedIsWithheldAndReportedLater"}},
+		killers: []test{{pkg: "sdk", name: "TestOutcomeThatCannotBeCommittedIsWithheldAndReportedLater"}},
+	},
+	{
+		name:    "client: a 408 is taken for not applied",
+		file:    "internal/protocol/evidence.go",
+		old:     `return []string{"401", "403", "425", "429"}`,
+		new:     `return []string{"401", "403", "408", "425", "429"}`,
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: a verdict is taken before the work is over",
+		file:    "ledger/evidence.go",
+		old:     "firstReport(c) != nil && firstReport(c).Outcome != pb.Outcome_OUTCOME_UNCERTAIN",
+		new:     "firstReport(c) != nil",
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: a child with an ID of its own loses its tenant",
+		file:    "internal/protocol/name.go",
+		old:     `name.Inherited = c.Scope == nil && name.Key.Scope == "" && c.Parent.GetScope() != ""`,
+		new:     "name.Inherited = false",
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: a made-up key is a new child on a rerun",
+		file:    "internal/guard/rerun.go",
+		old:     "c.run.Attempt <= 1",
+		new:     "c.run.Attempt > 0",
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: the verifier is not asked about a denied claim that applied",
+		file:    "internal/protocol/record.go",
+		old:     "if InDoubt(attempt.GetClaim()) {",
+		new:     "if InDoubt(attempt.GetClaim()) && !attempt.GetClaim().GetDenied() {",
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: a hop's forward is shed under overload",
+		file:    "internal/link/repeat.go",
+		old:     "protocol.Opens(item)",
+		new:     `(protocol.Opens(item) || item.GetRecordAttempt().GetForwardPermit() != "")`,
+		killers: []test{simulation},
 	},
 }

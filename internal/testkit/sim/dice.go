@@ -35,3 +35,15 @@ func (d dice) span(longest time.Duration) span {
 	from := d.between(0, stormy-longest)
 	return span{from, from + d.between(longest/8, longest)}
 }
+
+// clockwork stands in for crypto/rand, on which the SDK and the server draw for
+// tokens and jitter. Its bytes depend on the seed and the time, but not on who read before.
+type clockwork uint64
+
+func (c clockwork) Read(p []byte) (int, error) {
+	source := rand.NewPCG(uint64(c), uint64(time.Now().UnixNano()))
+	for i := range p {
+		p[i] = byte(source.Uint64())
+	}
+	return len(p), nil
+}

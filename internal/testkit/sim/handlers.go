@@ -182,12 +182,14 @@ func (r *replica) work(ctx context.Context, s *step, req request) reply {
 	r.judgeArrival(s, req)
 	chosen := success
 	if r.goesWrong(d) {
-		_, enforced := ctx.Deadline()
 		run := guard.RunFrom(ctx)
-		observed := !enforced || run == nil || run.Attempt == 0 || run.Agreement.GetMode() == pb.Mode_MODE_OBSERVE
+		observed := run == nil || run.Attempt == 0 || run.Agreement.GetMode() == pb.Mode_MODE_OBSERVE
 		chosen = oneOf(d, slices.DeleteFunc(slices.Clone(endings), func(e *ending) bool { return !e.fits(s, observed) })...)
-		if r.plan.falseFence {
-			chosen = notApplied
+	}
+	if r.plan.falseFence && r.faulty() {
+		if chosen = notApplied; e.attempt == 1 {
+			chosen = success
+			r.pausedUntil.Store(int64(start + d.between(3*time.Second, 7*time.Second)))
 		}
 	}
 	r.stall(d, longestWork)

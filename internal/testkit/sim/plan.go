@@ -52,25 +52,25 @@ func newPlan(d dice) plan {
 		fences:       d.percent(40),
 		ledgerFaults: oneOf(d, 0, 3, 15),
 		pathFaults:   oneOf(d, 0, 15, 40),
-		badEndings:   oneOf(d, 10, 50, 80),
+		badEndings:   oneOf(d, 20, 60, 90),
 		slowWork:     oneOf(d, 0, 20, 60),
 	}
 	p.charge = newStep(d, "charge", "shop", "payments")
-	if d.percent(25) {
+	if d.percent(30) {
 		p.charge.anyone, p.charge.receiverOwns = true, false
 		p.charge.transport = oneOf(d, overGRPC, overHTTP, asFunction)
 	} else if p.hop = d.percent(30); p.hop {
 		p.overload = d.percent(25)
 	}
 	switch {
-	case d.percent(55):
+	case d.percent(50):
 		p.authorize = newStep(d, "authorize", "payments", "cards")
 		p.naming = oneOf(d, byParent, byName, byOwnID, byKey, byMadeUp, byMadeUp)
 		if p.authorize.external = d.percent(70); p.authorize.external {
 			p.authorize.receiverOwns = false
 			p.authorize.asIs = (p.naming == byKey || p.naming == byMadeUp) && d.percent(50)
 		}
-	case d.percent(25):
+	case d.percent(12):
 		// Only a broken assumption leads to a contradiction, and only slow work that is cut off meets it.
 		p.verifiers, p.falseFence, p.slowWork, p.pathFaults = true, true, 100, 0
 		p.charge.observed, p.charge.repeatable = false, false

@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -26,8 +28,9 @@ type replica struct {
 	// client is nil for a third party.
 	client *sdk.Client
 	// A replica that is cut off for good has crashed.
-	cutOff     []span
-	overloaded span
+	cutOff, overloaded span
+	// pausedUntil is when a replica that froze in mid-work hears from the ledger again.
+	pausedUntil atomic.Int64
 	// send makes a call to the next service.
 	send func(context.Context, request) answer
 }
@@ -40,18 +43,14 @@ func (w *world) newReplica(service string, n int) *replica {
 	r := &replica{world: w, name: fmt.Sprint(service, n)}
 	d := w.dice(r.name)
 	switch {
-	case w.plan.falseFence && service == "payments":
-		for from := d.between(0, 3*time.Second); from < stormy-5*time.Second && n == 1; from += 6 * time.Second {
-			r.cutOff = append(r.cutOff, span{from, from + d.between(3*time.Second, 5*time.Second)})
-		}
 	case w.plan.overload && service == "gateway":
 		from := d.between(0, 4*time.Second)
 		r.overloaded = span{from, from + 3*time.Second}
 	case w.plan.ledgerFaults == 0:
 	case n == 2 && d.percent(20):
-		r.cutOff = []span{{d.between(0, stormy), forever}}
+		r.cutOff = span{d.between(0, stormy), forever}
 	case d.percent(30):
-		r.cutOff = []span{d.span(7 * time.Second)}
+		r.cutOff = d.span(7 * time.Second)
 	case d.percent(10):
 		r.overloaded = d.span(2 * time.Second)
 	}
@@ -67,18 +66,11 @@ func (w *world) newReplica(service string, n int) *replica {
 	return r
 }
 
-func (r *replica) crashed() bool {
-	return r.books.open && len(r.cutOff) > 0 && r.cutOff[0].to == forever && r.cutOff[0].has(r.now())
-}
+func (r *replica) crashed() bool { return r.cutOff.to == forever && r.cutOff.has(r.now()) }
 
 func (r *replica) reachesLedger() bool {
 	now := r.now()
-	for _, s := range r.cutOff {
-		if s.has(now) && r.books.open {
-			return false
-		}
-	}
-	return !r.books.open || !r.outage.has(now)
+	return !r.books.open || !r.cutOff.has(now) && !r.outage.has(now) && now >= time.Duration(r.pausedUntil.Load())
 }
 
 // observes reports whether the replica's copy of the agreements has a step in observe mode.
@@ -88,11 +80,11 @@ func (r *replica) observes(s *step) bool {
 
 // askLedger is the network between the replica and the ledger.
 func (r *replica) askLedger(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	d := r.dice(r.name + method)
+	batch, _ := req.(*pb.BatchRequest)
+	d := r.dice(r.name + method + subjectOf(req))
 	if err := sleep(ctx, d.between(time.Millisecond, 9*time.Millisecond)); err != nil {
 		return err
 	}
-	batch, _ := req.(*pb.BatchRequest)
 	again := func() {
 		// The caller may have gone, and its messages with it.
 		late, into := proto.CloneOf(batch), new(pb.BatchResponse)
@@ -128,6 +120,22 @@ func (r *replica) askLedger(ctx context.Context, method string, req, reply any, 
 		return errNoRoute
 	}
 	return err
+}
+
+// subjectOf tells apart the requests that one replica makes at one instant.
+func subjectOf(req any) string {
+	var subjects []string
+	switch req := req.(type) {
+	case *pb.StatusRequest:
+		return nameOf(req.GetKey())
+	case *pb.BatchRequest:
+		for _, item := range req.GetItems() {
+			asked, key := describeItem(item)
+			subjects = append(subjects, asked+nameOf(key))
+		}
+	}
+	slices.Sort(subjects)
+	return strings.Join(subjects, "")
 }
 
 // followLedger holds back news of the agreements while the ledger is out of reach.

@@ -9,12 +9,13 @@
 package sim
 
 import (
+	"crypto/rand"
 	"fmt"
+	"io"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
-	"testing/cryptotest"
 	"testing/synctest"
 	"time"
 )
@@ -34,7 +35,8 @@ type History struct {
 // Play plays one history. It fixes the process's randomness, so t must not be parallel.
 func Play(t *testing.T, seed uint64) *History {
 	h := &History{Reached: map[string]int{}}
-	cryptotest.SetGlobalRandom(t, seed)
+	defer func(real io.Reader) { rand.Reader = real }(rand.Reader)
+	rand.Reader = clockwork(seed)
 	synctest.Test(t, func(t *testing.T) {
 		h.start = time.Now()
 		newWorld(t, seed, h).play()

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/test/bufconn"
 
@@ -58,6 +59,8 @@ func newWorld(t *testing.T, seed uint64, h *History) *world {
 	if d.percent(20) {
 		w.outage = d.span(6 * time.Second)
 	}
+	// Clean-ups run in reverse, so this outlasts any verifier that stalls while its client closes.
+	t.Cleanup(func() { time.Sleep(time.Minute) })
 	w.log("plan", "%+v, outage %v\n%s", w.plan.summary(), w.outage, w.plan.agreements())
 	w.startLedger()
 	w.startServices()
@@ -108,7 +111,11 @@ func pipeOptions(dial func(context.Context, string) (net.Conn, error)) []grpc.Di
 }
 
 func (w *world) connect(dial func(context.Context, string) (net.Conn, error), opts ...grpc.DialOption) *grpc.ClientConn {
-	opts = slices.Concat(opts, pipeOptions(dial), []grpc.DialOption{grpc.WithTransportCredentials(insecure.NewCredentials())})
+	opts = slices.Concat(opts, pipeOptions(dial), []grpc.DialOption{
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		// With no jitter, which gRPC would not take from the seed.
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: time.Second, Multiplier: 1, MaxDelay: time.Second}, MinConnectTimeout: time.Second}),
+	})
 	conn, err := grpc.NewClient("passthrough:///pipe", opts...)
 	w.must(err)
 	w.t.Cleanup(func() { w.must(conn.Close()) })
@@ -129,7 +136,7 @@ func (w *world) faulty() bool { return w.books.open && w.now() < stormy }
 func (w *world) play() {
 	d := w.dice("callers")
 	for _, tenant := range w.plan.tenants {
-		for id := range oneOf(d, 1, 2) {
+		for id := range oneOf(d, 2, 4) / len(w.plan.tenants) {
 			w.orders = append(w.orders, &order{tenant: tenant, id: fmt.Sprint("order-", id+1)})
 		}
 	}
