@@ -54,6 +54,7 @@ steps:
     run_timeout: 1h
     keep_log: forever
   mail: {sender: "*", receiver: payments, function: true, repeatable: forever, mode: observe}
+  notify: {sender: "*", receiver: payments, http: POST /notify, id_header: Webhook-Id, mode: observe}
 `
 
 var exportFiles = []string{"thread.md", "thread.json", "thread.html"}
@@ -86,6 +87,7 @@ func record(t *testing.T, db engine, folder string) {
 	s.recordRegistry()
 	s.recordCalls()
 	s.recordFindings()
+	s.recordObserved()
 	s.recordVerdicts()
 	s.recordDeadlines()
 	s.stop()
@@ -203,6 +205,18 @@ func (s *session) doubt(id string) *pb.OperationKey {
 	key := s.begin(chargeKey(id))
 	s.report(&pb.CompleteRequest{Key: key, Outcome: pb.Outcome_OUTCOME_UNCERTAIN, Status: "INTERNAL"})
 	return key
+}
+
+// recordObserved logs what only an observed step lets through.
+func (s *session) recordObserved() {
+	key := &pb.OperationKey{Step: "shop/notify", Id: "observed"}
+	for _, kind := range []pb.FindingKind{pb.FindingKind_FINDING_KIND_NO_ID, pb.FindingKind_FINDING_KIND_BAD_ID, pb.FindingKind_FINDING_KIND_BAD_REQUEST} {
+		must(s.ledger.Attach(s.as("payments"), &pb.AttachRequest{Key: key, WouldRefuse: kind, Token: newToken()}))(s.t)
+	}
+	s.claim(key, "", claimToken(key))
+	s.report(&pb.CompleteRequest{Key: key, Outcome: pb.Outcome_OUTCOME_COMPLETED})
+	s.command("oncall", "workflow: shop\nsteps:\n  notify: {sender: '*', receiver: payments, http: POST /notify, id_header: Webhook-Id}", "apply", "-")
+	s.claim(key, "", newToken())
 }
 
 func (s *session) recordFindings() {

@@ -167,7 +167,9 @@ func (s *session) snapshot() map[string]json.RawMessage {
 	registry := pb.NewRegistryClient(s.conn)
 	for _, a := range must(registry.ListSteps(ctx, &pb.ListStepsRequest{}))(t).GetAgreements() {
 		note("revisions "+a.GetStep(), must(registry.ListRevisions(ctx, &pb.ListRevisionsRequest{Step: a.GetStep()}))(t))
-		note("settlements "+a.GetStep(), must(s.ledger.ListSettlements(ctx, &pb.ListSettlementsRequest{Step: a.GetStep()}))(t))
+		feed := must(s.ledger.ListSettlements(ctx, &pb.ListSettlementsRequest{Step: a.GetStep()}))(t)
+		feed.LastDigest = nil // It is worked out from the settlements, and release 1 had none.
+		note("settlements "+a.GetStep(), feed)
 	}
 	note("posts", must(pb.NewThreadsClient(s.conn).ListPosts(ctx, &pb.ListPostsRequest{Workflow: workflow}))(t))
 	note("tokens", must(pb.NewAccessClient(s.conn).ListTokens(ctx, &pb.ListTokensRequest{}))(t))

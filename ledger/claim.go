@@ -59,7 +59,7 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 		return d.grantObserved(req, attempt, current), nil
 	}
 
-	doubtful := d.op.State == pb.State_STATE_UNCERTAIN && (!d.canRepeat() || d.lacksKey(req))
+	doubtful := d.op.State == pb.State_STATE_UNCERTAIN && !d.canRepeat()
 	free := !settled(d.op) && d.op.State != pb.State_STATE_PROCESSING && !doubtful && !d.op.Cancelled
 	if refusal == pb.Reason_REASON_UNSPECIFIED && !d.callsKept() {
 		refusal = pb.Reason_REASON_CHILD_PURGED
@@ -103,11 +103,6 @@ func (d *decision) claimedFingerprint() *pb.Fingerprint {
 		return nil
 	}
 	return d.op.ReceiverFingerprint
-}
-
-// lacksKey reports a resend that counts on the provider's key, which the first send did not have.
-func (d *decision) lacksKey(req *pb.ClaimRequest) bool {
-	return req.GetSendKey() != "" && d.op.SentKey != nil && d.op.GetSentKey() == ""
 }
 
 // checkPermit logs a permit that cannot claim, and says why it cannot.

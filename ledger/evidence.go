@@ -139,7 +139,9 @@ func runDeadline(c *pb.Claim, a *pb.Agreement) time.Time {
 // canRepeat reports whether a claim granted now would end inside the repeatable window.
 func (d *decision) canRepeat() bool {
 	window := d.agreement.GetRepeatable()
-	if window == nil || len(d.op.Attempts) == 0 || !d.callsKept() {
+	// A provider that was sent no key has nothing to deduplicate on.
+	keyless := d.op.SentKey != nil && d.op.GetSentKey() == "" && !observed(d.agreement)
+	if window == nil || keyless || len(d.op.Attempts) == 0 || !d.callsKept() {
 		return false
 	}
 	end := d.op.Attempts[0].GetStartedAt().AsTime().Add(window.GetDuration().AsDuration())

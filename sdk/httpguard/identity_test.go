@@ -65,6 +65,14 @@ func TestProviderKeepsTheKeyThatItWasDeduplicatingOn(t *testing.T) {
 	}
 }
 
+func TestUncertainRequestThatHadNoKeyIsNotResent(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, external+", send_key: as_is, repeatable: 24h")
+	req := w.request(w.serve(w.deduplicating("Idempotency-Key"))+"/charges", "", "x")
+	w.do(w.sender("orders"), req.WithContext(httpguard.NewContext(t.Context(), sdk.OperationID("order-1")))).ends(sdk.Uncertain, 0)
+	w.counts(1, 1)
+}
+
 func TestSignedRequestIsSentAsItIs(t *testing.T) {
 	t.Parallel()
 	signature := func(h http.Header) string { return fmt.Sprint(h["Accept-Encoding"], h["Idempotency-Key"]) }

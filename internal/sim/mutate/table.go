@@ -14,7 +14,7 @@ var mutations = []mutation{
 	{
 		name:    "G1: an uncertain operation may be claimed again",
 		file:    "ledger/claim.go",
-		old:     "doubtful := d.op.State == pb.State_STATE_UNCERTAIN && (!d.canRepeat() || d.lacksKey(req))",
+		old:     "doubtful := d.op.State == pb.State_STATE_UNCERTAIN && !d.canRepeat()",
 		new:     "doubtful := false",
 		killers: ledgerTest("TestG1LapsedLeaseNeverGrantsSecondClaim"),
 	},
@@ -210,8 +210,8 @@ var mutations = []mutation{
 	{
 		name:    "client: a made-up key is a new child on a rerun",
 		file:    "internal/guard/rerun.go",
-		old:     "c.run.Attempt <= 1",
-		new:     "c.run.Attempt > 0",
+		old:     "c.run.Attempt <= 1 || a.",
+		new:     "c.run.Attempt > 0 || a.",
 		killers: []test{simulation},
 	},
 	{
