@@ -5,7 +5,7 @@ SHELL := bash
 BIN := $(CURDIR)/.bin
 export PATH := $(BIN):$(PATH)
 
-# For example: make test PACKAGES=./internal/store/... TESTFLAGS='-run Feed'
+# For example: make test PACKAGES=./internal/server/store/... TESTFLAGS='-run Feed'
 PACKAGES ?= ./...
 TESTFLAGS ?=
 BENCHFLAGS ?=
@@ -26,8 +26,8 @@ GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
 # Most tests wait rather than compute, so more run at once than there are cores.
 # Lint runs go vet.
 test: prepared
-	RETRYLEDGER_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go run ./internal/pgtest/withpg -- \
-		go test -race -vet=off -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/pgtest/noskip
+	RETRYLEDGER_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go run ./internal/testkit/pgtest/withpg -- \
+		go test -race -vet=off -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/testkit/pgtest/noskip
 
 prepared: compiled programs $(NPM_PACKAGES)
 
@@ -84,8 +84,8 @@ check-dist: dist
 soak: soak-sim soak-faults soak-memory
 
 soak-sim:
-	go test ./internal/sim -timeout 0 -sim.histories=1000000
-	go run ./internal/sim/mutate
+	go test ./internal/testkit/model -timeout 0 -sim.histories=1000000
+	go run ./internal/testkit/mutate
 
 # The long fault run, on real processes.
 soak-faults: programs

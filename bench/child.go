@@ -19,7 +19,7 @@ import (
 	"google.golang.org/grpc"
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
-	"github.com/retryledger/retryledger/internal/cli"
+	"github.com/retryledger/retryledger/internal/operator/cli"
 	"github.com/retryledger/retryledger/sdk"
 )
 

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/link"
+	"github.com/retryledger/retryledger/internal/client/link"
 )
 
 // growth compares a large ledger with a small one. The operations measured are

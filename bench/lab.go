@@ -20,8 +20,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
-	"github.com/retryledger/retryledger/internal/link"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/client/link"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 // lab is one suite's PostgreSQL and processes. Its first failure sticks, and is

@@ -13,7 +13,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 // The recipe is the least that a team would write by hand: no fingerprint, lease, log or expiry.

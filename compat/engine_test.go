@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 	"github.com/retryledger/retryledger/server"
 )
 

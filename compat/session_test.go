@@ -19,7 +19,7 @@ import (
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/cli"
+	"github.com/retryledger/retryledger/internal/operator/cli"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/server"
 )

@@ -17,8 +17,8 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/integration/internal/harness"
-	"github.com/retryledger/retryledger/internal/explain"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 var monthOperations = flag.Int("month", 20_000, "the `number` of operations in the simulated month")

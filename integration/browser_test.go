@@ -12,7 +12,7 @@ import (
 	"github.com/chromedp/chromedp/kb"
 
 	"github.com/retryledger/retryledger/integration/internal/harness"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 // browser is headless Chromium, used through its keyboard. It reaches nothing but loopback.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/retryledger/retryledger/integration/internal/harness"
 	"github.com/retryledger/retryledger/integration/internal/shop"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 func TestStepIsGuardedThroughEveryServerOnceApplyReturns(t *testing.T) {

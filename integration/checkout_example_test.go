@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/retryledger/retryledger/integration/internal/harness"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 // These tests follow examples/checkout/README.md.

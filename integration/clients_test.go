@@ -21,7 +21,7 @@ import (
 	"testing"
 
 	"github.com/retryledger/retryledger/integration/internal/harness"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 // The amounts at which intentService misbehaves.

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/retryledger/retryledger/integration/internal/harness"
-	"github.com/retryledger/retryledger/internal/demo"
+	"github.com/retryledger/retryledger/internal/operator/demo"
 )
 
 // startDemo runs the binary with no programs to call, and with one empty folder

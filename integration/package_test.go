@@ -66,7 +66,7 @@ func TestProgramInAnotherModuleLinksNoServerOrDatabase(t *testing.T) {
 	goTool("build", "-ldflags=-s -w", "-o=mailer", ".")
 
 	linked, inServer := goTool("list", "-deps", "."), goTool("list", "-deps", harness.Module+"/server")
-	for _, prefix := range []string{"github.com/jackc/", "modernc.org/", harness.Module + "/server", harness.Module + "/internal/store", harness.Module + "/migrations"} {
+	for _, prefix := range []string{"github.com/jackc/", "modernc.org/", harness.Module + "/server", harness.Module + "/internal/server/store", harness.Module + "/migrations"} {
 		if strings.Contains(linked, "\n"+prefix) {
 			t.Errorf("the program links %s", prefix)
 		}

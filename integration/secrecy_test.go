@@ -32,7 +32,7 @@ import (
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	"github.com/retryledger/retryledger/integration/internal/harness"
 	"github.com/retryledger/retryledger/integration/internal/shop"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 	"github.com/retryledger/retryledger/sdk"
 )
 

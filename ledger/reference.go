@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // withReferences is the operation's references and those of refs that are new.

@@ -12,7 +12,7 @@ import (
 	"unicode/utf8"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/servemux"
+	"github.com/retryledger/retryledger/internal/protocol/servemux"
 )
 
 const maxBinding = 512

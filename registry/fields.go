@@ -11,8 +11,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/duration"
-	"github.com/retryledger/retryledger/internal/yamldoc"
+	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
 
 // field is one field of a step in a file. Parse, Format and Diff all work from

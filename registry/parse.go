@@ -9,7 +9,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/yamldoc"
+	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/duration"
+	"github.com/retryledger/retryledger/internal/protocol/duration"
 )
 
 // clash reports fields that cannot work together, unless one of them has been

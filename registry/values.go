@@ -10,8 +10,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/duration"
-	"github.com/retryledger/retryledger/internal/yamldoc"
+	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
 
 // Values are read from their text and not from YAML's guess at their type, so

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/retryledger/retryledger/internal/fingerprint"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 )
 
 // inHashOrder has a call's request marshalled in the order in which it is hashed.

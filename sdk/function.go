@@ -5,8 +5,8 @@ import (
 	"errors"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/fingerprint"
-	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 )
 
 // Do guards a plain function, such as a queue's consumer, on a step with

@@ -17,8 +17,8 @@ import (
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/explain"
-	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/sdk"
 )
 

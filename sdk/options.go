@@ -2,7 +2,7 @@ package sdk
 
 import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/client/guard"
 )
 
 // CallOption describes one operation. It is a grpc.CallOption.

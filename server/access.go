@@ -4,7 +4,7 @@ import (
 	"context"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/access"
+	"github.com/retryledger/retryledger/internal/server/access"
 )
 
 // accessService keeps the tokens.

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/rpcerr"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
 func TestStrangerOpensNothingAndCannotTellWhichIDsExist(t *testing.T) {

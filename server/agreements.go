@@ -13,8 +13,8 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/internal/rpcerr"
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/registry"
 )
 

@@ -2,7 +2,7 @@ package server
 
 import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/ledger"
 )
 

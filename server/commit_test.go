@@ -14,10 +14,10 @@ import (
 	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/ident"
-	"github.com/retryledger/retryledger/internal/pgtest"
-	"github.com/retryledger/retryledger/internal/rpcerr"
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 	"github.com/retryledger/retryledger/ledger"
 )
 

@@ -5,9 +5,9 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/ident"
-	"github.com/retryledger/retryledger/internal/rpcerr"
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/store"
 )
 
 // This file serves the requests that concern both a parent and its children.

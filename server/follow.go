@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc/peer"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/rpcerr"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
 // firstMadeUp is beyond every true position.

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/access"
-	"github.com/retryledger/retryledger/internal/rpcerr"
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/access"
+	"github.com/retryledger/retryledger/internal/server/store"
 )
 
 var (

@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/server/store"
 )
 
 // journal keeps a copy in memory up with one of the store's journals.

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
 
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/server/store"
 )
 
 // metrics are one server's. No label holds an ID, or text that a caller chose.

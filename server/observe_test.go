@@ -6,8 +6,8 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/ident"
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/server/store"
 )
 
 func observeHook(s *setup) {

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/web"
+	"github.com/retryledger/retryledger/internal/operator/web"
 )
 
 // pages gives the pages the services, behind the guard that gRPC callers meet.

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/change"
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/server/change"
+	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/registry"
 )
 

@@ -9,10 +9,10 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/access"
-	"github.com/retryledger/retryledger/internal/store"
-	"github.com/retryledger/retryledger/internal/store/open"
-	"github.com/retryledger/retryledger/internal/store/sqlite"
+	"github.com/retryledger/retryledger/internal/server/access"
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/internal/server/store/open"
+	"github.com/retryledger/retryledger/internal/server/store/sqlite"
 )
 
 // replaceable is a store whose database can be replaced under a running server.

@@ -14,8 +14,8 @@ import (
 	reflectionpb "google.golang.org/grpc/reflection/grpc_reflection_v1"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/pgtest"
-	"github.com/retryledger/retryledger/internal/store"
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 // fetch asks for a path of the HTTP port, with an access token unless that is empty.

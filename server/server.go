@@ -15,10 +15,10 @@ import (
 	"google.golang.org/grpc/health"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/servemux"
-	"github.com/retryledger/retryledger/internal/store"
-	"github.com/retryledger/retryledger/internal/store/open"
-	"github.com/retryledger/retryledger/internal/store/sqlite"
+	"github.com/retryledger/retryledger/internal/protocol/servemux"
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/internal/server/store/open"
+	"github.com/retryledger/retryledger/internal/server/store/sqlite"
 	"github.com/retryledger/retryledger/ledger"
 )
 

@@ -7,8 +7,8 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/pgtest"
-	"github.com/retryledger/retryledger/internal/store/postgres"
+	"github.com/retryledger/retryledger/internal/server/store/postgres"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 func TestServerTenMinutesFastSeesTheSameLiveLease(t *testing.T) {

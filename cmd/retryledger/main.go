@@ -4,7 +4,7 @@ package main
 import (
 	"os"
 
-	"github.com/retryledger/retryledger/internal/cli"
+	"github.com/retryledger/retryledger/internal/operator/cli"
 )
 
 func main() {

@@ -9,7 +9,7 @@ import (
 	_ "modernc.org/sqlite" // to take the write lock from outside
 
 	"github.com/retryledger/retryledger/integration/internal/harness"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 // onPostgres starts three servers on a primary that has a synchronous standby.

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // GeneratedPrefix starts every ID that a guard made up.

@@ -4,7 +4,7 @@ import (
 	"cmp"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // Anyone is the sender of a step whose callers hold no permits, and bring only an ID.

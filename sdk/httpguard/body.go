@@ -13,9 +13,9 @@ import (
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/fingerprint"
-	"github.com/retryledger/retryledger/internal/guard"
-	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 )
 
 // readBody reads a request's body, and at most one byte more than limit. With

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"weak"
 
-	"github.com/retryledger/retryledger/internal/fingerprint"
-	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 )
 
 // generatedIDs remembers the ID that was generated for a request that did not

@@ -7,9 +7,9 @@ import (
 	"net/http"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/guard"
-	"github.com/retryledger/retryledger/internal/httpwire"
-	"github.com/retryledger/retryledger/internal/ident"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // observer lets a reply leave as it would without the guard, but for its outcome.

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"net/http"
 
-	"github.com/retryledger/retryledger/internal/httpwire"
+	"github.com/retryledger/retryledger/internal/client/httpwire"
 )
 
 // preview reads a body, when that decides which step a request belongs to, and leaves it to be read again.

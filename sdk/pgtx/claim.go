@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
 )
 

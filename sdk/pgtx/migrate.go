@@ -11,7 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/retryledger/retryledger/internal/searchpath"
+	"github.com/retryledger/retryledger/internal/protocol/searchpath"
 )
 
 //go:embed schema.sql

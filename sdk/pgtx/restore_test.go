@@ -20,8 +20,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/pgtest"
-	"github.com/retryledger/retryledger/internal/store/sqlite"
+	"github.com/retryledger/retryledger/internal/server/store/sqlite"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/pgtx"

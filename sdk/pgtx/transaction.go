@@ -16,7 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/guard"
+	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
 )
 

@@ -6,7 +6,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/duration"
+	"github.com/retryledger/retryledger/internal/protocol/duration"
 	"github.com/retryledger/retryledger/registry"
 )
 

@@ -20,7 +20,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
-	"github.com/retryledger/retryledger/internal/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/pgtx"
 	"github.com/retryledger/retryledger/sdk/pgtx/outbox"

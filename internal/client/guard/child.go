@@ -1,0 +1,220 @@
+package guard
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// Every call that leaves a handler is listed on the handler's operation first.
+// The ledger lists a call that it gives a permit. Any other is announced from here.
+
+// child is one guarded call of a handler. A nil child is a call outside any handler.
+type child struct {
+	run *Run
+	// call names the step, and the operation once that is known.
+	call *pb.Call
+	// keepLog is how long the child's record is kept, if that is known and has an end.
+	keepLog *durationpb.Duration
+}
+
+// beginChild counts a call from its start, since the handler may return while it is under way.
+func (r *Run) beginChild(step string) *child {
+	if r == nil {
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.children++
+	return &child{run: r, call: &pb.Call{Key: &pb.OperationKey{Step: step}, Attempt: r.Attempt}}
+}
+
+// identify settles which operation the call is, now that a request has been named on step a.
+func (c *child) identify(ctx context.Context, g *Guard, a *pb.Agreement, name protocol.Name, r Request) (*pb.OperationKey, error) {
+	name, err := c.match(ctx, g, a, name, r)
+	key := name.Key
+	if c == nil || err != nil {
+		return key, err
+	}
+	c.call.Key, c.call.IdSource = key, name.Source
+	if a.GetMode() == pb.Mode_MODE_OBSERVE {
+		return key, nil
+	}
+	// These are the calls that release 1 would name otherwise, or anew on each run.
+	_, carried, _ := protocol.Clues{Keys: r.Keys}.Key(protocol.IDHeader(a))
+	c.call.NeedsMatching = name.Source == pb.IdSource_ID_SOURCE_CARRIED || carried && r.Name != "" && r.ID == nil ||
+		name.Inherited && (a.GetSender() != protocol.Anyone || a.GetFunction())
+	c.keepLog = a.GetKeepLog().GetDuration()
+	if a.GetSender() == protocol.Anyone && name.Source != pb.IdSource_ID_SOURCE_GIVEN {
+		// The sender has no record of its own on such a step, so the parent's keeps the request.
+		c.call.Revision = a.GetRevision()
+		c.call.Fingerprint, err = g.config.Keys.Fingerprint(g.config.Keys.Primary(), key, r.Digest(a))
+	}
+	return key, err
+}
+
+// end takes the call's conclusion. A call that failed stands in the way of nothing.
+func (c *child) end(conclusion *Conclusion) {
+	if c == nil || conclusion.Outcome != pb.Outcome_OUTCOME_FAILED {
+		return
+	}
+	c.run.mu.Lock()
+	c.run.children--
+	c.run.mu.Unlock()
+	if c.call.Token != nil {
+		failed := &pb.Call{Key: c.call.Key, Attempt: c.call.Attempt, Token: c.call.Token, Failed: true}
+		c.run.guard.deliver(c.run.attachItem(&pb.AttachRequest{Call: failed}), reportTime)
+	}
+}
+
+// noteReleased lists that a send with no permit applied nothing. The handler may now
+// try again under a new key, and its rerun must be able to tell the two apart.
+func (c *child) noteReleased(ctx context.Context) {
+	if c == nil || c.call.Token == nil || c.call.Fingerprint == nil {
+		return
+	}
+	released := &pb.Call{Key: c.call.Key, Attempt: c.call.Attempt, Token: c.call.Token, Released: true}
+	g, item := c.run.guard, c.run.attachItem(&pb.AttachRequest{Call: released})
+	if _, err := g.tryBriefly(ctx, item); err != nil {
+		g.deliver(item, reportTime)
+	}
+}
+
+// admit refuses a call whose handler is known here to have lost or released its
+// claim. The ledger checks again, but cannot know of a report that is on its way.
+func (c *child) admit() error {
+	if c == nil || !c.run.enforced() {
+		return nil
+	}
+	c.run.mu.Lock()
+	defer c.run.mu.Unlock()
+	running := c.run.outcome == pb.Outcome_OUTCOME_UNSPECIFIED && !errors.Is(context.Cause(c.run.lease), errLeaseLost)
+	if running || c.run.outcome == pb.Outcome_OUTCOME_COMPLETED {
+		return nil
+	}
+	return c.claimLost()
+}
+
+func (c *child) claimLost() error {
+	return Refusal(pb.Reason_REASON_CLAIM_LOST, "the call on %s was not made: its handler's claim no longer stands", c.call.Key.GetStep()).Err()
+}
+
+// announce lists a call that is about to leave without a permit. After an error
+// it must not leave.
+func (c *child) announce(ctx context.Context, observed bool) error {
+	if c == nil || !c.run.enforced() {
+		return nil
+	}
+	if c.call.Token == nil {
+		c.call.Token = newToken()
+	}
+	g, item := c.run.guard, c.run.attachItem(&pb.AttachRequest{Call: c.call, KeepLog: c.keepLog})
+	if observed && c.run.allowUnlisted() {
+		// Nothing that the ledger says, or fails to say, stops an observed call.
+		if _, err := g.tryBriefly(ctx, item); err != nil {
+			g.deliver(item, reportTime)
+		} else {
+			c.run.noteListed()
+		}
+		return nil
+	}
+	if err := c.admit(); err != nil {
+		return err
+	}
+	result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), item)
+	switch {
+	case err != nil:
+		refused := failure(nil, err)
+		refused.Message = fmt.Sprintf("the call on %s was not made: %s", c.call.Key.GetStep(), refused.Message)
+		return refused.Err()
+	case result.GetAttach().GetAnswer().GetDecision() != pb.Decision_DECISION_RECORDED:
+		return c.claimLost()
+	}
+	return nil
+}
+
+// allowUnlisted reports whether a call may leave even if the ledger does not
+// list it, which it may unless the ledger was promised otherwise.
+func (r *Run) allowUnlisted() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.announcesCalls {
+		r.unlisted++
+	}
+	return !r.announcesCalls
+}
+
+func (r *Run) noteListed() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.unlisted--
+}
+
+// Pass makes a call that fits step a but cannot be guarded, as an observed one
+// whose ID cannot be read. To a handler that makes it, it counts like any other.
+// It returns an error only if send was not called.
+func Pass(ctx context.Context, a *pb.Agreement, send func() protocol.Evidence) error {
+	child := RunFrom(ctx).beginChild(a.GetStep())
+	if err := child.announce(ctx, true); err != nil {
+		return err
+	}
+	child.end(new(unrecorded(nil, a, send())))
+	return nil
+}
+
+// Misdescribed picks, from the steps bound to a handler's call, one that names
+// another service as its sender, or nil. Such a call is not guarded, but it
+// reaches guarded work.
+func (g *Guard) Misdescribed(ctx context.Context, bound []protocol.Binding) *pb.Agreement {
+	i := slices.IndexFunc(bound, func(b protocol.Binding) bool { return b.Receiver != g.Service() })
+	if i < 0 || RunFrom(ctx) == nil {
+		return nil
+	}
+	return bound[i].Agreement
+}
+
+// callsObserved reports whether a handler of step parent is to be expected to
+// call on revision a while that is observed. Anyone may call a step with sender
+// "*", so that counts only if it names the parent or is this service's own function.
+func (g *Guard) callsObserved(parent string, a *pb.Agreement) bool {
+	ours := a.GetSender() == g.Service() || slices.Contains(a.GetPassive(), g.Service()) ||
+		a.GetParent() == parent || a.GetFunction() && a.GetReceiver() == g.Service() && a.GetStep() != parent
+	return ours && a.GetMode() == pb.Mode_MODE_OBSERVE
+}
+
+// announcesCalls is what a claim on the step promises: that no call leaves its
+// handler unlisted. Only a verifier gains from that, and it would hold up observed calls.
+func (g *Guard) announcesCalls(step string) bool {
+	return g.hasVerifier(step) && !slices.ContainsFunc(g.Steps().All(), func(a *pb.Agreement) bool { return g.callsObserved(step, a) })
+}
+
+// ListsCalls reports whether every call that claim c's handler made is on op's record.
+func (g *Guard) ListsCalls(op *pb.Operation, c *pb.Claim) bool {
+	if c.AnnouncesCalls != nil {
+		return c.GetAnnouncesCalls()
+	}
+	// Under release 1 a reference stood for all calls, and an observed one could go without.
+	if op.GetErasure() != nil || len(op.GetReferences()) >= ident.MaxReferences ||
+		protocol.AnnouncedByReference(op, "traced") || protocol.AnnouncedByReference(op, "untraced") {
+		return false
+	}
+	steps := g.Steps()
+	for _, current := range steps.All() {
+		for revision := range current.GetRevision() {
+			a := steps.Revision(current.GetStep(), revision+1)
+			if g.callsObserved(op.GetKey().GetStep(), a) || a.GetSender() == registry.Anyone && a.GetMode() == pb.Mode_MODE_OBSERVE && a.GetStep() != op.GetKey().GetStep() {
+				return false
+			}
+		}
+	}
+	return true
+}

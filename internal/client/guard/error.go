@@ -1,0 +1,139 @@
+package guard
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	rpccode "google.golang.org/genproto/googleapis/rpc/code"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+)
+
+// Error is how a guarded call ended, or what a handler declared of its own error.
+type Error struct {
+	Outcome pb.Outcome
+	Reason  pb.Reason
+	// Shown is as [Conclusion.Shown].
+	Shown string
+
+	// declared marks a handler's word on its own work. A call's error never has
+	// it, so passing one up cannot make the parent look certain.
+	declared bool
+	message  string
+	// status is nil if the cause's own stands.
+	status *status.Status
+	cause  error
+}
+
+func (e *Error) Error() string {
+	if e.status != nil {
+		return e.status.Message()
+	}
+	return e.cause.Error()
+}
+
+// Unwrap returns the last attempt's error, or the context's.
+func (e *Error) Unwrap() error { return e.cause }
+
+// GRPCStatus is the status that goes on the wire.
+func (e *Error) GRPCStatus() *status.Status {
+	if e.status != nil {
+		return e.status
+	}
+	return StatusOf(e.cause)
+}
+
+// StatusOf is the status that a gRPC server would send for err.
+func StatusOf(err error) *status.Status {
+	if s, ok := status.FromError(err); ok {
+		return s
+	}
+	return status.FromContextError(err)
+}
+
+// Declare attaches a handler's word to its error.
+func Declare(err error, outcome pb.Outcome) error {
+	return &Error{Outcome: outcome, declared: true, cause: err}
+}
+
+// Declared is the outcome that a handler gave its error, if it gave one.
+func Declared(err error) pb.Outcome {
+	if e, ok := errors.AsType[*Error](err); ok && e.declared {
+		return e.Outcome
+	}
+	return pb.Outcome_OUTCOME_UNSPECIFIED
+}
+
+// Wrap attaches the conclusion's outcome to the receiver's own error.
+func (c Conclusion) Wrap(err error) error {
+	if err == nil {
+		return nil
+	}
+	e := &Error{Outcome: c.Outcome, Reason: c.Reason, Shown: c.Shown(), cause: err}
+	if code, ok := rpccode.Code_value[e.Shown]; ok {
+		s := StatusOf(err).Proto()
+		s.Code = code
+		e.status = status.FromProto(s)
+	}
+	return e
+}
+
+// Err is the conclusion as a refusal.
+func (c Conclusion) Err() error {
+	refusal := &rpcerr.Error{Code: c.Code(), Reason: c.Reason, Message: c.Text(), RetryAfter: c.RetryAfter}
+	if code, ok := rpccode.Code_value[c.Shown()]; ok {
+		refusal.Code = codes.Code(code)
+	}
+	return &Error{Outcome: c.Outcome, Reason: c.Reason, Shown: c.Shown(), message: c.Message, status: refusal.GRPCStatus(), cause: c.Cause}
+}
+
+// Shown is the status that the application sees in place of the reply's own, or
+// empty. With uncertain_as, only a request that was rejected or malformed reads as a rejection.
+func (c Conclusion) Shown() string {
+	replied := c.Outcome == pb.Outcome_OUTCOME_COMPLETED && c.Reason == pb.Reason_REASON_UNSPECIFIED
+	switch {
+	case c.UncertainAs == "", replied, c.Outcome == pb.Outcome_OUTCOME_FAILED, c.Code() == codes.InvalidArgument:
+		return ""
+	case c.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED:
+		return protocol.NotAppliedAs(c.UncertainAs)
+	}
+	return c.UncertainAs
+}
+
+// Text describes a refusal to a person.
+func (c Conclusion) Text() string {
+	if c.Key.GetId() == "" {
+		return "retryledger: " + c.Message
+	}
+	outcome := strings.ReplaceAll(FormatOutcome(c.Outcome), "_", " ")
+	if c.Reason == pb.Reason_REASON_PAYLOAD_CHANGED {
+		outcome = "conflict"
+	}
+	return fmt.Sprintf("retryledger: %s %q: %s: %s", c.Key.GetStep(), c.Key.GetId(), outcome, c.Message)
+}
+
+// Code is the gRPC code of the reason. It keeps every refusal that a retry cannot
+// cure under FailedPrecondition, which no mesh retries.
+func (c Conclusion) Code() codes.Code {
+	switch c.Reason {
+	case pb.Reason_REASON_BAD_ID, pb.Reason_REASON_BAD_REQUEST, pb.Reason_REASON_TOO_LARGE:
+		return codes.InvalidArgument
+	case pb.Reason_REASON_IN_PROGRESS:
+		return codes.Aborted
+	}
+	if c.Unreachable() {
+		return codes.Unavailable
+	}
+	return codes.FailedPrecondition
+}
+
+// Unreachable reports whether the conclusion is for want of the ledger.
+func (c Conclusion) Unreachable() bool {
+	return c.Reason == pb.Reason_REASON_LEDGER_UNAVAILABLE || c.Reason == pb.Reason_REASON_OVERLOADED ||
+		c.Reason == pb.Reason_REASON_NEWER_RECORD
+}

@@ -1,0 +1,142 @@
+// Package guard holds the one send loop and the one claim loop that every
+// transport shares. A transport describes a call or an arrival, does the
+// sending or runs the handler when told to, and renders the [Conclusion].
+package guard
+
+import (
+	"context"
+	"crypto/rand"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/link"
+	"github.com/retryledger/retryledger/internal/protocol/keyring"
+)
+
+const (
+	// grace is how long a caller whose context has ended is kept, to seal its operation.
+	grace = time.Second
+	// maxBackground bounds the reports that outlive their calls. One that is
+	// dropped leaves its operation UNCERTAIN, which is safe.
+	maxBackground = 10_000
+	// drainTime is how long Close waits for those reports.
+	drainTime = 2 * time.Second
+)
+
+// Config is what a Guard needs besides its link.
+type Config struct {
+	Service  string
+	Instance string
+	// Scope names the tenant of a call or an arrival. It may be nil.
+	Scope   func(context.Context) (string, error)
+	Keys    *keyring.Ring
+	Logger  *slog.Logger
+	Metrics *Metrics
+}
+
+// Guard acts for one service. It has no exported field, so that sdk.Client can
+// be declared as a Guard without showing its methods.
+type Guard struct {
+	config Config
+	link   *link.Link
+
+	// verifiers maps a step to its *verifier.
+	verifiers sync.Map
+	// skipUntil is when observe mode next tries a ledger that failed it, in Unix nanoseconds.
+	skipUntil atomic.Int64
+	// unboundLog paces the warnings of keyed requests that fit no step.
+	unboundLog rate.Sometimes
+	stopwatch  stopwatch
+	// faults is nil outside users' tests.
+	faults Faults
+
+	life  context.Context
+	stop  context.CancelFunc
+	loops sync.WaitGroup
+	// reports holds one slot for each report still being repeated.
+	reports chan struct{}
+}
+
+// New returns a Guard, which owns the link from then on.
+func New(l *link.Link, config Config) *Guard {
+	g := &Guard{config: config, link: l, reports: make(chan struct{}, maxBackground)}
+	g.unboundLog.First, g.unboundLog.Interval = 5, time.Minute
+	g.stopwatch.running = map[[16]byte]*runs{}
+	g.life, g.stop = context.WithCancel(context.Background())
+	return g
+}
+
+// Close gives late reports a moment to arrive, then ends all the Guard's work.
+func (g *Guard) Close() error {
+	if g.life.Err() != nil {
+		return nil
+	}
+	drained, cancel := context.WithTimeout(g.life, drainTime)
+	defer cancel()
+	for i := 0; i < maxBackground && drained.Err() == nil; i++ {
+		select {
+		case g.reports <- struct{}{}:
+		case <-drained.Done():
+		}
+	}
+	g.stop()
+	g.loops.Wait()
+	return g.link.Close()
+}
+
+// Service is the name that the Guard acts under.
+func (g *Guard) Service() string { return g.config.Service }
+
+// Steps is what the Guard knows of the agreements now.
+func (g *Guard) Steps() *link.Steps { return g.link.Steps() }
+
+// Refresh catches up with the ledger's agreements.
+func (g *Guard) Refresh(ctx context.Context) error { return g.link.Refresh(ctx) }
+
+// Ready returns an error while the ledger refuses this service's token.
+func (g *Guard) Ready() error {
+	if err := g.link.Refused(); err != nil {
+		return failure(nil, err).Err()
+	}
+	return nil
+}
+
+// Step is a step's current agreement, after one refresh if it is not known.
+func (g *Guard) Step(ctx context.Context, step string) (*pb.Agreement, error) {
+	if a := g.Steps().Current(step); a != nil {
+		return a, nil
+	}
+	if err := g.Refresh(ctx); err != nil {
+		return nil, failure(&pb.OperationKey{Step: step}, err).Err()
+	}
+	if a := g.Steps().Current(step); a != nil {
+		return a, nil
+	}
+	return nil, Refusal(pb.Reason_REASON_UNKNOWN_STEP, "no step %.130q is registered", step).Err()
+}
+
+// background runs a report that its caller cannot wait for, for up to limit.
+func (g *Guard) background(limit time.Duration, report func(context.Context)) {
+	select {
+	case g.reports <- struct{}{}:
+	default:
+		return
+	}
+	go func() {
+		defer func() { <-g.reports }()
+		ctx, cancel := context.WithTimeout(g.life, limit)
+		defer cancel()
+		report(ctx)
+	}()
+}
+
+func newToken() []byte {
+	token := make([]byte, 12)
+	rand.Read(token)
+	return token
+}

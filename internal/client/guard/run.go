@@ -1,0 +1,107 @@
+package guard
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+)
+
+// Run is one run of a guarded handler.
+type Run struct {
+	Key *pb.OperationKey
+	// Attempt is 0 for observed work that the ledger did not hear of.
+	Attempt uint32
+	// Agreement is the one that the claim was granted under, and nil without a claim.
+	Agreement *pb.Agreement
+	// concluded is set by Conclude.
+	concluded atomic.Pointer[Conclusion]
+
+	guard *Guard
+	// keys are those that came with the handler's request.
+	keys []string
+	// matching is held while a call is matched, and guards histories. Only a rerun has them.
+	matching  chan struct{}
+	histories map[string]*history
+	// lease ends with errLeaseLost if the claim is lost.
+	lease context.Context
+
+	mu sync.Mutex
+	// children counts the handler's guarded calls that have not ended FAILED, and
+	// unlisted those that left before the ledger had them on record.
+	children, unlisted int
+	// announcesCalls means that the ledger was promised that no call leaves unlisted.
+	announcesCalls bool
+	transaction    protocol.Transaction
+	// outcome is set once the handler has returned.
+	outcome pb.Outcome
+}
+
+// enforced reports whether the run depends on its claim.
+func (r *Run) enforced() bool { return r.Attempt > 0 && r.Agreement.GetMode() != pb.Mode_MODE_OBSERVE }
+
+// end says what the handler's return proves on step a, and whether all its calls
+// are on record. A goroutine that it left behind can change neither from now on.
+func (r *Run) end(a *pb.Agreement, e protocol.Evidence) (outcome pb.Outcome, announcedCalls bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.outcome = r.proves(a, e)
+	if r.outcome == pb.Outcome_OUTCOME_UNCERTAIN && r.unlisted == 0 && r.guard.hasVerifier(a.GetStep()) {
+		r.announcesCalls = true
+	}
+	return r.outcome, r.announcesCalls
+}
+
+// Proves is what a reply would prove on step a, if the handler returned with it now.
+func (r *Run) Proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.proves(a, e)
+}
+
+func (r *Run) proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
+	e.Child, e.Transaction = e.Child || r.children > 0, r.transaction
+	return e.Proves(a)
+}
+
+type runKey struct{}
+
+func withRun(ctx context.Context, run *Run) context.Context {
+	return context.WithValue(ctx, runKey{}, run)
+}
+
+// RunFrom is the run that ctx belongs to, or nil outside a guarded handler.
+func RunFrom(ctx context.Context) *Run {
+	run, _ := ctx.Value(runKey{}).(*Run)
+	return run
+}
+
+// Attach adds a reference to the run's operation, and returns once it is stored.
+// Its errors carry no status, so that passing one up cannot look like a rejection.
+func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
+	if err := ident.CheckReference(ref); err != nil {
+		return fmt.Errorf("retryledger: %w", err)
+	}
+	if r.Attempt == 0 {
+		return nil
+	}
+	result, err := r.guard.link.DoBy(ctx, time.Now().Add(claimWait), r.attachItem(&pb.AttachRequest{References: []*pb.Reference{ref}}))
+	if err != nil {
+		return fmt.Errorf("retryledger: attach a reference: %s", failure(r.Key, err).Message)
+	}
+	if result.GetAttach().GetAnswer().GetDecision() != pb.Decision_DECISION_RECORDED {
+		return errors.New("retryledger: the operation has no room for another reference, or was erased")
+	}
+	return nil
+}
+
+func (r *Run) attachItem(req *pb.AttachRequest) *pb.BatchItem {
+	req.Key, req.Service = r.Key, r.guard.Service()
+	return &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}}
+}

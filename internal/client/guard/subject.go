@@ -1,0 +1,158 @@
+package guard
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"go.opentelemetry.io/otel/trace"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/link"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+)
+
+const (
+	// maxStale bounds the corrections of one request: its revision, then its key.
+	maxStale = 3
+	// observeWait is how long observe mode waits for the ledger, and observeSkip
+	// how long it then does without.
+	observeWait = 500 * time.Millisecond
+	observeSkip = time.Second
+)
+
+var errSkipped = errors.New("the ledger failed a moment ago")
+
+// Digester hashes a request under an agreement.
+type Digester func(*pb.Agreement) fingerprint.Digest
+
+// subject is one request as this side presents it to the ledger. The ledger
+// may correct its agreement and its key, to those that the operation began under.
+type subject struct {
+	*Guard
+	key *pb.OperationKey
+	// agreement is nil until the ledger names it, if a permit is of an unknown revision.
+	agreement   *pb.Agreement
+	digest      Digester
+	keyID       string
+	fingerprint *pb.Fingerprint
+	references  []*pb.Reference
+	// scopeDigest is what the sender of an arrival said of its scope.
+	scopeDigest []byte
+	// enforcedRoute means that the request has a permit, and may not run without a claim even if that is of an observed step.
+	enforcedRoute bool
+	// accept, if set, may refuse the request under an agreement that the ledger names.
+	accept func(*pb.Agreement) error
+}
+
+func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, digest Digester) *subject {
+	return &subject{Guard: g, key: key, agreement: a, digest: digest, keyID: g.config.Keys.Primary()}
+}
+
+func (s *subject) observed() bool { return s.agreement.GetMode() == pb.Mode_MODE_OBSERVE }
+
+// ask sends the request that build makes, again after each STALE, until the deadline.
+func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.BatchItem) (*pb.Answer, error) {
+	for range maxStale {
+		if scheme := s.agreement.GetFingerprintScheme(); scheme != "" && scheme != fingerprint.Scheme {
+			return nil, Refusal(pb.Reason_REASON_BAD_REQUEST, "the step pins fingerprint scheme %q, which this release does not know", scheme).Err()
+		}
+		var err error
+		if s.fingerprint == nil && s.digest != nil {
+			if s.fingerprint, err = s.config.Keys.Fingerprint(s.keyID, s.key, s.digest(s.agreement)); err != nil {
+				return nil, err
+			}
+			s.fingerprint.ScopeDigest = s.scopeDigest
+		}
+		answer, err := s.do(ctx, deadline, build())
+		if err != nil || answer.GetDecision() != pb.Decision_DECISION_STALE {
+			return answer, err
+		}
+		s.agreement, s.fingerprint = answer.GetAgreement(), nil
+		if answer.KeyId != nil {
+			s.keyID = answer.GetKeyId()
+		}
+		if s.accept != nil {
+			if err := s.accept(s.agreement); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return nil, Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "the agreement kept changing").Err()
+}
+
+func (s *subject) do(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.Answer, error) {
+	if !s.observed() || s.enforcedRoute {
+		result, err := s.link.DoBy(ctx, deadline, item)
+		return answerOf(result), err
+	}
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	result, err := s.tryBriefly(ctx, item)
+	return answerOf(result), err
+}
+
+// tryBriefly is how observed work asks the ledger: once, and not while it is failing.
+func (g *Guard) tryBriefly(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	if time.Now().UnixNano() < g.skipUntil.Load() {
+		return nil, errSkipped
+	}
+	result, err := g.link.Try(ctx, time.Now().Add(observeWait), item)
+	if err != nil && link.Transient(err) && ctx.Err() == nil {
+		g.skipUntil.Store(time.Now().Add(observeSkip).UnixNano())
+	}
+	return result, err
+}
+
+func answerOf(result *pb.BatchResult) *pb.Answer {
+	switch r := result.GetResponse().(type) {
+	case *pb.BatchResult_RecordAttempt:
+		return r.RecordAttempt.GetAnswer()
+	case *pb.BatchResult_Claim:
+		return r.Claim.GetAnswer()
+	case *pb.BatchResult_Renew:
+		return r.Renew.GetAnswer()
+	case *pb.BatchResult_Complete:
+		return r.Complete.GetAnswer()
+	}
+	return nil
+}
+
+// encode makes the result to store for a reply, or reports that it is too large.
+// What the agreement would not keep never leaves the process.
+func (g *Guard) encode(key *pb.OperationKey, a *pb.Agreement, build func() *pb.Reply) (result *pb.Result, tooLarge bool) {
+	if build == nil || !a.GetStoreResult() || a.GetMode() == pb.Mode_MODE_OBSERVE {
+		return nil, false
+	}
+	reply := build()
+	if reply == nil {
+		return nil, true
+	}
+	result, err := g.config.Keys.Encode(key, reply)
+	if err != nil || reply.GetKind() == nil {
+		// The outcome matters more than its body.
+		g.config.Logger.Error("the reply cannot be stored", "step", key.GetStep(), "id", key.GetId())
+		return nil, false
+	}
+	if len(result.GetData()) > ident.MaxResult {
+		return nil, true
+	}
+	return result, false
+}
+
+func traceID(ctx context.Context) string {
+	if span := trace.SpanContextFromContext(ctx); span.HasTraceID() {
+		return span.TraceID().String()
+	}
+	return ""
+}
+
+// pause is d as a request holds it.
+func pause(d time.Duration) *durationpb.Duration {
+	if d <= 0 {
+		return nil
+	}
+	return durationpb.New(d)
+}

@@ -1,0 +1,67 @@
+package httpwire
+
+import (
+	"bytes"
+	"compress/gzip"
+	"io"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+)
+
+// AskStorable makes a request ask only for a reply that can be replayed to any
+// caller: no other protocol, and no compression but gzip, which can be undone here.
+func AskStorable(h http.Header) {
+	Delete(h, "Upgrade")
+	if len(Values(h, "Accept-Encoding")) == 0 {
+		return
+	}
+	accepted := "identity"
+	if acceptsGzip(h) {
+		accepted = "gzip"
+	}
+	Delete(h, "Accept-Encoding")
+	h.Set("Accept-Encoding", accepted)
+}
+
+func acceptsGzip(request http.Header) bool {
+	accepts := false
+	for _, element := range Elements(request, "Accept-Encoding") {
+		coding, parameter, _ := strings.Cut(strings.ToLower(element), ";")
+		weight, err := strconv.ParseFloat(strings.TrimPrefix(strings.TrimSpace(parameter), "q="), 64)
+		wanted := err != nil || weight > 0
+		switch strings.TrimSpace(coding) {
+		case "gzip", "x-gzip":
+			return wanted
+		case "*":
+			accepts = wanted
+		}
+	}
+	return accepts
+}
+
+// gunzip reads a reply's body decompressed. It returns nil if the body is not gzip.
+func gunzip(reply http.Header, body []byte) io.Reader {
+	codings := Elements(reply, "Content-Encoding")
+	if len(codings) != 1 || strings.TrimPrefix(strings.ToLower(codings[0]), "x-") != "gzip" {
+		return nil
+	}
+	r, err := gzip.NewReader(bytes.NewReader(body))
+	if err != nil {
+		return nil
+	}
+	return r
+}
+
+// Plain is a reply's body without gzip, cut off at the size of the largest stored result.
+func Plain(reply http.Header, body []byte) []byte {
+	r := gunzip(reply, body)
+	if r == nil {
+		return body
+	}
+	// What can be read of a damaged body is all that there is to judge.
+	plain, _ := io.ReadAll(io.LimitReader(r, ident.MaxResult))
+	return plain
+}

@@ -1,0 +1,159 @@
+package link
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+)
+
+const (
+	// Requests that arrive while this many batches are out share the next one.
+	batchesInFlight = 3
+	maxQueued       = 4096
+	maxBatchItems   = 256
+	// minShare is the size from which batches count as large, and are kept alike.
+	minShare = 16
+	// maxHold ends a batch's wait for more requests, so that a stalled server holds up no others.
+	maxHold = 50 * time.Millisecond
+	// A batch closes at this size, which leaves room under gRPC's 4 MiB for one more result.
+	maxBatchBytes = 2 << 20
+	// callTimeout is how long a stalled server can hold a request before another is tried.
+	callTimeout = 2 * time.Second
+)
+
+// fold sends whatever has queued up. Unless large batches are out, a request leaves at once.
+func (l *Link) fold() {
+	defer l.failQueued()
+	batch := make([]*pending, 0, maxBatchItems)
+	for l.life.Err() == nil {
+		batch = l.gather(batch[:0])
+		l.send(batch)
+		l.land(len(batch))
+		clear(batch)
+	}
+}
+
+// land notes that a batch is back, which may be what the next one waits for.
+func (l *Link) land(requests int) {
+	l.out.Add(-int32(requests))
+	select {
+	case l.landed <- struct{}{}:
+	default:
+	}
+}
+
+// failQueued empties the queue of a link that is closed.
+func (l *Link) failQueued() {
+	for {
+		select {
+		case p := <-l.queue:
+			p.err = errClosed
+			p.done <- struct{}{}
+		default:
+			return
+		}
+	}
+}
+
+// gather fills one batch at a time, since several would each leave half empty.
+func (l *Link) gather(batch []*pending) []*pending {
+	l.gathering <- struct{}{}
+	defer func() { <-l.gathering }()
+	var held <-chan time.Time
+filling:
+	for size, yielded := 0, false; size < maxBatchBytes && len(batch) < l.share(); {
+		var p *pending
+		switch {
+		case len(l.queue) > 0 || len(batch) < l.least():
+			if held == nil && len(batch) > 0 && len(l.queue) == 0 {
+				held = time.After(maxHold)
+			}
+			select {
+			case p = <-l.queue:
+			case <-l.landed:
+			case <-held:
+				break filling
+			case <-l.life.Done():
+				return batch
+			}
+		case !yielded:
+			// The callers that the last batch woke are about to ask again.
+			yielded = true
+			runtime.Gosched()
+		default:
+			break filling
+		}
+		if p != nil && p.wanted() {
+			batch = append(batch, p)
+			size += proto.Size(p.item)
+		}
+	}
+	l.out.Add(int32(len(batch)))
+	l.folding.Store(len(batch) > 1)
+	return batch
+}
+
+// least is what a batch waits for. Beside large ones, a small one would cost more than the wait that it saves.
+func (l *Link) least() int {
+	if each := int(l.out.Load()) / (batchesInFlight - 1); each >= minShare {
+		return each
+	}
+	return 1
+}
+
+// share is the most that a batch takes. If one took every caller, each side would idle while the other worked.
+func (l *Link) share() int {
+	return min(max(int(l.callers.Load())/batchesInFlight+1, minShare), maxBatchItems)
+}
+
+func (l *Link) send(batch []*pending) {
+	if len(batch) == 0 {
+		return
+	}
+	items := make([]*pb.BatchItem, len(batch))
+	for i, p := range batch {
+		items[i] = p.item
+	}
+	results, err := l.call(l.life, items)
+	if err != nil && !Transient(err) && len(batch) > 1 {
+		// One bad request must not fail its neighbours.
+		err = rpcerr.New(pb.Reason_REASON_ASK_ALONE, "the batch failed")
+	}
+	for i, p := range batch {
+		if p.err = err; err == nil {
+			p.result, p.err = unpack(results[i])
+		}
+		p.done <- struct{}{}
+	}
+}
+
+func (l *Link) call(ctx context.Context, items []*pb.BatchItem) ([]*pb.BatchResult, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	var server peer.Peer
+	resp, err := l.Ledger.Batch(ctx, &pb.BatchRequest{Items: items}, grpc.Peer(&server))
+	if status.Code(err) == codes.DeadlineExceeded {
+		hangUpIfSilent(&server)
+	}
+	if err == nil && len(resp.GetResults()) != len(items) {
+		err = fmt.Errorf("the ledger answered %d of %d requests", len(resp.GetResults()), len(items))
+	}
+	return resp.GetResults(), err
+}
+
+func unpack(result *pb.BatchResult) (*pb.BatchResult, error) {
+	if failure := result.GetError(); failure != nil {
+		return nil, rpcerr.FromBatch(failure)
+	}
+	return result, nil
+}

@@ -1,0 +1,188 @@
+// Package link is the SDK's connection to the ledger. It folds requests into
+// batches, repeats those that were lost, and follows the agreements.
+package link
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	_ "google.golang.org/grpc/health" // A server that is stopping gets no more calls.
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/resolver"
+	"google.golang.org/grpc/resolver/manual"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+)
+
+const (
+	// dialTimeout bounds a Dial whose context has no deadline.
+	dialTimeout = 10 * time.Second
+	// serviceConfig spreads calls over the healthy servers.
+	serviceConfig = `{"loadBalancingConfig":[{"round_robin":{}}],"healthCheckConfig":{"serviceName":""}}`
+	// window is large enough for any batch, which spares both ends the pings that tune it.
+	window = 8 << 20
+)
+
+// Options says how to reach the ledger.
+type Options struct {
+	Token string
+	TLS   *tls.Config
+	// Insecure allows a token to cross a network without TLS.
+	Insecure bool
+	Dial     []grpc.DialOption
+	// Logger may be nil.
+	Logger *slog.Logger
+}
+
+// Link is safe for concurrent use.
+type Link struct {
+	// Ledger is for the calls that do not fold: listings and waits.
+	Ledger pb.LedgerClient
+
+	conn     *grpc.ClientConn
+	registry pb.RegistryClient
+	queue    chan *pending
+	// gathering is full while a batch fills. Waiting for a mutex would stop the clock of a synctest.
+	gathering chan struct{}
+	// out counts the requests in batches that have left, and landed signals that one is back.
+	out    atomic.Int32
+	landed chan struct{}
+	// spare holds *pending values that can be used again.
+	spare sync.Pool
+	// callers counts the requests under way, and folding says whether the last batch held several.
+	callers atomic.Int32
+	folding atomic.Bool
+	// retries paces the repeats of requests that an overloaded server refused.
+	retries *rate.Limiter
+
+	steps   atomic.Pointer[Steps]
+	refusal atomic.Pointer[error]
+	log     *slog.Logger
+
+	life  context.Context
+	stop  context.CancelFunc
+	loops sync.WaitGroup
+}
+
+// Dial connects to target, which is a gRPC target or several addresses with
+// commas between them. It loads the agreements, and follows them until Close.
+func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
+	conn, err := connect(target, opts)
+	if err != nil {
+		return nil, err
+	}
+	l := start(ctx, pb.NewLedgerClient(privateConn{conn}))
+	l.log = cmp.Or(opts.Logger, slog.Default())
+	l.conn, l.registry = conn, pb.NewRegistryClient(privateConn{conn})
+	if _, ok := ctx.Deadline(); !ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, dialTimeout)
+		defer cancel()
+	}
+	if err := l.repeat(ctx, time.Time{}, func() error { return l.Refresh(ctx) }); err != nil {
+		return nil, errors.Join(fmt.Errorf("load the agreements from %s: %w", target, err), l.Close())
+	}
+	l.loops.Go(l.follow)
+	return l, nil
+}
+
+// start returns a Link that folds requests for ledger.
+func start(ctx context.Context, ledger pb.LedgerClient) *Link {
+	l := &Link{
+		Ledger:    ledger,
+		queue:     make(chan *pending, maxQueued),
+		gathering: make(chan struct{}, 1),
+		landed:    make(chan struct{}, 1),
+		retries:   rate.NewLimiter(overloadRetries, overloadRetries),
+	}
+	l.steps.Store(&Steps{})
+	l.life, l.stop = context.WithCancel(context.WithoutCancel(ctx))
+	for range batchesInFlight {
+		l.loops.Go(l.fold)
+	}
+	return l
+}
+
+// Close fails the requests still under way.
+func (l *Link) Close() error {
+	l.stop()
+	l.loops.Wait()
+	return l.conn.Close()
+}
+
+func connect(target string, opts Options) (*grpc.ClientConn, error) {
+	// A token that was read from a file ends with a newline.
+	if opts.Token = strings.TrimSpace(opts.Token); opts.Token != "" {
+		if err := ident.CheckText("the access token", opts.Token); err != nil {
+			return nil, err
+		}
+	}
+	creds := insecure.NewCredentials()
+	if opts.TLS != nil {
+		creds = credentials.NewTLS(opts.TLS)
+	}
+	dial := []grpc.DialOption{
+		grpc.WithTransportCredentials(watchedCredentials{creds}),
+		grpc.WithDefaultServiceConfig(serviceConfig),
+		grpc.WithDisableServiceConfig(),
+		grpc.WithStaticStreamWindowSize(window),
+		grpc.WithStaticConnWindowSize(window),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 5 * time.Second, PermitWithoutStream: true}),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+			MinConnectTimeout: 5 * time.Second,
+		}),
+	}
+
+	var addresses []resolver.Address
+	for address := range strings.SplitSeq(target, ",") {
+		address = strings.TrimSpace(address)
+		if address == "" {
+			return nil, fmt.Errorf("the ledger's address %q is empty, or has an empty part", target)
+		}
+		if opts.Token != "" && opts.TLS == nil && !opts.Insecure && !loopback(address) {
+			return nil, fmt.Errorf("the token would reach %s in the clear: use TLS, or allow it explicitly", address)
+		}
+		addresses = append(addresses, resolver.Address{Addr: address, ServerName: address})
+	}
+	if len(addresses) > 1 {
+		list := manual.NewBuilderWithScheme("retryledger")
+		list.InitialState(resolver.State{Addresses: addresses})
+		target, dial = "retryledger:///ledger", append(dial, grpc.WithResolvers(list))
+	}
+	if opts.Token != "" {
+		dial = append(dial, grpc.WithPerRPCCredentials(bearer{"authorization": "Bearer " + opts.Token}))
+	}
+	return grpc.NewClient(target, append(dial, opts.Dial...)...)
+}
+
+func loopback(address string) bool {
+	host, _, _ := net.SplitHostPort(address)
+	ip, _ := netip.ParseAddr(host)
+	return host == "localhost" || ip.IsLoopback()
+}
+
+type bearer map[string]string
+
+func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return b, nil
+}
+
+// RequireTransportSecurity is false because connect has made that check, with an exception for loopback.
+func (bearer) RequireTransportSecurity() bool { return false }

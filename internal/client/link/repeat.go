@@ -1,0 +1,121 @@
+package link
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+)
+
+const (
+	firstPause   = 20 * time.Millisecond
+	longestPause = time.Second
+	// overloadRetries is how many refused requests a second may be repeated, so
+	// that the SDK cannot feed the overload. Work already claimed is exempt.
+	overloadRetries = 100
+	// MaxWait is the longest that the ledger holds a waiting call.
+	MaxWait = 30 * time.Second
+)
+
+// Transient reports whether the ledger may answer the same request later.
+func Transient(err error) bool {
+	switch status.Code(err) {
+	case codes.Unavailable, codes.DeadlineExceeded:
+		return true
+	case codes.ResourceExhausted:
+		return rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED
+	default:
+		return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+	}
+}
+
+// Do sends one request until the ledger answers it or ctx ends. Repeating is
+// safe, because every write carries its token.
+func (l *Link) Do(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	return l.DoBy(ctx, time.Time{}, item)
+}
+
+// DoBy is Do, but also ends at the deadline, unless that is zero.
+func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
+	var (
+		result *pb.BatchResult
+		shed   error
+	)
+	err := l.repeat(ctx, deadline, func() (err error) {
+		result, err = l.Try(ctx, deadline, item)
+		if err != nil && rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED && protocol.Opens(item) && !l.retries.Allow() {
+			shed, err = err, nil
+		}
+		return err
+	})
+	if shed != nil {
+		return nil, shed
+	}
+	return result, err
+}
+
+// repeat calls try until it gets past transient errors or time is up. The error
+// then is the ledger's last, which says more than the context's.
+func (l *Link) repeat(ctx context.Context, deadline time.Time, try func() error) error {
+	var cause error
+	for pause := firstPause; ; pause = min(2*pause, longestPause) {
+		err := try()
+		if err == nil || !Transient(err) {
+			return err
+		}
+		timed, cancel := until(ctx, deadline)
+		if cause == nil || timed.Err() == nil {
+			cause = err
+		}
+		rested := Sleep(timed, rpcerr.From(err).RetryAfter+jitter(pause))
+		if cancel(); !rested || l.life.Err() != nil {
+			return cause
+		}
+	}
+}
+
+// Wait returns once the operation's version differs from version, or after d at most.
+func (l *Link) Wait(ctx context.Context, key *pb.OperationKey, service string, version int64, d time.Duration) {
+	if d <= 0 {
+		return
+	}
+	d = min(d, MaxWait)
+	call, cancel := context.WithTimeout(ctx, d+callTimeout)
+	defer cancel()
+	req := &pb.StatusRequest{Key: key, Service: service, KnownVersion: version, Wait: durationpb.New(d)}
+	if _, err := l.Ledger.Status(call, req); err != nil {
+		// The caller asks again next, and that must not become a busy loop.
+		Sleep(ctx, min(d, jitter(longestPause/2)))
+	}
+}
+
+// Sleep pauses for d, and reports false if ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// Pause sleeps for about a second, differently on each replica.
+func Pause(ctx context.Context) bool { return Sleep(ctx, jitter(longestPause)) }
+
+// jitter is between half and all of d. It draws on crypto/rand, which a simulation can seed.
+func jitter(d time.Duration) time.Duration {
+	var random [8]byte
+	rand.Read(random[:])
+	return d/2 + time.Duration(binary.BigEndian.Uint64(random[:])%uint64(d/2+1))
+}

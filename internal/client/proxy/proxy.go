@@ -1,0 +1,194 @@
+// Package proxy puts the guard before a service that does not run the SDK, or
+// between such a service and one that it calls.
+package proxy
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"strings"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
+)
+
+// StatusPath is the one path that the proxy answers itself.
+const StatusPath = "/.retryledger/status"
+
+// Config says what a Proxy stands before.
+type Config struct {
+	// Upstream has a scheme and a host, and nothing else.
+	Upstream *url.URL
+	// Outgoing guards the requests as their sender, and not as their receiver.
+	Outgoing bool
+	// ScopeHeader names the caller. If it is empty, all callers share one scope.
+	ScopeHeader string
+	MaxBody     int64
+	// ClientTimeout is how long a client may stall, while sending or receiving.
+	ClientTimeout time.Duration
+	// StopTimeout is how long a stop waits for the requests under way.
+	StopTimeout time.Duration
+	Logger      *slog.Logger
+}
+
+// Proxy forwards every request to one upstream.
+type Proxy struct {
+	config    Config
+	client    *sdk.Client
+	routes    *httpwire.Router
+	upstream  *http.Transport
+	forwarder http.Handler
+	status    http.Handler
+}
+
+// New returns a Proxy. The client must have been dialled with sdk.WithScope([Scope]).
+func New(client *sdk.Client, config Config) *Proxy {
+	p := &Proxy{config: config, client: client, upstream: &http.Transport{
+		DialContext:         (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
+		TLSHandshakeTimeout: 10 * time.Second,
+		ForceAttemptHTTP2:   true,
+		DisableCompression:  true,
+		MaxIdleConnsPerHost: 256,
+		// A request that meets the upstream's own idle timeout ends uncertain, so
+		// this is shorter than any common server's.
+		IdleConnTimeout: time.Second,
+	}}
+	forwarder := &httputil.ReverseProxy{
+		Rewrite:      p.rewrite,
+		Transport:    roundTripper(p.send),
+		ErrorHandler: p.fail,
+		ErrorLog:     slog.NewLogLogger(config.Logger.Handler(), slog.LevelWarn),
+	}
+	g, limit := (*guard.Guard)(client), httpguard.WithMaxBody(config.MaxBody)
+	if config.Outgoing {
+		p.routes, forwarder.ModifyResponse = httpwire.Sending(g), doubtNotApplied
+		forwarder.Transport = detached(g, p.routes, httpguard.Transport(client, forwarder.Transport, limit))
+		p.forwarder, p.status = forwarder, p.routes.StatusHandler()
+	} else {
+		p.routes = httpwire.Receiving(g)
+		p.forwarder, p.status = httpguard.Middleware(client, limit)(forwarder), httpguard.StatusHandler(client)
+	}
+	return p
+}
+
+func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	r = r.WithContext(withCaller(r, p.config.ScopeHeader))
+	defer limitStalls(w, r, p.config.ClientTimeout)()
+	switch {
+	case r.Method == http.MethodConnect:
+		httpwire.Problem{
+			Status: http.StatusMethodNotAllowed, Reason: pb.Reason_REASON_BAD_REQUEST,
+			Detail: "retryledger: the proxy opens no tunnels; send it the request itself",
+		}.Write(w)
+	case r.URL.Path == StatusPath:
+		p.status.ServeHTTP(w, r)
+	default:
+		p.forwarder.ServeHTTP(w, r)
+	}
+}
+
+func (p *Proxy) rewrite(r *httputil.ProxyRequest) {
+	in, out := r.In, r.Out
+	// Of the request's own target, only the path and the query count.
+	out.URL = &url.URL{
+		Scheme: p.config.Upstream.Scheme, Host: p.config.Upstream.Host,
+		Path: in.URL.Path, RawPath: in.URL.RawPath, RawQuery: in.URL.RawQuery, ForceQuery: in.URL.ForceQuery,
+	}
+	// An upstream that echoes headers would let the client declare the outcome.
+	for _, h := range []http.Header{out.Header, out.Trailer} {
+		httpwire.DeleteOutcome(h)
+		h.Del(httpwire.ReplayedHeader)
+	}
+	// Once upgraded to HTTP/2, a connection would carry guarded requests past the guard.
+	if strings.Contains(strings.ToLower(out.Header.Get("Upgrade")), "h2") {
+		out.Header.Del("Upgrade")
+		out.Header.Del("Connection")
+	}
+	if p.config.Outgoing {
+		out.Host = ""
+		if !credential(p.config.ScopeHeader) {
+			out.Header.Del(p.config.ScopeHeader)
+		}
+		return
+	}
+	// The proxy stands behind a gateway, whose word on the client it passes on.
+	out.Header["X-Forwarded-For"] = in.Header.Values("X-Forwarded-For")
+	if len(out.Header["X-Forwarded-For"]) == 0 {
+		delete(out.Header, "X-Forwarded-For")
+	}
+	r.SetXForwarded()
+	// The scope header is among them so that a Connection header cannot hide it from the upstream.
+	for _, name := range []string{"Forwarded", "X-Forwarded-Host", "X-Forwarded-Proto", p.config.ScopeHeader} {
+		if values := in.Header.Values(name); len(values) > 0 {
+			out.Header[http.CanonicalHeaderKey(name)] = values
+		}
+	}
+}
+
+type roundTripper func(*http.Request) (*http.Response, error)
+
+func (f roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
+
+// send lets net/http resend only what reads and has no claim.
+func (p *Proxy) send(req *http.Request) (*http.Response, error) {
+	if httpwire.Safe(req.Method) && guard.RunFrom(req.Context()) == nil {
+		return p.upstream.RoundTrip(req)
+	}
+	return httpwire.SendOnce(p.upstream, req, httpwire.KeyHeader)
+}
+
+// detached lets a call that has a budget go on when its client leaves: cutting
+// it off would only manufacture uncertainty.
+func detached(g *guard.Guard, routes *httpwire.Router, next http.RoundTripper) roundTripper {
+	return func(req *http.Request) (*http.Response, error) {
+		bound, _ := routes.Match(req, nil)
+		if a := g.SenderStep(bound, ""); a.GetSender() == g.Service() && a.GetMode() != pb.Mode_MODE_OBSERVE {
+			req = req.WithContext(context.WithoutCancel(req.Context()))
+		}
+		return next.RoundTrip(req)
+	}
+}
+
+// doubtNotApplied lets only the ledger tell the service "not applied". On a call
+// that passed through, the word is the upstream's, and speaks of one arrival.
+func doubtNotApplied(resp *http.Response) error {
+	said := guard.ParseOutcome(resp.Header.Values(httpwire.OutcomeHeader))
+	if said == pb.Outcome_OUTCOME_NOT_APPLIED && httpguard.OutcomeOf(resp, nil) != sdk.NotApplied {
+		httpwire.SetOutcome(resp.Header, pb.Outcome_OUTCOME_UNCERTAIN)
+	}
+	return nil
+}
+
+// fail answers a request that got no reply from the upstream.
+func (p *Proxy) fail(w http.ResponseWriter, r *http.Request, err error) {
+	problem, guarded := httpwire.ProblemFrom(err)
+	if problem.Reason != pb.Reason_REASON_UNSPECIFIED {
+		problem.Write(w)
+		return
+	}
+	// The error itself names addresses, which are no business of the client's.
+	problem.Detail = "retryledger: the upstream did not answer, and may have done the work"
+	outcome := pb.Outcome_OUTCOME_UNCERTAIN
+	if errors.As(err, new(httpwire.UnsentError)) {
+		problem.Detail, outcome = "retryledger: the upstream could not be reached", pb.Outcome_OUTCOME_NOT_APPLIED
+	}
+	if !guarded && guard.RunFrom(r.Context()) != nil {
+		problem.Outcome = outcome
+	}
+	if !errors.Is(err, context.Canceled) {
+		p.config.Logger.Warn("the upstream did not answer", "method", r.Method, "error", err)
+	}
+	problem.Write(w)
+	if !guarded {
+		// Here the proxy speaks as the handler, whose reply the guard around it still holds.
+		w.Header().Del(httpwire.GuardHeader)
+	}
+}

@@ -1,0 +1,121 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/registry"
+)
+
+func newApplyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "apply FILE",
+		Short: "Register the agreements in a file",
+		Long: "Show how the agreements in FILE (- for standard input) differ from the server's,\n" +
+			"and store a new revision of each step that differs: of all of them, or of none.\n" +
+			"Operations under way keep the revision that they began under. A change that\n" +
+			"could run a recorded ID again is refused, unless --allow-rerun is given.",
+		Example: "  retryledger apply checkout.yaml --dry-run",
+		Args:    arguments("FILE"),
+	}
+	dryRun := cmd.Flags().Bool("dry-run", false, "show the differences, and store nothing")
+	allowRerun := cmd.Flags().Bool("allow-rerun", false, "store a change even if it could run a recorded ID again")
+	by, asJSON := addByFlag(cmd), addJSONFlag(cmd)
+	cmd.RunE = addClientFlags(cmd).connected(func(cmd *cobra.Command, c *client, args []string) error {
+		data, err := readInput(cmd, args[0])
+		if err != nil {
+			return err
+		}
+		agreements, err := registry.Parse(inputName(args[0]), data)
+		if err != nil {
+			return fmt.Errorf("nothing was stored, as the file has mistakes:\n%w", err)
+		}
+		req := &pb.RegisterStepsRequest{Author: by(), DryRun: true, AllowRerun: *allowRerun}
+		for _, a := range agreements {
+			req.Proposals = append(req.Proposals, &pb.Proposal{Agreement: a})
+		}
+		resp, err := c.registry.RegisterSteps(cmd.Context(), req)
+		if err != nil {
+			return explainRefusedApply(err)
+		}
+		if !*asJSON {
+			printPlan(cmd.OutOrStdout(), resp.GetRegistrations())
+		}
+		changes := len(slices.DeleteFunc(slices.Clone(resp.GetRegistrations()), func(r *pb.Registration) bool { return !r.GetChanged() }))
+		summary := "Nothing to change."
+		switch {
+		case changes > 0 && *dryRun:
+			summary = fmt.Sprintf("Dry run: %s would be stored.", explain.Count(changes, "revision"))
+		case changes > 0:
+			// What is stored must be what was shown.
+			req.DryRun = false
+			for i, r := range resp.GetRegistrations() {
+				req.Proposals[i].ExpectedRevision = proto.Uint32(r.GetPrevious().GetRevision())
+			}
+			if resp, err = c.registry.RegisterSteps(cmd.Context(), req); err != nil {
+				return explainRefusedApply(err)
+			}
+			summary = fmt.Sprintf("Stored %s.", explain.Count(changes, "revision"))
+		}
+		if *asJSON {
+			return printJSON(cmd.OutOrStdout(), resp)
+		}
+		_, err = fmt.Fprintf(cmd.OutOrStdout(), "\n%s\n", summary)
+		return err
+	})
+	return cmd
+}
+
+func explainRefusedApply(err error) error {
+	switch rpcerr.Reason(err) {
+	case pb.Reason_REASON_OUTDATED:
+		return fmt.Errorf("nothing was stored, as somebody changed a step meanwhile: %w\nRun apply again to see the new differences", err)
+	case pb.Reason_REASON_RERUN_POSSIBLE:
+		return refusedRerun(err, "--allow-rerun")
+	}
+	return err
+}
+
+// refusedRerun adds to the ledger's reasons the flag that overrides them.
+func refusedRerun(err error, flag string) error {
+	return fmt.Errorf("nothing was stored, as the change could run a recorded ID again:\n%w\n"+
+		"If none of those IDs can come again, or running them twice is harmless, give %s", err, flag)
+}
+
+func printPlan(w io.Writer, registrations []*pb.Registration) {
+	for _, r := range registrations {
+		step, previous := safe(r.GetAgreement().GetStep()), r.GetPrevious()
+		switch {
+		case !r.GetChanged():
+			fmt.Fprintf(w, "= %s: unchanged at revision %d\n", step, r.GetAgreement().GetRevision())
+			continue
+		case previous == nil:
+			fmt.Fprintf(w, "+ %s: new\n", step)
+		default:
+			fmt.Fprintf(w, "~ %s: revision %d -> %d\n", step, previous.GetRevision(), r.GetAgreement().GetRevision())
+		}
+		printChanges(w, previous, r.GetAgreement())
+		for _, risk := range r.GetRerunRisks() {
+			fmt.Fprintf(w, "  ! recorded IDs could run again: %s\n", safe(risk))
+		}
+	}
+}
+
+// printChanges lists what differs between two revisions, or every field of a first one.
+func printChanges(w io.Writer, previous, next *pb.Agreement) {
+	for _, change := range registry.Diff(previous, next) {
+		value := change.To
+		if previous != nil {
+			value = cmp.Or(change.From, "(not set)") + " -> " + cmp.Or(change.To, "(not set)")
+		}
+		fmt.Fprintf(w, "    %s: %s\n", change.Field, safe(value))
+	}
+}

@@ -1,0 +1,116 @@
+package cli
+
+import (
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/retryledger/retryledger/internal/server/store/open"
+	"github.com/retryledger/retryledger/internal/server/store/schema"
+	"github.com/retryledger/retryledger/internal/server/store/sqlite"
+)
+
+const defaultDatabase = "retryledger.db"
+
+// databaseFlags name a database, by itself or through a file that keeps its password.
+type databaseFlags struct {
+	flags       *pflag.FlagSet
+	db, urlFile string
+}
+
+func addDatabaseFlags(flags *pflag.FlagSet, fallback string) *databaseFlags {
+	f := &databaseFlags{flags: flags}
+	flags.StringVar(&f.db, "db", fallback, "the `DATABASE`: a SQLite file, or a postgres:// URL")
+	flags.StringVar(&f.urlFile, "db-url-file", "", "read the postgres:// URL from `FILE`")
+	return f
+}
+
+// given reports whether the command line itself names a database.
+func (f *databaseFlags) given() bool { return f.flags.Changed("db") || f.flags.Changed("db-url-file") }
+
+// name is the database from the command line, or else the environment, or else the default.
+func (f *databaseFlags) name() (string, error) {
+	db, file := f.db, f.urlFile
+	switch {
+	case !f.given():
+		db, file = os.Getenv(flagVariable("db")), os.Getenv(flagVariable("db-url-file"))
+	case !f.flags.Changed("db"):
+		db = ""
+	case !f.flags.Changed("db-url-file"):
+		file = ""
+	}
+	switch {
+	case blank(db) && blank(file):
+		return defaultDatabase, refuseEmptyVariables(f.flags, "db", "db-url-file")
+	case blank(db):
+		return readDatabaseURL(file)
+	case !blank(file):
+		return "", wrongCall("give --db or --db-url-file, not both")
+	case db == sqlite.Memory:
+		return "", wrongCall("a database in memory would forget every operation at exit: give a file's path or a postgres:// URL")
+	}
+	return db, nil
+}
+
+// readDatabaseURL quotes neither the file's text nor its name, which may be a URL given by mistake.
+func readDatabaseURL(file string) (string, error) {
+	if strings.Contains(file, "://") {
+		return "", wrongCall("--db-url-file takes the path of a file; give a URL with --db")
+	}
+	data, err := os.ReadFile(file)
+	if err != nil {
+		return "", fmt.Errorf("--db-url-file: %w", err)
+	}
+	url := strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff"))
+	if !strings.Contains(url, "://") || strings.ContainsAny(url, "\r\n") {
+		return "", fmt.Errorf("--db-url-file: %s must hold one line, a postgres:// URL", file)
+	}
+	return url, nil
+}
+
+func newMigrateCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "migrate",
+		Short: "Create a database's tables, or bring them up to date",
+		Long: "Create a database's tables, or bring them up to date. `serve` does the same when it\n" +
+			"starts; run this first if the server's database user may not change the schema.\n" +
+			"In a database with the Citus extension, it also distributes the operations table.",
+		Args: arguments(),
+	}
+	database := addDatabaseFlags(cmd.Flags(), defaultDatabase)
+	asJSON := addJSONFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		db, err := database.name()
+		if err != nil {
+			return err
+		}
+		change, err := open.Migrate(cmd.Context(), db)
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return printValue(cmd.OutOrStdout(), struct {
+				Before      int  `json:"before"`
+				After       int  `json:"after"`
+				Distributed bool `json:"distributed"`
+			}(change))
+		}
+		_, err = fmt.Fprint(cmd.OutOrStdout(), describeMigration(change))
+		return err
+	}
+	return cmd
+}
+
+func describeMigration(change schema.Change) string {
+	text := fmt.Sprintf("Migrated the database from schema %d to %d.\n", change.Before, change.After)
+	if change.Before == change.After {
+		text = fmt.Sprintf("The database is up to date, at schema %d.\n", change.After)
+	}
+	if change.Distributed {
+		text += "Distributed the operations table by key with Citus.\n"
+	}
+	return text
+}

@@ -1,0 +1,198 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/url"
+	"os"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/spf13/cobra"
+	"golang.org/x/net/http/httpguts"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/proxy"
+	"github.com/retryledger/retryledger/internal/protocol/servemux"
+	"github.com/retryledger/retryledger/registry"
+	"github.com/retryledger/retryledger/sdk"
+)
+
+const (
+	// proxyDialTime is how long the proxy waits for the server at its start, by default.
+	proxyDialTime = 10 * time.Second
+	// largestProxyBody bounds --max-body: each guarded request is held in memory.
+	largestProxyBody = 1 << 30
+)
+
+type proxyFlags struct {
+	server                         *clientFlags
+	listen, metrics                string
+	upstream, service, scopeHeader string
+	outgoing                       bool
+	keyRing, maxBody               string
+	clientTimeout, stopTimeout     time.Duration
+	logFormat, logLevel            string
+}
+
+func newProxyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "proxy --listen ADDR --upstream URL --as SERVICE --scope-header NAME|none",
+		Short: "Guard an HTTP service that does not run the SDK",
+		Long: "Stand before an HTTP service and run each Idempotency-Key at most once, on the\n" +
+			"routes that the service's steps name. Other requests pass through. Put the proxy\n" +
+			"behind whatever authenticates, which must set the scope header.\n\n" +
+			"With --outgoing, guard the service's own calls to the upstream instead, and report\n" +
+			"how each ended in the Retryledger-Outcome header.",
+		Example: "  retryledger proxy --listen 127.0.0.1:8080 --upstream http://127.0.0.1:3000 --as payments --scope-header X-Account",
+		Args:    arguments(),
+	}
+	f := &proxyFlags{server: addClientFlags(cmd)}
+	f.server.timeout = proxyDialTime
+	timeout := cmd.PersistentFlags().Lookup("timeout")
+	timeout.DefValue, timeout.Usage = proxyDialTime.String(), "how long to wait for the server at the start"
+	flags := cmd.Flags()
+	flags.StringVar(&f.listen, "listen", "", "take requests at `HOST:PORT`")
+	flags.StringVar(&f.upstream, "upstream", "", "send every request to this `URL`: a scheme and a host")
+	flags.StringVar(&f.service, "as", "", "the `SERVICE` to act for, as its agreements name it")
+	flags.StringVar(&f.scopeHeader, "scope-header", "", "the header `NAME` that holds the caller's stable identity, or \"none\" if all callers are one")
+	flags.BoolVar(&f.outgoing, "outgoing", false, "guard the service's outgoing calls, as their sender")
+	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies and key fingerprints with the keys in `FILE`")
+	flags.StringVar(&f.maxBody, "max-body", "4MiB", "the largest `SIZE` of a guarded request's body")
+	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics, /healthz and /readyz at `HOST:PORT`")
+	flags.DurationVar(&f.clientTimeout, "client-timeout", 30*time.Second, "how long a client may stall, sending or receiving")
+	flags.DurationVar(&f.stopTimeout, "stop-timeout", time.Minute, "how long a stop waits for the requests under way")
+	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
+	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return f.run(cmd) }
+	return cmd
+}
+
+func (f *proxyFlags) run(cmd *cobra.Command) error {
+	config, err := f.config()
+	if err != nil {
+		return err
+	}
+	if config.Logger, err = (&serveFlags{logFormat: f.logFormat, logLevel: f.logLevel}).logger(cmd.ErrOrStderr()); err != nil {
+		return err
+	}
+	if err := servemux.Check(); err != nil {
+		return err
+	}
+	l, err := listenAt("--listen", f.listen)
+	if err != nil {
+		return err
+	}
+	defer l.Close()
+	var monitor net.Listener
+	if f.metrics != "" && f.metrics != "off" {
+		if monitor, err = listenAt("--metrics", f.metrics); err != nil {
+			return err
+		}
+		defer monitor.Close()
+	}
+
+	metrics := prometheus.NewRegistry()
+	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	client, err := f.dial(cmd.Context(), config.Logger, metrics)
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	return proxy.New(client, config).Serve(cmd.Context(), l, monitor, metrics)
+}
+
+func (f *proxyFlags) config() (config proxy.Config, err error) {
+	for _, required := range [][2]string{
+		{f.listen, "--listen HOST:PORT"}, {f.upstream, "--upstream URL"}, {f.service, "--as SERVICE"},
+		{f.scopeHeader, "--scope-header: name the header that tells callers apart, or say none if any caller may get another's reply"},
+	} {
+		if required[0] == "" {
+			return config, wrongCall("missing %s", required[1])
+		}
+	}
+	if err := registry.CheckName(f.service); err != nil {
+		return config, wrongCall("--as: %v", err)
+	}
+	config = proxy.Config{Outgoing: f.outgoing, ClientTimeout: f.clientTimeout, StopTimeout: f.stopTimeout}
+	if f.scopeHeader != "none" {
+		config.ScopeHeader = f.scopeHeader
+	}
+	size, err := humanize.ParseBytes(f.maxBody)
+	config.MaxBody = int64(size)
+	switch {
+	case !httpguts.ValidHeaderFieldName(f.scopeHeader):
+		return config, wrongCall("--scope-header must be a header's name, or none, not %q", f.scopeHeader)
+	case err != nil || size == 0 || size > largestProxyBody:
+		return config, wrongCall("--max-body must be a size from 1 byte to 1GiB, such as 65536 or 4MiB, not %q", f.maxBody)
+	case f.clientTimeout <= 0 || f.stopTimeout <= 0 || f.server.timeout <= 0:
+		return config, wrongCall("--client-timeout, --stop-timeout and --timeout must be above zero")
+	}
+	config.Upstream, err = parseUpstream(f.upstream)
+	return config, err
+}
+
+// parseUpstream never quotes the URL, which may hold a password.
+func parseUpstream(text string) (*url.URL, error) {
+	u, err := url.Parse(text)
+	switch {
+	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "":
+		return nil, wrongCall("--upstream must be an http or https URL, such as http://127.0.0.1:3000")
+	case u.User != nil || u.Path != "" && u.Path != "/" || u.RawQuery != "" || u.Fragment != "":
+		return nil, wrongCall("--upstream takes only a scheme, a host and a port: each request keeps its own path, query and login")
+	}
+	return &url.URL{Scheme: u.Scheme, Host: u.Host}, nil
+}
+
+func (f *proxyFlags) dial(ctx context.Context, logger *slog.Logger, metrics prometheus.Registerer) (*sdk.Client, error) {
+	creds, token, err := f.server.transport()
+	if err != nil {
+		return nil, err
+	}
+	opts := []sdk.Option{
+		sdk.AsService(f.service), sdk.WithScope(proxy.Scope), sdk.WithLogger(logger), sdk.WithMetrics(metrics), sdk.WithToken(token),
+	}
+	if creds.Info().SecurityProtocol == "tls" {
+		config, err := f.server.tlsConfig()
+		if err != nil {
+			return nil, err
+		}
+		opts = append(opts, sdk.WithTLS(config))
+	} else if f.server.insecure {
+		opts = append(opts, sdk.WithInsecure())
+	}
+	if f.keyRing != "" {
+		text, err := os.ReadFile(f.keyRing)
+		if err != nil {
+			return nil, fmt.Errorf("--key-ring: %w", err)
+		}
+		ring, err := sdk.ParseKeyRing(text)
+		if err != nil {
+			return nil, fmt.Errorf("--key-ring: %s: %w", f.keyRing, err)
+		}
+		opts = append(opts, sdk.WithKeyRing(ring))
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, f.server.timeout)
+	defer cancel()
+	client, err := sdk.Dial(ctx, f.server.address(), opts...)
+	if cause := errors.Unwrap(err); cause != nil {
+		// The SDK's own prefix would be printed twice.
+		return nil, cause
+	}
+	if err != nil {
+		return nil, err
+	}
+	// Anybody may read the agreements, so only a question about an operation tries the token.
+	_, err = client.Status(ctx, "retryledger/proxy", "start", sdk.Scope(""))
+	if reason := sdk.Reason(err); reason == pb.Reason_REASON_UNAUTHENTICATED || reason == pb.Reason_REASON_FORBIDDEN {
+		client.Close()
+		return nil, fmt.Errorf("the server does not let the proxy act as %s: give that service's token with --token-file, --token or RETRYLEDGER_TOKEN", f.service)
+	}
+	return client, nil
+}

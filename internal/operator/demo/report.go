@@ -1,0 +1,157 @@
+package demo
+
+import (
+	"fmt"
+	"strings"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/sdk"
+)
+
+const introduction = `A real ledger, and real gRPC services on real sockets.
+Every count below comes from the receiver's own books, not from the ledger.
+`
+
+// Report is what the demo saw.
+type Report struct {
+	LostReplies    LostReplies    `json:"lostReplies"`
+	PassiveRetry   PassiveRetry   `json:"passiveRetry"`
+	ChangedPayload ChangedPayload `json:"changedPayload"`
+	Crash          Crash          `json:"crash"`
+	// Held means that every guarantee held. Broken lists those that did not.
+	Held   bool     `json:"held"`
+	Broken []string `json:"broken,omitempty"`
+}
+
+// result is what one scene saw.
+type result interface {
+	story() string
+	broken() []string
+}
+
+// claim is something that a scene must show.
+type claim struct {
+	holds     bool
+	otherwise string
+}
+
+func failing(claims ...claim) (broken []string) {
+	for _, c := range claims {
+		if !c.holds {
+			broken = append(broken, c.otherwise)
+		}
+	}
+	return broken
+}
+
+// row is a line of a scene's table.
+func row(label string, cells ...any) string {
+	line := fmt.Sprintf("     %-26s", label)
+	for _, cell := range cells {
+		line += fmt.Sprintf("%-20v", cell)
+	}
+	return strings.TrimRight(line, " ") + "\n"
+}
+
+func dollars(cents int64) string { return fmt.Sprintf("$%d.%02d", cents/100, cents%100) }
+
+// LostReplies compares the same orders without the guard and with it.
+type LostReplies struct {
+	Orders    int   `json:"orders"`
+	Unguarded Tally `json:"unguarded"`
+	Guarded   Tally `json:"guarded"`
+}
+
+// Tally counts what payments did for a run of orders.
+type Tally struct {
+	RepliesLost  int `json:"repliesLost"`
+	Charges      int `json:"charges"`
+	ChargedTwice int `json:"chargedTwice"`
+	// OriginalReplies counts the callers who were told of their first charge.
+	OriginalReplies int `json:"originalReplies"`
+}
+
+func (r *LostReplies) story() string {
+	return fmt.Sprintf("Replies get lost. The shop places %d orders, and retries on any error.\n", r.Orders) +
+		row("", "without the guard", "with the guard") +
+		row("replies lost", r.Unguarded.RepliesLost, r.Guarded.RepliesLost) +
+		row("charges made", r.Unguarded.Charges, r.Guarded.Charges) +
+		row("customers charged twice", r.Unguarded.ChargedTwice, r.Guarded.ChargedTwice)
+}
+
+func (r *LostReplies) broken() []string {
+	return failing(
+		claim{r.Guarded.RepliesLost > 0 && r.Unguarded.ChargedTwice > 0, "no lost reply did any harm, so the comparison shows nothing"},
+		claim{r.Guarded.Charges == r.Orders && r.Guarded.ChargedTwice == 0, "an order was not charged exactly once"},
+		claim{r.Guarded.OriginalReplies == r.Orders, "a caller did not get the original reply"},
+	)
+}
+
+// PassiveRetry is what came of retrying on a step that the receiver owns.
+type PassiveRetry struct {
+	Answer string `json:"answer"`
+	// Blamed is the layer that the ledger's finding names.
+	Blamed   string `json:"blamed"`
+	Arrivals int    `json:"arrivals"`
+	Receipts int    `json:"receipts"`
+}
+
+func (r *PassiveRetry) story() string {
+	return "The wrong side retries. Receipts owns its retries, but it is slow, so orders\n   gives up and calls again.\n" +
+		row("orders is told", r.Answer) +
+		row("the log blames", r.Blamed) +
+		row("requests delivered", r.Arrivals) +
+		row("receipts sent", r.Receipts)
+}
+
+func (r *PassiveRetry) broken() []string {
+	return failing(
+		claim{r.Answer == reasonWord(pb.Reason_REASON_PASSIVE_RETRY) && r.Arrivals == 1, "a passive party's retry was not refused"},
+		claim{r.Blamed == "orders", "the log does not name the party that retried"},
+		claim{r.Receipts == 1, "the receipt was not sent exactly once"},
+	)
+}
+
+// ChangedPayload is what came of using an ID again for another amount.
+type ChangedPayload struct {
+	ID      string `json:"id"`
+	Answer  string `json:"answer"`
+	Charges int    `json:"charges"`
+	Cents   int64  `json:"cents"`
+}
+
+func (r *ChangedPayload) story() string {
+	return fmt.Sprintf("A request changes. The ID %s comes again, for ten times the amount.\n", r.ID) +
+		row("orders is told", r.Answer) +
+		row("charges made", fmt.Sprintf("%d, for %s", r.Charges, dollars(r.Cents)))
+}
+
+func (r *ChangedPayload) broken() []string {
+	return failing(
+		claim{r.Answer == reasonWord(pb.Reason_REASON_PAYLOAD_CHANGED), "a changed payload was not rejected"},
+		claim{r.Charges == 1 && r.Cents == price, "a changed payload altered what was charged"},
+	)
+}
+
+// Crash is what came of killing payments between its effect and its reply.
+type Crash struct {
+	Step    string `json:"step"`
+	ID      string `json:"id"`
+	Answer  string `json:"answer"`
+	State   string `json:"state"`
+	Charges int    `json:"charges"`
+}
+
+func (r *Crash) story() string {
+	return "A process dies. Payments takes the money, and gets kill -9 before it can say\n   so. It starts again, and orders keeps calling.\n" +
+		row("orders is told", r.Answer) +
+		row("charges made", r.Charges)
+}
+
+func (r *Crash) broken() []string {
+	return failing(
+		claim{r.Charges == 1, "the charge before the crash was not the only one"},
+		claim{r.Answer == sdk.Uncertain.String() && r.State == explain.State(pb.State_STATE_UNCERTAIN), "the crash was not escalated as uncertain"},
+	)
+}

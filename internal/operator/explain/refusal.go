@@ -1,0 +1,68 @@
+package explain
+
+import (
+	"fmt"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+)
+
+// Refusal says why the ledger, at the time now, refused a verdict of this kind.
+func Refusal(kind pb.VerdictKind, answer *pb.Answer, now time.Time) string {
+	switch answer.GetReason() {
+	case pb.Reason_REASON_OUTDATED:
+		if answer.GetVersion() == 0 {
+			return NotFound
+		}
+		return "It has changed since the version that you examined, so what you saw may no longer hold. " +
+			"Read it again, then check the real world again."
+	case pb.Reason_REASON_CLAIM_NOT_OVER:
+		return fmt.Sprintf("The claim of attempt %d may still act until %s, so finding nothing proves nothing yet. "+
+			"After that, read it again, then check the real world again.", answer.GetAttempt(), moment(now, answer.GetDuration().AsDuration()))
+	case pb.Reason_REASON_EFFECT_REPORTED:
+		return fmt.Sprintf("The claim of attempt %d has reported an effect, which this verdict would deny. Only completed is accepted.", answer.GetAttempt())
+	case pb.Reason_REASON_CHILD_STANDS:
+		return standingChild(answer)
+	case pb.Reason_REASON_WRONG_STATE:
+		return wrongState(kind, answer.GetState())
+	default:
+		return fmt.Sprintf("The ledger's reason is %s.", rpcerr.Name(answer.GetReason()))
+	}
+}
+
+// standingChild names the call that keeps a verdict from denying its parent.
+func standingChild(answer *pb.Answer) string {
+	const force = "If you have made sure that it did not apply, or have undone it, give the verdict with `ops resolve --force`."
+	switch child, state := answer.GetChild(), answer.GetChildState(); {
+	case child == nil:
+		return "Its handler made a call that the ledger does not list, and that may have applied. " + force
+	case child.GetId() == "":
+		return fmt.Sprintf("Its handler made a call on %s that may have applied. %s", child.GetStep(), force)
+	case state == pb.State_STATE_UNSPECIFIED:
+		return fmt.Sprintf("Its handler called %s, which may have applied: the ledger has no outcome of that call. %s", Key(child), force)
+	case state == pb.State_STATE_PENDING, state == pb.State_STATE_PROCESSING, state == pb.State_STATE_UNCERTAIN:
+		return fmt.Sprintf("Its handler called %s, which is %s and may yet apply. Settle that first. %s", Key(child), State(state), force)
+	default:
+		return fmt.Sprintf("Its handler called %s, which applied. If you have undone that, give the verdict with `ops resolve --force`.", Key(child))
+	}
+}
+
+func wrongState(kind pb.VerdictKind, state pb.State) string {
+	switch {
+	case state == pb.State_STATE_COMPLETED || state == pb.State_STATE_FAILED:
+		return fmt.Sprintf("It is already %s, and that is final.", State(state))
+	case state == pb.State_STATE_PROCESSING:
+		return "It is PROCESSING: a claim is running the work. Wait for its report, or for its lease to lapse."
+	case kind == pb.VerdictKind_VERDICT_KIND_COMPLETED:
+		return fmt.Sprintf("It is %s, and only an UNCERTAIN operation takes this verdict. "+
+			"If the work applied all the same, as after a restore, record that with `ops resolve --force`.", State(state))
+	case kind != pb.VerdictKind_VERDICT_KIND_CANCELLED:
+		return fmt.Sprintf("It is %s, and only an UNCERTAIN operation takes this verdict.", State(state))
+	case state == pb.State_STATE_UNCERTAIN:
+		return "It is UNCERTAIN, and cancelling would claim that nothing applied. Find out first: " +
+			"if nothing did, the verdict failed keeps it from ever running."
+	default:
+		return "Its step is only observed, so the ledger cannot keep it from running."
+	}
+}

@@ -1,0 +1,225 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// Kind is what an event is about, in one word.
+type Kind string
+
+// The kinds of event.
+const (
+	KindAttempt Kind = "attempt"
+	KindForward Kind = "forward"
+	KindClaim   Kind = "claim"
+	KindRound   Kind = "round"
+	KindFinding Kind = "finding"
+	KindVerdict Kind = "verdict"
+	KindErasure Kind = "erasure"
+)
+
+// Event is one thing that happened to an operation.
+type Event struct {
+	Time time.Time
+	Kind Kind
+	// Text says what happened, and stands alone.
+	Text  string
+	Facts []Fact
+}
+
+// Fact is a detail of an event, such as its trace.
+type Fact struct{ Name, Value string }
+
+// Timeline lists what happened to op, oldest first. The agreement is the
+// revision that op began under.
+func Timeline(op *pb.Operation, a *pb.Agreement) []Event {
+	// One write can log several things at one instant. They are added cause
+	// first, and the sort keeps that order.
+	t := timeline{op: op, agreement: a}
+	for _, attempt := range op.GetAttempts() {
+		t.endRoundsBefore(int(attempt.GetRound()))
+		t.attempt(attempt)
+	}
+	for _, f := range op.GetFindings() {
+		t.finding(f)
+	}
+	for _, v := range op.GetVerdicts() {
+		text := fmt.Sprintf("verdict by %s: %s", v.GetBy(), Verdict(v.GetKind()))
+		if v.GetForced() {
+			text = "forced " + text
+		}
+		t.add(v.GetTime(), KindVerdict, text, Fact{"why", v.GetWhy()})
+	}
+	t.endRoundsBefore(len(op.GetRounds()) + 1)
+	if e := op.GetErasure(); e != nil {
+		t.add(e.GetTime(), KindErasure, "result and references erased by "+e.GetBy(), Fact{"why", e.GetWhy()})
+	}
+	slices.SortStableFunc(t.events, func(a, b Event) int { return a.Time.Compare(b.Time) })
+	return t.events
+}
+
+type timeline struct {
+	op        *pb.Operation
+	agreement *pb.Agreement
+	events    []Event
+	// rounds is how many rounds have had their end added.
+	rounds int
+}
+
+// add appends an event, without the facts that have no value.
+func (t *timeline) add(at *timestamppb.Timestamp, kind Kind, text string, facts ...Fact) {
+	facts = slices.DeleteFunc(facts, func(f Fact) bool { return f.Value == "" })
+	t.events = append(t.events, Event{Time: at.AsTime(), Kind: kind, Text: text, Facts: facts})
+}
+
+func (t *timeline) attempt(attempt *pb.Attempt) {
+	name := fmt.Sprintf("attempt %d", attempt.GetNumber())
+	if n := attempt.GetFolded(); n > 0 {
+		t.add(attempt.GetStartedAt(), KindAttempt, Count(n, "earlier attempt")+" counted but not listed")
+	}
+	text := name + " sent by " + attempt.GetLayer()
+	if attempt.GetLayer() == registry.Anyone {
+		text = name + " arrived from an unnamed caller"
+	}
+	if attempt.GetRound() > 0 {
+		text += fmt.Sprintf(", in round %d", attempt.GetRound())
+	}
+	t.add(attempt.GetStartedAt(), KindAttempt, text,
+		Fact{"fingerprint", fingerprint(attempt.GetFingerprint().GetDigest())},
+		Fact{"with ignored fields", fingerprint(attempt.GetFingerprint().GetWholeDigest())},
+		Fact{"trace", attempt.GetTraceId()})
+	for _, f := range attempt.GetForwards() {
+		t.add(f.GetTime(), KindForward, name+" forwarded by "+f.GetLayer())
+	}
+	unclaimed := attempt.GetArrivals()
+	if c := attempt.GetClaim(); c != nil {
+		t.claim(name, c)
+		unclaimed -= min(unclaimed, 1)
+	}
+	if unclaimed > 0 {
+		t.add(attempt.GetLastArrivalAt(), KindAttempt, name+" reached the guard and got no claim",
+			Fact{"arrivals in all", fmt.Sprint(attempt.GetArrivals())})
+	}
+	if end := attempt.GetEnd(); end != nil {
+		t.end(name, end)
+	}
+}
+
+// fingerprint shortens a digest to what the eye can compare.
+func fingerprint(digest []byte) string { return fmt.Sprintf("%.6x", digest) }
+
+func (t *timeline) end(name string, end *pb.AttemptEnd) {
+	text := name + " ended"
+	switch {
+	case end.GetWitness() == pb.Witness_WITNESS_NOBODY:
+		text = name + " closed with no word from its sender"
+	case end.GetStatus() != "":
+		text += " with " + end.GetStatus()
+	}
+	if end.GetNoRetry() {
+		text += ", and the receiver asked for no retry"
+	}
+	facts := []Fact{{"elapsed", Span(end.GetElapsed().AsDuration())}}
+	if len(t.op.GetRounds()) > 0 {
+		facts = append(facts, Fact{"budget left", Span(end.GetRemainingBudget().AsDuration())})
+	}
+	if pause := end.GetRetryAfter().AsDuration(); pause > 0 {
+		facts = append(facts, Fact{"retry after", Span(pause)})
+	}
+	t.add(end.GetTime(), KindAttempt, text, facts...)
+}
+
+func (t *timeline) claim(name string, c *pb.Claim) {
+	text := name + " claimed by " + t.agreement.GetReceiver()
+	if t.agreement.GetExternal() {
+		text = fmt.Sprintf("%s claimed by %s for %s", name, t.agreement.GetSender(), t.agreement.GetReceiver())
+	}
+	t.add(c.GetGrantedAt(), KindClaim, text, Fact{"instance", c.GetInstance()})
+	if c.GetLapsed() {
+		text := "the lease of " + name + " lapsed with no report"
+		if n := c.GetLateRenewals(); n > 0 {
+			text += fmt.Sprintf("; its claimant was still alive (%s)", Count(n, "late renewal"))
+		}
+		t.add(c.GetLeaseUntil(), KindClaim, text)
+	}
+	if c.GetOverdue() {
+		limit := t.agreement.GetRunTimeout().AsDuration()
+		t.add(timestamppb.New(c.GetGrantedAt().AsTime().Add(limit)), KindClaim,
+			fmt.Sprintf("%s passed run_timeout (%s), so its work is taken to be over", name, duration.Format(limit)))
+	}
+	for _, r := range c.GetReports() {
+		text := fmt.Sprintf("the claim of %s reported %s", name, strings.TrimPrefix(r.GetOutcome().String(), "OUTCOME_"))
+		if r.GetExplicit() {
+			text += ", which it did not infer from the status"
+		}
+		if r.GetCorrected() != pb.Outcome_OUTCOME_UNSPECIFIED {
+			text = fmt.Sprintf("the claim of %s reported %s, which its status does not prove, so UNCERTAIN was recorded",
+				name, strings.TrimPrefix(r.GetCorrected().String(), "OUTCOME_"))
+		}
+		t.add(r.GetTime(), KindClaim, text, Fact{"status", r.GetStatus()})
+	}
+}
+
+var breaches = map[pb.FindingKind]string{
+	pb.FindingKind_FINDING_KIND_PASSIVE_RETRY:      "%s tried to send, but does not own the retries",
+	pb.FindingKind_FINDING_KIND_UNDECLARED_RETRY:   "%s resent a request under a permit that had already arrived",
+	pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED:    "%s used this ID with a different payload",
+	pb.FindingKind_FINDING_KIND_LATE_ARRIVAL:       "a request from %s arrived after its permit became void",
+	pb.FindingKind_FINDING_KIND_NO_PERMIT:          "a request from %s arrived with no valid permit",
+	pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER: "%s answered with success and never claimed",
+	pb.FindingKind_FINDING_KIND_CONTRADICTION:      "%s reported an effect after that had been denied",
+	pb.FindingKind_FINDING_KIND_NO_ID:              "%s let through a request that had no ID",
+	pb.FindingKind_FINDING_KIND_BAD_ID:             "%s let through a request whose ID was repeated, malformed or unreadable",
+	pb.FindingKind_FINDING_KIND_BAD_REQUEST:        "%s let through a request with no valid scope, or with a body that cannot be guarded",
+	pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD:     "the SDK or proxy of %s does not understand a field that the step sets",
+	pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN:   "%s repeated this ID after enforcing began, and the work ran again",
+}
+
+func (t *timeline) finding(f *pb.Finding) {
+	layer := f.GetLayer()
+	if layer == registry.Anyone {
+		layer = "an unnamed layer"
+	}
+	var facts []Fact
+	if f.GetAttempt() > 0 {
+		facts = append(facts, Fact{"attempt", fmt.Sprint(f.GetAttempt())})
+	}
+	if f.GetCount() > 1 {
+		facts = append(facts, Fact{"times", fmt.Sprint(f.GetCount())}, Fact{"latest", Time(f.GetLastAt().AsTime())})
+	}
+	breach := fmt.Sprintf(cmp.Or(breaches[f.GetKind()], "by %s"), layer)
+	t.add(f.GetFirstAt(), KindFinding, "finding "+Finding(f.GetKind())+": "+breach, facts...)
+}
+
+var stopReasons = map[pb.StopReason]string{
+	pb.StopReason_STOP_REASON_SETTLED:        "the operation was settled",
+	pb.StopReason_STOP_REASON_NOT_RETRYABLE:  "the last status is not in retry_on, or the receiver asked for no retry",
+	pb.StopReason_STOP_REASON_ATTEMPTS_SPENT: "max_attempts were made",
+	pb.StopReason_STOP_REASON_BUDGET_SPENT:   "no time was left for another attempt",
+	pb.StopReason_STOP_REASON_RETRY_AFTER:    "the receiver asked for a pause that outlasts the budget",
+	pb.StopReason_STOP_REASON_GAVE_UP:        "the caller gave up",
+	pb.StopReason_STOP_REASON_NEVER_CLAIMED:  "the one send never reached the receiver, which owns the retries",
+	pb.StopReason_STOP_REASON_CANCELLED:      "the operation was cancelled",
+	pb.StopReason_STOP_REASON_UNCERTAIN:      "the work may have applied, so another attempt was not safe",
+}
+
+// StopReason says why a round ended.
+func StopReason(r pb.StopReason) string { return cmp.Or(stopReasons[r], r.String()) }
+
+func (t *timeline) endRoundsBefore(number int) {
+	for rounds := t.op.GetRounds(); t.rounds < min(number-1, len(rounds)); t.rounds++ {
+		if round := rounds[t.rounds]; round.GetEndedAt() != nil {
+			t.add(round.GetEndedAt(), KindRound, fmt.Sprintf("round %d ended: %s", t.rounds+1, StopReason(round.GetStopReason())))
+		}
+	}
+}

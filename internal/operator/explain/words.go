@@ -1,0 +1,168 @@
+// Package explain puts an operation's record into words: what happened, what
+// to do next, and why a verdict was refused. It does no I/O and no formatting.
+// Its text quotes stored values as they are, so callers escape it for their medium.
+package explain
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// NotFound is what to say of an operation that the ledger does not hold.
+const NotFound = "The ledger has no record of it, which proves nothing about the work: the step, scope or ID " +
+	"may be misspelt, the call may have bypassed the guard, or the record may have passed keep_log."
+
+// State names a state as the documentation does: "NOT_APPLIED".
+func State(s pb.State) string { return strings.TrimPrefix(s.String(), "STATE_") }
+
+// Finding names a kind of finding: "passive_retry".
+func Finding(k pb.FindingKind) string {
+	return strings.ToLower(strings.TrimPrefix(k.String(), "FINDING_KIND_"))
+}
+
+// Verdict names a kind of verdict as --as takes it: "not-applied".
+func Verdict(k pb.VerdictKind) string {
+	return strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(k.String(), "VERDICT_KIND_")), "_", "-")
+}
+
+// Findings names the kinds of finding in op, each once.
+func Findings(op *pb.Operation) []string {
+	var names []string
+	for _, f := range op.GetFindings() {
+		if name := Finding(f.GetKind()); !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// Attempts counts op's attempts, with those that its log no longer lists.
+func Attempts(op *pb.Operation) uint32 {
+	if attempts := op.GetAttempts(); len(attempts) > 0 {
+		return attempts[len(attempts)-1].GetNumber()
+	}
+	return 0
+}
+
+// References spells op's references as NAME=VALUE.
+func References(op *pb.Operation) []string {
+	var pairs []string
+	for _, ref := range op.GetReferences() {
+		pairs = append(pairs, ref.GetName()+"="+ref.GetValue())
+	}
+	return pairs
+}
+
+// Key names an operation within a sentence.
+func Key(key *pb.OperationKey) string {
+	name := key.GetStep() + " " + Quote(key.GetId())
+	if key.GetScope() != "" {
+		name += " in scope " + Quote(key.GetScope())
+	}
+	return name
+}
+
+// ParseState reads a state's name, in any case and with any separator.
+func ParseState(text string) (pb.State, error) {
+	return parse(text, "state", pb.State_name, State)
+}
+
+// ParseFinding reads the name of a kind of finding, as loosely as [ParseState].
+func ParseFinding(text string) (pb.FindingKind, error) {
+	return parse(text, "finding", pb.FindingKind_name, Finding)
+}
+
+// ParseVerdict reads the name of a kind of verdict, as loosely as [ParseState].
+func ParseVerdict(text string) (pb.VerdictKind, error) {
+	if Fold(text) == "canceled" {
+		return pb.VerdictKind_VERDICT_KIND_CANCELLED, nil
+	}
+	return parse(text, "verdict", pb.VerdictKind_name, Verdict)
+}
+
+func parse[E ~int32](text, what string, values map[int32]string, name func(E) string) (E, error) {
+	var names []string
+	word := Fold(text)
+	// The first value of every enum means "not given".
+	for _, n := range slices.Sorted(maps.Keys(values))[1:] {
+		if word == Fold(name(E(n))) || word == Fold(values[n]) {
+			return E(n), nil
+		}
+		names = append(names, strings.ToLower(name(E(n))))
+	}
+	last := len(names) - 1
+	return 0, fmt.Errorf("%.40q is not a %s: use %s or %s", text, what, strings.Join(names[:last], ", "), names[last])
+}
+
+// Fold makes not_applied, Not-Applied and "NOT APPLIED" alike.
+func Fold(word string) string {
+	return strings.Map(func(r rune) rune {
+		if r == '_' || unicode.In(r, unicode.White_Space, unicode.Dash, unicode.Cf) {
+			return -1
+		}
+		return unicode.ToLower(r)
+	}, word)
+}
+
+// Time writes a moment to the second, in UTC, so that everybody on a call reads the same.
+func Time(t time.Time) string { return t.UTC().Format(time.DateTime) + " UTC" }
+
+// Span writes a length of time no more exactly than a person needs.
+func Span(d time.Duration) string {
+	unit := time.Hour
+	switch d = max(d, 0); {
+	case d < time.Millisecond:
+		unit = time.Microsecond
+	case d < 10*time.Second:
+		unit = time.Millisecond
+	case d < time.Hour:
+		unit = time.Second
+	case d < 2*duration.Day:
+		unit = time.Minute
+	}
+	return duration.Format(d.Round(unit))
+}
+
+// Count writes "1 attempt" or "2 attempts".
+func Count[N int | uint32](n N, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// Body says whether a settled operation has its result, or why not. It is
+// empty for an operation that is not settled.
+func Body(b pb.Body) string {
+	return map[pb.Body]string{
+		pb.Body_BODY_STORED:     "stored",
+		pb.Body_BODY_TOO_LARGE:  "too large to store",
+		pb.Body_BODY_NOT_STORED: "not stored",
+		pb.Body_BODY_EXPIRED:    "past keep_result",
+		pb.Body_BODY_ERASED:     "erased",
+	}[b]
+}
+
+// Sender names the step's sender within a sentence.
+func Sender(a *pb.Agreement) string {
+	if a.GetSender() == registry.Anyone {
+		return "the caller"
+	}
+	return a.GetSender()
+}
+
+// Owner names the side that may retry the step.
+func Owner(a *pb.Agreement) string {
+	if a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+		return a.GetReceiver()
+	}
+	return Sender(a)
+}

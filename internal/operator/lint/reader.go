@@ -1,0 +1,116 @@
+package lint
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// reader takes what lint needs from another tool's file. It passes over keys
+// that it does not know, but reports a value of the wrong shape, since skipping
+// one could hide a retry.
+type reader struct {
+	file     string
+	problems *registry.Problems
+	visited  int
+}
+
+// maxVisits bounds the work that nested aliases can cause.
+const maxVisits = 2_000_000
+
+func (r *reader) refuse(line int, format string, args ...any) {
+	*r.problems = append(*r.problems, registry.Problem{File: r.file, Line: line, Message: fmt.Sprintf(format, args...)})
+}
+
+// visit counts n more values, and reports whether there was room for them.
+func (r *reader) visit(n int) bool {
+	if r.visited <= maxVisits && r.visited+n > maxVisits {
+		r.refuse(0, "the file expands to more than %d values", maxVisits)
+	}
+	r.visited += n
+	return r.visited <= maxVisits
+}
+
+// mapping is looked up as protobuf's JSON is: retryPolicy and retry_policy are one key.
+type mapping []yamldoc.Entry
+
+func sameKey(a, b string) bool {
+	return strings.EqualFold(strings.ReplaceAll(a, "_", ""), strings.ReplaceAll(b, "_", ""))
+}
+
+// get returns the zero Entry for a key that is absent or null.
+func (m mapping) get(key string) yamldoc.Entry {
+	for _, e := range m {
+		if sameKey(e.Key, key) && !yamldoc.IsNull(e.Value) {
+			return e
+		}
+	}
+	return yamldoc.Entry{}
+}
+
+func (m mapping) has(key string) bool { return m.get(key).Value != nil }
+
+func hasKey(node *yaml.Node, keys ...string) bool {
+	entries, _ := yamldoc.Entries(node)
+	return slices.ContainsFunc(entries, func(e yamldoc.Entry) bool {
+		return slices.ContainsFunc(keys, func(key string) bool { return sameKey(e.Key, key) })
+	})
+}
+
+func (r *reader) mapping(node *yaml.Node) mapping {
+	if yamldoc.IsNull(node) || !r.visit(1) {
+		return nil
+	}
+	if !yamldoc.IsMapping(node) {
+		r.refuse(node.Line, "expected a mapping of keys to values")
+	}
+	entries, faults := yamldoc.Entries(node)
+	for _, fault := range faults {
+		r.refuse(fault.Line, "%s", fault.Message)
+	}
+	r.visit(len(entries))
+	return entries
+}
+
+func (r *reader) items(e yamldoc.Entry) []*yaml.Node {
+	if e.Value == nil || !r.visit(len(e.Value.Content)) {
+		return nil
+	}
+	return yamldoc.Items(e.Value)
+}
+
+func (r *reader) text(e yamldoc.Entry) string {
+	if e.Value == nil {
+		return ""
+	}
+	if e.Value.Kind != yaml.ScalarNode {
+		r.refuse(e.Line, "%s: expected a single value", e.Key)
+	}
+	return strings.TrimSpace(e.Value.Value)
+}
+
+func (r *reader) texts(e yamldoc.Entry) []string {
+	var texts []string
+	for _, item := range r.items(e) {
+		texts = append(texts, r.text(yamldoc.Entry{Key: e.Key, Line: item.Line, Value: item}))
+	}
+	return texts
+}
+
+// count returns 0 for a key that is absent.
+func (r *reader) count(e yamldoc.Entry) uint64 {
+	if e.Value == nil {
+		return 0
+	}
+	n, err := strconv.ParseUint(strings.TrimSuffix(strings.TrimSpace(e.Value.Value), ".0"), 10, 31)
+	if err != nil {
+		r.refuse(e.Line, "%s: %.40q is not a whole number of 0 or more", e.Key, e.Value.Value)
+	}
+	return n
+}

@@ -1,0 +1,138 @@
+package web
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"fmt"
+	"html/template"
+	"io/fs"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// assets holds the URL of each asset, which changes with its content.
+var assets = map[string]string{"style.css": assetURL("style.css"), "icon.svg": assetURL("icon.svg")}
+
+func assetURL(name string) string {
+	data, err := fs.ReadFile(files, "assets/"+name)
+	if err != nil {
+		panic(err)
+	}
+	return fmt.Sprintf("/assets/%s?v=%.4x", name, sha256.Sum256(data))
+}
+
+// sections names each page's template, with its place in the navigation.
+var sections = map[string]string{
+	"workflows": "workflows", "thread": "workflows", "queue": "operations", "operation": "operations", "audit": "audit",
+	"signin": "", "problem": "",
+}
+
+// templates are parsed at the first visit, so that no other command pays for them.
+var templates = sync.OnceValue(func() map[string]*template.Template {
+	parsed := map[string]*template.Template{}
+	for name := range sections {
+		parsed[name] = template.Must(template.New("layout.html").Funcs(functions).
+			ParseFS(files, "templates/layout.html", "templates/graph.html", "templates/"+name+".html"))
+	}
+	return parsed
+})
+
+// render writes nothing if it fails.
+func (v *visit) render(status int, name string, page any) error {
+	v.Section, v.Page = sections[name], page
+	var html bytes.Buffer
+	if err := templates()[name].Execute(&html, v); err != nil {
+		return fmt.Errorf("the page could not be drawn: %w", err)
+	}
+	v.w.Header().Set("Content-Type", "text/html; charset=utf-8")
+	if status == http.StatusUnauthorized {
+		v.w.Header().Set("WWW-Authenticate", "Bearer")
+	}
+	v.w.WriteHeader(status)
+	_, _ = v.w.Write(bytes.Map(visible, html.Bytes())) // a visitor who has left needs no word
+	return nil
+}
+
+// visible replaces the characters with which stored text could reorder the text around it.
+func visible(r rune) rune {
+	if '\u202a' <= r && r <= '\u202e' || '\u2066' <= r && r <= '\u2069' {
+		return unicode.ReplacementChar
+	}
+	return r
+}
+
+var functions = template.FuncMap{
+	"asset":        func(name string) string { return assets[name] },
+	"address":      address,
+	"operationURL": operationURL,
+	"workflow":     registry.Workflow,
+	"stepName":     stepName,
+	"service":      serviceName,
+	"binding":      binding,
+	"owner":        explain.Owner,
+	"observed":     observed,
+	"state":        explain.State,
+	"lower":        strings.ToLower,
+	"attempts":     explain.Attempts,
+	"findings":     explain.Findings,
+	"references":   explain.References,
+	"body":         explain.Body,
+	"number":       explain.Number,
+	"tally":        explain.Tally,
+	"count":        explain.Count[int],
+	"result":       explain.AuditResult,
+	"auditKind":    explain.AuditKind,
+	"auditEntry":   explain.AuditEntry,
+	"auditChecks":  explain.AuditChecks,
+	"deliveries":   explain.AuditDeliveries,
+	"auditGaps":    explain.AuditGaps,
+	"auditSummary": explain.AuditSummary,
+	"percent":      func(share float64) string { return fmt.Sprintf("%.3f%%", 100*share) },
+	"duration":     func(d *durationpb.Duration) string { return duration.Format(d.AsDuration()) },
+	"time":         func(t *timestamppb.Timestamp) string { return explain.Time(t.AsTime()) },
+	"age": func(now, since *timestamppb.Timestamp) string {
+		return explain.Span(now.AsTime().Sub(since.AsTime()).Truncate(time.Second))
+	},
+}
+
+// sentence makes a sentence of an error's text.
+func sentence(text string) string {
+	first, size := utf8.DecodeRuneInString(text)
+	return string(unicode.ToUpper(first)) + strings.TrimSuffix(text[size:], ".") + "."
+}
+
+func stepName(step string) string { return strings.TrimPrefix(step, registry.Workflow(step)+"/") }
+
+func serviceName(name string) string {
+	if name == registry.Anyone {
+		return "any caller"
+	}
+	return name
+}
+
+func observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
+
+func binding(a *pb.Agreement) string {
+	if a.GetFunction() {
+		return "a guarded function"
+	}
+	return a.GetGrpc() + a.GetHttp()
+}
+
+// choice is an option of a list or of a group of radio buttons.
+type choice struct {
+	Value, Label, Hint string
+	Chosen             bool
+}

@@ -1,0 +1,198 @@
+// Package web serves the pages: HTML and SVG made on the server, with no script
+// and no outside asset. It decides nothing about access or about operations. It
+// makes the calls that any client would, as the visitor, and shows their answers.
+package web
+
+import (
+	"context"
+	"crypto/rand"
+	"embed"
+	"errors"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"strings"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+)
+
+// Call is an RPC, made as the visitor whom [Server.Admit] put in the context.
+type Call[Req, Resp any] func(context.Context, *Req) (*Resp, error)
+
+// Server is what the pages need of a server. Its errors are fit to be shown.
+type Server struct {
+	// Admit applies the rule of a route's pattern to the values of an authorization header.
+	Admit func(ctx context.Context, pattern string, authorization []string) (context.Context, Visitor, error)
+	// Trusting reports whether the server has no tokens, and so believes every caller.
+	Trusting func() bool
+
+	ListSteps      Call[pb.ListStepsRequest, pb.ListStepsResponse]
+	GetStep        Call[pb.GetStepRequest, pb.GetStepResponse]
+	ListPosts      Call[pb.ListPostsRequest, pb.ListPostsResponse]
+	AddPost        Call[pb.AddPostRequest, pb.AddPostResponse]
+	ListOperations Call[pb.ListOperationsRequest, pb.ListOperationsResponse]
+	Status         Call[pb.StatusRequest, pb.StatusResponse]
+	Resolve        Call[pb.ResolveRequest, pb.ResolveResponse]
+	Audit          Call[pb.AuditRequest, pb.AuditReport]
+}
+
+// Visitor is who asks for a page. It decides what is offered, never what is allowed.
+type Visitor struct {
+	// Name is the token's, or empty.
+	Name                string
+	MayPost, MayOperate bool
+}
+
+const (
+	// maxFormBytes leaves room to hand back a post that is several times too long.
+	maxFormBytes = 128 << 10
+	// maxExports bounds the threads that are in memory at once, as exporting needs no login.
+	maxExports = 4
+
+	securityPolicy = "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+)
+
+//go:embed assets templates
+var files embed.FS
+
+type site struct {
+	Server
+	origins http.CrossOriginProtection
+	exports chan struct{}
+}
+
+// Routes returns the handlers by pattern. Each asks Admit before it does anything.
+func Routes(server Server) map[string]http.Handler {
+	s := &site{Server: server, exports: make(chan struct{}, maxExports)}
+	routes := map[string]http.Handler{}
+	for pattern, serve := range map[string]func(*visit) error{
+		"GET /{$}":                         s.showWorkflows,
+		"GET /workflows/{workflow}":        s.showThread,
+		"POST /workflows/{workflow}":       s.addPost,
+		"GET /workflows/{workflow}/export": s.exportThread,
+		"GET /operations":                  s.showQueue,
+		"GET /operation":                   s.showOperation,
+		"POST /operation":                  s.resolve,
+		"GET /audit":                       s.showAudit,
+		"GET /sign-in":                     s.showSignIn,
+		signInRoute:                        s.signIn,
+		"POST /sign-out":                   s.signOut,
+		"GET /assets/{file}":               serveAsset,
+		"GET /":                            func(*visit) error { return errNoPage },
+	} {
+		routes[pattern] = s.route(pattern, serve)
+	}
+	return routes
+}
+
+// visit is one request. The templates get it, with what a handler found as Page.
+type visit struct {
+	w http.ResponseWriter
+	r *http.Request
+
+	Visitor
+	Trusting bool
+	// Section is the entry of the navigation under which the page belongs.
+	Section string
+	Page    any
+}
+
+func (s *site) route(pattern string, serve func(*visit) error) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		h := w.Header()
+		h.Set("Content-Security-Policy", securityPolicy)
+		h.Set("X-Content-Type-Options", "nosniff")
+		h.Set("Referrer-Policy", "same-origin")
+		h.Set("Cache-Control", "no-store")
+		v := &visit{w: w, r: r, Trusting: s.Trusting()}
+		err := s.open(v, pattern)
+		if err == nil {
+			err = serve(v)
+		}
+		if err != nil {
+			v.fail(err)
+		}
+	})
+}
+
+// open makes the checks that come before every page.
+func (s *site) open(v *visit, pattern string) error {
+	if v.Trusting && !fixedHost(v.r.Host) {
+		return refuse(http.StatusMisdirectedRequest, "This server has no access tokens, so its pages answer only at localhost or "+
+			"an IP address: any other name could be a stranger's, pointed here. To use a name, make a token.")
+	}
+	if s.origins.Check(v.r) != nil {
+		return refuse(http.StatusForbidden, "This form was sent from another site, so nothing was done.")
+	}
+	v.r.Body = http.MaxBytesReader(v.w, v.r.Body, maxFormBytes)
+	if err := v.r.ParseForm(); err != nil {
+		if _, over := errors.AsType[*http.MaxBytesError](err); over {
+			return refuse(http.StatusRequestEntityTooLarge, "A form may hold %d KiB at most. Go back and shorten it.", maxFormBytes>>10)
+		}
+		return refuse(http.StatusBadRequest, "The address or the form is malformed: %.200s", err)
+	}
+	return s.identify(v, pattern)
+}
+
+// fixedHost reports whether no DNS server decides where a Host header leads.
+func fixedHost(host string) bool {
+	if name, _, err := net.SplitHostPort(host); err == nil {
+		host = name
+	}
+	_, err := netip.ParseAddr(strings.Trim(host, "[]"))
+	return err == nil || strings.EqualFold(host, "localhost")
+}
+
+func (v *visit) query(name string) string { return strings.TrimSpace(v.r.URL.Query().Get(name)) }
+
+// field is a value of the form, with the line ends that were typed: browsers send CRLF.
+func (v *visit) field(name string) string {
+	return strings.ReplaceAll(v.r.PostForm.Get(name), "\r\n", "\n")
+}
+
+// nonce is that of the form that was sent, or a new one.
+func (v *visit) nonce() string {
+	if nonce := v.field("nonce"); nonce != "" {
+		return nonce
+	}
+	return rand.Text()
+}
+
+// writeToken is the same for a form that is sent twice, and another once the form is edited.
+func writeToken(nonce string, content ...string) []byte {
+	sum := ident.Sum(append([]string{nonce}, content...)...)
+	return sum[:]
+}
+
+func (v *visit) redirect(to string) error {
+	http.Redirect(v.w, v.r, to, http.StatusSeeOther)
+	return nil
+}
+
+// address makes a URL from a path and pairs of names and values, without the empty ones.
+func address(path string, pairs ...string) string {
+	query := url.Values{}
+	for i := 0; i < len(pairs); i += 2 {
+		if pairs[i+1] != "" {
+			query.Set(pairs[i], pairs[i+1])
+		}
+	}
+	return (&url.URL{Path: path, RawQuery: query.Encode()}).String()
+}
+
+func operationURL(key *pb.OperationKey) string {
+	return address("/operation", "step", key.GetStep(), "scope", key.GetScope(), "id", key.GetId())
+}
+
+func serveAsset(v *visit) error {
+	name := v.r.PathValue("file")
+	if _, known := assets[name]; !known {
+		return errNoPage
+	}
+	// Pages name an asset with its hash.
+	v.w.Header().Set("Cache-Control", "max-age=86400")
+	http.ServeFileFS(v.w, v.r, files, "assets/"+name)
+	return nil
+}

@@ -1,0 +1,162 @@
+// Package keyring turns replies and digests into what the ledger stores. With
+// keys, the ledger can neither read a reply nor test a guess at a request.
+package keyring
+
+import (
+	"bytes"
+	"crypto/aes"
+	"crypto/cipher"
+	"crypto/hkdf"
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/registry"
+)
+
+const (
+	sealedScheme = "aes256gcm-v1"
+	keySize      = 32
+)
+
+// ErrMissingKey means that an operation was stored under a key that the ring lacks.
+var ErrMissingKey = errors.New("the key ring lacks the key")
+
+// Ring is a set of keys, the first of which is used for all that is new.
+// A nil Ring has none, and stores in the clear.
+type Ring struct {
+	primary string
+	// secrets are behind pointers, which fmt does not follow.
+	secrets map[string]*string
+}
+
+// Parse reads lines of the form NAME=BASE64. Blank lines are skipped, and #
+// starts a comment. Its errors never quote the text.
+func Parse(text []byte) (*Ring, error) {
+	if bytes.IndexByte(text, 0) >= 0 {
+		return nil, errors.New("the key ring is binary or UTF-16: save it as UTF-8 text")
+	}
+	ring := &Ring{secrets: map[string]*string{}}
+	plain := strings.NewReplacer("\ufeff", "", "\r\n", "\n", "\r", "\n").Replace(string(text))
+	for i, line := range strings.Split(plain, "\n") {
+		if line, _, _ = strings.Cut(line, "#"); strings.TrimSpace(line) == "" {
+			continue
+		}
+		name, encoded, _ := strings.Cut(line, "=")
+		name = strings.TrimSpace(name)
+		secret, err := base64.StdEncoding.DecodeString(strings.Trim(strings.TrimSpace(encoded), `"'`))
+		switch {
+		case registry.CheckName(name) != nil || err != nil || len(secret) != keySize:
+			return nil, fmt.Errorf("key ring, line %d: want a name, \"=\" and %d bytes in base64, as from `openssl rand -base64 %[2]d`", i+1, keySize)
+		case ring.secrets[name] != nil:
+			return nil, fmt.Errorf("key ring, line %d: an earlier line has a key of that name", i+1)
+		case ring.primary == "":
+			ring.primary = name
+		}
+		ring.secrets[name] = new(string(secret))
+	}
+	if ring.primary == "" {
+		return nil, errors.New("the key ring has no keys")
+	}
+	return ring, nil
+}
+
+// Primary names the key for all that is new, or is empty.
+func (r *Ring) Primary() string {
+	if r == nil {
+		return ""
+	}
+	return r.primary
+}
+
+// derive makes a key for one purpose and one operation. That binds a result to
+// its operation, and no key is used often enough for random nonces to collide.
+func (r *Ring) derive(keyID, purpose string, op *pb.OperationKey) ([]byte, error) {
+	if r == nil || r.secrets[keyID] == nil {
+		return nil, fmt.Errorf("%w %q, under which the operation is stored", ErrMissingKey, keyID)
+	}
+	info := ident.Sum(purpose, op.GetStep(), op.GetScope(), op.GetId())
+	return hkdf.Expand(sha256.New, []byte(*r.secrets[keyID]), string(info[:]), keySize)
+}
+
+// Fingerprint applies the named key, if any, to a request's digest.
+func (r *Ring) Fingerprint(keyID string, op *pb.OperationKey, digest fingerprint.Digest) (*pb.Fingerprint, error) {
+	f := &pb.Fingerprint{Scheme: fingerprint.Scheme, KeyId: keyID, Digest: digest.Sum, WholeDigest: digest.Whole, CanonicalDigest: digest.Canonical}
+	if keyID == "" {
+		return f, nil
+	}
+	key, err := r.derive(keyID, "fingerprint", op)
+	if err != nil {
+		return nil, err
+	}
+	f.Digest, f.WholeDigest, f.CanonicalDigest = sign(key, digest.Sum), sign(key, digest.Whole), sign(key, digest.Canonical)
+	return f, nil
+}
+
+func sign(key, digest []byte) []byte {
+	if digest == nil {
+		return nil
+	}
+	mac := hmac.New(sha256.New, key)
+	mac.Write(digest)
+	return mac.Sum(nil)
+}
+
+// Encode makes the result that stands for a reply.
+func (r *Ring) Encode(op *pb.OperationKey, reply *pb.Reply) (*pb.Result, error) {
+	data, err := proto.Marshal(reply)
+	if err != nil {
+		return nil, err
+	}
+	if r == nil {
+		return &pb.Result{Data: data}, nil
+	}
+	aead, err := r.aead(r.primary, op)
+	if err != nil {
+		return nil, err
+	}
+	return &pb.Result{Scheme: sealedScheme, KeyId: r.primary, Data: aead.Seal(nil, nil, data, nil)}, nil
+}
+
+// Decode reads a result. One stored in the clear stays readable once keys are in use.
+func (r *Ring) Decode(op *pb.OperationKey, result *pb.Result) (*pb.Reply, error) {
+	data := result.GetData()
+	switch result.GetScheme() {
+	case "":
+	case sealedScheme:
+		aead, err := r.aead(result.GetKeyId(), op)
+		if err != nil {
+			return nil, err
+		}
+		if data, err = aead.Open(nil, nil, data, nil); err != nil {
+			return nil, fmt.Errorf("key %q does not open the result: it is another key of that name, or the result was altered", result.GetKeyId())
+		}
+	default:
+		return nil, fmt.Errorf("the result has scheme %q, which this release does not know", result.GetScheme())
+	}
+	reply := &pb.Reply{}
+	if err := proto.Unmarshal(data, reply); err != nil || reply.GetKind() == nil {
+		return nil, errors.New("the stored result is not a retryledger.v1.Reply")
+	}
+	return reply, nil
+}
+
+func (r *Ring) aead(keyID string, op *pb.OperationKey) (cipher.AEAD, error) {
+	key, err := r.derive(keyID, "result", op)
+	if err != nil {
+		return nil, err
+	}
+	block, err := aes.NewCipher(key)
+	if err != nil {
+		return nil, err
+	}
+	return cipher.NewGCMWithRandomNonce(block)
+}

@@ -1,0 +1,159 @@
+package postgres
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/internal/server/store/statement"
+)
+
+const (
+	byKeys         = ` FROM retryledger_operations WHERE key = ANY ($1::uuid[])`
+	selectRows     = `SELECT ` + statement.RowColumns + `, result` + byKeys
+	selectVersions = `SELECT key, version` + byKeys
+)
+
+var dialect = statement.Dialect{
+	From: func(path statement.Path) string {
+		if path.Ordered {
+			return "retryledger_operations"
+		}
+		// OFFSET hides the order from the planner. It would walk the time index
+		// to save a sort, in the hope of meeting enough matches early.
+		return "(SELECT * FROM retryledger_operations WHERE " + path.Where + " OFFSET 0) AS matches"
+	},
+	HasTerm: "terms @> ARRAY[%s::text]",
+	Term:    func(term int64) any { return termText(term) },
+	Time:    func(t time.Time) any { return t },
+	Key:     func(key store.Key) any { return uuid(key) },
+}
+
+// query reads rows that a failover may undo, so they are only a hint.
+func query[T any](ctx context.Context, s *Store, first prelude, sql string, args []any, scan pgx.RowToFunc[T]) ([]T, error) {
+	all, _, err := read[T]{first: first, sql: sql, args: args, scan: scan}.run(ctx, s, false)
+	return all, err
+}
+
+func readOperations(first prelude, sql string, args []any, scan pgx.RowToFunc[store.Row]) read[store.Row] {
+	return read[store.Row]{first, sql, args, scan, func(row store.Row) store.Key { return row.Key }}
+}
+
+// Load implements store.Store.
+func (s *Store) Load(ctx context.Context, keys []store.Key) ([]store.Row, error) {
+	return readOperations(forKeys, selectRows, []any{column(keys, uuid)}, func(r pgx.CollectableRow) (row store.Row, err error) {
+		err = r.Scan(append(rowFields(&row), &row.Result)...)
+		return row, err
+	}).confirmed(ctx, s)
+}
+
+func scanVersion(r pgx.CollectableRow) (row store.Row, err error) {
+	err = r.Scan((*keyColumn)(&row.Key), &row.Version)
+	return row, err
+}
+
+// Versions implements store.Store.
+func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]int64, error) {
+	found, err := query(ctx, s, forKeys, selectVersions, []any{column(keys, uuid)}, scanVersion)
+	if err != nil {
+		return nil, err
+	}
+	return statement.Versions(found), nil
+}
+
+// Due implements store.Store.
+func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key, error) {
+	return query(ctx, s, forRanges, statement.Due, []any{now, statement.Limit(limit)}, func(r pgx.CollectableRow) (key store.Key, err error) {
+		err = r.Scan((*keyColumn)(&key))
+		return key, err
+	})
+}
+
+// List implements store.Store.
+func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
+	sql, args := dialect.List(q)
+	return readOperations(listPrelude(q), sql, args, func(r pgx.CollectableRow) (row store.Row, err error) {
+		err = r.Scan(rowFields(&row)...)
+		return row, err
+	}).confirmed(ctx, s)
+}
+
+func listPrelude(q store.Query) prelude {
+	if q.Term != nil {
+		return forTerms
+	}
+	return forRanges
+}
+
+// Backlog implements store.Store.
+func (s *Store) Backlog(ctx context.Context) ([]store.Backlog, error) {
+	return query(ctx, s, forRanges, statement.Backlog, nil, func(r pgx.CollectableRow) (b store.Backlog, err error) {
+		var step []byte
+		err = r.Scan(&step, &b.Count, (*timeColumn)(&b.Oldest))
+		b.Step = string(step)
+		return b, err
+	})
+}
+
+// Settlements implements store.Store.
+func (s *Store) Settlements(ctx context.Context, step string, after uint64, limit int) ([]store.Entry, error) {
+	if s.citus.Load() {
+		return s.visibleSettlements(ctx, step, statement.After(after), statement.Limit(limit))
+	}
+	return s.entries(ctx, statement.Settlements, step, statement.After(after), statement.Limit(limit))
+}
+
+// FeedEnd implements store.Store.
+func (s *Store) FeedEnd(ctx context.Context, step string) (uint64, error) {
+	entries, err := s.entries(ctx, statement.FeedEnd, step)
+	if len(entries) == 0 {
+		return 0, err
+	}
+	return entries[0].Position, nil
+}
+
+// Read implements store.Store.
+func (s *Store) Read(ctx context.Context, journal string, after uint64, limit int) ([]store.Entry, error) {
+	return s.entries(ctx, statement.Read, journal, statement.After(after), statement.Limit(limit))
+}
+
+// Last implements store.Store.
+func (s *Store) Last(ctx context.Context, journal string) (store.Entry, error) {
+	entries, err := s.entries(ctx, statement.Last, journal)
+	if len(entries) == 0 {
+		return store.Entry{}, err
+	}
+	return entries[0], nil
+}
+
+func (s *Store) entries(ctx context.Context, sql, journal string, rest ...any) ([]store.Entry, error) {
+	args := append([]any{[]byte(journal)}, rest...)
+	return read[store.Entry]{first: forRanges, sql: sql, args: args, scan: func(r pgx.CollectableRow) (store.Entry, error) {
+		entry := store.Entry{Journal: journal}
+		err := r.Scan(&entry.Position, &entry.Data)
+		return entry, err
+	}}.confirmedIfAny(ctx, s)
+}
+
+// rowFields are the destinations of statement.RowColumns.
+func rowFields(row *store.Row) []any {
+	return []any{(*keyColumn)(&row.Key), &row.Version, (*timeColumn)(&row.CreatedAt), (*timeColumn)(&row.DueAt), &row.Record}
+}
+
+type keyColumn store.Key
+
+func (k *keyColumn) ScanUUID(v pgtype.UUID) error {
+	*k = v.Bytes
+	return nil
+}
+
+// timeColumn reads a time in UTC, and the zero time for NULL.
+type timeColumn time.Time
+
+func (t *timeColumn) ScanTimestamptz(v pgtype.Timestamptz) error {
+	*t = timeColumn(v.Time.UTC())
+	return nil
+}

@@ -1,0 +1,56 @@
+package postgres
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/internal/server/store/statement"
+)
+
+// On a quiet server nothing folds, and arrays and a join would be most of a commit's cost.
+const (
+	// forKey leaves "key = $1" only the primary key, even if the table was empty when it was planned.
+	forKey prelude = selectStandby + `, ` + durable + `, set_config('enable_seqscan', 'off', true)`
+
+	insertRow = `INSERT INTO retryledger_operations (` + changingNames + `, created_at, step, scope)
+		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, string_to_array($9, ','), $10, $11, $12, $13, $14)
+		ON CONFLICT (key) DO NOTHING`
+
+	updateRow = `UPDATE retryledger_operations
+		SET version = $2, due_at = $3, inspect_at = $4, findings = $5, state = $6, rare_state = $7, in_flight = $8,
+			terms = string_to_array($9, ','), record = $10, result = CASE WHEN $12 THEN result ELSE $11 END
+		WHERE key = $1 AND version = $13`
+)
+
+// commitOne inserts or updates one row that has no settlements.
+func (s *Store) commitOne(ctx context.Context, w *store.Write) ([]bool, error) {
+	args := append(make([]any, 0, 14), uuid(w.Key), w.Version, nullTime(w.DueAt), nullTime(w.InspectAt), w.Findings, w.State,
+		rareStateOf(w), statement.InFlight(w.State), pgtype.Text{String: termsOf(w), Valid: len(w.Terms) > 0},
+		statement.NotNull(w.Record), resultOf(w))
+	sql := updateRow
+	if w.Expected == 0 {
+		sql, args = insertRow, append(args, w.CreatedAt, []byte(w.Step), w.Scope)
+	} else {
+		args = append(args, w.KeepResult, w.Expected)
+	}
+	var applied bool
+	err := retryAborted(func() error {
+		batch := newBatch(forKey)
+		batch.Queue(sql, args...).Exec(func(tag pgconn.CommandTag) error {
+			applied = tag.RowsAffected() == 1
+			return nil
+		})
+		return s.send(ctx, batch)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return []bool{applied}, nil
+}
+
+func rareStateOf(w *store.Write) pgtype.Int4 {
+	return pgtype.Int4{Int32: w.State, Valid: statement.Rare(w.State)}
+}

@@ -1,0 +1,158 @@
+package sqlite
+
+import (
+	"context"
+	"database/sql"
+	"encoding/hex"
+	"fmt"
+	"time"
+
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/internal/server/store/statement"
+)
+
+const (
+	byKeys         = ` FROM retryledger_operations WHERE key IN (SELECT unhex(value) FROM json_each($1))`
+	selectRows     = `SELECT ` + statement.RowColumns + `, result, result IS NOT NULL` + byKeys
+	selectVersions = `SELECT key, version` + byKeys
+)
+
+// The file has no statistics, so a listing names its index.
+var dialect = statement.Dialect{
+	From: func(path statement.Path) string {
+		if path.Index == statement.TermIndex {
+			return "retryledger_terms CROSS JOIN retryledger_operations USING (key)"
+		}
+		return "retryledger_operations INDEXED BY retryledger_operations_" + path.Index
+	},
+	HasTerm: "term = %s",
+	Term:    func(term int64) any { return term },
+	Time:    func(t time.Time) any { return t.UnixMicro() },
+	Key:     func(key store.Key) any { return key[:] },
+}
+
+// Load implements store.Store.
+func (s *Store) Load(ctx context.Context, keys []store.Key) ([]store.Row, error) {
+	return query(ctx, s, selectRows, []any{keyList(keys)}, func(rows *sql.Rows) (row store.Row, err error) {
+		var hasResult bool
+		err = rows.Scan(append(rowFields(&row), &row.Result, &hasResult)...)
+		if hasResult {
+			row.Result = statement.NotNull(row.Result) // the driver reads an empty blob as nil
+		}
+		return row, err
+	})
+}
+
+// Versions implements store.Store.
+func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]int64, error) {
+	found, err := query(ctx, s, selectVersions, []any{keyList(keys)}, func(rows *sql.Rows) (row store.Row, err error) {
+		err = rows.Scan((*keyColumn)(&row.Key), &row.Version)
+		return row, err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return statement.Versions(found), nil
+}
+
+// Due implements store.Store.
+func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key, error) {
+	args := []any{now.UnixMicro(), statement.Limit(limit)}
+	return query(ctx, s, statement.Due, args, func(rows *sql.Rows) (key store.Key, err error) {
+		err = rows.Scan((*keyColumn)(&key))
+		return key, err
+	})
+}
+
+// List implements store.Store.
+func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
+	text, args := dialect.List(q)
+	return query(ctx, s, text, args, func(rows *sql.Rows) (row store.Row, err error) {
+		err = rows.Scan(rowFields(&row)...)
+		return row, err
+	})
+}
+
+// Backlog implements store.Store.
+func (s *Store) Backlog(ctx context.Context) ([]store.Backlog, error) {
+	return query(ctx, s, statement.Backlog, nil, func(rows *sql.Rows) (b store.Backlog, err error) {
+		err = rows.Scan(&b.Step, &b.Count, (*timeColumn)(&b.Oldest))
+		return b, err
+	})
+}
+
+// Settlements implements store.Store.
+func (s *Store) Settlements(ctx context.Context, step string, after uint64, limit int) ([]store.Entry, error) {
+	return s.entries(ctx, statement.Settlements, step, statement.After(after), statement.Limit(limit))
+}
+
+// FeedEnd implements store.Store.
+func (s *Store) FeedEnd(ctx context.Context, step string) (uint64, error) {
+	entries, err := s.entries(ctx, statement.FeedEnd, step)
+	if len(entries) == 0 {
+		return 0, err
+	}
+	return entries[0].Position, nil
+}
+
+// Read implements store.Store.
+func (s *Store) Read(ctx context.Context, journal string, after uint64, limit int) ([]store.Entry, error) {
+	return s.entries(ctx, statement.Read, journal, statement.After(after), statement.Limit(limit))
+}
+
+// Last implements store.Store.
+func (s *Store) Last(ctx context.Context, journal string) (store.Entry, error) {
+	entries, err := s.entries(ctx, statement.Last, journal)
+	if len(entries) == 0 {
+		return store.Entry{}, err
+	}
+	return entries[0], nil
+}
+
+func (s *Store) entries(ctx context.Context, text, journal string, rest ...any) ([]store.Entry, error) {
+	return query(ctx, s, text, append([]any{[]byte(journal)}, rest...), func(rows *sql.Rows) (store.Entry, error) {
+		entry := store.Entry{Journal: journal}
+		err := rows.Scan(&entry.Position, &entry.Data)
+		return entry, err
+	})
+}
+
+// keyList is a JSON array of keys in hex, so that any number fit one argument.
+func keyList(keys []store.Key) string {
+	list := []byte{'['}
+	for i, key := range keys {
+		if i > 0 {
+			list = append(list, ',')
+		}
+		list = append(hex.AppendEncode(append(list, '"'), key[:]), '"')
+	}
+	return string(append(list, ']'))
+}
+
+// rowFields are the destinations of statement.RowColumns.
+func rowFields(row *store.Row) []any {
+	return []any{(*keyColumn)(&row.Key), &row.Version, (*timeColumn)(&row.CreatedAt), (*timeColumn)(&row.DueAt), &row.Record}
+}
+
+type keyColumn store.Key
+
+func (k *keyColumn) Scan(src any) error {
+	b, _ := src.([]byte)
+	if len(b) != len(k) {
+		return fmt.Errorf("a stored key has %d bytes, not %d", len(b), len(k))
+	}
+	copy(k[:], b)
+	return nil
+}
+
+// timeColumn reads microseconds, and leaves the zero time for NULL.
+type timeColumn time.Time
+
+func (t *timeColumn) Scan(src any) error {
+	var micros sql.NullInt64
+	if err := micros.Scan(src); err != nil || !micros.Valid {
+		return err
+	}
+	*t = timeColumn(time.UnixMicro(micros.Int64).UTC())
+	return nil
+}

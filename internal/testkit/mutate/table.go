@@ -1,0 +1,231 @@
+package main
+
+var (
+	model      = test{pkg: "internal/testkit/model", name: "TestGuaranteesHoldInEveryHistory"}
+	simulation = test{pkg: "internal/testkit/sim", name: "TestCallersAreToldTheTruthInEveryHistory", flag: "-sim.histories=800"}
+)
+
+// ledgerTest is a test in package ledger, and the model.
+func ledgerTest(name string) []test { return []test{{pkg: "ledger", name: name}, model} }
+
+// mutations may break any package's files, and name any package's tests. An
+// overlay reaches only what go test compiles, not a binary that a test builds.
+var mutations = []mutation{
+	{
+		name:    "G1: an uncertain operation may be claimed again",
+		file:    "ledger/claim.go",
+		old:     "doubtful := d.op.State == pb.State_STATE_UNCERTAIN && !d.canRepeat()",
+		new:     "doubtful := false",
+		killers: ledgerTest("TestG1LapsedLeaseNeverGrantsSecondClaim"),
+	},
+	{
+		name:    "G1: a repeat may run past the end of the window",
+		file:    "ledger/evidence.go",
+		old:     "!d.now.Add(d.agreement.GetRunTimeout().AsDuration()).After(end)",
+		new:     "!d.now.After(end)",
+		killers: ledgerTest("TestG1RepeatNeedsRunTimeoutOfTheWindowLeft"),
+	},
+	{
+		name:    "G1: a repeated Claim is granted after its lease is gone",
+		file:    "ledger/claim.go",
+		old:     "running(own.Claim) && !settled(d.op)",
+		new:     "!settled(d.op)",
+		killers: ledgerTest("TestClaimRepeatedAfterAVerdictIsNotGranted"),
+	},
+	{
+		name:    "G2: both sides own the retries",
+		file:    "ledger/attempt.go",
+		old:     "	case passive:\n		return d.refuse(pb.Reason_REASON_PASSIVE_RETRY), nil",
+		new:     "	case passive && roundOpen(d.op) && d.op.State == pb.State_STATE_PENDING && !d.attemptOpen():\n		return d.issue(req), nil",
+		killers: ledgerTest("TestG2OnlyTheOwnerRetries"),
+	},
+	{
+		name:    "G2: a second attempt may open beside the first",
+		file:    "ledger/attempt.go",
+		old:     "	case d.attemptOpen():",
+		new:     "	case false:",
+		killers: ledgerTest("TestG2OneAttemptIsOpenAtATime"),
+	},
+	{
+		name:    "G2: a round has one attempt too many",
+		file:    "ledger/round.go",
+		old:     "made >= d.agreement.GetMaxAttempts()",
+		new:     "made > d.agreement.GetMaxAttempts()",
+		killers: ledgerTest("TestG2AttemptsCountOverAllCalls"),
+	},
+	{
+		name:    "G2: a hop may forward one permit twice",
+		file:    "ledger/attempt.go",
+		old:     "attempt == nil || i >= 0 && !bytes.Equal(attempt.Forwards[i].Token, req.Token)",
+		new:     "attempt == nil || bytes.Equal(nil, req.Token)",
+		killers: ledgerTest("TestHopForwardsEachPermitOnce"),
+	},
+	{
+		name:    "G3: a resend ignores a running claim",
+		file:    "ledger/attempt.go",
+		old:     "	case d.op.State == pb.State_STATE_PROCESSING:",
+		new:     "	case false:",
+		killers: ledgerTest("TestG3RecordedStateDecidesNotTheError"),
+	},
+	{
+		name:    "G4: the sender's payload is not compared",
+		file:    "ledger/attempt.go",
+		old:     "conflict := protocol.Differs(known, req.Fingerprint)",
+		new:     "conflict := false",
+		killers: ledgerTest("TestG4ChangedPayloadConflictsInEveryState"),
+	},
+	{
+		name:    "G4: the receiver's payload is not compared once the outcome is stored",
+		file:    "ledger/claim.go",
+		old:     "if protocol.Differs(known, req.Fingerprint) &&",
+		new:     "if !settled(d.op) && protocol.Differs(known, req.Fingerprint) &&",
+		killers: ledgerTest("TestG4ChangedPayloadConflictsInEveryState"),
+	},
+	{
+		name:    "G5: a late success replaces the stored outcome",
+		file:    "ledger/complete.go",
+		old:     "	if settled(d.op) {\n		return false",
+		new:     "	if false {\n		return false",
+		killers: ledgerTest("TestG5ReplayGetsTheOriginalOutcome"),
+	},
+	{
+		name:    "G6: the seal leaves the last permit live",
+		file:    "ledger/decision.go",
+		old:     "	d.voidPermits()\n	d.enter(pb.State_STATE_NOT_APPLIED)",
+		new:     "	d.enter(pb.State_STATE_NOT_APPLIED)",
+		killers: ledgerTest("TestG6SealVoidsEveryPermit"),
+	},
+	{
+		name:    "G6: Status shows a seal before it is written",
+		file:    "ledger/view.go",
+		old:     "	for i, attempt := range view.Attempts {",
+		new:     "	(&decision{op: view, agreement: a, now: now, stamp: timestamppb.New(now), changed: true}).advance()\n	for i, attempt := range view.Attempts {",
+		killers: ledgerTest("TestG6NotAppliedShowsOnlyOnceItIsWritten"),
+	},
+	{
+		name:    "G7: the end of a round seals an uncertain operation",
+		file:    "ledger/round.go",
+		old:     "if d.op.State == pb.State_STATE_PENDING {",
+		new:     "if d.op.State == pb.State_STATE_PENDING || d.op.State == pb.State_STATE_UNCERTAIN {",
+		killers: ledgerTest("TestG7UncertainOutlastsEveryDeadline"),
+	},
+	{
+		name:    "G7: an uncertain operation is purged",
+		file:    "ledger/deadline.go",
+		old:     " || op.GetState() == pb.State_STATE_UNCERTAIN && !observed(a) || roundOpen(op)",
+		new:     " || roundOpen(op)",
+		killers: ledgerTest("TestG7UncertainOutlastsEveryDeadline"),
+	},
+	{
+		name:    "G7: a look from before run_timeout may deny a claim",
+		file:    "ledger/deadline.go",
+		old:     "d.outdate()",
+		new:     "d.touch()",
+		killers: ledgerTest("TestVerdictFromALookBeforeRunTimeoutIsRefused"),
+	},
+	{
+		name:    "G7: a request to a third party is over once the call has returned",
+		file:    "ledger/evidence.go",
+		old:     " && !a.GetExternal() && !repeatable(a)",
+		new:     " && !repeatable(a)",
+		killers: ledgerTest("TestReturnedCallMayStillLand"),
+	},
+	{
+		name:    "G7: fencing one claim speaks for all",
+		file:    "ledger/resolve.go",
+		old:     "slices.Contains(req.FencedAttempts, attempt.Number)",
+		new:     "len(req.FencedAttempts) > 0",
+		killers: ledgerTest("TestFencingOneClaimSaysNothingOfAnother"),
+	},
+	{
+		name:    "G7: a release clears an earlier claim's doubt",
+		file:    "ledger/complete.go",
+		old:     "pb.Outcome_OUTCOME_NOT_APPLIED && alone:",
+		new:     "pb.Outcome_OUTCOME_NOT_APPLIED:",
+		killers: ledgerTest("TestLaterReleaseDoesNotClearEarlierDoubt"),
+	},
+	{
+		name:    "G8: a repeated ending rewrites the log",
+		file:    "ledger/attempt.go",
+		old:     "if attempt.End != nil {",
+		new:     "if false {",
+		killers: ledgerTest("TestG8EverySendIsLoggedBeforeItLeaves"),
+	},
+	{
+		name:    "G8: a new attempt replaces the one before it",
+		file:    "ledger/log.go",
+		old:     "append(d.op.Attempts, attempt)",
+		new:     "append(d.op.Attempts[:0], attempt)",
+		killers: ledgerTest("TestG8EverySendIsLoggedBeforeItLeaves"),
+	},
+	{
+		name:    "G9: the server answers although its commit failed",
+		file:    "server/commit.go",
+		old:     "		err = s.public(err)\n		for _, f := range folds {\n			f.fail(err)\n		}\n",
+		new:     "",
+		killers: []test{{pkg: "server", name: "TestRequestRepeatedAfterALostCommitReplyGetsItsAnswerOnce"}},
+	},
+	{
+		name:    "G9: a receiver runs its handler without the ledger",
+		file:    "internal/client/guard/claim.go",
+		old:     "	case c.observed() && !c.enforcedRoute:\n		outcome :=",
+		new:     "	case c.observed() && !c.enforcedRoute || err != nil:\n		outcome :=",
+		killers: []test{{pkg: "sdk", name: "TestReceiverWithoutTheLedgerRunsNothingAndReleasesItsClaim"}},
+	},
+	{
+		name:    "G9: a sender sends without the ledger",
+		file:    "internal/client/guard/send.go",
+		old:     "; permitless && s.last == nil && ",
+		new:     "; (permitless || true) && s.last == nil && ",
+		killers: []test{{pkg: "sdk", name: "TestSenderWithoutTheLedgerSendsNothing"}},
+	},
+	{
+		name:    "G9: a reply leaves although its outcome is not committed",
+		file:    "internal/client/guard/claim.go",
+		old:     "case c.reported.GetDecision() == pb.Decision_DECISION_RECORDED:",
+		new:     "case c.reported == nil, c.reported.GetDecision() == pb.Decision_DECISION_RECORDED:",
+		killers: []test{{pkg: "sdk", name: "TestOutcomeThatCannotBeCommittedIsWithheldAndReportedLater"}},
+	},
+	{
+		name:    "client: a 408 is taken for not applied",
+		file:    "internal/protocol/evidence.go",
+		old:     `return []string{"401", "403", "425", "429"}`,
+		new:     `return []string{"401", "403", "408", "425", "429"}`,
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: a verdict is taken before the work is over",
+		file:    "ledger/evidence.go",
+		old:     "firstReport(c) != nil && firstReport(c).Outcome != pb.Outcome_OUTCOME_UNCERTAIN",
+		new:     "firstReport(c) != nil",
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: a child with an ID of its own loses its tenant",
+		file:    "internal/protocol/name.go",
+		old:     `name.Inherited = c.Scope == nil && name.Key.Scope == "" && c.Parent.GetScope() != ""`,
+		new:     "name.Inherited = false",
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: a made-up key is a new child on a rerun",
+		file:    "internal/client/guard/rerun.go",
+		old:     "c.run.Attempt <= 1 || a.",
+		new:     "c.run.Attempt > 0 || a.",
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: the verifier is not asked about a denied claim that applied",
+		file:    "internal/protocol/record.go",
+		old:     "if InDoubt(attempt.GetClaim()) {",
+		new:     "if InDoubt(attempt.GetClaim()) && !attempt.GetClaim().GetDenied() {",
+		killers: []test{simulation},
+	},
+	{
+		name:    "client: a hop's forward is shed under overload",
+		file:    "internal/client/link/repeat.go",
+		old:     "protocol.Opens(item)",
+		new:     `(protocol.Opens(item) || item.GetRecordAttempt().GetForwardPermit() != "")`,
+		killers: []test{simulation},
+	},
+}
