@@ -5,37 +5,10 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Party reports whether the agreement names the service.
-func Party(a *pb.Agreement, service string) bool {
-	return service != registry.Anyone &&
-		(service == a.GetSender() || service == a.GetReceiver() || slices.Contains(a.GetPassive(), service))
-}
-
-// claimant is the service that claims and completes.
-func claimant(a *pb.Agreement) string {
-	if a.GetExternal() {
-		return a.GetSender()
-	}
-	return a.GetReceiver()
-}
-
-// owner is the one service that may retry.
-func owner(a *pb.Agreement) string {
-	if receiverOwns(a) {
-		return a.GetReceiver()
-	}
-	return a.GetSender()
-}
-
-func receiverOwns(a *pb.Agreement) bool { return a.GetOwner() == pb.Owner_OWNER_RECEIVER }
-
-// open reports whether callers bring only an ID, and no permit.
-func open(a *pb.Agreement) bool { return a.GetSender() == registry.Anyone }
-
-func observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
+func Party(a *pb.Agreement, service string) bool { return protocol.Party(a, service) }
 
 func repeatable(a *pb.Agreement) bool { return a.GetRepeatable() != nil }
 
@@ -52,7 +25,7 @@ func (d *decision) checkUnderstood(service string, understands []string, token [
 	for _, field := range protocol.Needs(d.agreement) {
 		switch {
 		case slices.Contains(understands, field):
-		case observed(d.agreement):
+		case protocol.Observed(d.agreement):
 			d.logFinding(pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD, service, 0, token)
 		default:
 			return errorf(pb.Reason_REASON_CLIENT_TOO_OLD,

@@ -15,7 +15,7 @@ import (
 
 // recordAttempt logs what the asker saw, then lets the recorded state answer.
 func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.Permit) (*pb.Answer, error) {
-	if open(d.agreement) {
+	if protocol.Open(d.agreement) {
 		return d.stale(req.Revision, nil, nil), nil
 	}
 	sending := req.Intent == pb.Intent_INTENT_SEND
@@ -37,7 +37,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 			return nil, err
 		}
 	}
-	if slices.Contains(d.agreement.GetPassive(), req.Service) && sending {
+	if protocol.Hop(d.agreement, req.Service) && sending {
 		return d.forward(req, forward), nil
 	}
 	if sending && req.Fingerprint == nil {
@@ -47,7 +47,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	// A request that has had its permit is a repeat after a lost reply, not a retry.
 	granted := grantedTo(d.op, req.Service, req.Token)
 	opening := sending && req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil
-	passive := sending && granted == nil && !opening && req.Service != owner(d.agreement)
+	passive := sending && granted == nil && !opening && req.Service != protocol.Owner(d.agreement)
 	conflict := protocol.Differs(known, req.Fingerprint)
 	if passive && !d.asksForReplay(req.Service) {
 		d.logFinding(pb.FindingKind_FINDING_KIND_PASSIVE_RETRY, req.Service, lastAttempt(d.op).GetNumber(), req.Token)
@@ -57,7 +57,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	}
 
 	switch {
-	case observed(d.agreement):
+	case protocol.Observed(d.agreement):
 		return d.observeAttempt(req, granted), nil
 	case conflict:
 		return d.deny(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
@@ -77,7 +77,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 // is no retry. Observed work may be over before its report arrives, so there the
 // audit decides, from the log.
 func (d *decision) asksForReplay(service string) bool {
-	return service == d.agreement.GetSender() && (settled(d.op) || observed(d.agreement) && d.op.State == pb.State_STATE_PROCESSING)
+	return service == d.agreement.GetSender() && (settled(d.op) || protocol.Observed(d.agreement) && d.op.State == pb.State_STATE_PROCESSING)
 }
 
 // knownFingerprint is the service's own earlier view of the request. The two
@@ -94,7 +94,7 @@ func (d *decision) knownFingerprint(service string) *pb.Fingerprint {
 
 // proceed answers the owner, or a party that only watches, on an operation that has begun.
 func (d *decision) proceed(req *pb.RecordAttemptRequest, maySend bool) *pb.Answer {
-	owns := req.Service == owner(d.agreement)
+	owns := req.Service == protocol.Owner(d.agreement)
 	if start, ok := d.nextRound(); ok && maySend && req.Round == 0 && req.Ending == nil && d.passed(start) {
 		return d.openRound(req)
 	}
@@ -243,13 +243,13 @@ func (d *decision) logEnding(req *pb.RecordAttemptRequest) error {
 		receiver := d.agreement.GetReceiver()
 		d.logFinding(pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER, receiver, attempt.Number, req.Token)
 		// Observed work may run again after a rejection, so its success contradicts nothing.
-		if d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_FAILED && !observed(d.agreement) {
+		if d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_FAILED && !protocol.Observed(d.agreement) {
 			d.logFinding(pb.FindingKind_FINDING_KIND_CONTRADICTION, receiver, attempt.Number, req.Token)
 		}
 		if !settled(d.op) {
 			d.settle(pb.State_STATE_COMPLETED, ending.Result, ending.ResultTooLarge)
 		}
-	case receiverOwns(d.agreement) && lastClaim(d.op) == nil:
+	case protocol.ReceiverOwns(d.agreement) && lastClaim(d.op) == nil:
 		// The owner never saw the request, so nobody can retry it.
 		d.endRound(pb.StopReason_STOP_REASON_NEVER_CLAIMED)
 	}
@@ -279,7 +279,7 @@ func (d *decision) forward(req *pb.RecordAttemptRequest, p *permit.Permit) *pb.A
 	}
 
 	switch {
-	case observed(d.agreement):
+	case protocol.Observed(d.agreement):
 		answer := d.answer(pb.Decision_DECISION_SEND)
 		answer.Permit = req.ForwardPermit
 		return answer

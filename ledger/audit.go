@@ -5,6 +5,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -103,7 +104,7 @@ func (au *Audit) add(op *pb.Operation, breaches ...pb.AuditKind) {
 	}
 	step := au.steps[op.Key.Step]
 	state, since := stateAt(op, au.now)
-	waits := state == pb.State_STATE_UNCERTAIN && !observed(revision.agreement)
+	waits := state == pb.State_STATE_UNCERTAIN && !protocol.Observed(revision.agreement)
 	if waits && (step.oldest == nil || since.Before(step.oldestSince)) {
 		step.oldest, step.oldestSince = op.Key, since
 	}
@@ -121,7 +122,7 @@ func (au *Audit) add(op *pb.Operation, breaches ...pb.AuditKind) {
 		r.note(kind, "")
 	}
 	step.count(r.events, op.Key)
-	if observed(revision.agreement) {
+	if protocol.Observed(revision.agreement) {
 		step.forecast(&r)
 	}
 	countExample(&revision.ran, op.Key)
@@ -167,7 +168,7 @@ func (s *stepTally) entry(e event) *pb.AuditEntry {
 	entries := s.entries[e.kind]
 	same := func(entry *pb.AuditEntry) bool { return entry.Layer == e.layer }
 	if len(entries) >= maxLayers && !slices.ContainsFunc(entries, same) {
-		e.layer = registry.Anyone
+		e.layer = protocol.Anyone
 	}
 	if i := slices.IndexFunc(entries, same); i >= 0 {
 		return entries[i]

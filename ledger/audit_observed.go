@@ -82,7 +82,7 @@ func (r *review) endedBefore(attempt *pb.Attempt, match func(*pb.Claim) bool) bo
 
 // replayable reports an observed attempt that enforcing would have answered with the stored outcome.
 func (r *review) replayable(attempt *pb.Attempt) bool {
-	return observed(r.agreement) && r.endedBefore(attempt, func(c *pb.Claim) bool { return protocol.Applied(c) || rejected(c) })
+	return protocol.Observed(r.agreement) && r.endedBefore(attempt, func(c *pb.Claim) bool { return protocol.Applied(c) || rejected(c) })
 }
 
 // checkReruns looks for runs that enforcing would not have let happen, although no other was under way.

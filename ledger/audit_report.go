@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -102,8 +103,8 @@ func (au *Audit) reportCoverage(step *pb.StepAudit, revisions []*revisionTally, 
 		if !inForce && revision.ran.Operations == 0 {
 			continue
 		}
-		step.Owners = slices.Compact(append(step.Owners, owner(a)))
-		step.Observed = step.Observed || observed(a)
+		step.Owners = slices.Compact(append(step.Owners, protocol.Owner(a)))
+		step.Observed = step.Observed || protocol.Observed(a)
 		kept := now.Add(-a.GetKeepLog().GetDuration().AsDuration())
 		if inForce && !a.GetKeepLog().GetForever() && !start.After(kept) {
 			step.PurgedBefore = timestamppb.New(latest(step.PurgedBefore.AsTime(), earliest(end, kept)))

@@ -7,7 +7,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // observedEndDelay is how late the end of an observed attempt may be logged:
@@ -75,10 +74,10 @@ func (r *review) run() {
 	r.checkNumbers()
 	r.checkOverlap()
 	r.checkEffects()
-	if observed(r.agreement) {
+	if protocol.Observed(r.agreement) {
 		r.checkReruns()
 	}
-	if !open(r.agreement) {
+	if !protocol.Open(r.agreement) {
 		r.checkOwner()
 		r.checkLimits()
 	}
@@ -141,18 +140,18 @@ func (r *review) checkOverlap() {
 func (r *review) busyUntil(attempt *pb.Attempt) time.Time {
 	c, deadline := attempt.Claim, attempt.GetDeadline().AsTime()
 	switch {
-	case firstReport(c) != nil && observed(r.agreement):
+	case firstReport(c) != nil && protocol.Observed(r.agreement):
 		return observedEnd(c)
 	case firstReport(c) != nil && !c.Lapsed:
 		return firstReport(c).GetTime().AsTime()
 	case c != nil:
 		return c.GetLeaseUntil().AsTime()
-	case attempt.End == nil && observed(r.agreement):
+	case attempt.End == nil && protocol.Observed(r.agreement):
 		// Either side does without a slow ledger, so silence does not show that the sender waited.
 		return attempt.GetStartedAt().AsTime()
 	case attempt.End == nil:
 		return deadline
-	case observed(r.agreement):
+	case protocol.Observed(r.agreement):
 		// Nothing cuts an observed attempt off at its deadline.
 		return attempt.End.GetTime().AsTime().Add(-observedEndDelay)
 	}
@@ -195,11 +194,11 @@ func (r *review) checkOwner() {
 		case !opened && attempt.Layer == r.agreement.GetSender():
 			opened = true
 		case attempt.Layer == r.agreement.GetSender() && r.replayable(attempt):
-		case attempt.Layer != owner(r.agreement):
+		case attempt.Layer != protocol.Owner(r.agreement):
 			r.note(pb.AuditKind_AUDIT_KIND_PASSIVE_RETRY, attempt.Layer)
 		}
 		if attempt.Arrivals > 1 {
-			r.noteUnlessFound(pb.AuditKind_AUDIT_KIND_UNDECLARED_RETRY, registry.Anyone)
+			r.noteUnlessFound(pb.AuditKind_AUDIT_KIND_UNDECLARED_RETRY, protocol.Anyone)
 		}
 	}
 }
@@ -220,7 +219,7 @@ func (r *review) checkLimits() {
 			continue
 		}
 		next := previous == nil || attempt.Round != previous.Round
-		if !next && observed(r.agreement) && attempt.Folded == 0 {
+		if !next && protocol.Observed(r.agreement) && attempt.Folded == 0 {
 			cooldown := doubled(r.agreement.GetCooldown().AsDuration(), rounds-1, longest)
 			next = !attempt.GetStartedAt().AsTime().Before(closedAt(previous).Add(cooldown))
 		}
@@ -257,7 +256,7 @@ var timeouts = []string{"DEADLINE_EXCEEDED", "TIMEOUT", "408", "504"}
 // the send is in the log, and the deadline closes it.
 func (r *review) checkEnd(attempt *pb.Attempt) {
 	if attempt.Claim.GetLapsed() {
-		r.note(pb.AuditKind_AUDIT_KIND_LAPSED_LEASE, claimant(r.agreement))
+		r.note(pb.AuditKind_AUDIT_KIND_LAPSED_LEASE, protocol.Claimant(r.agreement))
 	}
 	if end := attempt.End; end != nil {
 		r.timedOut = r.timedOut || slices.Contains(timeouts, end.Status)

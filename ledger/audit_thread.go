@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -47,10 +48,10 @@ func namesOwner(text string, a *pb.Agreement) bool {
 	switch {
 	case a.GetRetired():
 		return true // nobody sends under it
-	case open(a):
+	case protocol.Open(a):
 		return strings.Contains(text, "\nWho retries: The callers")
 	}
-	return strings.Contains(text, "\nWho retries: Only "+owner(a)+",")
+	return strings.Contains(text, "\nWho retries: Only "+protocol.Owner(a)+",")
 }
 
 // threadBreaches lists what keeps a reader from learning who owned the step's retries.

@@ -26,7 +26,7 @@ const maxCalls = 256
 
 // attachCall lists a call, and says whether it may leave.
 func (d *decision) attachCall(call *pb.Call, keepLog *durationpb.Duration) *pb.Answer {
-	stands := observed(d.agreement) || d.claimStands(call.Attempt)
+	stands := protocol.Observed(d.agreement) || d.claimStands(call.Attempt)
 	// A call that no record follows may be observed, and then leaves all the same.
 	if call.Key != nil && d.op.State != pb.State_STATE_COMPLETED && (stands || call.CreatedAt == nil) {
 		d.listCall(call)

@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"cmp"
-	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -13,7 +12,6 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/permit"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Bounds on the fields of a request.
@@ -120,22 +118,22 @@ func (c Command) checkParty(a *pb.Agreement) error {
 	switch req := c.item.GetRequest().(type) {
 	case *pb.BatchItem_RecordAttempt:
 		// A party that used another revision is told this one, and then sends without a permit.
-		if open(a) && (c.revision == a.GetRevision() || !Party(a, c.service)) {
+		if protocol.Open(a) && (c.revision == a.GetRevision() || !Party(a, c.service)) {
 			return errorf(pb.Reason_REASON_NOT_A_PARTY, `step %s has sender "*", so it issues no permits`, a.GetStep())
 		}
 		allowed = Party(a, c.service)
 	case *pb.BatchItem_Resolve:
-		asker := claimant(a)
+		asker := protocol.Claimant(a)
 		if req.Resolve.GetKind() == pb.VerdictKind_VERDICT_KIND_CANCELLED {
 			asker = a.GetSender()
 		}
 		allowed = c.service == "" || c.service == asker && Party(a, asker)
 	case *pb.BatchItem_Attach:
-		allowed = c.service == claimant(a) || req.Attach.GetCall() == nil && Party(a, c.service) && !slices.Contains(a.GetPassive(), c.service)
+		allowed = c.service == protocol.Claimant(a) || req.Attach.GetCall() == nil && Party(a, c.service) && !protocol.Hop(a, c.service)
 	case *pb.BatchItem_Status, *pb.BatchItem_Erase:
 		allowed = c.service == "" || Party(a, c.service)
 	default:
-		allowed = c.service == claimant(a)
+		allowed = c.service == protocol.Claimant(a)
 	}
 	if !allowed {
 		return errorf(pb.Reason_REASON_NOT_A_PARTY, "service %.64q has no such part in step %s, whose sender is %s and whose receiver is %s",
@@ -198,7 +196,7 @@ func checkCall(call *pb.Call) error {
 	if key == nil {
 		return nil
 	}
-	if err := cmp.Or(registry.CheckStep(key.GetStep()), ident.CheckText("the scope", key.GetScope()), ident.CheckText("the ID", key.GetId())); err != nil {
+	if err := cmp.Or(ident.CheckStep(key.GetStep()), ident.CheckText("the scope", key.GetScope()), ident.CheckText("the ID", key.GetId())); err != nil {
 		return badRequest("call.key: %v", err)
 	}
 	err := cmp.Or(checkUnknown("call", call), checkUnknown("call.key", key), checkUnknown("call.created_at", call.GetCreatedAt()))
@@ -219,7 +217,7 @@ func checkKey(key *pb.OperationKey) error {
 	if err := ident.CheckID(key.GetId()); err != nil {
 		return errorf(pb.Reason_REASON_BAD_ID, "%v", err)
 	}
-	if err := cmp.Or(registry.CheckStep(key.GetStep()), ident.CheckText("the scope", key.GetScope())); err != nil {
+	if err := cmp.Or(ident.CheckStep(key.GetStep()), ident.CheckText("the scope", key.GetScope())); err != nil {
 		return badRequest("%v", err)
 	}
 	return checkUnknown("key", key)

@@ -41,7 +41,7 @@ func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
 	var answer *pb.Answer
 	nothingApplied := d.op.State == pb.State_STATE_PENDING || d.op.State == pb.State_STATE_NOT_APPLIED
 	switch {
-	case r.Decisive || observed(d.agreement):
+	case r.Decisive || protocol.Observed(d.agreement):
 		answer = d.answer(pb.Decision_DECISION_RECORDED)
 	case settled(d.op):
 		answer = d.stored()
@@ -69,7 +69,7 @@ func (d *decision) reportEffect(attempt *pb.Attempt, req *pb.CompleteRequest, de
 	}
 	// A superseded claim cannot disturb a newer one. After a contradiction, a newer
 	// claim in doubt may mean two effects, and a person must see that.
-	if !observed(d.agreement) && (findClaim(d.op, running) != nil || denied && d.otherInDoubt(attempt.Claim)) {
+	if !protocol.Observed(d.agreement) && (findClaim(d.op, running) != nil || denied && d.otherInDoubt(attempt.Claim)) {
 		return false
 	}
 	d.settle(pb.State_STATE_COMPLETED, req.Result, req.ResultTooLarge)
@@ -102,7 +102,7 @@ func (d *decision) reportOther(c *pb.Claim, r *pb.Report, req *pb.CompleteReques
 func (d *decision) otherInDoubt(c *pb.Claim) bool {
 	return findClaim(d.op, func(other *pb.Claim) bool {
 		// An observed rejection often arrives after the next run has begun, and so settles nothing by itself.
-		return other != c && protocol.InDoubt(other) && (!observed(d.agreement) || !rejected(other))
+		return other != c && protocol.InDoubt(other) && (!protocol.Observed(d.agreement) || !rejected(other))
 	}) != nil
 }
 

@@ -95,7 +95,7 @@ func resultExpiry(op *pb.Operation, a *pb.Agreement) time.Time {
 
 // purgeAt is when the record goes. It is zero while anything is open, or waits for a verdict.
 func purgeAt(op *pb.Operation, a *pb.Agreement) time.Time {
-	busy := op.GetState() == pb.State_STATE_PROCESSING || op.GetState() == pb.State_STATE_UNCERTAIN && !observed(a) || roundOpen(op)
+	busy := op.GetState() == pb.State_STATE_PROCESSING || op.GetState() == pb.State_STATE_UNCERTAIN && !protocol.Observed(a) || roundOpen(op)
 	if busy || a.GetKeepLog().GetForever() {
 		return time.Time{}
 	}

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // tick is the finest time that every store keeps.
@@ -122,7 +123,7 @@ func (d *decision) settle(state pb.State, result *pb.Result, tooLarge bool) {
 	switch {
 	case d.op.Erasure != nil:
 		d.op.Body = pb.Body_BODY_ERASED
-	case !d.agreement.GetStoreResult() || observed(d.agreement):
+	case !d.agreement.GetStoreResult() || protocol.Observed(d.agreement):
 		d.op.Body = pb.Body_BODY_NOT_STORED
 	case tooLarge:
 		d.op.Body = pb.Body_BODY_TOO_LARGE

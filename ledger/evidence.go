@@ -109,7 +109,7 @@ func report(c *pb.Claim, outcome pb.Outcome) *pb.Report {
 // turnedAway reports a claim on a step with sender "*" that was released because
 // its request was not genuine, as a webhook is for a bad signature.
 func turnedAway(c *pb.Claim, a *pb.Agreement) bool {
-	return open(a) && protocol.Released(c) && slices.Contains(notGenuine, firstReport(c).GetStatus())
+	return protocol.Open(a) && protocol.Released(c) && slices.Contains(notGenuine, firstReport(c).GetStatus())
 }
 
 var notGenuine = []string{"400", "401", "403", "INVALID_ARGUMENT", "UNAUTHENTICATED", "PERMISSION_DENIED"}
@@ -140,7 +140,7 @@ func runDeadline(c *pb.Claim, a *pb.Agreement) time.Time {
 func (d *decision) canRepeat() bool {
 	window := d.agreement.GetRepeatable()
 	// A provider that was sent no key has nothing to deduplicate on.
-	keyless := d.op.SentKey != nil && d.op.GetSentKey() == "" && !observed(d.agreement)
+	keyless := d.op.SentKey != nil && d.op.GetSentKey() == "" && !protocol.Observed(d.agreement)
 	if window == nil || keyless || len(d.op.Attempts) == 0 || !d.callsKept() {
 		return false
 	}

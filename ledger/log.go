@@ -11,7 +11,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Bounds on one operation's log. Attempts under permits are bounded by the agreement.
@@ -37,11 +36,11 @@ func remember(tokens *[][]byte, token []byte) bool {
 
 // logFinding counts a breach, once for each request.
 func (d *decision) logFinding(kind pb.FindingKind, layer string, attempt uint32, token []byte) {
-	layer = cmp.Or(layer, registry.Anyone)
+	layer = cmp.Or(layer, protocol.Anyone)
 	same := func(f *pb.Finding) bool { return f.Kind == kind && f.Layer == layer && f.Attempt == attempt }
 	i := slices.IndexFunc(d.op.Findings, same)
 	if i < 0 && len(d.op.Findings) >= maxFindings {
-		layer, attempt = registry.Anyone, 0
+		layer, attempt = protocol.Anyone, 0
 		i = slices.IndexFunc(d.op.Findings, same)
 	}
 	if i < 0 {
@@ -70,7 +69,7 @@ func (d *decision) logAttempt(layer string, fingerprint *pb.Fingerprint, traceID
 	attempt := &pb.Attempt{
 		Number:      lastAttempt(d.op).GetNumber() + 1,
 		Round:       uint32(len(d.op.Rounds)),
-		Layer:       cmp.Or(layer, registry.Anyone),
+		Layer:       cmp.Or(layer, protocol.Anyone),
 		StartedAt:   d.stamp,
 		Fingerprint: fingerprint,
 		TraceId:     traceID,
@@ -88,7 +87,7 @@ func (d *decision) makeRoom() bool {
 	}
 	// The first attempt starts the repeatable window, and the last numbers the next.
 	i := 1 + slices.IndexFunc(attempts[1:len(attempts)-1], func(a *pb.Attempt) bool { return a.Claim == nil || protocol.Released(a.Claim) })
-	if i == 0 && !observed(d.agreement) {
+	if i == 0 && !protocol.Observed(d.agreement) {
 		return false
 	}
 	// Observing refuses nothing, so there the oldest claim has to go.

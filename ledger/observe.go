@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // Observe mode refuses nothing. This file logs what it lets through.
@@ -29,7 +30,7 @@ func checkWouldRefuse(req *pb.AttachRequest) error {
 
 // wouldRefuse logs a request that a guard let through only because it observes.
 func (d *decision) wouldRefuse(req *pb.AttachRequest) (*pb.Answer, error) {
-	if !observed(d.agreement) {
+	if !protocol.Observed(d.agreement) {
 		return d.refuse(pb.Reason_REASON_WRONG_STATE), nil
 	}
 	if err := d.admit(); err != nil {
@@ -48,7 +49,7 @@ func (d *decision) wouldRefuse(req *pb.AttachRequest) (*pb.Answer, error) {
 func (d *decision) grantObserved(req *pb.ClaimRequest, attempt *pb.Attempt, current *pb.Agreement) *pb.Answer {
 	free := d.op.State == pb.State_STATE_PENDING || d.op.State == pb.State_STATE_UNCERTAIN && d.canRepeat()
 	answer := d.grant(req, attempt)
-	if !free && current != nil && !observed(current) {
+	if !free && current != nil && !protocol.Observed(current) {
 		attempt = claimedWith(d.op, req.Token)
 		d.logFinding(pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN, attempt.Layer, attempt.Number, req.Token)
 	}
@@ -58,5 +59,5 @@ func (d *decision) grantObserved(req *pb.ClaimRequest, attempt *pb.Attempt, curr
 // ObservedDoubt reports whether op, which began under a, is uncertain but only
 // observed. Its caller got the receiver's own reply, so nobody waits for a verdict.
 func ObservedDoubt(op *pb.Operation, a *pb.Agreement) bool {
-	return op.GetState() == pb.State_STATE_UNCERTAIN && observed(a)
+	return op.GetState() == pb.State_STATE_UNCERTAIN && protocol.Observed(a)
 }

@@ -93,7 +93,7 @@ func (d *decision) checkVerdict(req *pb.ResolveRequest) *pb.Answer {
 	allowed := d.op.State == pb.State_STATE_UNCERTAIN || recovers(req) && nothingApplied
 	if req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED {
 		// An observed operation cannot be sealed, as its arrivals are never refused.
-		allowed = nothingApplied && !observed(d.agreement)
+		allowed = nothingApplied && !protocol.Observed(d.agreement)
 	}
 	examined := req.ExaminedVersion
 	switch {

@@ -42,7 +42,7 @@ func (d *decision) attemptOpen() bool {
 		return false
 	}
 	// An owning receiver does not wait for the sender: its own report ends the attempt.
-	return !receiverOwns(d.agreement) || attempt.Claim == nil || running(attempt.Claim)
+	return !protocol.ReceiverOwns(d.agreement) || attempt.Claim == nil || running(attempt.Claim)
 }
 
 // closedAt is when the last was heard of an attempt that is no longer open.
@@ -119,7 +119,7 @@ func (d *decision) nextAttempt(limit time.Time) (time.Time, pb.StopReason) {
 func (d *decision) nextRound() (time.Time, bool) {
 	rounds := uint32(len(d.op.Rounds))
 	safe := d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_UNCERTAIN && d.canRepeat()
-	if !safe || !d.callsKept() || !roundEnded(d.op) || d.op.Cancelled || receiverOwns(d.agreement) || rounds >= d.agreement.GetMaxRounds() {
+	if !safe || !d.callsKept() || !roundEnded(d.op) || d.op.Cancelled || protocol.ReceiverOwns(d.agreement) || rounds >= d.agreement.GetMaxRounds() {
 		return time.Time{}, false
 	}
 	attempt := lastAttempt(d.op)

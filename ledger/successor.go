@@ -5,6 +5,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // An operation keeps the revision that it began under, but services are renamed and
@@ -24,7 +25,7 @@ func (c Command) asPartyOf(a *pb.Agreement) (Command, *pb.Agreement) {
 	case c.service == "" || Party(a, c.service) || !Party(c.current, c.service):
 	case c.service == c.current.GetReceiver():
 		c = c.from(a.GetReceiver())
-	case sends && !open(a):
+	case sends && !protocol.Open(a):
 		c = c.from(a.GetSender())
 	case sends && c.current.GetExternal():
 		// It would be told to send without a permit, to a receiver that no longer asks the ledger.

@@ -31,7 +31,7 @@ func announce(previous, next *pb.Agreement) string {
 		return strings.Join(lines, "\n")
 	}
 	topic("The call", theCall(next))
-	if next.GetMode() == pb.Mode_MODE_OBSERVE {
+	if protocol.Observed(next) {
 		topic("Only observed", "What follows is agreed but not enforced. Breaches are logged; "+
 			"the ledger refuses, retries and replays nothing, and never says that nothing applied.")
 	}
@@ -114,9 +114,9 @@ func theCall(a *pb.Agreement) string {
 
 func whoRetries(a *pb.Agreement) string {
 	switch {
-	case a.GetSender() == Anyone:
+	case protocol.Open(a):
 		return "The callers do. They hold no permits, so the ledger logs each arrival but cannot limit how often they come."
-	case a.GetOwner() == pb.Owner_OWNER_RECEIVER:
+	case protocol.ReceiverOwns(a):
 		return fmt.Sprintf("Only %s, the receiver, which runs its handler again. %s sends once and then waits.", a.GetReceiver(), a.GetSender())
 	}
 	return fmt.Sprintf("Only %s, the sender.", a.GetSender())
@@ -124,7 +124,7 @@ func whoRetries(a *pb.Agreement) string {
 
 func whoIsPassive(a *pb.Agreement) string {
 	other := a.GetReceiver()
-	if a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+	if protocol.ReceiverOwns(a) {
 		other = a.GetSender()
 	}
 	return series(append([]string{other}, a.GetPassive()...), "and") + " must not retry, and nor must anything else on the path."
@@ -140,9 +140,9 @@ func whichID(a *pb.Agreement) string {
 	switch {
 	case a.GetFunction():
 		sources = []string{fmt.Sprintf("the one that %s gives with the work, such as a message's ID", a.GetReceiver())}
-	case a.GetSender() == Anyone && a.GetIdField() != "" && a.GetHttp() != "":
+	case protocol.Open(a) && a.GetIdField() != "" && a.GetHttp() != "":
 		sources = []string{field}
-	case a.GetSender() == Anyone:
+	case protocol.Open(a):
 		sources = []string{"the one in the caller's " + header}
 		if a.GetIdField() != "" {
 			sources = append(sources, field)
@@ -183,9 +183,9 @@ func whichID(a *pb.Agreement) string {
 func statusCheck(a *pb.Agreement) string {
 	var check string
 	switch {
-	case a.GetSender() == Anyone:
+	case protocol.Open(a):
 		check = a.GetReceiver() + " asks the ledger before it runs any arrival"
-	case a.GetOwner() == pb.Owner_OWNER_RECEIVER:
+	case protocol.ReceiverOwns(a):
 		check = a.GetReceiver() + " asks the ledger before every rerun"
 	default:
 		check = a.GetSender() + " asks the ledger before every resend"
@@ -195,14 +195,14 @@ func statusCheck(a *pb.Agreement) string {
 }
 
 func whenToStop(a *pb.Agreement) string {
-	if a.GetSender() == Anyone {
+	if protocol.Open(a) {
 		return "Once the outcome is completed or failed; after that a repeat only gets the recorded outcome."
 	}
 	text := fmt.Sprintf("At a completed or failed outcome, after %s of up to %s, or when the budget of %s is spent.",
 		counted(a.GetMaxAttempts(), "attempt"), showDuration(a.GetAttemptTimeout()), showDuration(a.GetBudget()))
 	if a.GetMaxAttempts() > 1 {
 		causes := []string{"a timeout", "a broken connection"}
-		if a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+		if protocol.ReceiverOwns(a) {
 			causes = nil
 		}
 		if causes = slices.Concat(causes, a.GetRetryOn().GetNames()); len(causes) == 0 {

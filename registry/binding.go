@@ -12,6 +12,7 @@ import (
 	"unicode/utf8"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/servemux"
 )
 
@@ -105,7 +106,7 @@ func conflicts(current []*pb.Agreement) Problems {
 			continue
 		}
 		party := "sender " + a.GetSender()
-		if a.GetSender() == Anyone {
+		if protocol.Open(a) {
 			party = `sender "*" and receiver ` + a.GetReceiver()
 		}
 		if groups[party] == nil {

@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
 
@@ -183,7 +184,7 @@ func choiceField[E ~int32](name string, words []string, get func(*pb.Agreement) 
 		if text == "" {
 			return 0, fmt.Errorf("give exactly one of %s", strings.Join(words, " and "))
 		}
-		return 0, fmt.Errorf("%s is not known; give exactly one of %s", quote(text), strings.Join(words, " and "))
+		return 0, fmt.Errorf("%s is not known; give exactly one of %s", ident.Quote(text), strings.Join(words, " and "))
 	}
 	return newField(name, get, set, read, func(choice E) string {
 		if choice < 1 || int(choice) > len(words) {

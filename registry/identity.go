@@ -8,6 +8,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 const (
@@ -34,7 +35,7 @@ func (d *draft) normalizeIdentity() {
 	}
 	fieldPath := func(path string) (string, error) {
 		if len(path) > maxFieldPath || !syntax.MatchString(path) {
-			return "", fmt.Errorf("%s is not a field path of up to %d characters, such as request_id or meta.sent_at", quote(path), maxFieldPath)
+			return "", fmt.Errorf("%s is not a field path of up to %d characters, such as request_id or meta.sent_at", ident.Quote(path), maxFieldPath)
 		}
 		return path, nil
 	}
@@ -83,10 +84,10 @@ func canonicalHeader(text string) (string, error) {
 	name := strings.ToLower(text)
 	switch {
 	case len(name) > maxHeaderName || !headerName.MatchString(name):
-		return "", fmt.Errorf("%s is not a header's name, such as Webhook-Id", quote(text))
+		return "", fmt.Errorf("%s is not a header's name, such as Webhook-Id", ident.Quote(text))
 	case strings.HasPrefix(name, "retryledger-"), strings.HasPrefix(name, "grpc-"),
 		slices.Contains([]string{"connection", "content-length", "te", "transfer-encoding", "upgrade", "accept-encoding"}, name):
-		return "", fmt.Errorf("%s belongs to the guard or the transport, which may change it between attempts", quote(text))
+		return "", fmt.Errorf("%s belongs to the guard or the transport, which may change it between attempts", ident.Quote(text))
 	}
 	return name, nil
 }

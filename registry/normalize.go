@@ -13,7 +13,9 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 const (
@@ -101,7 +103,7 @@ func (d *draft) normalize() {
 
 func (d *draft) normalizeParties() {
 	a := d.a
-	if a.Sender = strings.TrimSpace(a.GetSender()); a.GetSender() != Anyone {
+	if a.Sender = strings.TrimSpace(a.GetSender()); !protocol.Open(a) {
 		d.checkService("sender", a.GetSender(), `the service that calls, or "*" for callers with no SDK`)
 	}
 	a.Receiver = strings.TrimSpace(a.GetReceiver())
@@ -157,14 +159,14 @@ func (d *draft) normalizeBinding() {
 	case a.GetGrpc() != "":
 		method, err := canonicalMethod(a.GetGrpc())
 		if err != nil {
-			d.refuse("grpc", "grpc: %s %v", quote(a.GetGrpc()), err)
+			d.refuse("grpc", "grpc: %s %v", ident.Quote(a.GetGrpc()), err)
 			break
 		}
 		a.Binding = &pb.Agreement_Grpc{Grpc: method}
 	case a.GetHttp() != "":
 		pattern, err := canonicalPattern(a.GetHttp())
 		if err != nil {
-			d.refuse("http", "http: %s %v", quote(a.GetHttp()), err)
+			d.refuse("http", "http: %s %v", ident.Quote(a.GetHttp()), err)
 			break
 		}
 		a.Binding = &pb.Agreement_Http{Http: pattern}
@@ -197,7 +199,7 @@ func (d *draft) normalizeChoices() {
 	}
 	if a.GetMaxRounds() == 0 {
 		a.MaxRounds, d.defaulted["max_rounds"] = 10, true
-		if a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+		if protocol.ReceiverOwns(a) {
 			a.MaxRounds = 1
 		}
 	}
@@ -205,7 +207,7 @@ func (d *draft) normalizeChoices() {
 		a.StoreResult = new(true)
 	}
 	if scheme := strings.TrimSpace(a.GetFingerprintScheme()); scheme != "" && !strings.EqualFold(scheme, fingerprintScheme) {
-		d.refuse("fingerprint_scheme", "fingerprint_scheme: %s is not known; the only one is %s", quote(scheme), fingerprintScheme)
+		d.refuse("fingerprint_scheme", "fingerprint_scheme: %s is not known; the only one is %s", ident.Quote(scheme), fingerprintScheme)
 	}
 	a.FingerprintScheme = fingerprintScheme
 }

@@ -9,6 +9,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
 
@@ -99,10 +100,10 @@ func (p *parser) readWorkflow(doc *yaml.Node) {
 			found[meant] = e
 		case strings.HasPrefix(e.Key, "x-"): // a place for anchors
 		case meant != "":
-			p.refuse(e.Line, e.Key, "unknown field %s; did you mean %s?", quote(e.Key), meant)
+			p.refuse(e.Line, e.Key, "unknown field %s; did you mean %s?", ident.Quote(e.Key), meant)
 			found[meant] = cmp.Or(found[meant], e)
 		default:
-			p.refuse(e.Line, e.Key, "unknown field %s; only workflow and steps go at the top", quote(e.Key))
+			p.refuse(e.Line, e.Key, "unknown field %s; only workflow and steps go at the top", ident.Quote(e.Key))
 		}
 	}
 
@@ -203,7 +204,7 @@ var synonyms = map[string]string{
 }
 
 func (d *draft) refuseUnknown(prefix string, e yamldoc.Entry) {
-	message := "unknown field " + quote(prefix+e.Key)
+	message := "unknown field " + ident.Quote(prefix+e.Key)
 	switch meant := cmp.Or(closest(e.Key, keysUnder(prefix)), synonyms[prefix+fold(e.Key)]); {
 	case slices.Contains([]string{"revision", "retired", "unguarded", "author", "created_at"}, prefix+e.Key):
 		message = e.Key + " is set by the server, not in a file"

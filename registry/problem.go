@@ -3,6 +3,8 @@ package registry
 import (
 	"fmt"
 	"strings"
+
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // Problem is one mistake in an agreement.
@@ -34,7 +36,7 @@ func (p Problem) String() string {
 		step = name // as the file spells it
 	}
 	if CheckName(step) != nil && CheckStep(step) != nil {
-		step = quote(step)
+		step = ident.Quote(step)
 	}
 	return where + "step " + step + ": " + p.Message
 }
@@ -51,20 +53,12 @@ func (ps Problems) Error() string {
 	return strings.Join(lines, "\n")
 }
 
-// quote makes a user's value short and safe enough to show.
-func quote(value string) string {
-	if short := fmt.Sprintf("%.80s", value); short != value {
-		return fmt.Sprintf("%q...", short)
-	}
-	return fmt.Sprintf("%q", value)
-}
-
 // closest returns the choice that word most likely misspells, or "".
 func closest(word string, choices []string) string {
 	word = fold(word)
 	best, least := "", min(len(word)/3, 2)+1
 	for _, choice := range choices {
-		if d := distance(word[:min(len(word), maxName)], fold(choice)); d < least {
+		if d := distance(word[:min(len(word), ident.MaxName)], fold(choice)); d < least {
 			best, least = choice, d
 		}
 	}

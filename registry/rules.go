@@ -2,10 +2,9 @@ package registry
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
-	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
 )
 
@@ -28,13 +27,13 @@ func (d *draft) show(name string) string {
 
 func (d *draft) checkRoles() {
 	a := d.a
-	anyone, receiverOwns := a.GetSender() == Anyone, a.GetOwner() == pb.Owner_OWNER_RECEIVER
+	anyone, receiverOwns := protocol.Open(a), protocol.ReceiverOwns(a)
 
 	d.clash(a.GetSender() == a.GetReceiver(), "receiver sender",
 		"sender and receiver are both %s, so the ledger could not tell the owner from the passive side", a.GetSender())
-	d.clash(slices.Contains(a.GetPassive(), a.GetSender()), "passive sender",
+	d.clash(protocol.Hop(a, a.GetSender()), "passive sender",
 		"passive names the sender, %s; it lists only the layers between the two sides", a.GetSender())
-	d.clash(slices.Contains(a.GetPassive(), a.GetReceiver()), "passive receiver",
+	d.clash(protocol.Hop(a, a.GetReceiver()), "passive receiver",
 		"passive names the receiver, %s; it lists only the layers between the two sides", a.GetReceiver())
 	d.clash(a.GetParent() != "" && a.GetParent() == a.GetStep(), "parent", "parent names the step itself")
 

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // grpcCodes is in the order of the codes' numbers.
@@ -83,9 +84,9 @@ func (d *draft) normalizeStatuses() {
 	if given := strings.TrimSpace(a.GetUncertainAs()); given != "" {
 		var err error
 		if a.UncertainAs, err = failure(given); errors.Is(err, errSuccess) {
-			d.refuse("uncertain_as", "uncertain_as: %s would read as a success; give an error status, such as UNKNOWN or 502", quote(given))
+			d.refuse("uncertain_as", "uncertain_as: %s would read as a success; give an error status, such as UNKNOWN or 502", ident.Quote(given))
 		} else if err != nil {
-			d.refuse("uncertain_as", "uncertain_as: %s %v", quote(given), err)
+			d.refuse("uncertain_as", "uncertain_as: %s %v", ident.Quote(given), err)
 		}
 	}
 	if strings.TrimSpace(a.GetUncertainAs()) == "" || a.GetUncertainAs() == refusal {
@@ -109,7 +110,7 @@ func (d *draft) statuses(field string, given *pb.Statuses, names []string, canon
 	return &pb.Statuses{Names: d.canonicalList(field, names, func(name string) (string, error) {
 		status, err := canonical(name)
 		if err != nil {
-			return "", fmt.Errorf("%s %w", quote(name), err)
+			return "", fmt.Errorf("%s %w", ident.Quote(name), err)
 		}
 		return status, nil
 	})}

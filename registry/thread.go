@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 const maxPost = 8000
@@ -26,10 +27,10 @@ var username = regexp.MustCompile(`^[\w.+@-]{1,64}$`)
 // look at the token.
 func PersonPost(head *pb.Post, req *pb.AddPostRequest, now time.Time) (*pb.Post, error) {
 	if head == nil || head.GetWorkflow() != req.GetWorkflow() {
-		return nil, fmt.Errorf("workflow %s has no thread; its first step starts one", quote(req.GetWorkflow()))
+		return nil, fmt.Errorf("workflow %s has no thread; its first step starts one", ident.Quote(req.GetWorkflow()))
 	}
 	if !username.MatchString(req.GetAuthor()) {
-		return nil, fmt.Errorf(`author %s is not a username: use 1 to 64 of a-z, A-Z, 0-9, "_", "-", ".", "+" and "@"`, quote(req.GetAuthor()))
+		return nil, fmt.Errorf(`author %s is not a username: use 1 to 64 of a-z, A-Z, 0-9, "_", "-", ".", "+" and "@"`, ident.Quote(req.GetAuthor()))
 	}
 	text, err := cleanText(req.GetText(), maxPost)
 	switch {

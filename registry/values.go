@@ -11,6 +11,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
 
@@ -25,7 +26,7 @@ func readText(n *yaml.Node) (string, error) {
 	case n.Kind != yaml.ScalarNode:
 		return "", errors.New("expected a single value, not a list or a mapping")
 	case !strings.HasPrefix(n.Tag, "!!"):
-		return "", fmt.Errorf("YAML takes %s for a tag; put quotes around the value", quote(n.Tag))
+		return "", fmt.Errorf("YAML takes %s for a tag; put quotes around the value", ident.Quote(n.Tag))
 	case yamldoc.IsNull(n) || text == "":
 		return "", errNoValue
 	}
@@ -43,7 +44,7 @@ func readSwitch(n *yaml.Node) (bool, error) {
 	case "false", "no", "off":
 		return false, nil
 	}
-	return false, fmt.Errorf("%s is neither true nor false", quote(text))
+	return false, fmt.Errorf("%s is neither true nor false", ident.Quote(text))
 }
 
 func readCount(n *yaml.Node) (uint32, error) {
@@ -54,7 +55,7 @@ func readCount(n *yaml.Node) (uint32, error) {
 	// Some JSON writers have only floating-point numbers.
 	count, err := strconv.ParseUint(strings.TrimSuffix(text, ".0"), 10, 32)
 	if err != nil || count == 0 {
-		return 0, fmt.Errorf("%s is not a whole number from 1 to %d", quote(text), maxLoggedAttempts)
+		return 0, fmt.Errorf("%s is not a whole number from 1 to %d", ident.Quote(text), maxLoggedAttempts)
 	}
 	return uint32(count), nil
 }

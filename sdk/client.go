@@ -22,7 +22,6 @@ import (
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/keyring"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Client is one service's connection to the ledger. It is safe for concurrent
@@ -46,7 +45,7 @@ func Dial(ctx context.Context, target string, opts ...Option) (*Client, error) {
 	for _, opt := range opts {
 		opt(&s)
 	}
-	if err := registry.CheckName(s.guard.Service); err != nil {
+	if err := ident.CheckName(s.guard.Service); err != nil {
 		return nil, fmt.Errorf("retryledger: sdk.AsService must name this service as its agreements do: %w", err)
 	}
 	err := ident.CheckText("the instance", s.guard.Instance)

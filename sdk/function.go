@@ -6,6 +6,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 )
 
@@ -40,7 +41,7 @@ func (c *Client) Do(ctx context.Context, step, id string, payload []byte, fn fun
 		Run: func(ctx context.Context, a *pb.Agreement) guard.Return {
 			result, err = fn(ctx)
 			silent := err == nil && ctx.Err() != nil && result == nil
-			if silent && a.GetMode() != pb.Mode_MODE_OBSERVE {
+			if silent && !protocol.Observed(a) {
 				// A nil error would have the message acknowledged.
 				err = ctx.Err()
 			}

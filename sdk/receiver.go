@@ -75,13 +75,13 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 				return guard.Return{Evidence: protocol.Evidence{Status: "FAILED_PRECONDITION", Unsent: true}}
 			}
 			own := req
-			if _, current := req.(proto.Message); current && a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+			if _, current := req.(proto.Message); current && protocol.ReceiverOwns(a) {
 				// A handler may change its request, and the next run needs the original.
 				own = proto.Clone(request)
 			}
 			reply, err = handler(ctx, own)
 			silent := err == nil && ctx.Err() != nil && isNil(reply)
-			if silent && a.GetMode() != pb.Mode_MODE_OBSERVE {
+			if silent && !protocol.Observed(a) {
 				// gRPC would send an empty reply, and call it a success.
 				err = status.FromContextError(ctx.Err()).Err()
 			}

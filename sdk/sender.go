@@ -60,7 +60,7 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		}
 		if request == nil {
 			err := guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", method).Err()
-			if call.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
+			if protocol.Observed(call.Agreement) {
 				g.WouldRefuse(call.Agreement, nil, err)
 				return unguarded(call.Agreement)
 			}
@@ -81,7 +81,7 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		switch {
 		case !conclusion.Live:
 			return replay(conclusion, func(stored *pb.Reply) error { return unpack(stored, response) })
-		case last.Err == nil && conclusion.Outcome != pb.Outcome_OUTCOME_COMPLETED && call.Agreement.GetMode() != pb.Mode_MODE_OBSERVE:
+		case last.Err == nil && conclusion.Outcome != pb.Outcome_OUTCOME_COMPLETED && !protocol.Observed(call.Agreement):
 			conclusion.Message = "the receiver sent a reply, but did not call it completed"
 			return conclusion.Err()
 		}

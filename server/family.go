@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/internal/server/store"
@@ -34,7 +35,7 @@ func (s *Server) runWithFamily(ctx context.Context, jobs []job) error {
 	}
 	// Asking first spares the child a round that a later claim of its parent may need.
 	err := s.askParents(ctx, calls, func(j *job) *pb.Call {
-		if !j.command.Opens() || observed(s.agreements.now().current(j.command.Key().GetStep())) {
+		if !j.command.Opens() || protocol.Observed(s.agreements.now().current(j.command.Key().GetStep())) {
 			return nil
 		}
 		return &pb.Call{}
@@ -49,7 +50,7 @@ func (s *Server) runWithFamily(ctx context.Context, jobs []job) error {
 	return s.askParents(ctx, calls, func(j *job) *pb.Call {
 		answer := j.result.GetRecordAttempt().GetAnswer()
 		joined := j.command.Opens() && slices.Contains(joins, answer.GetDecision())
-		if answer.GetDecision() != pb.Decision_DECISION_SEND && !joined || observed(j.agreement) {
+		if answer.GetDecision() != pb.Decision_DECISION_SEND && !joined || protocol.Observed(j.agreement) {
 			return nil
 		}
 		req := j.item.GetRecordAttempt()
@@ -62,9 +63,6 @@ func (s *Server) runWithFamily(ctx context.Context, jobs []job) error {
 
 // joins are the answers to a call whose work somebody has sent before. It is a child all the same.
 var joins = []pb.Decision{pb.Decision_DECISION_STORED, pb.Decision_DECISION_WAIT, pb.Decision_DECISION_UNCERTAIN}
-
-// observed calls leave whatever the ledger says, so their handler's guard lists them.
-func observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
 
 // askParents attaches each job's call, unless that is nil, to the job's parent.
 // It refuses the jobs whose parent has lost its claim.

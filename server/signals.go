@@ -12,6 +12,7 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/code"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/ledger"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -62,7 +63,7 @@ func (s *Server) signal(before, op *pb.Operation, a *pb.Agreement) {
 	switch state := op.GetState(); state {
 	case before.GetState(), pb.State_STATE_UNSPECIFIED, pb.State_STATE_PENDING, pb.State_STATE_PROCESSING:
 	case pb.State_STATE_UNCERTAIN:
-		if observed(a) {
+		if protocol.Observed(a) {
 			s.logOperation(slog.LevelInfo, "observed operation is uncertain", op)
 		} else {
 			s.logOperation(slog.LevelWarn, "operation is uncertain", op)
@@ -120,7 +121,7 @@ func endOf(op *pb.Operation, a *pb.Agreement, attempt *pb.Attempt) (ending, bool
 		return e, false
 	}
 	roundEnd := op.GetRounds()[attempt.GetRound()-1].GetEndedAt()
-	observed := a.GetMode() == pb.Mode_MODE_OBSERVE
+	observed := protocol.Observed(a)
 	if claim != nil {
 		// An observed attempt can claim after its round, when it has been counted.
 		return e, observed && roundEnd != nil && !claim.GetGrantedAt().AsTime().Before(roundEnd.AsTime())
@@ -187,7 +188,7 @@ func layerLabel(a *pb.Agreement, layer string) string {
 }
 
 func modeLabel(a *pb.Agreement) string {
-	if observed(a) {
+	if protocol.Observed(a) {
 		return "observe"
 	}
 	return "enforce"

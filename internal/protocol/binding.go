@@ -36,7 +36,7 @@ func Bindings(revisions []*pb.Agreement) []Binding {
 			break
 		}
 		// An observed revision promised nothing. An external receiver would not claim a permit, and a guarded one needs it.
-		if old.GetMode() == pb.Mode_MODE_OBSERVE || old.GetExternal() != current.GetExternal() {
+		if Observed(old) || old.GetExternal() != current.GetExternal() {
 			continue
 		}
 		targets = appendNew(targets, target{old.GetGrpc(), old.GetHttp()})
@@ -63,7 +63,7 @@ func Bindings(revisions []*pb.Agreement) []Binding {
 
 // changedPart reports whether a service has taken another part in the step since revision old.
 func changedPart(service string, old, current *pb.Agreement) bool {
-	return slices.Contains(current.GetPassive(), service) ||
+	return Hop(current, service) ||
 		service == current.GetSender() && service != old.GetSender() ||
 		service == current.GetReceiver() && service != old.GetReceiver()
 }
@@ -102,10 +102,10 @@ func Precedence(x, y Binding) int { return x.rank() - y.rank() }
 
 func (b Binding) rank() int {
 	rank := 4 * int(b.Standing())
-	if b.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
+	if Observed(b.Agreement) {
 		rank += 2
 	}
-	if b.Agreement.GetSender() != Anyone {
+	if !Open(b.Agreement) {
 		rank++
 	}
 	return rank

@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"cmp"
+	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
@@ -12,6 +13,40 @@ const Anyone = "*"
 
 // DefaultIDHeader carries the ID beside every permit, and the key on a step that sets no id_header.
 const DefaultIDHeader = "idempotency-key"
+
+// Open reports a step whose sender is [Anyone].
+func Open(a *pb.Agreement) bool { return a.GetSender() == Anyone }
+
+// Observed reports a step on which breaches are logged, and nothing is refused.
+func Observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
+
+// ReceiverOwns reports a step whose receiver retries, and whose sender sends once.
+func ReceiverOwns(a *pb.Agreement) bool { return a.GetOwner() == pb.Owner_OWNER_RECEIVER }
+
+// Owner is the one service that may retry.
+func Owner(a *pb.Agreement) string {
+	if ReceiverOwns(a) {
+		return a.GetReceiver()
+	}
+	return a.GetSender()
+}
+
+// Claimant is the service that claims the work and reports its outcome. A third
+// party never calls the ledger, so its sender does that for it.
+func Claimant(a *pb.Agreement) string {
+	if a.GetExternal() {
+		return a.GetSender()
+	}
+	return a.GetReceiver()
+}
+
+// Hop reports a service that the step lists as passive: it passes requests on, and may not retry them.
+func Hop(a *pb.Agreement, service string) bool { return slices.Contains(a.GetPassive(), service) }
+
+// Party reports whether the step names the service.
+func Party(a *pb.Agreement, service string) bool {
+	return service != Anyone && (service == a.GetSender() || service == a.GetReceiver() || Hop(a, service))
+}
 
 // IDHeader is the header or metadata that holds the key on step a.
 func IDHeader(a *pb.Agreement) string { return cmp.Or(a.GetIdHeader(), DefaultIDHeader) }

@@ -110,5 +110,3 @@ func contentOf(req *http.Request, body []byte) fingerprint.HTTP {
 	}
 	return fingerprint.HTTP{Method: cmp.Or(req.Method, http.MethodGet), Target: req.URL.RequestURI(), Header: header, Body: string(body)}
 }
-
-func observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }

@@ -153,7 +153,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 				_ = own.MultipartForm.RemoveAll()
 			}
 		}()
-		if streamed = observed(a); streamed {
+		if streamed = protocol.Observed(a); streamed {
 			return observe(rc.next, w, own, a)
 		}
 		own.ContentLength, own.TransferEncoding = int64(len(body)), nil

@@ -11,7 +11,6 @@ import (
 	"github.com/retryledger/retryledger/internal/client/httpwire"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
-	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -69,7 +68,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 
 	body, err := readOutgoing(req, t.maxBody)
-	if err != nil && observed(call.Agreement) {
+	if err != nil && protocol.Observed(call.Agreement) {
 		t.guard.WouldRefuse(call.Agreement, nil, unreadable(err).Err())
 		return t.pass(unread(req, body), call.Agreement)
 	}
@@ -143,7 +142,7 @@ func describe(req *http.Request) string {
 // scope to bring. It may well be for another host; if not, the receiver decides.
 func (t *transport) nameless(req *http.Request, call guard.Call) bool {
 	a := call.Agreement
-	if a.GetSender() != registry.Anyone || call.Name != "" {
+	if !protocol.Open(a) || call.Name != "" {
 		return false
 	}
 	if _, err := call.Clues(req.Context()).Name(a); !errors.Is(err, protocol.ErrNoID) {

@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
 )
@@ -207,7 +208,7 @@ func (c *candidate) queueCleanClaim(batch *pgx.Batch, a *pb.Agreement) {
 		proof, _ := proto.Marshal(c.impliedReceipt(c.record, a.GetKeepLog()).Receipt) // Its strings came out of a message.
 		batch.Queue(adoptClaim, c.key, receiptKey(c.operation), proof, replyKey(c.operation), fresh && !erased)
 	}
-	settled := c.record.GetState() == pb.State_STATE_COMPLETED || c.record.GetState() == pb.State_STATE_FAILED
+	settled := protocol.Settled(c.record.GetState())
 	switch {
 	case own && settled:
 		// Markers take over from this row. Its own attempt conflicts with it, and gets none.

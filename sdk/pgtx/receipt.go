@@ -111,7 +111,7 @@ type operation struct {
 	agreement *pb.Agreement
 }
 
-func (o operation) observed() bool { return o.agreement.GetMode() == pb.Mode_MODE_OBSERVE }
+func (o operation) observed() bool { return protocol.Observed(o.agreement) }
 
 // receiptAmong finds the operation's receipt among the rows of its ID, or returns nil.
 func (o operation) receiptAmong(rows []row) (*receipt, error) {

@@ -12,7 +12,6 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Every call that leaves a handler is listed on the handler's operation first.
@@ -46,15 +45,15 @@ func (c *child) identify(ctx context.Context, g *Guard, a *pb.Agreement, name pr
 		return key, err
 	}
 	c.call.Key, c.call.IdSource = key, name.Source
-	if a.GetMode() == pb.Mode_MODE_OBSERVE {
+	if protocol.Observed(a) {
 		return key, nil
 	}
 	// These are the calls that release 1 would name otherwise, or anew on each run.
 	_, carried, _ := protocol.Clues{Keys: r.Keys}.Key(protocol.IDHeader(a))
 	c.call.NeedsMatching = name.Source == pb.IdSource_ID_SOURCE_CARRIED || carried && r.Name != "" && r.ID == nil ||
-		name.Inherited && (a.GetSender() != protocol.Anyone || a.GetFunction())
+		name.Inherited && (!protocol.Open(a) || a.GetFunction())
 	c.keepLog = a.GetKeepLog().GetDuration()
-	if a.GetSender() == protocol.Anyone && name.Source != pb.IdSource_ID_SOURCE_GIVEN {
+	if protocol.Open(a) && name.Source != pb.IdSource_ID_SOURCE_GIVEN {
 		// The sender has no record of its own on such a step, so the parent's keeps the request.
 		c.call.Revision = a.GetRevision()
 		c.call.Fingerprint, err = g.config.Keys.Fingerprint(g.config.Keys.Primary(), key, r.Digest(a))
@@ -186,9 +185,9 @@ func (g *Guard) Misdescribed(ctx context.Context, bound []protocol.Binding) *pb.
 // call on revision a while that is observed. Anyone may call a step with sender
 // "*", so that counts only if it names the parent or is this service's own function.
 func (g *Guard) callsObserved(parent string, a *pb.Agreement) bool {
-	ours := a.GetSender() == g.Service() || slices.Contains(a.GetPassive(), g.Service()) ||
+	ours := a.GetSender() == g.Service() || protocol.Hop(a, g.Service()) ||
 		a.GetParent() == parent || a.GetFunction() && a.GetReceiver() == g.Service() && a.GetStep() != parent
-	return ours && a.GetMode() == pb.Mode_MODE_OBSERVE
+	return ours && protocol.Observed(a)
 }
 
 // announcesCalls is what a claim on the step promises: that no call leaves its
@@ -211,7 +210,7 @@ func (g *Guard) ListsCalls(op *pb.Operation, c *pb.Claim) bool {
 	for _, current := range steps.All() {
 		for revision := range current.GetRevision() {
 			a := steps.Revision(current.GetStep(), revision+1)
-			if g.callsObserved(op.GetKey().GetStep(), a) || a.GetSender() == registry.Anyone && a.GetMode() == pb.Mode_MODE_OBSERVE && a.GetStep() != op.GetKey().GetStep() {
+			if g.callsObserved(op.GetKey().GetStep(), a) || protocol.Open(a) && protocol.Observed(a) && a.GetStep() != op.GetKey().GetStep() {
 				return false
 			}
 		}

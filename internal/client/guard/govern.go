@@ -51,7 +51,7 @@ func (r Route) governing() protocol.Binding {
 }
 
 func (r Route) enforced() bool {
-	return len(r.bound) > 0 && r.governing().Agreement.GetMode() != pb.Mode_MODE_OBSERVE
+	return len(r.bound) > 0 && !protocol.Observed(r.governing().Agreement)
 }
 
 // Has reports whether a's step is bound to the route, or used to be.
@@ -64,12 +64,12 @@ func (r Route) Has(a *pb.Agreement) bool {
 func (r Route) Admits(a *pb.Agreement) bool {
 	// A step that is too new for the cache is known by its binding.
 	b := r.governing()
-	return !r.enforced() || r.Has(a) || a.GetMode() != pb.Mode_MODE_OBSERVE && a.GetGrpc() == b.GRPC && a.GetHttp() == b.HTTP
+	return !r.enforced() || r.Has(a) || !protocol.Observed(a) && a.GetGrpc() == b.GRPC && a.GetHttp() == b.HTTP
 }
 
 // OnlyObserved reports whether the arrival runs whatever is wrong with it.
 func (in Arrival) OnlyObserved() bool {
-	return in.Agreement.GetMode() == pb.Mode_MODE_OBSERVE && !in.Route.enforced() && !in.Route.tokenRefused
+	return protocol.Observed(in.Agreement) && !in.Route.enforced() && !in.Route.tokenRefused
 }
 
 // carriesID reports whether a request says which operation of step a it is, even if in a malformed way.
@@ -93,8 +93,8 @@ func (g *Guard) Bind(ctx context.Context, call *Call, bound []protocol.Binding) 
 		return err
 	}
 	call.Agreement = a
-	call.sharesRoute = a.GetSender() != protocol.Anyone && slices.ContainsFunc(bound, openAt(a.GetReceiver()))
-	if a.GetMode() == pb.Mode_MODE_OBSERVE {
+	call.sharesRoute = !protocol.Open(a) && slices.ContainsFunc(bound, openAt(a.GetReceiver()))
+	if protocol.Observed(a) {
 		return g.Ready()
 	}
 	return nil
@@ -103,7 +103,7 @@ func (g *Guard) Bind(ctx context.Context, call *Call, bound []protocol.Binding) 
 // openAt tests for a binding that anyone may call at the receiver.
 func openAt(receiver string) func(protocol.Binding) bool {
 	return func(b protocol.Binding) bool {
-		return b.Agreement.GetSender() == protocol.Anyone && b.Receiver == receiver
+		return protocol.Open(b.Agreement) && b.Receiver == receiver
 	}
 }
 
@@ -124,7 +124,7 @@ func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreem
 	for _, fits := range []func(protocol.Binding) bool{
 		func(b protocol.Binding) bool { return passive(b) && b.Agreement.GetStep() == forwarded },
 		own,
-		func(b protocol.Binding) bool { return b.Agreement.GetSender() == protocol.Anyone },
+		func(b protocol.Binding) bool { return protocol.Open(b.Agreement) },
 		passive,
 	} {
 		if i := slices.IndexFunc(bound, fits); i >= 0 {
@@ -136,5 +136,5 @@ func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreem
 
 // Forwards reports whether this service is a passive hop that passes a's permits on.
 func (g *Guard) Forwards(a *pb.Agreement) bool {
-	return a.GetSender() != protocol.Anyone && g.passive(a)
+	return !protocol.Open(a) && g.passive(a)
 }

@@ -20,7 +20,7 @@ func (g *Guard) PassesOn(bound []protocol.Binding) bool {
 	return slices.ContainsFunc(bound, func(b protocol.Binding) bool { return g.passive(b.Agreement) })
 }
 
-func (g *Guard) passive(a *pb.Agreement) bool { return slices.Contains(a.GetPassive(), g.Service()) }
+func (g *Guard) passive(a *pb.Agreement) bool { return protocol.Hop(a, g.Service()) }
 
 // asHop gives a hop's call on step a the ID and the tenant of the request that it serves.
 func (g *Guard) asHop(call Call, a *pb.Agreement) (Call, error) {
@@ -34,7 +34,7 @@ func (g *Guard) asHop(call Call, a *pb.Agreement) (Call, error) {
 	if carried {
 		call.ID = &key
 	}
-	if err != nil && call.Permit == "" && a.GetMode() != pb.Mode_MODE_OBSERVE {
+	if err != nil && call.Permit == "" && !protocol.Observed(a) {
 		return call, Refusal(pb.Reason_REASON_BAD_ID, "the call on step %s was not passed on: %v", a.GetStep(), err).Err()
 	}
 	return call, nil

@@ -47,7 +47,7 @@ func (g *Guard) Scope(ctx context.Context, given *string) (string, error) {
 // there a request with no usable ID is logged under a random one.
 func (g *Guard) nameOn(a *pb.Agreement, clues protocol.Clues, references []*pb.Reference) (protocol.Name, error) {
 	name, err := clues.Name(a)
-	if e, _ := errors.AsType[*protocol.NameError](err); e != nil && e.Reason == pb.Reason_REASON_BAD_ID && a.GetMode() == pb.Mode_MODE_OBSERVE {
+	if e, _ := errors.AsType[*protocol.NameError](err); e != nil && e.Reason == pb.Reason_REASON_BAD_ID && protocol.Observed(a) {
 		var scope string
 		scope, err = clues.OwnScope()
 		name = protocol.Generate(a.GetStep(), scope)

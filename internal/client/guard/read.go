@@ -11,7 +11,6 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Status reads an operation. The function that it returns gives the stored reply.
@@ -19,7 +18,7 @@ func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb
 	if err := ident.CheckID(id); err != nil {
 		return nil, nil, Refusal(pb.Reason_REASON_BAD_ID, "%v", err).Err()
 	}
-	if err := registry.CheckStep(step); err != nil {
+	if err := ident.CheckStep(step); err != nil {
 		return nil, nil, Refusal(pb.Reason_REASON_BAD_REQUEST, "%v", err).Err()
 	}
 	key := &pb.OperationKey{Step: step, Id: id}

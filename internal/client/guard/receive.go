@@ -10,7 +10,6 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/permit"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Arrival is an incoming request that a step governs.
@@ -32,12 +31,12 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	defer g.noteConclusion(in.Agreement, "receiver", &c)
 	child := RunFrom(ctx).beginChild(in.Agreement.GetStep())
 	defer child.end(&c)
-	if a := in.Agreement; a.GetSender() == registry.Anyone {
+	if a := in.Agreement; protocol.Open(a) {
 		// With no guard on the sender's side, this reply goes straight to the application.
 		defer showAs(a, &c)
 	}
 
-	if err := g.Ready(); err != nil && in.Agreement.GetMode() == pb.Mode_MODE_OBSERVE {
+	if err := g.Ready(); err != nil && protocol.Observed(in.Agreement) {
 		return failure(nil, err)
 	}
 
@@ -75,7 +74,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		return claim.observedConclusion(claim.unclaimed(ctx))
 	}
 	c = claim.run(ctx)
-	if s.agreement.GetOwner() == pb.Owner_OWNER_RECEIVER && !s.observed() && c.Live && !c.Settled() {
+	if protocol.ReceiverOwns(s.agreement) && !s.observed() && c.Live && !c.Settled() {
 		c = claim.rerun(context.WithoutCancel(ctx))
 	}
 	if g.losesReply(s.key) {
@@ -94,19 +93,19 @@ func (g *Guard) nameArrival(ctx context.Context, in Arrival, child *child) (*pb.
 	if len(in.Permits) == 1 {
 		p, err := permit.Parse(in.Permits[0])
 		switch {
-		case err == nil && cmp.Or(registry.CheckStep(p.Key.GetStep()), ident.CheckText("", p.Key.GetScope()), ident.CheckID(p.Key.GetId())) == nil:
+		case err == nil && cmp.Or(ident.CheckStep(p.Key.GetStep()), ident.CheckText("", p.Key.GetScope()), ident.CheckID(p.Key.GetId())) == nil:
 			if a == nil {
 				return p.Key, in.Permits[0], nil
 			}
 			return p.Key, in.Permits[0], checkPermitsID(a, clues, p.Key.GetId())
-		case a == nil || a.GetSender() == registry.Anyone:
+		case a == nil || protocol.Open(a):
 			return nil, "", Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is malformed").Err()
 		}
 	}
 	name, err := g.nameOn(a, clues, in.References)
 	switch {
 	case err == nil:
-	case len(in.Permits) == 0 && a.GetSender() != registry.Anyone:
+	case len(in.Permits) == 0 && !protocol.Open(a):
 		// An ID alone would only earn this caller the next refusal.
 		return nil, "", adviseOnID(err, "the request has no permit and no valid ID; on step %s its sender must run the interceptor, which sends both", a.GetStep())
 	case a.GetIdField() != "":
@@ -128,7 +127,7 @@ func checkPermitsID(a *pb.Agreement, clues protocol.Clues, permitted string) err
 		id, err = clues.Field(a.GetIdField())
 	}
 	switch err = cmp.Or(err, ident.CheckID(id)); {
-	case a.GetMode() == pb.Mode_MODE_OBSERVE:
+	case protocol.Observed(a):
 	case err != nil:
 		return Refusal(pb.Reason_REASON_BAD_ID, "%v: send the permit's ID in %s", err, IDHeader).Err()
 	case id != permitted:

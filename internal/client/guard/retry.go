@@ -63,7 +63,7 @@ func (r *retrier) run(ctx context.Context) Conclusion {
 			return r.conclude(ctx, answer)
 		}
 		// A passive sender asks to send once, even if that permit expired before it came.
-		if r.agreement.GetOwner() == pb.Owner_OWNER_RECEIVER && !r.receiving {
+		if protocol.ReceiverOwns(r.agreement) && !r.receiving {
 			r.intent = pb.Intent_INTENT_WATCH
 		}
 	}

@@ -44,7 +44,7 @@ type Run struct {
 }
 
 // enforced reports whether the run depends on its claim.
-func (r *Run) enforced() bool { return r.Attempt > 0 && r.Agreement.GetMode() != pb.Mode_MODE_OBSERVE }
+func (r *Run) enforced() bool { return r.Attempt > 0 && !protocol.Observed(r.Agreement) }
 
 // end says what the handler's return proves on step a, and whether all its calls
 // are on record. A goroutine that it left behind can change neither from now on.

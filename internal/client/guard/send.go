@@ -8,7 +8,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Call is an outgoing request that a step governs.
@@ -33,7 +32,7 @@ type Call struct {
 // Send makes a call as its step's agreement allows.
 func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	a, parent := call.Agreement, RunFrom(ctx)
-	observed := a.GetMode() == pb.Mode_MODE_OBSERVE
+	observed := protocol.Observed(a)
 	defer g.noteConclusion(a, "sender", &c)
 	child := parent.beginChild(a.GetStep())
 	defer child.end(&c)
@@ -52,7 +51,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 		return sendUnrecorded(ctx, call, child, nil, Ticket{Observed: true, External: a.GetExternal()})
 	case err != nil:
 		return failure(nil, err)
-	case a.GetSender() == registry.Anyone:
+	case protocol.Open(a):
 		return sendUnrecorded(ctx, call, child, name.Key, call.ticket(a, name, "", ""))
 	case observed:
 	case parent != nil && parent.guard != g:
@@ -81,7 +80,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	c = s.run(ctx)
 	// Nothing that the ledger says, or fails to say, stops an observed call. And
 	// an operation that began with sender "*" has no permits to wait for.
-	if permitless := s.observed() || s.agreement.GetSender() == registry.Anyone; permitless && s.last == nil && !s.heldBack {
+	if permitless := s.observed() || protocol.Open(s.agreement); permitless && s.last == nil && !s.heldBack {
 		return sendUnrecorded(ctx, call, child, name.Key, call.ticket(s.agreement, name, "", ""))
 	}
 	return c
@@ -106,7 +105,7 @@ func (g *Guard) nameCall(ctx context.Context, call Call) (protocol.Name, error) 
 	case name.Source == pb.IdSource_ID_SOURCE_GENERATED && call.Resent && a.GetGenerateId():
 		err = Refusal(pb.Reason_REASON_PASSIVE_RETRY,
 			"step %s: a retrier around the guard repeated a call whose ID was generated, which would make a second operation; the first may have applied", a.GetStep()).Err()
-		if a.GetMode() != pb.Mode_MODE_OBSERVE {
+		if !protocol.Observed(a) {
 			return name, err
 		}
 		g.WouldRefuse(a, name.Key, err)
@@ -116,7 +115,7 @@ func (g *Guard) nameCall(ctx context.Context, call Call) (protocol.Name, error) 
 
 // checkOption refuses an ID that an HTTP receiver would pass over for the one in its id_field.
 func (call Call) checkOption(a *pb.Agreement) error {
-	if call.ID == nil || a.GetSender() != protocol.Anyone || a.GetHttp() == "" || a.GetIdField() == "" {
+	if call.ID == nil || !protocol.Open(a) || a.GetHttp() == "" || a.GetIdField() == "" {
 		return nil
 	}
 	if id, err := call.Field(a.GetIdField()); err != nil || id == "" || id == *call.ID {
@@ -128,7 +127,7 @@ func (call Call) checkOption(a *pb.Agreement) error {
 
 // showAs has a conclusion that goes to an application follow the step's uncertain_as.
 func showAs(a *pb.Agreement, c *Conclusion) {
-	if a.GetMode() != pb.Mode_MODE_OBSERVE {
+	if !protocol.Observed(a) {
 		c.UncertainAs = a.GetUncertainAs()
 	}
 }

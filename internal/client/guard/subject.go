@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/link"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
@@ -51,7 +52,7 @@ func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, digest Digester) 
 	return &subject{Guard: g, key: key, agreement: a, digest: digest, keyID: g.config.Keys.Primary()}
 }
 
-func (s *subject) observed() bool { return s.agreement.GetMode() == pb.Mode_MODE_OBSERVE }
+func (s *subject) observed() bool { return protocol.Observed(s.agreement) }
 
 // ask sends the request that build makes, again after each STALE, until the deadline.
 func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.BatchItem) (*pb.Answer, error) {
@@ -123,7 +124,7 @@ func answerOf(result *pb.BatchResult) *pb.Answer {
 // encode makes the result to store for a reply, or reports that it is too large.
 // What the agreement would not keep never leaves the process.
 func (g *Guard) encode(key *pb.OperationKey, a *pb.Agreement, build func() *pb.Reply) (result *pb.Result, tooLarge bool) {
-	if build == nil || !a.GetStoreResult() || a.GetMode() == pb.Mode_MODE_OBSERVE {
+	if build == nil || !a.GetStoreResult() || protocol.Observed(a) {
 		return nil, false
 	}
 	reply := build()

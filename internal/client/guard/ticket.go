@@ -27,7 +27,7 @@ type Ticket struct {
 func (call Call) ticket(a *pb.Agreement, name protocol.Name, permit, firstKey string) Ticket {
 	t := Ticket{
 		IDHeader: protocol.IDHeader(a),
-		Observed: a.GetMode() == pb.Mode_MODE_OBSERVE,
+		Observed: protocol.Observed(a),
 		External: a.GetExternal(),
 		AsIs:     a.GetSendKey() == pb.SendKey_SEND_KEY_AS_IS,
 	}
@@ -39,7 +39,7 @@ func (call Call) ticket(a *pb.Agreement, name protocol.Name, permit, firstKey st
 		t.Key = firstKey
 	case t.External:
 		t.Key = ident.DerivedKey(name.Key)
-	case a.GetSender() != protocol.Anyone:
+	case !protocol.Open(a):
 		if t.Key, t.Permit = name.Key.GetId(), permit; headers[0] != IDHeader {
 			headers = append(headers, IDHeader)
 		}
@@ -62,7 +62,7 @@ func (call Call) ticket(a *pb.Agreement, name protocol.Name, permit, firstKey st
 // ownKey is the key that the request would bring an external receiver by
 // itself. It is nil if the step sends the derived one.
 func (call Call) ownKey(a *pb.Agreement) (*string, error) {
-	observed := a.GetMode() == pb.Mode_MODE_OBSERVE
+	observed := protocol.Observed(a)
 	if !a.GetExternal() || !observed && a.GetSendKey() != pb.SendKey_SEND_KEY_AS_IS {
 		return nil, nil
 	}

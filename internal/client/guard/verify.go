@@ -56,11 +56,7 @@ func (g *Guard) Verify(ctx context.Context, step string, look Look) error {
 	if err != nil {
 		return err
 	}
-	claims := a.GetReceiver()
-	if a.GetExternal() {
-		claims = a.GetSender()
-	}
-	if claims != g.Service() {
+	if claims := protocol.Claimant(a); claims != g.Service() {
 		return Refusal(pb.Reason_REASON_NOT_A_PARTY, "only %s, which claims for step %s, may verify it", claims, step).Err()
 	}
 	v := &verifier{Guard: g, step: step, look: look, queue: make(chan *pb.OperationKey), examined: map[[16]byte]bool{}}

@@ -8,7 +8,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -47,7 +46,7 @@ func Sending(g *guard.Guard) *Router {
 		switch {
 		case b.Sender == protocol.Anyone:
 			return "anyone to " + b.Receiver
-		case b.Sender == g.Service(), slices.Contains(b.Agreement.GetPassive(), g.Service()):
+		case b.Sender == g.Service(), protocol.Hop(b.Agreement, g.Service()):
 			return "sender " + b.Sender
 		}
 		return ""
@@ -90,7 +89,7 @@ func (r *Router) Match(req *http.Request, body func() []byte) (bound []protocol.
 
 func observedWildcard(b protocol.Binding) bool {
 	wildcard := strings.HasSuffix(b.HTTP, "/") || strings.Contains(strings.TrimSuffix(b.HTTP, "{$}"), "{")
-	return wildcard && b.Agreement.GetMode() == pb.Mode_MODE_OBSERVE
+	return wildcard && protocol.Observed(b.Agreement)
 }
 
 func probeOf(req *http.Request) *http.Request {
@@ -170,7 +169,7 @@ func (r *Router) current() *table {
 		if part == "" || b.HTTP == "" {
 			continue
 		}
-		if t.all.add(part, b, rank); b.Agreement.GetMode() != pb.Mode_MODE_OBSERVE {
+		if t.all.add(part, b, rank); !protocol.Observed(b.Agreement) {
 			t.enforced.add(part, b, rank)
 		}
 	}

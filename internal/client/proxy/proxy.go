@@ -16,6 +16,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/httpguard"
 )
@@ -150,7 +151,7 @@ func (p *Proxy) send(req *http.Request) (*http.Response, error) {
 func detached(g *guard.Guard, routes *httpwire.Router, next http.RoundTripper) roundTripper {
 	return func(req *http.Request) (*http.Response, error) {
 		bound, _ := routes.Match(req, nil)
-		if a := g.SenderStep(bound, ""); a.GetSender() == g.Service() && a.GetMode() != pb.Mode_MODE_OBSERVE {
+		if a := g.SenderStep(bound, ""); a.GetSender() == g.Service() && !protocol.Observed(a) {
 			req = req.WithContext(context.WithoutCancel(req.Context()))
 		}
 		return next.RoundTrip(req)

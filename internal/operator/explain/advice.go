@@ -9,7 +9,6 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/ledger"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Advice is what somebody on call should do about an operation.
@@ -74,7 +73,7 @@ func (ad *adviser) offerVerdict(when string, kind pb.VerdictKind, why string) {
 	ad.offer(when, Command{Verb: "resolve", Key: ad.op.GetKey(), Flags: flags})
 }
 
-func (ad *adviser) observed() bool { return ad.agreement.GetMode() == pb.Mode_MODE_OBSERVE }
+func (ad *adviser) observed() bool { return protocol.Observed(ad.agreement) }
 
 func (ad *adviser) uncertain() {
 	if ad.observed() {
@@ -122,7 +121,7 @@ func (ad *adviser) pending() {
 		return
 	}
 	next := Owner(ad.agreement) + " may try again while the round lasts. Unless a claim comes first, it then becomes NOT_APPLIED"
-	if ad.agreement.GetSender() == registry.Anyone {
+	if protocol.Open(ad.agreement) {
 		next = "the next request with this ID will run"
 	}
 	ad.say("Nothing has applied so far, but that is not final: %s.", next)

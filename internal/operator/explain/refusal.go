@@ -5,6 +5,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
@@ -50,7 +51,7 @@ func standingChild(answer *pb.Answer) string {
 
 func wrongState(kind pb.VerdictKind, state pb.State) string {
 	switch {
-	case state == pb.State_STATE_COMPLETED || state == pb.State_STATE_FAILED:
+	case protocol.Settled(state):
 		return fmt.Sprintf("It is already %s, and that is final.", State(state))
 	case state == pb.State_STATE_PROCESSING:
 		return "It is PROCESSING: a claim is running the work. Wait for its report, or for its lease to lapse."

@@ -12,8 +12,8 @@ import (
 	"unicode"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // NotFound is what to say of an operation that the ledger does not hold.
@@ -153,7 +153,7 @@ func Body(b pb.Body) string {
 
 // Sender names the step's sender within a sentence.
 func Sender(a *pb.Agreement) string {
-	if a.GetSender() == registry.Anyone {
+	if protocol.Open(a) {
 		return "the caller"
 	}
 	return a.GetSender()
@@ -161,7 +161,7 @@ func Sender(a *pb.Agreement) string {
 
 // Owner names the side that may retry the step.
 func Owner(a *pb.Agreement) string {
-	if a.GetOwner() == pb.Owner_OWNER_RECEIVER {
+	if protocol.ReceiverOwns(a) {
 		return a.GetReceiver()
 	}
 	return Sender(a)

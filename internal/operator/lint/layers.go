@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // layer is the configuration of something on a call's path.
@@ -54,7 +55,7 @@ func checkLayers(s *step, layers []layer) []Finding {
 	switch {
 	case s.open():
 		owner, first = "the caller", "caller"
-	case s.GetOwner() == pb.Owner_OWNER_RECEIVER:
+	case protocol.ReceiverOwns(s.Agreement):
 		owner = s.GetReceiver()
 	}
 	factors := []string{fmt.Sprintf("%d (%s)", worst, first)}

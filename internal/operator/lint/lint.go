@@ -11,6 +11,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -87,7 +88,7 @@ func (s *step) line(fields ...string) int {
 }
 
 // open reports whether the step's callers hold no permits, so that nothing bounds their attempts.
-func (s *step) open() bool { return s.GetSender() == registry.Anyone }
+func (s *step) open() bool { return protocol.Open(s.Agreement) }
 
 // input is what the files hold.
 type input struct {

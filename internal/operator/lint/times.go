@@ -5,6 +5,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -64,7 +65,7 @@ func (s *step) retention() (string, time.Duration) {
 func (s *step) rerunSpan() (string, time.Duration) {
 	window, kept := length(s.GetRepeatable()), length(s.GetKeepLog())
 	// Work that was not applied waits for a new call for as long as its record is kept.
-	if laterCalls := s.open() || s.GetMaxRounds() > 1 && s.GetOwner() != pb.Owner_OWNER_RECEIVER; laterCalls && kept > window {
+	if laterCalls := s.open() || s.GetMaxRounds() > 1 && !protocol.ReceiverOwns(s.Agreement); laterCalls && kept > window {
 		return "keep_log", kept
 	}
 	return "repeatable", window

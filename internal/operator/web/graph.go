@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -164,7 +165,7 @@ func newArrow(step *pb.Agreement, name, notes point) arrow {
 	note(true, shorten(explain.Owner(step), labelChars-len(" retries"))+" retries")
 	note(len(step.GetPassive()) > 0, "passive: "+strings.Join(step.GetPassive(), ", "))
 	note(step.GetParent() != "", "parent: "+strings.TrimPrefix(step.GetParent(), registry.Workflow(step.GetStep())+"/"))
-	note(observed(step), "only observed")
+	note(protocol.Observed(step), "only observed")
 	note(step.GetRetired(), "retired")
 	return a
 }
@@ -174,7 +175,7 @@ func (a *arrow) mark(step *pb.Agreement, sender, receiver, tip point) {
 	const spacing = 17
 	a.Tip, a.Owner = tip, sender
 	hop := receiver
-	if step.GetOwner() == pb.Owner_OWNER_RECEIVER {
+	if protocol.ReceiverOwns(step) {
 		a.Owner, hop.X = receiver, receiver.X-spacing-4
 	}
 	for range min(len(step.GetPassive()), (hop.X-sender.X)/spacing) {

@@ -18,6 +18,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -82,7 +83,7 @@ var functions = template.FuncMap{
 	"service":      serviceName,
 	"binding":      binding,
 	"owner":        explain.Owner,
-	"observed":     observed,
+	"observed":     protocol.Observed,
 	"state":        explain.State,
 	"lower":        strings.ToLower,
 	"attempts":     explain.Attempts,
@@ -121,8 +122,6 @@ func serviceName(name string) string {
 	}
 	return name
 }
-
-func observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
 
 func binding(a *pb.Agreement) string {
 	if a.GetFunction() {

@@ -19,7 +19,6 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
-	"github.com/retryledger/retryledger/registry"
 )
 
 const (
@@ -54,7 +53,7 @@ func Parse(text []byte) (*Ring, error) {
 		name = strings.TrimSpace(name)
 		secret, err := base64.StdEncoding.DecodeString(strings.Trim(strings.TrimSpace(encoded), `"'`))
 		switch {
-		case registry.CheckName(name) != nil || err != nil || len(secret) != keySize:
+		case ident.CheckName(name) != nil || err != nil || len(secret) != keySize:
 			return nil, fmt.Errorf("key ring, line %d: want a name, \"=\" and %d bytes in base64, as from `openssl rand -base64 %[2]d`", i+1, keySize)
 		case ring.secrets[name] != nil:
 			return nil, fmt.Errorf("key ring, line %d: an earlier line has a key of that name", i+1)

@@ -81,7 +81,7 @@ func protected(revisions []*pb.Agreement) []*pb.Agreement {
 		switch {
 		case a.GetUnguarded():
 			list = nil
-		case a.GetMode() != pb.Mode_MODE_OBSERVE:
+		case !protocol.Observed(a):
 			list = append(list, a)
 		}
 	}
@@ -112,7 +112,7 @@ func idField(a *pb.Agreement) string {
 }
 
 func senderKind(a *pb.Agreement) string {
-	if a.GetSender() == protocol.Anyone {
+	if protocol.Open(a) {
 		return `"*"`
 	}
 	return "a name"

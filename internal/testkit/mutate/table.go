@@ -112,7 +112,7 @@ var mutations = []mutation{
 	{
 		name:    "G7: an uncertain operation is purged",
 		file:    "ledger/deadline.go",
-		old:     " || op.GetState() == pb.State_STATE_UNCERTAIN && !observed(a) || roundOpen(op)",
+		old:     " || op.GetState() == pb.State_STATE_UNCERTAIN && !protocol.Observed(a) || roundOpen(op)",
 		new:     " || roundOpen(op)",
 		killers: ledgerTest("TestG7UncertainOutlastsEveryDeadline"),
 	},

@@ -21,8 +21,8 @@ import (
 
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/statement"
-	"github.com/retryledger/retryledger/internal/server/store/storetest"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
 
 func dial(t *testing.T, dsn string) *pgx.Conn {

@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/retryledger/retryledger/internal/server/store/storetest"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
 
 func TestServerTenMinutesFastTellsTheDatabasesTime(t *testing.T) {

@@ -5,8 +5,8 @@ import (
 	"testing"
 
 	"github.com/retryledger/retryledger/internal/server/store"
-	"github.com/retryledger/retryledger/internal/server/store/storetest"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
 
 func TestCommitsSurviveACrashDespiteSynchronousCommitOff(t *testing.T) {

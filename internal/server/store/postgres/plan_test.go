@@ -11,8 +11,8 @@ import (
 
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/statement"
-	"github.com/retryledger/retryledger/internal/server/store/storetest"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
 
 const largeTable = 50_000

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/retryledger/retryledger/internal/server/store"
-	"github.com/retryledger/retryledger/internal/server/store/storetest"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
 
 func must(t *testing.T, err error) {

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/retryledger/retryledger/internal/server/store/schema"
-	"github.com/retryledger/retryledger/internal/server/store/storetest"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
 
 func TestSecondLedgerNeedsASearchPathSetForIt(t *testing.T) {

@@ -8,8 +8,8 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/retryledger/retryledger/internal/server/store"
-	"github.com/retryledger/retryledger/internal/server/store/storetest"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
+	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
 
 // cancelled runs a call, and cancels each of its waits for the standby.

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/retryledger/retryledger/internal/server/store/statement"
-	"github.com/retryledger/retryledger/internal/server/store/storetest"
+	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
 
 var (

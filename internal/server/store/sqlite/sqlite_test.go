@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/retryledger/retryledger/internal/server/store"
-	"github.com/retryledger/retryledger/internal/server/store/storetest"
+	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
 
 func openAt(t *testing.T, path string, options Options) *Store {
