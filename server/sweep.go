@@ -10,6 +10,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/ledger"
 )
@@ -87,7 +88,7 @@ func (s *Server) dueJobs(ctx context.Context, now time.Time) ([]job, error) {
 // refile rewrites the columns of the observed doubt that release 1 stored, which
 // has no deadline and counts as waiting for a person. Records and versions stay as they are.
 func (s *Server) refile(ctx context.Context) error {
-	if !slices.ContainsFunc(s.agreements.now().log, observed) {
+	if !slices.ContainsFunc(s.agreements.now().log, protocol.Observed) {
 		return nil
 	}
 	query := store.Query{States: []int32{int32(pb.State_STATE_UNCERTAIN)}, Attended: true, Limit: sweepPage}
