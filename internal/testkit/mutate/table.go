@@ -210,8 +210,8 @@ var mutations = []mutation{
 	{
 		name:    "client: a made-up key is a new child on a rerun",
 		file:    "internal/client/guard/rerun.go",
-		old:     "c.run.Attempt <= 1 || a.",
-		new:     "c.run.Attempt > 0 || a.",
+		old:     "c.run.Attempt <= 1 || protocol.",
+		new:     "c.run.Attempt > 0 || protocol.",
 		killers: []test{simulation},
 	},
 	{
