@@ -9,6 +9,8 @@ export PATH := $(BIN):$(PATH)
 PACKAGES ?= ./...
 TESTFLAGS ?=
 BENCHFLAGS ?=
+HISTORIES ?= 1600
+CORES ?= $(shell getconf _NPROCESSORS_ONLN)
 
 # For example: make dist VERSION=v1.2.3 PLATFORMS=linux/arm64
 VERSION ?= $(shell git describe --tags --always --dirty)
@@ -20,7 +22,7 @@ NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
 
 .PHONY: test prepared compiled programs lint generate check-generated tools
-.PHONY: check-compat baseline dist check-dist soak soak-sim soak-faults soak-memory bench
+.PHONY: check-compat baseline dist check-dist sim soak soak-sim soak-faults soak-memory bench
 
 # Runs every test beside a private PostgreSQL, and fails if one is skipped.
 # Most tests wait rather than compute, so more run at once than there are cores.
@@ -80,11 +82,18 @@ dist:
 check-dist: dist
 	tools/check-dist '$(VERSION)'
 
+# Plays seeded histories against the real client and server.
+# One history runs at a time in a process, so each core gets a process and a share of the seeds.
+sim:
+	share=$$(( $(HISTORIES) / $(CORES) )); seq 1 $$share $(HISTORIES) | GOGC=400 xargs -P $(CORES) -I FIRST \
+		go test ./internal/testkit/sim -count=1 -timeout 0 -cpu 1 -run EveryHistory -sim.first=FIRST -sim.histories=$$share
+
 # The runs that are too long for CI.
 soak: soak-sim soak-faults soak-memory
 
 soak-sim:
-	go test ./internal/testkit/model -timeout 0 -sim.histories=1000000
+	$(MAKE) sim HISTORIES=50000
+	go test ./internal/testkit/model -timeout 0 -model.histories=1000000
 	go run ./internal/testkit/mutate
 
 # The long fault run, on real processes.

@@ -46,8 +46,10 @@ type Conclusion struct {
 }
 
 // Settled reports whether the operation is COMPLETED or FAILED.
-func (c Conclusion) Settled() bool {
-	return c.Outcome == pb.Outcome_OUTCOME_COMPLETED || c.Outcome == pb.Outcome_OUTCOME_FAILED
+func (c Conclusion) Settled() bool { return settles(c.Outcome) }
+
+func settles(outcome pb.Outcome) bool {
+	return outcome == pb.Outcome_OUTCOME_COMPLETED || outcome == pb.Outcome_OUTCOME_FAILED
 }
 
 // Refusal is a conclusion that knows nothing of the outcome.

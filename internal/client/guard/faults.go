@@ -19,6 +19,8 @@ func (g *Guard) losesReply(key *pb.OperationKey) bool {
 	return g.faults != nil && g.faults.LosesReply(key.GetStep())
 }
 
+func (g *Guard) crashes(a *pb.Agreement) bool { return g.faults != nil && g.faults.Crashes(a) }
+
 // broken looks to a sender like a connection that was lost.
 func broken(key *pb.OperationKey) Conclusion {
 	c := Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "the connection broke, as the test asked")

@@ -110,7 +110,7 @@ func openAt(receiver string) func(protocol.Binding) bool {
 // SenderStep picks, from the bindings that fit a call, the step that governs this
 // service's part in it, or nil. incoming is the permit of the request being served.
 func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreement {
-	passive := func(b protocol.Binding) bool { return g.passive(b.Agreement) }
+	passive := func(b protocol.Binding) bool { return g.isHop(b.Agreement) }
 	var forwarded string
 	if slices.ContainsFunc(bound, passive) {
 		p, _ := permit.Parse(incoming)
@@ -136,5 +136,5 @@ func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreem
 
 // Forwards reports whether this service is a passive hop that passes a's permits on.
 func (g *Guard) Forwards(a *pb.Agreement) bool {
-	return !protocol.Open(a) && g.passive(a)
+	return !protocol.Open(a) && g.isHop(a)
 }

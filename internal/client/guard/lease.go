@@ -11,15 +11,20 @@ import (
 
 var errLeaseLost = errors.New("retryledger: the claim's lease could not be renewed")
 
-// keepLease renews the claim's lease, which ends at end, for as long as ctx
-// lasts, and calls lost if it cannot. Most work is over before the first
-// renewal, and costs only the timer that is returned.
-func (c *claimant) keepLease(ctx context.Context, end time.Time, lost context.CancelCauseFunc) *time.Timer {
-	token, lease := c.token, c.agreement.GetLease().AsDuration()
-	return time.AfterFunc(time.Until(end)/3, func() {
-		c.renew(ctx, c.key, token, end, lease)
-		lost(errLeaseLost)
+// keepLease renews the claim's lease until release is called. The context ends
+// with errLeaseLost if it cannot. Most work is over before the first renewal, and costs only a timer.
+func (c *claim) keepLease(ctx context.Context) (leased context.Context, release func()) {
+	leased, end := context.WithCancelCause(ctx)
+	c.run.lease = leased
+	key, lease := c.key, c.agreement.GetLease().AsDuration()
+	timer := time.AfterFunc(time.Until(c.leaseEnd())/3, func() {
+		c.renew(leased, key, c.token, c.leaseEnd(), lease)
+		end(errLeaseLost)
 	})
+	return leased, func() {
+		timer.Stop()
+		end(nil)
+	}
 }
 
 // renew returns when the lease is lost, or ctx ends.

@@ -1,14 +1,74 @@
 package guard
 
 import (
+	"context"
 	"errors"
-	"sync"
-	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
+
+// This file has the roles of observe mode. Nothing that the ledger says, or fails
+// to say, holds observed work back, and its own reply always stands.
+
+// observe runs the handler on its caller's context.
+func (r *receiver) observe(ctx context.Context, c *claim) Conclusion {
+	if !c.granted() {
+		ctx = withObserved(ctx)
+	}
+	return c.observe(ctx, r.handler(c))
+}
+
+// observe makes the call's one send, and logs its end in the background.
+func (s *sender) observe(ctx context.Context, permit *pb.Answer) Conclusion {
+	if permit.GetDecision() != pb.Decision_DECISION_SEND {
+		return s.sendWithoutPermit(ctx)
+	}
+	if err := s.child.announce(ctx, true); err != nil {
+		return failure(nil, err)
+	}
+	send := func(ctx context.Context) Return { return s.transmit(ctx, permit, "") }
+	if s.agreement.GetExternal() {
+		ownKey, _ := s.call.ownKey(s.agreement)
+		if s.claim(ctx, &pb.ClaimRequest{Permit: permit.GetPermit(), SendKey: ownKey}).observe(ctx, send); s.last.Success() {
+			return unrecorded(s.key, s.agreement, s.last.Evidence)
+		}
+	} else if vouchedFor(send(ctx)) {
+		return live(s.key, pb.Outcome_OUTCOME_COMPLETED)
+	}
+	s.deliver(&pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: &pb.RecordAttemptRequest{
+		Key: s.key, Service: s.Service(), Revision: s.agreement.GetRevision(), Token: newToken(),
+		Intent: pb.Intent_INTENT_WATCH, Ending: s.endingAtGuard(permit, *s.last),
+	}}}, s.agreement.GetBudget().AsDuration())
+	return unrecorded(s.key, s.agreement, s.last.Evidence)
+}
+
+// observe does the work, whatever the ledger answered, and reports in the background.
+func (c *claim) observe(ctx context.Context, do work) Conclusion {
+	var outcome pb.Outcome
+	if c.granted() {
+		_, release := c.keepLease(context.WithoutCancel(ctx))
+		defer release()
+		report := c.perform(ctx, do, c.stopwatch.start(c.key, c.sent))
+		if outcome = report.Outcome; c.crashes(c.agreement) {
+			return broken(c.key)
+		}
+		c.deliver(completeItem(report), reportTime)
+	} else {
+		ret := do(ctx)
+		switch outcome, _ = c.run.end(c.agreement, ret.Evidence); {
+		case c.unanswered():
+			c.reportBlind(c.report(outcome, ret.Status))
+		case c.answer.GetDecision() == pb.Decision_DECISION_REFUSED:
+			c.WouldRefuse(c.agreement, nil, denied(c.key, c.answer).Err())
+		}
+	}
+	if !settles(outcome) {
+		// Only a seal makes "not applied" certain, and observing seals nothing.
+		outcome = pb.Outcome_OUTCOME_UNCERTAIN
+	}
+	return c.live(outcome)
+}
 
 // findingOf names the refusals that a guard makes without asking the ledger.
 var findingOf = map[pb.Reason]pb.FindingKind{
@@ -36,44 +96,4 @@ func (g *Guard) WouldRefuse(a *pb.Agreement, key *pb.OperationKey, refusal error
 	}
 	req := &pb.AttachRequest{Key: key, Service: g.Service(), WouldRefuse: kind, Token: newToken()}
 	g.deliver(&pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}}, claimWait)
-}
-
-// stopwatch times observed work, whose report comes too late to show when it ended.
-// The ledger adds that time to the claim's.
-type stopwatch struct {
-	mu      sync.Mutex
-	running map[[16]byte]*runs
-}
-
-// runs are those of one operation that are under way in this process.
-type runs struct {
-	count      int
-	overlapped bool
-}
-
-// start begins a run whose Claim was sent at the given time. The ledger granted it
-// somewhere between then and now. Counting from now can never fake an overlap,
-// and counting from then can never hide one that was seen here.
-func (s *stopwatch) start(key *pb.OperationKey, sent time.Time) (stop func() time.Duration) {
-	hash, began := ident.Hash(key), time.Now()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	r := s.running[hash]
-	if r == nil {
-		r = &runs{}
-		s.running[hash] = r
-	}
-	r.count++
-	r.overlapped = r.count > 1
-	return func() time.Duration {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if r.count--; r.count == 0 {
-			delete(s.running, hash)
-		}
-		if r.overlapped {
-			began = sent
-		}
-		return time.Since(began)
-	}
 }

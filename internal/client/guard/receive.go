@@ -1,15 +1,12 @@
 package guard
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/internal/protocol/ident"
-	"github.com/retryledger/retryledger/internal/protocol/permit"
 )
 
 // Arrival is an incoming request that a step governs.
@@ -26,140 +23,113 @@ type Arrival struct {
 	Run func(context.Context, *pb.Agreement) Return
 }
 
+// receiver serves one arrival.
+type receiver struct {
+	*subject
+	in     Arrival
+	permit string
+}
+
 // Receive runs an arrival's handler at most once for each claim that the ledger grants.
 func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	defer g.noteConclusion(in.Agreement, "receiver", &c)
 	child := RunFrom(ctx).beginChild(in.Agreement.GetStep())
 	defer child.end(&c)
-	if a := in.Agreement; protocol.Open(a) {
+	if protocol.Open(in.Agreement) {
 		// With no guard on the sender's side, this reply goes straight to the application.
-		defer showAs(a, &c)
+		defer showAs(in.Agreement, &c)
 	}
-
 	if err := g.Ready(); err != nil && protocol.Observed(in.Agreement) {
 		return failure(nil, err)
 	}
 
-	s := g.subject(nil, in.Agreement, in.Digest)
-	s.references, s.enforcedRoute = in.References, in.Route.enforced() && len(in.Permits) > 0
-	claim := claimant{subject: s, resentBy: in.ResentBy, work: in.Run}
-	if in.Keys != nil {
-		// A key that cannot be read cannot be copied into a child's ID either.
-		own, _ := in.Keys(protocol.IDHeader(in.Agreement))
-		usual, _ := in.Keys(IDHeader)
-		claim.keys = slices.Concat(own, usual)
+	r := receiver{subject: g.subject(nil, in.Agreement, in.Digest), in: in}
+	unnamed := r.identify(ctx, child)
+	if unnamed != nil && !in.OnlyObserved() {
+		return failure(nil, unnamed)
 	}
-	var err error
-	if s.key, claim.permit, err = g.nameArrival(ctx, in, child); err == nil {
-		err = s.reclaimDropped(ctx, in)
-	}
-	if err == nil {
-		err = s.checkUnscoped(ctx, in)
-	}
-	if err != nil && !in.OnlyObserved() {
+	if err := child.announce(ctx, r.observed()); err != nil {
 		return failure(nil, err)
 	}
-	if in.Agreement == nil {
-		// Only the ledger can say whether the permit's step is observed.
-		s.accept = func(a *pb.Agreement) error { return checkPermitsID(a, in.Clues(ctx), s.key.GetId()) }
+	if unnamed != nil {
+		g.WouldRefuse(r.agreement, nil, unnamed)
+		return r.observe(ctx, &claim{subject: r.subject, run: &Run{Key: r.key, guard: g}})
 	}
-	if claim.permit == "" && len(in.Scopes) > 0 {
-		s.scopeDigest = ident.ScopeDigest(in.Scopes...)
+
+	switch claim := r.claimWith(ctx, r.permit, in.ResentBy); {
+	case r.observed() && (claim.granted() || !r.enforcedRoute):
+		c = r.observe(ctx, claim)
+	case protocol.ReceiverOwns(r.agreement):
+		c = r.enforceAndRetry(ctx, claim)
+	default:
+		c = r.enforce(ctx, claim)
 	}
-	if err := child.announce(ctx, s.observed()); err != nil {
-		return failure(nil, err)
-	}
-	if err != nil {
-		g.WouldRefuse(s.agreement, nil, err)
-		return claim.observedConclusion(claim.unclaimed(ctx))
-	}
-	c = claim.run(ctx)
-	if protocol.ReceiverOwns(s.agreement) && !s.observed() && c.Live && !c.Settled() {
-		c = claim.rerun(context.WithoutCancel(ctx))
-	}
-	if g.losesReply(s.key) {
-		return broken(s.key)
+	if g.losesReply(r.key) {
+		return broken(r.key)
 	}
 	return c
 }
 
-// nameArrival finds an arrival's operation and its permit.
-func (g *Guard) nameArrival(ctx context.Context, in Arrival, child *child) (*pb.OperationKey, string, error) {
-	a, clues := in.Agreement, g.clues(ctx, in.Request)
-	clues.Arrived = true
-	if len(in.Permits) > 1 {
-		return nil, "", Refusal(pb.Reason_REASON_BAD_ID, "the request has more than one %s", PermitHeader).Err()
+func (r *receiver) claimWith(ctx context.Context, permit, resentBy string) *claim {
+	return r.claim(ctx, &pb.ClaimRequest{Permit: permit, ResentBy: resentBy, MatchesChildren: true})
+}
+
+// handler is the arrival's handler, as the run of claim c.
+func (r *receiver) handler(c *claim) work {
+	if keys := r.in.Keys; keys != nil {
+		// A key that cannot be read cannot be copied into a child's ID either.
+		own, _ := keys(protocol.IDHeader(r.in.Agreement))
+		usual, _ := keys(IDHeader)
+		c.run.keys = slices.Concat(own, usual)
 	}
-	if len(in.Permits) == 1 {
-		p, err := permit.Parse(in.Permits[0])
-		switch {
-		case err == nil && cmp.Or(ident.CheckStep(p.Key.GetStep()), ident.CheckText("", p.Key.GetScope()), ident.CheckID(p.Key.GetId())) == nil:
-			if a == nil {
-				return p.Key, in.Permits[0], nil
-			}
-			return p.Key, in.Permits[0], checkPermitsID(a, clues, p.Key.GetId())
-		case a == nil || protocol.Open(a):
-			return nil, "", Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is malformed").Err()
+	return func(ctx context.Context) Return {
+		if r.key != nil {
+			ctx = withRun(ctx, c.run)
 		}
+		return r.in.Run(ctx, r.agreement)
 	}
-	name, err := g.nameOn(a, clues, in.References)
-	switch {
-	case err == nil:
-	case len(in.Permits) == 0 && !protocol.Open(a):
-		// An ID alone would only earn this caller the next refusal.
-		return nil, "", adviseOnID(err, "the request has no permit and no valid ID; on step %s its sender must run the interceptor, which sends both", a.GetStep())
-	case a.GetIdField() != "":
-		return nil, "", adviseOnID(err, "step %s takes 1 to %d printable ASCII characters from the field %s", a.GetStep(), ident.MaxLength, a.GetIdField())
-	default:
-		return nil, "", adviseOnID(err, "send 1 to %d printable ASCII characters in %s", ident.MaxLength, protocol.IDHeader(a))
-	}
-	if name.Key, err = child.unscopedTwin(ctx, g, name); err == nil {
-		name.Key, err = child.identify(ctx, g, a, name, in.Request)
-	}
-	return name.Key, "", err
 }
 
-// checkPermitsID refuses a permit that came with another request than its own.
-// An observed sender leaves its caller's key alone, so there the two may differ.
-func checkPermitsID(a *pb.Agreement, clues protocol.Clues, permitted string) error {
-	id, carried, err := clues.Key(IDHeader)
-	if err == nil && !carried && a.GetIdField() != "" {
-		id, err = clues.Field(a.GetIdField())
+func (r *receiver) enforce(ctx context.Context, c *claim) Conclusion {
+	if refusal, refused := c.refusal(); refused {
+		return refusal
 	}
-	switch err = cmp.Or(err, ident.CheckID(id)); {
-	case protocol.Observed(a):
-	case err != nil:
-		return Refusal(pb.Reason_REASON_BAD_ID, "%v: send the permit's ID in %s", err, IDHeader).Err()
-	case id != permitted:
-		return Refusal(pb.Reason_REASON_BAD_ID, "the permit was issued for another ID").Err()
-	}
-	return nil
+	// Cutting a handler off because its caller left would only manufacture uncertainty.
+	ctx = context.WithoutCancel(ctx)
+	report := c.enforce(ctx, r.handler(c))
+	return c.commit(ctx, time.Now().Add(r.agreement.GetRunTimeout().AsDuration()), report)
 }
 
-// rerun runs the handler again under permits, for a receiver that owns the retries.
-func (c *claimant) rerun(ctx context.Context) Conclusion {
-	r := retrier{
-		subject:   c.subject,
-		receiving: true,
-		round:     c.reported.GetRound(),
-		deadline:  time.Now().Add(c.reported.GetRemainingBudget().AsDuration()),
+// enforceAndRetry is for a receiver that owns the retries. It runs the handler again under permits of its own.
+func (r *receiver) enforceAndRetry(ctx context.Context, first *claim) Conclusion {
+	if c := r.enforce(ctx, first); !c.Live || c.Settled() {
+		return c
 	}
-	r.attempt = func(ctx context.Context, answer *pb.Answer) (*Conclusion, *pb.Ending) {
-		start := time.Now()
-		c.permit, c.resentBy = answer.GetPermit(), ""
-		conclusion := c.run(ctx)
-		c.noteAttempt(ctx, c.key, answer, c.last.Status, time.Since(start))
-		if conclusion.Settled() {
-			return &conclusion, nil
+	ctx, last := context.WithoutCancel(ctx), first.returned
+	loop := retrier{
+		subject:  r.subject,
+		intent:   pb.Intent_INTENT_SEND,
+		round:    first.reported.GetRound(),
+		deadline: time.Now().Add(first.reported.GetRemainingBudget().AsDuration()),
+	}
+	answer, err := loop.askInTime(ctx)
+	conclusion := loop.follow(ctx, answer, err, func(ctx context.Context, answer *pb.Answer) (*Conclusion, *pb.Ending) {
+		next := r.claimWith(ctx, answer.GetPermit(), "")
+		c := r.enforce(ctx, next)
+		if next.returned.Status != "" {
+			last = next.returned
+		}
+		r.noteAttempt(ctx, r.key, answer, last.Status, time.Since(next.sent))
+		if c.Settled() {
+			return &c, nil
 		}
 		return nil, nil // The claim's own report ends the attempt.
-	}
-	conclusion := r.run(ctx)
+	})
 	switch {
 	case conclusion.Settled():
 		return conclusion
-	case c.last.Success():
-		return c.unsettled()
+	case last.Success():
+		return withheld(r.key)
 	}
-	return live(c.key, conclusion.Outcome)
+	return live(r.key, conclusion.Outcome)
 }

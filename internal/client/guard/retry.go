@@ -25,9 +25,8 @@ type retrier struct {
 	parentAttempt uint32
 	idSource      pb.IdSource
 	needsMatching bool
-	attempt       attempter
-	// receiving means that this is the receiver, whatever the operation's revision calls it.
-	receiving bool
+	// passive means that the receiver owns the retries, so that this sender asks to send only once.
+	passive bool
 	// deadline is when the budget runs out, by the local clock.
 	deadline time.Time
 
@@ -40,33 +39,30 @@ type retrier struct {
 	last *Return
 }
 
-func (r *retrier) run(ctx context.Context) Conclusion {
-	r.intent = pb.Intent_INTENT_SEND
-	for {
-		answer, err := r.askInTime(ctx)
-		if err != nil {
-			return r.giveUp(ctx, err)
-		}
-		switch answer.GetDecision() {
-		case pb.Decision_DECISION_SEND:
-			if !r.observed() {
-				r.deadline = time.Now().Add(answer.GetRemainingBudget().AsDuration())
-			}
-			conclusion, ending := r.attempt(ctx, answer)
+// follow does as the ledger's first answer says, and as each later one does.
+func (r *retrier) follow(ctx context.Context, answer *pb.Answer, err error, attempt attempter) Conclusion {
+	for revision := r.agreement.GetRevision(); err == nil; answer, err = r.askInTime(ctx) {
+		switch decision := answer.GetDecision(); {
+		case r.agreement.GetRevision() != revision:
+			// Only a ledger that has forgotten the operation names another revision now.
+			return r.explain(ctx, denied(r.key, &pb.Answer{Reason: pb.Reason_REASON_UNKNOWN_OPERATION}))
+		case decision == pb.Decision_DECISION_SEND:
+			r.deadline = time.Now().Add(answer.GetRemainingBudget().AsDuration())
+			conclusion, ending := attempt(ctx, answer)
 			if conclusion != nil {
 				return *conclusion
 			}
 			r.ending = ending
-		case pb.Decision_DECISION_WAIT:
+		case decision == pb.Decision_DECISION_WAIT:
 			r.link.Wait(ctx, r.key, r.Service(), answer.GetVersion(), min(answer.GetDuration().AsDuration(), time.Until(r.deadline)))
 		default:
 			return r.conclude(ctx, answer)
 		}
-		// A passive sender asks to send once, even if that permit expired before it came.
-		if protocol.ReceiverOwns(r.agreement) && !r.receiving {
+		if r.passive {
 			r.intent = pb.Intent_INTENT_WATCH
 		}
 	}
+	return r.giveUp(ctx, err)
 }
 
 // askInTime asks what to do next, while the caller has time.
@@ -125,7 +121,7 @@ func (r *retrier) giveUp(ctx context.Context, cause error) Conclusion {
 		c.Key, c.Cause = r.key, ctx.Err()
 		return c
 	}
-	if r.observed() || neverAsked || !outOfTime || !link.Transient(cause) {
+	if neverAsked || !outOfTime || !link.Transient(cause) {
 		return r.explain(ctx, failure(r.key, cause))
 	}
 	detached, deadline := context.WithoutCancel(ctx), time.Now().Add(grace)
@@ -160,17 +156,11 @@ func (r *retrier) conclude(ctx context.Context, answer *pb.Answer) Conclusion {
 	// What the receiver has just sent is the original, and may hold more than is stored.
 	if last := r.last; last != nil {
 		completed := c.Outcome == pb.Outcome_OUTCOME_COMPLETED
-		if completed && r.bare(*last) || last.Declared == c.Outcome && (!completed || c.Reply == nil) {
+		if completed && unguardedSuccess(*last) || last.Declared == c.Outcome && (!completed || c.Reply == nil) {
 			return live(r.key, c.Outcome)
 		}
 	}
 	return c
-}
-
-// bare reports whether a send met a success that no guard vouched for.
-func (r *retrier) bare(ret Return) bool {
-	return ret.Success() && ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED &&
-		!r.agreement.GetExternal() && !r.receiving
 }
 
 // explain adds what the last attempt saw to a refusal.

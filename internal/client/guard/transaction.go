@@ -73,3 +73,12 @@ func (g *Guard) Encode(key *pb.OperationKey, a *pb.Agreement, reply *pb.Reply) *
 func (g *Guard) Decode(key *pb.OperationKey, result *pb.Result) (*pb.Reply, error) {
 	return g.config.Keys.Decode(key, result)
 }
+
+// Conclude says how the run ends when an earlier claim has committed but there is
+// no reply to give: COMPLETED with no result, or UNCERTAIN. It stands whatever
+// status the handler makes of the error that it returns.
+func (r *Run) Conclude(outcome pb.Outcome, reason pb.Reason, message string) error {
+	c := &Conclusion{Key: r.Key, Outcome: outcome, Reason: reason, Message: message}
+	r.concluded.Store(c)
+	return c.Err()
+}

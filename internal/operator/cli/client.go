@@ -81,11 +81,6 @@ func (f *clientFlags) repeatable() []string {
 // transport returns the connection's credentials and the token, if there is
 // one. It refuses to let a token leave this machine unencrypted by accident.
 func (f *clientFlags) transport() (credentials.TransportCredentials, string, error) {
-	if f.server == "" {
-		if err := refuseEmptyVariable("server"); err != nil {
-			return nil, "", err
-		}
-	}
 	host, _, err := net.SplitHostPort(f.address())
 	if err != nil || strings.Contains(f.address(), "/") {
 		return nil, "", wrongCall("the server's address must be HOST:PORT, such as %s, not %q", defaultServer, f.address())

@@ -44,7 +44,7 @@ func (f *databaseFlags) name() (string, error) {
 	}
 	switch {
 	case blank(db) && blank(file):
-		return defaultDatabase, refuseEmptyVariables(f.flags, "db", "db-url-file")
+		return defaultDatabase, refuseEmptyDatabaseVariables()
 	case blank(db):
 		return readDatabaseURL(file)
 	case !blank(file):

@@ -104,7 +104,7 @@ func TestShowGivesTheDerivedKeyOfAnExternalStep(t *testing.T) {
 	key := &pb.OperationKey{Step: "shop/authorize", Id: "1"}
 	f.report(key, f.claim(key, f.ask(&pb.RecordAttemptRequest{Key: key, Service: "payments"}).GetPermit()), pb.Outcome_OUTCOME_UNCERTAIN)
 	derived := ident.DerivedKey(key)
-	f.run("ops", "show", key.Step, key.Id).want(exitOK, "Derived key "+derived, "idempotency key "+derived+" in the records of cards")
+	f.run("ops", "show", key.Step, key.Id).want(exitOK, "Key sent "+derived, "idempotency key "+derived+" in the records of cards")
 	f.run("ops", "list", "--csv").want(exitOK, derived)
 
 	var shown struct {

@@ -93,7 +93,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 func prepare(cmd *cobra.Command, started *bool) {
 	if run := cmd.RunE; run != nil {
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
-			if err := refuseEmptyFlags(cmd.Flags()); err != nil {
+			if err := refuseEmptyDatabaseFlags(cmd.Flags()); err != nil {
 				return err
 			}
 			*started = true

@@ -48,7 +48,7 @@ func newServeCommand() *cobra.Command {
 	flags.StringVar(&f.clientCA, "tls-client-ca", "", "require client certificates signed by an authority in this PEM `FILE`")
 	flags.BoolVar(&f.insecure, "insecure", false, "listen beyond loopback even without TLS or access tokens")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if err := errors.Join(refuseEmptyVariables(flags, "tls-cert", "tls-key", "tls-client-ca"), flagsFromEnvironment(flags)); err != nil {
+		if err := flagsFromEnvironment(flags); err != nil {
 			return err
 		}
 		return f.serve(cmd)

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"errors"
 	"os"
 	"strings"
 
@@ -9,13 +8,13 @@ import (
 )
 
 // A missing secret or a misspelt variable in a script leaves a setting empty.
-// Taken as unset, these would mean another ledger, or less protection.
-var neverEmpty = []string{"db", "db-url-file", "server", "key-ring", "token-file", "tls-ca", "tls-cert", "tls-key", "tls-client-ca"}
+// Taken as unset, one of these would start a second ledger.
+var databaseSettings = []string{"db", "db-url-file"}
 
 func blank(value string) bool { return strings.TrimSpace(value) == "" }
 
-func refuseEmptyFlags(flags *pflag.FlagSet) error {
-	for _, name := range neverEmpty {
+func refuseEmptyDatabaseFlags(flags *pflag.FlagSet) error {
+	for _, name := range databaseSettings {
 		if flags.Changed(name) && blank(flags.Lookup(name).Value.String()) {
 			return wrongCall("--%s is empty: give it a value, or leave it out", name)
 		}
@@ -23,20 +22,11 @@ func refuseEmptyFlags(flags *pflag.FlagSet) error {
 	return nil
 }
 
-// refuseEmptyVariables checks the variables of these flags, but for those that the command line gives.
-func refuseEmptyVariables(flags *pflag.FlagSet, names ...string) error {
-	var errs []error
-	for _, name := range names {
-		if !flags.Changed(name) {
-			errs = append(errs, refuseEmptyVariable(name))
+func refuseEmptyDatabaseVariables() error {
+	for _, name := range databaseSettings {
+		if value, set := os.LookupEnv(flagVariable(name)); set && blank(value) {
+			return wrongCall("%s is set but empty: give it a value, or unset it", flagVariable(name))
 		}
-	}
-	return errors.Join(errs...)
-}
-
-func refuseEmptyVariable(flag string) error {
-	if value, set := os.LookupEnv(flagVariable(flag)); set && blank(value) {
-		return wrongCall("%s is set but empty: give it a value, or unset it", flagVariable(flag))
 	}
 	return nil
 }

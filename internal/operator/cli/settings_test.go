@@ -26,13 +26,12 @@ var (
 func TestEmptyFlagIsRefusedByName(t *testing.T) {
 	database := []string{"--db", "--db-url-file"}
 	for _, c := range []struct{ command, flags []string }{
-		{serveAnywhere, append([]string{"--tls-cert", "--tls-key", "--tls-client-ca"}, database...)},
+		{serveAnywhere, database},
 		{[]string{"migrate"}, database},
 		{[]string{"backup", "copy.db"}, database},
 		{[]string{"token", "create", "ada", "--role=operator"}, database},
 		{[]string{"token", "list"}, database},
 		{[]string{"token", "revoke", "1"}, database},
-		{[]string{"proxy"}, []string{"--server", "--key-ring", "--token-file", "--tls-ca", "--tls-cert", "--tls-key"}},
 	} {
 		for _, flag := range c.flags {
 			for _, value := range emptyValues {
@@ -45,13 +44,8 @@ func TestEmptyFlagIsRefusedByName(t *testing.T) {
 func TestEmptyVariableIsRefusedByName(t *testing.T) {
 	database := [][]string{serveAnywhere, {"migrate"}, {"backup", "copy.db"}}
 	for name, commands := range map[string][][]string{
-		"RETRYLEDGER_DB":            database,
-		"RETRYLEDGER_DB_URL_FILE":   database,
-		"RETRYLEDGER_TLS_CERT":      {serveAnywhere},
-		"RETRYLEDGER_TLS_KEY":       {serveAnywhere},
-		"RETRYLEDGER_TLS_CLIENT_CA": {serveAnywhere},
-		// With no authority to read, nothing is dialled even if the variable gets through.
-		"RETRYLEDGER_SERVER": {{"steps", "--tls-ca=missing.pem"}, {"token", "list", "--tls-ca=missing.pem"}},
+		"RETRYLEDGER_DB":          database,
+		"RETRYLEDGER_DB_URL_FILE": database,
 	} {
 		t.Run(name, func(t *testing.T) {
 			for _, value := range emptyValues {

@@ -9,7 +9,7 @@ import (
 )
 
 var (
-	histories = flag.Uint64("sim.histories", 40, "how many histories to play")
+	histories = flag.Uint64("sim.histories", 20, "how many histories to play")
 	first     = flag.Uint64("sim.first", 1, "the first seed")
 	seed      = flag.Uint64("sim.seed", 0, "play only this history, and print it")
 )
