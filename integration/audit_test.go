@@ -18,6 +18,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/integration/internal/harness"
 	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
@@ -84,7 +85,7 @@ func auditMonth(t *testing.T, db string) {
 	for _, step := range measuredAudit(t, server, 3).GetSteps() {
 		for _, check := range explain.AuditChecks(step) {
 			for _, breach := range check.GetBreaches() {
-				line := step.GetStep() + " " + explain.AuditKind(breach.GetKind()) + " " + breach.GetLayer()
+				line := step.GetStep() + " " + enum.Word(breach.GetKind()) + " " + breach.GetLayer()
 				for _, key := range breach.GetExamples() {
 					line += " " + key.GetId()
 				}
@@ -96,7 +97,7 @@ func auditMonth(t *testing.T, db string) {
 		t.Errorf("found:\n%s\nplanted:\n%s", strings.Join(found, "\n"), strings.Join(plantedBreaches, "\n"))
 	}
 	for number := range pb.AuditKind_name {
-		kind := explain.AuditKind(pb.AuditKind(number))
+		kind := enum.Word(pb.AuditKind(number))
 		if isBreach := number > 0 && number < 400; isBreach && !strings.Contains(strings.Join(plantedBreaches, " \n")+" ", " "+kind+" ") {
 			t.Errorf("no %s is planted", kind)
 		}
@@ -115,7 +116,7 @@ func measuredAudit(t *testing.T, server *harness.Server, status int, flags ...st
 	}
 	report := &pb.AuditReport{}
 	harness.Must(t, protojson.Unmarshal([]byte(result.Stdout), report))
-	t.Logf("%s: %s in %s; peak memory %.0f MB in the server and %.0f MB in the command", explain.AuditResult(report.GetResult()),
+	t.Logf("%s: %s in %s; peak memory %.0f MB in the server and %.0f MB in the command", enum.Word(report.GetResult()),
 		explain.Tally(report.GetCounts().GetOperations(), "operation"), took.Round(10*time.Millisecond), serverPeak/1e6, commandPeak/1e6)
 	if serverPeak == 0 {
 		t.Log("memory was not measured: this system has no /proc")

@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/backoff"
 )
 
 // observedEndDelay is how late the end of an observed attempt may be logged:
@@ -220,7 +221,7 @@ func (r *review) checkLimits() {
 		}
 		next := previous == nil || attempt.Round != previous.Round
 		if !next && protocol.Observed(r.agreement) && attempt.Folded == 0 {
-			cooldown := doubled(r.agreement.GetCooldown().AsDuration(), rounds-1, longest)
+			cooldown := backoff.Doubled(r.agreement.GetCooldown().AsDuration(), rounds-1, longest)
 			next = !attempt.GetStartedAt().AsTime().Before(closedAt(previous).Add(cooldown))
 		}
 		if next {

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/permit"
 )
@@ -143,7 +144,7 @@ func (c Command) checkParty(a *pb.Agreement) error {
 }
 
 func checkRecordAttempt(r *pb.RecordAttemptRequest) error {
-	if _, known := pb.Intent_name[int32(r.GetIntent())]; !known || r.GetIntent() == pb.Intent_INTENT_UNSPECIFIED {
+	if !enum.Known(r.GetIntent()) {
 		return badRequest("intent must be SEND, WATCH or GIVE_UP")
 	}
 	err := cmp.Or(checkToken("token", r.GetToken()), checkDuration("time_left", r.GetTimeLeft()),
@@ -170,7 +171,7 @@ func checkClaim(r *pb.ClaimRequest) error {
 }
 
 func checkComplete(r *pb.CompleteRequest) error {
-	if _, known := pb.Outcome_name[int32(r.GetOutcome())]; !known || r.GetOutcome() == pb.Outcome_OUTCOME_UNSPECIFIED {
+	if !enum.Known(r.GetOutcome()) {
 		return badRequest("outcome must be COMPLETED, FAILED, NOT_APPLIED or UNCERTAIN")
 	}
 	return cmp.Or(checkToken("claim_token", r.GetClaimToken()), checkLabel("status", r.GetStatus()), checkDuration("elapsed", r.GetElapsed()),
@@ -178,7 +179,7 @@ func checkComplete(r *pb.CompleteRequest) error {
 }
 
 func checkResolve(r *pb.ResolveRequest) error {
-	if _, known := pb.VerdictKind_name[int32(r.GetKind())]; !known || r.GetKind() == pb.VerdictKind_VERDICT_KIND_UNSPECIFIED {
+	if !enum.Known(r.GetKind()) {
 		return badRequest("kind must be COMPLETED, FAILED, NOT_APPLIED or CANCELLED")
 	}
 	if r.GetForce() && r.GetService() != "" {

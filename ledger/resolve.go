@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/backoff"
 )
 
 // The pause between verifiers' turns doubles from the first to the last.
@@ -142,7 +143,7 @@ func (d *decision) inspect(req *pb.InspectRequest) (*pb.InspectResponse, error) 
 			return &pb.InspectResponse{Answer: d.waitUntil(next)}, nil
 		}
 		d.touch()
-		pause := jittered(doubled(firstInspectionPause, previous.GetCount(), lastInspectionPause), d.random[:])
+		pause := backoff.JitterFrom(d.random[:], backoff.Doubled(firstInspectionPause, previous.GetCount(), lastInspectionPause))
 		d.op.Inspection = &pb.Inspection{Count: previous.GetCount() + 1, NextAt: timestamppb.New(roundUp(d.now.Add(pause))), Token: req.Token}
 	}
 	return &pb.InspectResponse{Answer: d.answer(pb.Decision_DECISION_GRANTED), Operation: View(d.op, d.agreement, d.now)}, nil

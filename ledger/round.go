@@ -1,11 +1,11 @@
 package ledger
 
 import (
-	"encoding/binary"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/backoff"
 )
 
 // longest caps every computed pause, so that no sum of them overflows.
@@ -62,21 +62,6 @@ func retryAfter(attempt *pb.Attempt) time.Time {
 		report.GetTime().AsTime().Add(min(report.GetRetryAfter().AsDuration(), longest)))
 }
 
-// doubled is base doubled n times, up to limit.
-func doubled(base time.Duration, n uint32, limit time.Duration) time.Duration {
-	if n >= 63 || base > limit>>n {
-		return limit
-	}
-	return base << n
-}
-
-// jittered is between half of d and d. It draws on stored bytes, so every replica waits alike.
-func jittered(d time.Duration, seed []byte) time.Duration {
-	var draw [8]byte
-	copy(draw[:], seed)
-	return d - time.Duration(binary.BigEndian.Uint64(draw[:])%uint64(d/2+1))
-}
-
 func (d *decision) attemptsInRound() uint32 {
 	var n uint32
 	for _, attempt := range d.op.Attempts {
@@ -97,9 +82,10 @@ func (d *decision) nextAttempt(limit time.Time) (time.Time, pb.StopReason) {
 		status = report.GetStatus()
 	}
 	rule := d.agreement.GetBackoff()
-	backoff := doubled(rule.GetInitial().AsDuration(), made-1, rule.GetMax().AsDuration())
+	pause := backoff.Doubled(rule.GetInitial().AsDuration(), made-1, rule.GetMax().AsDuration())
 	asked := retryAfter(attempt)
-	start := latest(closedAt(attempt).Add(jittered(backoff, attempt.GetNonce())), asked)
+	// The jitter comes from the stored nonce, so that every replica computes the same start.
+	start := latest(closedAt(attempt).Add(backoff.JitterFrom(attempt.GetNonce(), pause)), asked)
 	// A sender that does not mean to follow a redirect says so with no_retry.
 	follows := protocol.Redirects(attempt.GetEnd().GetStatus()) && d.op.State == pb.State_STATE_PENDING
 	switch {
@@ -123,6 +109,6 @@ func (d *decision) nextRound() (time.Time, bool) {
 		return time.Time{}, false
 	}
 	attempt := lastAttempt(d.op)
-	cooldown := doubled(d.agreement.GetCooldown().AsDuration(), rounds-1, longest)
+	cooldown := backoff.Doubled(d.agreement.GetCooldown().AsDuration(), rounds-1, longest)
 	return latest(closedAt(attempt).Add(cooldown), retryAfter(attempt)), true
 }

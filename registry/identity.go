@@ -8,6 +8,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
@@ -51,7 +52,7 @@ func (d *draft) normalizeIdentity() {
 		a.IdHeader = ""
 	}
 	a.MatchHeaders = d.canonicalList("match_headers", a.GetMatchHeaders(), canonicalHeader)
-	if _, known := pb.SendKey_name[int32(a.GetSendKey())]; !known {
+	if key := a.GetSendKey(); key != pb.SendKey_SEND_KEY_UNSPECIFIED && !enum.Known(key) {
 		d.refuse("send_key", "send_key: %d is not known; it must be derived or as_is", a.GetSendKey())
 	}
 

@@ -18,7 +18,7 @@ import (
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
-	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -63,7 +63,7 @@ func (w *world) audit(from time.Time) *pb.StepAudit {
 func kinds(entries []*pb.AuditEntry) string {
 	var names []string
 	for _, e := range entries {
-		names = append(names, explain.AuditKind(e.GetKind()))
+		names = append(names, enum.Word(e.GetKind()))
 	}
 	return strings.Join(slices.Compact(names), " ")
 }

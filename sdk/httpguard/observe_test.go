@@ -10,7 +10,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/httpguard"
 )
@@ -61,7 +61,7 @@ func (w *world) audit() *pb.StepAudit {
 func kinds(entries []*pb.AuditEntry) string {
 	var names []string
 	for _, e := range entries {
-		names = append(names, explain.AuditKind(e.GetKind()))
+		names = append(names, enum.Word(e.GetKind()))
 	}
 	return strings.Join(slices.Compact(names), " ")
 }

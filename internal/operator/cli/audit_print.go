@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // auditPrinter writes a report for a terminal.
@@ -71,9 +72,9 @@ func (p auditPrinter) step(step *pb.StepAudit) {
 
 func resultWord(result pb.AuditResult) string {
 	if result == pb.AuditResult_AUDIT_RESULT_BREACHED {
-		return strings.ToUpper(explain.AuditResult(result))
+		return strings.ToUpper(enum.Word(result))
 	}
-	return explain.AuditResult(result)
+	return enum.Word(result)
 }
 
 func (p auditPrinter) figures(step *pb.StepAudit) {
@@ -91,7 +92,7 @@ func (p auditPrinter) figures(step *pb.StepAudit) {
 }
 
 func (p auditPrinter) entry(entry *pb.AuditEntry, examples int) {
-	text := explain.AuditKind(entry.GetKind())
+	text := enum.Word(entry.GetKind())
 	if n := entry.GetOperations(); n > 0 {
 		text += " in " + explain.Tally(n, "operation")
 	}

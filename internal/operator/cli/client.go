@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/textfile"
 )
 
 const (
@@ -109,11 +110,11 @@ func (f *clientFlags) readToken() (string, error) {
 		if f.token != "" {
 			return "", wrongCall("give --token or --token-file, not both")
 		}
-		data, err := os.ReadFile(f.tokenFile)
-		if err != nil {
+		var err error
+		if token, err = textfile.Read(f.tokenFile); err != nil {
 			return "", fmt.Errorf("--token-file: %w", err)
 		}
-		if token = strings.TrimPrefix(string(data), "\ufeff"); strings.TrimSpace(token) == "" {
+		if blank(token) {
 			return "", fmt.Errorf("--token-file: %s is empty", f.tokenFile)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/retryledger/retryledger/internal/protocol/textfile"
 	"github.com/retryledger/retryledger/internal/server/store/open"
 	"github.com/retryledger/retryledger/internal/server/store/schema"
 	"github.com/retryledger/retryledger/internal/server/store/sqlite"
@@ -60,11 +61,11 @@ func readDatabaseURL(file string) (string, error) {
 	if strings.Contains(file, "://") {
 		return "", wrongCall("--db-url-file takes the path of a file; give a URL with --db")
 	}
-	data, err := os.ReadFile(file)
+	text, err := textfile.Read(file)
 	if err != nil {
 		return "", fmt.Errorf("--db-url-file: %w", err)
 	}
-	url := strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff"))
+	url := strings.TrimSpace(text)
 	if !strings.Contains(url, "://") || strings.ContainsAny(url, "\r\n") {
 		return "", fmt.Errorf("--db-url-file: %s must hold one line, a postgres:// URL", file)
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/operator/verdictfile"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
@@ -139,9 +140,7 @@ func (f listFlags) filter(given func(flag string) bool) (*pb.ListOperationsReque
 	if given("scope") {
 		req.Scope = &f.scope
 	}
-	if f.reference != "" {
-		req.Reference = parseReference(f.reference)
-	}
+	req.Reference = explain.ParseReference(f.reference)
 	if err := cmp.Or(ident.CheckText("the scope", f.scope), ident.CheckText("the reference", req.GetReference().GetValue())); err != nil {
 		return nil, wrongCall("%w", err)
 	}
@@ -153,10 +152,8 @@ func (f listFlags) filter(given func(flag string) bool) (*pb.ListOperationsReque
 		req.States = append(req.States, state)
 	}
 	for _, name := range f.findings {
-		if explain.Fold(name) == "any" {
-			for kind := 1; kind < len(pb.FindingKind_name); kind++ {
-				req.Findings = append(req.Findings, pb.FindingKind(kind))
-			}
+		if explain.Normalize(name) == "any" {
+			req.Findings = append(req.Findings, enum.Values[pb.FindingKind]()...)
 			continue
 		}
 		kind, err := explain.ParseFinding(name)
@@ -166,17 +163,6 @@ func (f listFlags) filter(given func(flag string) bool) (*pb.ListOperationsReque
 		req.Findings = append(req.Findings, kind)
 	}
 	return req, nil
-}
-
-// parseReference reads NAME=VALUE, VALUE, or =VALUE for a value that itself
-// looks like NAME=VALUE. The padding of base64 does not make a name.
-func parseReference(text string) *pb.Reference {
-	name, value, _ := strings.Cut(text, "=")
-	named := &pb.Reference{Name: name, Value: value}
-	if strings.Trim(value, "=") != "" && (name == "" || ident.CheckReference(named) == nil) {
-		return named
-	}
-	return &pb.Reference{Value: text}
 }
 
 // parseAge reads an age or a time. Its function gives the moment meant, or nil for "".
@@ -217,7 +203,7 @@ func printOperationsTable(cmd *cobra.Command, ops operationSeq, now time.Time) e
 			return err
 		}
 		key := op.GetKey()
-		t.row(key.GetStep(), cmp.Or(key.GetScope(), "-"), key.GetId(), explain.State(op.GetState()), age(now, op.GetCreatedAt().AsTime()),
+		t.row(key.GetStep(), cmp.Or(key.GetScope(), "-"), key.GetId(), enum.Name(op.GetState()), age(now, op.GetCreatedAt().AsTime()),
 			fmt.Sprint(explain.Attempts(op)), cmp.Or(strings.Join(explain.Findings(op), ","), "-"))
 		// Aligning a column holds its rows back, so a long table is aligned in parts.
 		if rows++; rows%listPageSize == 0 {

@@ -9,14 +9,14 @@ import (
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/operator/verdictfile"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/keyring"
+	"github.com/retryledger/retryledger/internal/protocol/textfile"
 	"github.com/retryledger/retryledger/ledger"
 )
 
@@ -153,12 +153,11 @@ func (r *resolver) row(cmd *cobra.Command, args []string, given verdictfile.Defa
 	if name, ok := strings.CutPrefix(r.reply, "@"); ok {
 		data, err := readInput(cmd, name)
 		if err == nil {
-			data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+			row.Reply, err = textfile.Decode(data)
 		}
 		if err != nil {
 			return row, fmt.Errorf("--reply: %w", err)
 		}
-		row.Reply = string(data)
 	}
 	if row.Reply = strings.TrimSpace(row.Reply); row.Reply == "" && cmd.Flags().Changed("reply") {
 		return row, wrongCall("--reply is empty")
@@ -222,6 +221,6 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 	if r.dryRun {
 		format = "Dry run: %s would be recorded, and %s would be %s.\n"
 	}
-	_, err = fmt.Fprintf(cmd.OutOrStdout(), format, explain.Verdict(row.Kind), safe(explain.Key(row.Key)), explain.State(answer.GetState()))
+	_, err = fmt.Fprintf(cmd.OutOrStdout(), format, explain.Verdict(row.Kind), safe(explain.Key(row.Key)), enum.Name(answer.GetState()))
 	return err
 }

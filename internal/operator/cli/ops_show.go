@@ -18,6 +18,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // shownChildren keeps a wide fan-out from pushing the timeline off the screen.
@@ -112,7 +113,7 @@ func (d dossier) printSummary(w io.Writer) {
 			}
 		}
 	}
-	state := explain.State(op.GetState())
+	state := enum.Name(op.GetState())
 	if op.GetCancelled() {
 		state += ", cancelled,"
 	}
@@ -129,7 +130,7 @@ func (d dossier) printSummary(w io.Writer) {
 	}
 	var children []string
 	for _, child := range d.children[:min(len(d.children), shownChildren)] {
-		children = append(children, explain.Key(child.GetKey())+" is "+explain.State(child.GetState()))
+		children = append(children, explain.Key(child.GetKey())+" is "+enum.Name(child.GetState()))
 	}
 	if more := len(d.children) - shownChildren; more > 0 {
 		children = append(children, fmt.Sprintf("and %d more, which --json lists", more))

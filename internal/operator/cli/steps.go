@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -56,14 +57,14 @@ func listSteps(cmd *cobra.Command, c *client, workflow string, asJSON bool) erro
 	}
 	t := newTable(cmd.OutOrStdout(), "STEP", "REVISION", "SENDER", "RECEIVER", "OWNER", "MODE", "CALL")
 	for _, a := range steps {
-		mode := strings.ToLower(strings.TrimPrefix(a.GetMode().String(), "MODE_"))
+		mode := enum.Word(a.GetMode())
 		if a.GetRetired() {
 			mode = "retired"
 		}
 		if a.GetUnguarded() {
 			mode = "unguarded"
 		}
-		owner := strings.ToLower(strings.TrimPrefix(a.GetOwner().String(), "OWNER_"))
+		owner := enum.Word(a.GetOwner())
 		t.row(a.GetStep(), fmt.Sprint(a.GetRevision()), a.GetSender(), a.GetReceiver(), owner, mode, cmp.Or(a.GetGrpc(), a.GetHttp(), "function"))
 	}
 	return t.Flush()

@@ -13,13 +13,12 @@ import (
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/textfile"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -148,16 +147,18 @@ func newThreadPostCommand(server *clientFlags) *cobra.Command {
 
 func postText(stdin io.Reader, text string) (string, error) {
 	if text == "-" {
-		data, err := io.ReadAll(io.LimitReader(transform.NewReader(stdin, unicode.BOMOverride(transform.Nop)), maxPostInput+1))
+		data, err := io.ReadAll(io.LimitReader(stdin, maxPostInput+1))
+		if len(data) > maxPostInput {
+			return "", errors.New("the text is over 1 MiB, and far too long for a post")
+		}
+		if err == nil {
+			text, err = textfile.Decode(data)
+		}
 		if err != nil {
 			return "", err
 		}
-		text = string(data)
 	}
-	switch {
-	case len(text) > maxPostInput:
-		return "", errors.New("the text is over 1 MiB, and far too long for a post")
-	case !utf8.ValidString(text):
+	if !utf8.ValidString(text) {
 		return "", errors.New("the text is not UTF-8")
 	}
 	return text, nil

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/server/access"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/open"
@@ -117,7 +118,7 @@ func (f tokenFlags) createCommand() *cobra.Command {
 	role := cmd.Flags().String("role", "", "the token's `ROLE`: service, author or operator")
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		req := &pb.CreateTokenRequest{Name: args[0], Role: pb.Role(pb.Role_value["ROLE_"+strings.ToUpper(*role)])}
+		req := &pb.CreateTokenRequest{Name: args[0], Role: enum.Named[pb.Role](strings.ToUpper(*role))}
 		if req.GetRole() == pb.Role_ROLE_UNSPECIFIED {
 			return wrongCall("--role must be service, author or operator")
 		}
@@ -158,7 +159,7 @@ func (f tokenFlags) listCommand() *cobra.Command {
 				if t.GetRevokedAt() != nil {
 					revoked = t.GetRevokedAt().AsTime().Format(time.RFC3339)
 				}
-				table.row(t.GetId(), t.GetName(), roleWord(t), t.GetCreatedAt().AsTime().Format(time.RFC3339), revoked)
+				table.row(t.GetId(), t.GetName(), enum.Word(t.GetRole()), t.GetCreatedAt().AsTime().Format(time.RFC3339), revoked)
 			}
 			return table.Flush()
 		})
@@ -185,10 +186,6 @@ func (f tokenFlags) revokeCommand() *cobra.Command {
 	return cmd
 }
 
-func roleWord(t *pb.Token) string {
-	return strings.ToLower(strings.TrimPrefix(t.GetRole().String(), "ROLE_"))
-}
-
 func describeToken(t *pb.Token) string {
-	return safe(fmt.Sprintf("token %s, of %s %s", t.GetId(), roleWord(t), t.GetName()))
+	return safe(fmt.Sprintf("token %s, of %s %s", t.GetId(), enum.Word(t.GetRole()), t.GetName()))
 }

@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -107,7 +107,7 @@ func (r *PassiveRetry) story() string {
 
 func (r *PassiveRetry) broken() []string {
 	return failing(
-		claim{r.Answer == reasonWord(pb.Reason_REASON_PASSIVE_RETRY) && r.Arrivals == 1, "a passive party's retry was not refused"},
+		claim{r.Answer == enum.Name(pb.Reason_REASON_PASSIVE_RETRY) && r.Arrivals == 1, "a passive party's retry was not refused"},
 		claim{r.Blamed == "orders", "the log does not name the party that retried"},
 		claim{r.Receipts == 1, "the receipt was not sent exactly once"},
 	)
@@ -129,7 +129,7 @@ func (r *ChangedPayload) story() string {
 
 func (r *ChangedPayload) broken() []string {
 	return failing(
-		claim{r.Answer == reasonWord(pb.Reason_REASON_PAYLOAD_CHANGED), "a changed payload was not rejected"},
+		claim{r.Answer == enum.Name(pb.Reason_REASON_PAYLOAD_CHANGED), "a changed payload was not rejected"},
 		claim{r.Charges == 1 && r.Cents == price, "a changed payload altered what was charged"},
 	)
 }
@@ -152,6 +152,6 @@ func (r *Crash) story() string {
 func (r *Crash) broken() []string {
 	return failing(
 		claim{r.Charges == 1, "the charge before the crash was not the only one"},
-		claim{r.Answer == sdk.Uncertain.String() && r.State == explain.State(pb.State_STATE_UNCERTAIN), "the crash was not escalated as uncertain"},
+		claim{r.Answer == sdk.Uncertain.String() && r.State == enum.Name(pb.State_STATE_UNCERTAIN), "the crash was not escalated as uncertain"},
 	)
 }

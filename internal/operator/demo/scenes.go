@@ -10,7 +10,7 @@ import (
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -168,7 +168,7 @@ func (s stage) crash(ctx context.Context, r *Report) error {
 	}
 	entries, err := s.journal.read(op.ID)
 	r.Crash = Crash{
-		Step: op.Step, ID: op.ID, State: explain.State(op.Record.GetState()),
+		Step: op.Step, ID: op.ID, State: enum.Name(op.Record.GetState()),
 		Answer: strings.Join(slices.Compact(answers), ", then "), Charges: len(entries[applied]),
 	}
 	return err
@@ -177,9 +177,7 @@ func (s stage) crash(ctx context.Context, r *Report) error {
 // answer is the guard's reason for refusing a call, or else the call's outcome.
 func answer(err error) string {
 	if reason := sdk.Reason(err); reason != pb.Reason_REASON_UNSPECIFIED {
-		return reasonWord(reason)
+		return enum.Name(reason)
 	}
 	return sdk.OutcomeOf(err).String()
 }
-
-func reasonWord(reason pb.Reason) string { return strings.TrimPrefix(reason.String(), "REASON_") }

@@ -7,17 +7,9 @@ import (
 	"github.com/dustin/go-humanize"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
-
-// AuditKind names a kind of event in an audit: "passive_retry".
-func AuditKind(k pb.AuditKind) string {
-	return strings.ToLower(strings.TrimPrefix(k.String(), "AUDIT_KIND_"))
-}
-
-// AuditResult names the result of a check: "clean".
-func AuditResult(r pb.AuditResult) string {
-	return strings.ToLower(strings.TrimPrefix(r.String(), "AUDIT_RESULT_"))
-}
 
 // AuditCheck is one of a step's three checks, with what it sets out to show.
 type AuditCheck struct {
@@ -73,7 +65,7 @@ func AuditEntry(e *pb.AuditEntry) string {
 		sentence = "{layer} did something that only a newer release can name"
 	}
 	layer := e.GetLayer()
-	if layer == "*" || layer == "" {
+	if layer == protocol.Anyone || layer == "" {
 		layer = "an unnamed layer"
 	}
 	return strings.NewReplacer("{layer}", layer, "{detail}", e.GetDetail()).Replace(sentence)
@@ -104,7 +96,7 @@ func forecast(f *pb.AuditForecast) string {
 	}
 	var kinds []string
 	for _, e := range f.GetRefusals() {
-		kinds = append(kinds, AuditKind(e.GetKind())+" in "+Number(e.GetOperations()))
+		kinds = append(kinds, enum.Word(e.GetKind())+" in "+Number(e.GetOperations()))
 	}
 	return fmt.Sprintf("Enforcing would have refused or held back a request in %s of %s: %s.", Number(f.GetRefused()), observed, strings.Join(kinds, ", "))
 }

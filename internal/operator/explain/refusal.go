@@ -6,6 +6,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
@@ -43,7 +44,7 @@ func standingChild(answer *pb.Answer) string {
 	case state == pb.State_STATE_UNSPECIFIED:
 		return fmt.Sprintf("Its handler called %s, which may have applied: the ledger has no outcome of that call. %s", Key(child), force)
 	case state == pb.State_STATE_PENDING, state == pb.State_STATE_PROCESSING, state == pb.State_STATE_UNCERTAIN:
-		return fmt.Sprintf("Its handler called %s, which is %s and may yet apply. Settle that first. %s", Key(child), State(state), force)
+		return fmt.Sprintf("Its handler called %s, which is %s and may yet apply. Settle that first. %s", Key(child), enum.Name(state), force)
 	default:
 		return fmt.Sprintf("Its handler called %s, which applied. If you have undone that, give the verdict with `ops resolve --force`.", Key(child))
 	}
@@ -52,14 +53,14 @@ func standingChild(answer *pb.Answer) string {
 func wrongState(kind pb.VerdictKind, state pb.State) string {
 	switch {
 	case protocol.Settled(state):
-		return fmt.Sprintf("It is already %s, and that is final.", State(state))
+		return fmt.Sprintf("It is already %s, and that is final.", enum.Name(state))
 	case state == pb.State_STATE_PROCESSING:
 		return "It is PROCESSING: a claim is running the work. Wait for its report, or for its lease to lapse."
 	case kind == pb.VerdictKind_VERDICT_KIND_COMPLETED:
 		return fmt.Sprintf("It is %s, and only an UNCERTAIN operation takes this verdict. "+
-			"If the work applied all the same, as after a restore, record that with `ops resolve --force`.", State(state))
+			"If the work applied all the same, as after a restore, record that with `ops resolve --force`.", enum.Name(state))
 	case kind != pb.VerdictKind_VERDICT_KIND_CANCELLED:
-		return fmt.Sprintf("It is %s, and only an UNCERTAIN operation takes this verdict.", State(state))
+		return fmt.Sprintf("It is %s, and only an UNCERTAIN operation takes this verdict.", enum.Name(state))
 	case state == pb.State_STATE_UNCERTAIN:
 		return "It is UNCERTAIN, and cancelling would claim that nothing applied. Find out first: " +
 			"if nothing did, the verdict failed keeps it from ever running."

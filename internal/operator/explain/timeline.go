@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -158,13 +158,13 @@ func (t *timeline) claim(name string, c *pb.Claim) {
 			fmt.Sprintf("%s passed run_timeout (%s), so its work is taken to be over", name, duration.Format(limit)))
 	}
 	for _, r := range c.GetReports() {
-		text := fmt.Sprintf("the claim of %s reported %s", name, strings.TrimPrefix(r.GetOutcome().String(), "OUTCOME_"))
+		text := fmt.Sprintf("the claim of %s reported %s", name, enum.Name(r.GetOutcome()))
 		if r.GetExplicit() {
 			text += ", which it did not infer from the status"
 		}
 		if r.GetCorrected() != pb.Outcome_OUTCOME_UNSPECIFIED {
 			text = fmt.Sprintf("the claim of %s reported %s, which its status does not prove, so UNCERTAIN was recorded",
-				name, strings.TrimPrefix(r.GetCorrected().String(), "OUTCOME_"))
+				name, enum.Name(r.GetCorrected()))
 		}
 		t.add(r.GetTime(), KindClaim, text, Fact{"status", r.GetStatus()})
 	}
@@ -198,7 +198,7 @@ func (t *timeline) finding(f *pb.Finding) {
 		facts = append(facts, Fact{"times", fmt.Sprint(f.GetCount())}, Fact{"latest", Time(f.GetLastAt().AsTime())})
 	}
 	breach := fmt.Sprintf(cmp.Or(breaches[f.GetKind()], "by %s"), layer)
-	t.add(f.GetFirstAt(), KindFinding, "finding "+Finding(f.GetKind())+": "+breach, facts...)
+	t.add(f.GetFirstAt(), KindFinding, "finding "+enum.Word(f.GetKind())+": "+breach, facts...)
 }
 
 var stopReasons = map[pb.StopReason]string{

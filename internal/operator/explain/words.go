@@ -5,7 +5,6 @@ package explain
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -14,30 +13,22 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // NotFound is what to say of an operation that the ledger does not hold.
 const NotFound = "The ledger has no record of it, which proves nothing about the work: the step, scope or ID " +
 	"may be misspelt, the call may have bypassed the guard, or the record may have passed keep_log."
 
-// State names a state as the documentation does: "NOT_APPLIED".
-func State(s pb.State) string { return strings.TrimPrefix(s.String(), "STATE_") }
-
-// Finding names a kind of finding: "passive_retry".
-func Finding(k pb.FindingKind) string {
-	return strings.ToLower(strings.TrimPrefix(k.String(), "FINDING_KIND_"))
-}
-
 // Verdict names a kind of verdict as --as takes it: "not-applied".
-func Verdict(k pb.VerdictKind) string {
-	return strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(k.String(), "VERDICT_KIND_")), "_", "-")
-}
+func Verdict(k pb.VerdictKind) string { return strings.ReplaceAll(enum.Word(k), "_", "-") }
 
 // Findings names the kinds of finding in op, each once.
 func Findings(op *pb.Operation) []string {
 	var names []string
 	for _, f := range op.GetFindings() {
-		if name := Finding(f.GetKind()); !slices.Contains(names, name) {
+		if name := enum.Word(f.GetKind()); !slices.Contains(names, name) {
 			names = append(names, name)
 		}
 	}
@@ -70,40 +61,49 @@ func Key(key *pb.OperationKey) string {
 	return name
 }
 
-// ParseState reads a state's name, in any case and with any separator.
-func ParseState(text string) (pb.State, error) {
-	return parse(text, "state", pb.State_name, State)
+// ParseReference reads NAME=VALUE, VALUE, or =VALUE for a value that itself
+// looks like NAME=VALUE. The padding of base64 does not make a name. It is nil for "".
+func ParseReference(text string) *pb.Reference {
+	name, value, _ := strings.Cut(text, "=")
+	switch named := (&pb.Reference{Name: name, Value: value}); {
+	case text == "":
+		return nil
+	case strings.Trim(value, "=") != "" && (name == "" || ident.CheckReference(named) == nil):
+		return named
+	}
+	return &pb.Reference{Value: text}
 }
+
+// ParseState reads a state's name, in any case and with any separator.
+func ParseState(text string) (pb.State, error) { return parse(text, "state", enum.Word[pb.State]) }
 
 // ParseFinding reads the name of a kind of finding, as loosely as [ParseState].
 func ParseFinding(text string) (pb.FindingKind, error) {
-	return parse(text, "finding", pb.FindingKind_name, Finding)
+	return parse(text, "finding", enum.Word[pb.FindingKind])
 }
 
 // ParseVerdict reads the name of a kind of verdict, as loosely as [ParseState].
 func ParseVerdict(text string) (pb.VerdictKind, error) {
-	if Fold(text) == "canceled" {
+	if Normalize(text) == "canceled" {
 		return pb.VerdictKind_VERDICT_KIND_CANCELLED, nil
 	}
-	return parse(text, "verdict", pb.VerdictKind_name, Verdict)
+	return parse(text, "verdict", Verdict)
 }
 
-func parse[E ~int32](text, what string, values map[int32]string, name func(E) string) (E, error) {
+func parse[E enum.Enum](text, what string, name func(E) string) (E, error) {
 	var names []string
-	word := Fold(text)
-	// The first value of every enum means "not given".
-	for _, n := range slices.Sorted(maps.Keys(values))[1:] {
-		if word == Fold(name(E(n))) || word == Fold(values[n]) {
-			return E(n), nil
+	for _, value := range enum.Values[E]() {
+		if word := Normalize(text); word == Normalize(name(value)) || word == Normalize(value.String()) {
+			return value, nil
 		}
-		names = append(names, strings.ToLower(name(E(n))))
+		names = append(names, name(value))
 	}
 	last := len(names) - 1
 	return 0, fmt.Errorf("%.40q is not a %s: use %s or %s", text, what, strings.Join(names[:last], ", "), names[last])
 }
 
-// Fold makes not_applied, Not-Applied and "NOT APPLIED" alike.
-func Fold(word string) string {
+// Normalize makes not_applied, Not-Applied and "NOT APPLIED" alike.
+func Normalize(word string) string {
 	return strings.Map(func(r rune) rune {
 		if r == '_' || unicode.In(r, unicode.White_Space, unicode.Dash, unicode.Cf) {
 			return -1

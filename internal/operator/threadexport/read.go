@@ -5,10 +5,8 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/textfile"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -31,13 +29,13 @@ type Export struct {
 // What transit does to a file is no change: other line ends, a byte order mark,
 // UTF-16 with its mark, and blank space before or after it all.
 func Read(data []byte) (*Export, error) {
-	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	if err != nil || !utf8.Valid(data) || strings.Contains(string(data), "\x00") {
+	text, err := textfile.Decode(data)
+	if err != nil || !utf8.ValidString(text) {
 		return nil, errors.New("the file is not UTF-8 text: it is no export, or it was saved in another encoding")
 	}
-	text := strings.ReplaceAll(string(data), "\r\n", "\n")
-	if !strings.Contains(text, "\n") {
-		text = strings.ReplaceAll(text, "\r", "\n")
+	// Among line feeds, a lone carriage return is a change to a post, and must stay to be found.
+	if text = strings.ReplaceAll(text, "\r\n", "\n"); !strings.Contains(text, "\n") {
+		text = textfile.LF(text)
 	}
 	switch start := strings.TrimLeft(text, blanks); {
 	case start == "":

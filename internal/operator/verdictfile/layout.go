@@ -10,33 +10,27 @@ import (
 	"unicode/utf8"
 
 	"golang.org/x/text/encoding/charmap"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/textfile"
 )
 
 // This file finds the table in a file: its encoding, its header and its separator.
 
-var lineEnds = strings.NewReplacer("\r\r\n", "\n", "\r\n", "\n", "\r", "\n", "\ufeff", "")
+// leftovers come from converting line ends twice, and from joining files.
+var leftovers = strings.NewReplacer("\r\r\n", "\n", "\ufeff", "")
 
-// decode returns data as UTF-8 with LF line ends, and whether it had to guess the encoding.
+// decode returns data as UTF-8 with LF line ends. A file that is not Unicode is
+// read as Windows-1252, which is Excel's plain CSV, and guessed says so.
 func decode(data []byte) (text string, guessed bool, err error) {
 	if bytes.HasPrefix(data, []byte("PK\x03\x04")) || bytes.HasPrefix(data, []byte("\xd0\xcf\x11\xe0")) {
 		return "", false, errors.New("this is a spreadsheet's own format: save it as CSV")
 	}
-	if data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data); err != nil {
-		return "", false, err
+	text, err = textfile.Decode(data)
+	if guessed = !utf8.ValidString(text); guessed {
+		text, err = charmap.Windows1252.NewDecoder().String(text)
 	}
-	if bytes.IndexByte(data, 0) >= 0 {
-		return "", false, errors.New("this is not text, or is UTF-16 with no byte order mark: save it as CSV in UTF-8")
-	}
-	if guessed = !utf8.Valid(data); guessed {
-		if data, err = charmap.Windows1252.NewDecoder().Bytes(data); err != nil {
-			return "", false, err
-		}
-	}
-	return lineEnds.Replace(string(data)), guessed, nil
+	return textfile.LF(leftovers.Replace(text)), guessed, err
 }
 
 var (
@@ -52,7 +46,7 @@ type layout struct {
 	line      int
 	body      string
 	separator rune
-	// names are the header's cells, folded.
+	// names are the header's cells, normalised.
 	names []string
 }
 
@@ -66,7 +60,7 @@ func findLayout(text string) (layout, *Problem) {
 		line, text, _ = strings.Cut(text, "\n")
 		for _, separator := range ",;\t|" {
 			cells, _ := newReader(line, separator).Read() // a line that is not CSV is no header
-			l := layout{line: number, body: text, separator: separator, names: foldAll(cells)}
+			l := layout{line: number, body: text, separator: separator, names: normalizeAll(cells)}
 			missing := slices.DeleteFunc(slices.Clone(required), func(name string) bool { return slices.Contains(l.names, name) })
 			if len(missing) == 0 {
 				return l, l.checkRepeats()
@@ -100,13 +94,13 @@ func (l layout) cell(cells []string, name string) string {
 
 // repeatsHeader reports whether a row is the header again, as when two exports are joined.
 func (l layout) repeatsHeader(cells []string) bool {
-	return explain.Fold(l.cell(cells, columnCheck)) == columnCheck && slices.Equal(foldAll(cells), l.names)
+	return explain.Normalize(l.cell(cells, columnCheck)) == columnCheck && slices.Equal(normalizeAll(cells), l.names)
 }
 
-func foldAll(cells []string) []string {
+func normalizeAll(cells []string) []string {
 	names := make([]string, len(cells))
 	for i, cell := range cells {
-		names[i] = explain.Fold(cell)
+		names[i] = explain.Normalize(cell)
 	}
 	return names
 }

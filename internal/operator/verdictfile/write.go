@@ -12,6 +12,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // The columns that are read back.
@@ -52,7 +53,7 @@ func (w Writer) Write(op *pb.Operation, a *pb.Agreement) error {
 	}
 	return w.csv.Write([]string{
 		protect(key.GetStep()), protect(key.GetScope()), protect(key.GetId()), "", "", "",
-		explain.State(op.GetState()),
+		enum.Name(op.GetState()),
 		op.GetCreatedAt().AsTime().Format(time.RFC3339),
 		op.GetStateSince().AsTime().Format(time.RFC3339),
 		strconv.FormatUint(uint64(explain.Attempts(op)), 10),

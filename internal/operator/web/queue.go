@@ -3,13 +3,12 @@ package web
 import (
 	"cmp"
 	"context"
-	"maps"
 	"net/http"
-	"slices"
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 const (
@@ -34,12 +33,12 @@ type queuePage struct {
 func (s *site) showQueue(v *visit) error {
 	state := cmp.Or(v.query("state"), "uncertain")
 	page := queuePage{
-		States: enumChoices(pb.State_name, explain.State, state), Findings: enumChoices(pb.FindingKind_name, explain.Finding, v.query("finding")),
+		States: enumChoices(enum.Name[pb.State], state), Findings: enumChoices(enum.Word[pb.FindingKind], v.query("finding")),
 		Scope: v.query("scope"), Reference: v.query("reference"), NewestFirst: v.query("order") == "newest",
 		Observed: v.query("observed") != "",
 	}
 	page.States = append(page.States, choice{Value: anyState, Label: "Any state", Chosen: state == anyState})
-	page.Filtered = explain.Fold(state) != "uncertain" || page.Observed || v.query("step")+v.query("finding")+page.Scope+page.Reference != ""
+	page.Filtered = explain.Normalize(state) != "uncertain" || page.Observed || v.query("step")+v.query("finding")+page.Scope+page.Reference != ""
 	var err error
 	if page.Steps, err = s.stepChoices(v.r.Context(), v.query("step")); err != nil {
 		return err
@@ -85,11 +84,7 @@ func listRequest(v *visit, state string) (*pb.ListOperationsRequest, error) {
 	if scope := v.query("scope"); scope != "" {
 		req.Scope = &scope
 	}
-	if name, value, named := strings.Cut(v.query("reference"), "="); named {
-		req.Reference = &pb.Reference{Name: name, Value: value}
-	} else if name != "" {
-		req.Reference = &pb.Reference{Value: name}
-	}
+	req.Reference = explain.ParseReference(v.query("reference"))
 	return req, nil
 }
 
@@ -110,12 +105,11 @@ func (s *site) operations(ctx context.Context, req *pb.ListOperationsRequest, si
 	return page, nil
 }
 
-// enumChoices lists an enum's values but the first, which means "not given".
-func enumChoices[E ~int32](values map[int32]string, name func(E) string, chosen string) []choice {
+func enumChoices[E enum.Enum](name func(E) string, chosen string) []choice {
 	var choices []choice
-	for _, n := range slices.Sorted(maps.Keys(values))[1:] {
-		label := name(E(n))
-		choices = append(choices, choice{Value: strings.ToLower(label), Label: label, Chosen: explain.Fold(label) == explain.Fold(chosen)})
+	for _, value := range enum.Values[E]() {
+		label := name(value)
+		choices = append(choices, choice{Value: strings.ToLower(label), Label: label, Chosen: explain.Normalize(label) == explain.Normalize(chosen)})
 	}
 	return choices
 }

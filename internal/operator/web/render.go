@@ -20,6 +20,7 @@ import (
 	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -84,7 +85,7 @@ var functions = template.FuncMap{
 	"binding":      binding,
 	"owner":        explain.Owner,
 	"observed":     protocol.Observed,
-	"state":        explain.State,
+	"state":        enum.Name[pb.State],
 	"lower":        strings.ToLower,
 	"attempts":     explain.Attempts,
 	"findings":     explain.Findings,
@@ -93,8 +94,8 @@ var functions = template.FuncMap{
 	"number":       explain.Number,
 	"tally":        explain.Tally,
 	"count":        explain.Count[int],
-	"result":       explain.AuditResult,
-	"auditKind":    explain.AuditKind,
+	"result":       enum.Word[pb.AuditResult],
+	"auditKind":    enum.Word[pb.AuditKind],
 	"auditEntry":   explain.AuditEntry,
 	"auditChecks":  explain.AuditChecks,
 	"deliveries":   explain.AuditDeliveries,

@@ -142,12 +142,10 @@ func (s *site) exportThread(v *visit) error {
 	if err != nil {
 		return refuse(http.StatusBadRequest, "%s", sentence(err.Error()))
 	}
-	select {
-	case s.exports <- struct{}{}:
-		defer func() { <-s.exports }()
-	default:
+	if !s.exports.TryAcquire(1) {
 		return refuse(http.StatusTooManyRequests, "The server is busy with other exports. Try again shortly.")
 	}
+	defer s.exports.Release(1)
 	name := v.r.PathValue("workflow")
 	posts, _, err := s.posts(v.r.Context(), name, 0, math.MaxInt)
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 const (
@@ -86,7 +87,7 @@ func claimLane(claim *pb.Claim, now time.Time) lane {
 			l.Detail += ", reported late"
 		}
 	case len(reports) > 0:
-		outcome := strings.TrimPrefix(reports[0].GetOutcome().String(), "OUTCOME_")
+		outcome := enum.Name(reports[0].GetOutcome())
 		l.to, l.Class, l.Detail = reports[0].GetTime().AsTime(), strings.ToLower(outcome), "reported "+outcome
 	}
 	return l
@@ -103,7 +104,7 @@ func (t *timeline) scale(findings []*pb.Finding) {
 	share := func(at time.Time) float64 { return float64(at.Sub(t.Start)) / float64(step) / float64(steps) }
 	for _, f := range findings {
 		if at := f.GetFirstAt().AsTime(); share(at) >= 0 && share(at) <= 1 {
-			t.Lanes = append(t.Lanes, lane{Name: "Finding", Detail: explain.Finding(f.GetKind()), Class: "breached", Point: true, from: at, to: at})
+			t.Lanes = append(t.Lanes, lane{Name: "Finding", Detail: enum.Word(f.GetKind()), Class: "breached", Point: true, from: at, to: at})
 		}
 	}
 	for i := range t.Lanes {

@@ -14,6 +14,8 @@ import (
 	"net/url"
 	"strings"
 
+	"golang.org/x/sync/semaphore"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
@@ -60,12 +62,12 @@ var files embed.FS
 type site struct {
 	Server
 	origins http.CrossOriginProtection
-	exports chan struct{}
+	exports *semaphore.Weighted
 }
 
 // Routes returns the handlers by pattern. Each asks Admit before it does anything.
 func Routes(server Server) map[string]http.Handler {
-	s := &site{Server: server, exports: make(chan struct{}, maxExports)}
+	s := &site{Server: server, exports: semaphore.NewWeighted(maxExports)}
 	routes := map[string]http.Handler{}
 	for pattern, serve := range map[string]func(*visit) error{
 		"GET /{$}":                         s.showWorkflows,

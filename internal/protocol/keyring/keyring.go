@@ -3,7 +3,6 @@
 package keyring
 
 import (
-	"bytes"
 	"crypto/aes"
 	"crypto/cipher"
 	"crypto/hkdf"
@@ -19,6 +18,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/protocol/textfile"
 )
 
 const (
@@ -39,13 +39,14 @@ type Ring struct {
 
 // Parse reads lines of the form NAME=BASE64. Blank lines are skipped, and #
 // starts a comment. Its errors never quote the text.
-func Parse(text []byte) (*Ring, error) {
-	if bytes.IndexByte(text, 0) >= 0 {
-		return nil, errors.New("the key ring is binary or UTF-16: save it as UTF-8 text")
+func Parse(data []byte) (*Ring, error) {
+	text, err := textfile.Decode(data)
+	if err != nil {
+		return nil, fmt.Errorf("key ring: %w", err)
 	}
 	ring := &Ring{secrets: map[string]*string{}}
-	plain := strings.NewReplacer("\ufeff", "", "\r\n", "\n", "\r", "\n").Replace(string(text))
-	for i, line := range strings.Split(plain, "\n") {
+	// Joined files have a byte order mark each.
+	for i, line := range strings.Split(textfile.LF(strings.ReplaceAll(text, "\ufeff", "")), "\n") {
 		if line, _, _ = strings.Cut(line, "#"); strings.TrimSpace(line) == "" {
 			continue
 		}

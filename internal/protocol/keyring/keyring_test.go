@@ -180,6 +180,8 @@ func TestKeyRingIsReadAsEditorsSaveIt(t *testing.T) {
 		"quotes":          `new="` + newSecret + "\"\nold='" + oldSecret + "'",
 		"comments":        strings.ReplaceAll(plain, "\n", " # a note\n"),
 		"byte order mark": "\ufeff" + plain,
+		"UTF-16":          "\xff\xfe" + strings.Join(strings.Split(plain, ""), "\x00") + "\x00",
+		"joined files":    strings.ReplaceAll(plain, "old=", "\ufeffold="),
 		"spaces":          strings.NewReplacer("\n", " \n\t", "new=", "new = ").Replace(plain),
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -194,20 +196,20 @@ func TestKeyRingIsReadAsEditorsSaveIt(t *testing.T) {
 
 func TestParseErrorsNameTheLineAndNeverQuoteIt(t *testing.T) {
 	t.Parallel()
-	bare := strings.TrimRight(oldSecret, "=")
+	unpadded := strings.TrimRight(oldSecret, "=")
 	for text, want := range map[string]string{
-		"":                        "no keys",
-		"# old=" + oldSecret:      "no keys",
-		oldSecret:                 "line 1",
-		"\r\n\r\n=" + oldSecret:   "line 3",
-		"old: " + oldSecret:       "line 1",
-		oldSecret + "=old":        "line 1",
-		"old=" + bare:             "line 1",
-		"old=" + oldSecret[:24]:   "line 1",
-		"old=":                    "line 1",
-		"\xff\xfeo\x00l\x00d\x00": "UTF-16",
-		"old=" + oldSecret + "\nold=" + newSecret:             "line 2",
-		bare + "=" + newSecret + "\n" + oldSecret + newSecret: "line 2",
+		"":                      "no keys",
+		"# old=" + oldSecret:    "no keys",
+		oldSecret:               "line 1",
+		"\r\n\r\n=" + oldSecret: "line 3",
+		"old: " + oldSecret:     "line 1",
+		oldSecret + "=old":      "line 1",
+		"old=" + unpadded:       "line 1",
+		"old=" + oldSecret[:24]: "line 1",
+		"old=":                  "line 1",
+		"o\x00l\x00d\x00":       "UTF-16",
+		"old=" + oldSecret + "\nold=" + newSecret:                 "line 2",
+		unpadded + "=" + newSecret + "\n" + oldSecret + newSecret: "line 2",
 	} {
 		ring, err := keyring.Parse([]byte(text))
 		if ring != nil || err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), oldSecret[:8]) {

@@ -16,12 +16,11 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // Domain is the domain of every ErrorInfo.
 const Domain = "retryledger"
-
-const reasonPrefix = "REASON_"
 
 // Error is a failed request. gRPC sends it as a status with an ErrorInfo.
 type Error struct {
@@ -63,11 +62,11 @@ func (e *Error) GRPCStatus() *status.Status {
 }
 
 // Name is a reason as an ErrorInfo spells it.
-func Name(reason pb.Reason) string { return strings.TrimPrefix(reason.String(), reasonPrefix) }
+func Name(reason pb.Reason) string { return enum.Name(reason) }
 
 // Named reads what Name wrote. A newer release's reason is a refusal all the same.
 func Named(name string) pb.Reason {
-	return cmp.Or(pb.Reason(pb.Reason_value[reasonPrefix+name]), pb.Reason_REASON_UNCERTAIN)
+	return cmp.Or(enum.Named[pb.Reason](name), pb.Reason_REASON_UNCERTAIN)
 }
 
 // Code is the gRPC code of a reason.

@@ -4,6 +4,7 @@ package textfile
 import (
 	"bytes"
 	"errors"
+	"os"
 	"strings"
 
 	"golang.org/x/text/encoding/unicode"
@@ -18,6 +19,15 @@ func Decode(data []byte) (string, error) {
 		return "", errors.New("this is not text, or is UTF-16 with no byte order mark: save it as UTF-8")
 	}
 	return string(data), nil
+}
+
+// Read reads the named file and decodes it.
+func Read(name string) (string, error) {
+	data, err := os.ReadFile(name)
+	if err != nil {
+		return "", err
+	}
+	return Decode(data)
 }
 
 var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")

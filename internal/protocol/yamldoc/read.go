@@ -14,7 +14,8 @@ import (
 	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
-	"golang.org/x/text/encoding/unicode"
+
+	"github.com/retryledger/retryledger/internal/protocol/textfile"
 )
 
 // Fault is a mistake in a file's syntax or structure.
@@ -44,37 +45,27 @@ func Read(data []byte) ([]*yaml.Node, *Fault) {
 	return nil, fault
 }
 
-var (
-	jsonStart = regexp.MustCompile(`^[\s\[]*\{\s*["/]`)
-	lineEnds  = strings.NewReplacer("\r\n", "\n", "\r", "\n")
-)
+var jsonStart = regexp.MustCompile(`^[\s\[]*\{\s*["/]`)
 
 // decode returns data as UTF-8 with LF line ends and no byte order marks.
 func decode(data []byte) (string, *Fault) {
-	if len(data) >= 2 {
-		little, big := data[0] == 0xff && data[1] == 0xfe || data[1] == 0, data[0] == 0xfe && data[1] == 0xff || data[0] == 0
-		if little || big {
-			order := unicode.LittleEndian
-			if big {
-				order = unicode.BigEndian
-			}
-			var err error
-			if data, err = unicode.UTF16(order, unicode.UseBOM).NewDecoder().Bytes(data); err != nil {
-				return "", &Fault{Message: "the file is not valid UTF-16; save it as UTF-8"}
-			}
-		}
+	// YAML 1.2, section 5.2: UTF-16 needs no mark, as the zero byte of its first character gives the order.
+	if i := bytes.IndexByte(data, 0); i == 0 || i == 1 {
+		data = append([]byte([]string{"\xfe\xff", "\xff\xfe"}[i]), data...)
 	}
-	var text strings.Builder
-	number := 0
-	for line := range strings.Lines(lineEnds.Replace(string(data))) {
-		number++
-		if !utf8.ValidString(line) || strings.ContainsRune(line, 0) {
-			return "", &Fault{Line: number, Message: "the text is not UTF-8 or UTF-16; save the file as UTF-8"}
+	text, err := textfile.Decode(data)
+	if err != nil {
+		return "", &Fault{Message: err.Error()}
+	}
+	lines := strings.Split(textfile.LF(text), "\n")
+	for i, line := range lines {
+		if !utf8.ValidString(line) {
+			return "", &Fault{Line: i + 1, Message: "the text is not UTF-8 or UTF-16; save the file as UTF-8"}
 		}
 		// Joining files leaves a mark at the start of any line.
-		text.WriteString(strings.TrimLeft(line, "\ufeff"))
+		lines[i] = strings.TrimLeft(line, "\ufeff")
 	}
-	return text.String(), nil
+	return strings.Join(lines, "\n"), nil
 }
 
 func readYAML(text string) ([]*yaml.Node, *Fault) {
