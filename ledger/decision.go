@@ -44,7 +44,7 @@ func begin(r Record, a *pb.Agreement, key *pb.OperationKey, at Moment) (*decisio
 	d := &decision{result: r.Result, agreement: a, now: clock(r.Operation, at.Now), random: at.Random, loaded: r.Version()}
 	d.stamp = timestamppb.New(d.now)
 	if r.Operation != nil {
-		d.op = draft(r.Operation)
+		d.op = copyOperation(r.Operation)
 		d.advance()
 		return d, nil
 	}

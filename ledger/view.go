@@ -13,7 +13,7 @@ import (
 // as UNCERTAIN at once, but no certain state shows before it is written.
 // It shares its keys, fingerprints and times with op.
 func View(op *pb.Operation, a *pb.Agreement, now time.Time) *pb.Operation {
-	view, now := draft(op), clock(op, now)
+	view, now := copyOperation(op), clock(op, now)
 	if lease := findClaim(view, running).GetLeaseUntil(); view.State == pb.State_STATE_PROCESSING && !now.Before(lease.AsTime()) {
 		// Marked as changed already, so the version stays the stored one.
 		d := decision{op: view, agreement: a, now: now, stamp: lease, changed: true}

@@ -8,10 +8,10 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
 
-// draft copies op for a decision to change. It shares the keys, fingerprints,
-// times and tokens, which are replaced but never edited. They are most of a
-// record, so proto.Clone would cost several times as much.
-func draft(op *pb.Operation) *pb.Operation {
+// copyOperation copies op, so that a decision can change it. Unlike proto.Clone it
+// shares the keys, fingerprints, times and tokens, which are replaced but never
+// edited, and which are most of a record. BenchmarkCopy measures the gain.
+func copyOperation(op *pb.Operation) *pb.Operation {
 	if op == nil {
 		return nil
 	}
@@ -27,8 +27,8 @@ func draft(op *pb.Operation) *pb.Operation {
 		StateSince:          op.StateSince,
 		SenderFingerprint:   op.SenderFingerprint,
 		ReceiverFingerprint: op.ReceiverFingerprint,
-		Rounds:              copies(op.Rounds, draftRound),
-		Attempts:            copies(op.Attempts, draftAttempt),
+		Rounds:              copies(op.Rounds, copyRound),
+		Attempts:            copies(op.Attempts, copyAttempt),
 		Findings:            copies(op.Findings, proto.CloneOf),
 		Verdicts:            copies(op.Verdicts, proto.CloneOf),
 		References:          copies(op.References, proto.CloneOf),
@@ -47,11 +47,11 @@ func draft(op *pb.Operation) *pb.Operation {
 	})
 }
 
-func draftRound(r *pb.Round) *pb.Round {
+func copyRound(r *pb.Round) *pb.Round {
 	return withUnknown(r, &pb.Round{StartedAt: r.StartedAt, EndedAt: r.EndedAt, StopReason: r.StopReason})
 }
 
-func draftAttempt(a *pb.Attempt) *pb.Attempt {
+func copyAttempt(a *pb.Attempt) *pb.Attempt {
 	return withUnknown(a, &pb.Attempt{
 		Number:        a.Number,
 		Round:         a.Round,
@@ -64,7 +64,7 @@ func draftAttempt(a *pb.Attempt) *pb.Attempt {
 		Forwards:      copies(a.Forwards, proto.CloneOf),
 		Arrivals:      a.Arrivals,
 		LastArrivalAt: a.LastArrivalAt,
-		Claim:         draftClaim(a.Claim),
+		Claim:         copyClaim(a.Claim),
 		Folded:        a.Folded,
 		Token:         a.Token,
 		Nonce:         a.Nonce,
@@ -72,7 +72,7 @@ func draftAttempt(a *pb.Attempt) *pb.Attempt {
 	})
 }
 
-func draftClaim(c *pb.Claim) *pb.Claim {
+func copyClaim(c *pb.Claim) *pb.Claim {
 	if c == nil {
 		return nil
 	}
