@@ -5,6 +5,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/ledger"
 )
 
@@ -119,6 +120,17 @@ func TestEffectAfterADenialIsAContradiction(t *testing.T) {
 		s.complete(newer, "NOT_APPLIED").is("UNCERTAIN")
 		s.resolve(s.look(), "NOT_APPLIED").is("REFUSED EFFECT_REPORTED")
 		s.resolve(s.look(), "COMPLETED").is("RECORDED")
+	})
+	t.Run("the verifier is asked about it once the newer claim is released", func(t *testing.T) {
+		s, sent, claim := denied("NOT_APPLIED")
+		newer := s.claim(s.retry(sent)).is("GRANTED")
+		s.complete(claim, "COMPLETED").is("UNCERTAIN")
+		s.complete(newer, "NOT_APPLIED").is("UNCERTAIN")
+		op := s.inspect().is("GRANTED").response.GetInspect().GetOperation()
+		equal(t, "attempt in doubt", protocol.AttemptInDoubt(op), claim.Attempt)
+		s.resolve(op.GetVersion(), "COMPLETED", from("payments"), result("charged")).is("RECORDED")
+		s.in("COMPLETED")
+		s.ask().replays("charged")
 	})
 	t.Run("it leaves a newer doubt to a person", func(*testing.T) {
 		s, sent, claim := denied("NOT_APPLIED")
