@@ -33,7 +33,7 @@ func throughput(ctx context.Context, l *lab) error {
 	return l.race(ctx, steady(recipe), steady(viaSDK))
 }
 
-// latency is the same work from one caller, where nothing can fold.
+// latency is the same work from one caller, where nothing can be batched.
 func latency(ctx context.Context, l *lab) error {
 	recipe := l.recipe(ctx, "recipe, one caller", 1)
 	viaSDK := l.throughSDK(ctx, "SDK, one caller", l.ledger(ctx, l.database(ctx)))

@@ -108,7 +108,7 @@ func TestRacingCallersGetOneEffect(t *testing.T) {
 		var conns []*grpc.ClientConn
 		for _, server := range racingServers(t, db, shop.Agreement(t, unhurried)) {
 			receiver := payments.Serve(t, server.Addr)
-			// Several clients, because each folds its own callers into one batch.
+			// Several clients, because each gathers its own callers into one batch.
 			for range 4 {
 				conns = append(conns, shop.Orders(t, server.Addr, receiver))
 			}

@@ -68,7 +68,7 @@ func (o Operation) Reply(into proto.Message) error {
 }
 
 // Status reads an operation and changes nothing. Of the options it uses [Scope].
-// If the ledger has no record, [Reason] of the error is REASON_UNKNOWN_OPERATION,
+// If the ledger has no record, the error is [ErrUnknownOperation],
 // which never means that the work was not applied.
 func (c *Client) Status(ctx context.Context, step, id string, opts ...CallOption) (Operation, error) {
 	record, reply, err := c.guard().Status(ctx, step, id, guard.Collect(opts).Scope)

@@ -60,8 +60,8 @@ func (a *attempts) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 func withOtherSlash(req *http.Request) *http.Request {
 	req = req.Clone(req.Context())
 	for _, path := range []*string{&req.URL.Path, &req.URL.RawPath} {
-		if bare, had := strings.CutSuffix(*path, "/"); had {
-			*path = bare
+		if trimmed, had := strings.CutSuffix(*path, "/"); had {
+			*path = trimmed
 		} else if *path != "" {
 			*path += "/"
 		}
@@ -120,7 +120,7 @@ func (a *attempts) exchange(out *http.Request, ticket guard.Ticket) (*httpwire.S
 	return held, nil
 }
 
-// pass sends as the caller would have, and leaves the reply to stream, unless a verdict needs its start.
+// pass sends as the caller would have, and leaves the reply to stream, unless its outcome is read from its start.
 func (a *attempts) pass(out *http.Request, ticket guard.Ticket) (*httpwire.Spool, error) {
 	resp, err := a.base.RoundTrip(out) //nolint:bodyclose // The body goes to the caller.
 	if err != nil {
@@ -128,7 +128,7 @@ func (a *attempts) pass(out *http.Request, ticket guard.Ticket) (*httpwire.Spool
 	}
 	a.resp = resp
 	held := new(httpwire.Spool)
-	if ticket.External && a.verdict != nil && resp.StatusCode != http.StatusSwitchingProtocols {
+	if ticket.External && a.readOutcome != nil && resp.StatusCode != http.StatusSwitchingProtocols {
 		// The caller meets any error again when it reads on.
 		_, _ = io.CopyN(held, resp.Body, ident.MaxResult)
 		head, _ := held.Head()
@@ -152,9 +152,9 @@ func (a *attempts) describe(held *httpwire.Spool, ticket guard.Ticket) guard.Ret
 	if ticket.Observed {
 		ret.Reply = nil
 	}
-	if ticket.External && a.verdict != nil && ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED && ret.Reason == pb.Reason_REASON_UNSPECIFIED {
+	if ticket.External && a.readOutcome != nil && ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED && ret.Reason == pb.Reason_REASON_UNSPECIFIED {
 		head, _ := held.Head()
-		if outcome, known := a.verdict(a.resp, httpwire.Plain(a.resp.Header, head)); known {
+		if outcome, known := a.readOutcome(a.resp, httpwire.Plain(a.resp.Header, head)); known {
 			ret.Declared = declaration(outcome)
 		}
 	}

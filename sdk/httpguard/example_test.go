@@ -2,29 +2,26 @@ package httpguard_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"log"
-	"log/slog"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 
-	"github.com/retryledger/retryledger/registry"
+	"github.com/retryledger/retryledger/internal/testkit/example"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/httpguard"
-	"github.com/retryledger/retryledger/server"
 )
 
 func ExampleMiddleware() {
-	rl, stop := dialExampleLedger("payments", `
+	ledger, stop := example.Ledger(`
 workflow: shop
 steps:
   charge: {sender: "*", receiver: payments, http: POST /charges}
 `)
 	defer stop()
+	rl := example.Must(sdk.Dial(context.Background(), ledger, sdk.AsService("payments")))
+	defer rl.Close()
 
 	charges := 0
 	mux := http.NewServeMux()
@@ -37,13 +34,13 @@ steps:
 	defer payments.Close()
 
 	for range 2 {
-		req := must(http.NewRequest(http.MethodPost, payments.URL+"/charges", strings.NewReader("amount=4200")))
+		req := example.Must(http.NewRequest(http.MethodPost, payments.URL+"/charges", strings.NewReader("amount=4200")))
 		req.Header.Set("Idempotency-Key", "order-8472")
 		resp, err := payments.Client().Do(req)
 		if err != nil {
 			panic(err)
 		}
-		fmt.Printf("%s, replayed: %q\n", must(io.ReadAll(resp.Body)), resp.Header.Get("Idempotent-Replayed"))
+		fmt.Printf("%s, replayed: %q\n", example.Must(io.ReadAll(resp.Body)), resp.Header.Get("Idempotent-Replayed"))
 		resp.Body.Close()
 	}
 	// Output:
@@ -52,12 +49,14 @@ steps:
 }
 
 func ExampleTransport() {
-	rl, stop := dialExampleLedger("payments", `
+	ledger, stop := example.Ledger(`
 workflow: shop
 steps:
   authorize: {sender: payments, receiver: cards, external: true, http: POST /authorizations, attempt_timeout: 10s}
 `)
 	defer stop()
+	rl := example.Must(sdk.Dial(context.Background(), ledger, sdk.AsService("payments")))
+	defer rl.Close()
 	// This provider answers 200 even when it declines.
 	cards := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "result=declined") }))
 	defer cards.Close()
@@ -68,7 +67,7 @@ steps:
 		}))}
 
 	ctx := httpguard.NewContext(context.Background(), sdk.OperationID("order-8472-payment-1"))
-	resp, err := client.Do(must(http.NewRequestWithContext(ctx, http.MethodPost, cards.URL+"/authorizations", strings.NewReader("amount=4200"))))
+	resp, err := client.Do(example.Must(http.NewRequestWithContext(ctx, http.MethodPost, cards.URL+"/authorizations", strings.NewReader("amount=4200"))))
 	if err == nil {
 		defer resp.Body.Close()
 	}
@@ -83,29 +82,4 @@ steps:
 		fmt.Println("keep the order pending:", err)
 	}
 	// Output: declined
-}
-
-// dialExampleLedger stands for a running `retryledger serve`, and sdk.Dial to it.
-func dialExampleLedger(service, agreements string) (rl *sdk.Client, stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	steps := must(registry.Parse("example", []byte(agreements)))
-	ledger := must(server.Open(ctx, server.Config{DB: ":memory:", Agreements: steps, Logger: slog.New(slog.DiscardHandler)}))
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))
-	served := make(chan error)
-	go func() { served <- ledger.Serve(ctx, listener, nil) }()
-	rl = must(sdk.Dial(ctx, listener.Addr().String(), sdk.AsService(service)))
-	return rl, func() {
-		err := rl.Close()
-		cancel()
-		if err = errors.Join(err, <-served, ledger.Close()); err != nil {
-			log.Print(err)
-		}
-	}
-}
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
 }

@@ -23,8 +23,8 @@ const defaultMaxBody = 4 << 20
 type Option func(*settings)
 
 type settings struct {
-	maxBody int64
-	verdict func(*http.Response, []byte) (sdk.Outcome, bool)
+	maxBody     int64
+	readOutcome func(*http.Response, []byte) (sdk.Outcome, bool)
 }
 
 func settingsOf(opts []Option) settings {
@@ -47,7 +47,7 @@ func WithMaxBody(bytes int64) Option { return func(s *settings) { s.maxBody = ma
 //
 // body is decompressed, and cut off at 1 MiB. verdict must not read resp.Body.
 func WithVerdict(verdict func(resp *http.Response, body []byte) (outcome sdk.Outcome, known bool)) Option {
-	return func(s *settings) { s.verdict = verdict }
+	return func(s *settings) { s.readOutcome = verdict }
 }
 
 type callOptionsKey struct{}

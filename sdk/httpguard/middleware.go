@@ -186,7 +186,7 @@ func answer(w http.ResponseWriter, r *http.Request, c guard.Conclusion) {
 	defer resp.Body.Close()
 	maps.Copy(w.Header(), resp.Header)
 	httpwire.SetOutcome(w.Header(), c.Outcome)
-	// Middleware further out that has announced a compression changes the length.
+	// Middleware further out that has set a compression changes the length.
 	if resp.ContentLength > 0 && w.Header().Get("Content-Encoding") == resp.Header.Get("Content-Encoding") {
 		w.Header().Set("Content-Length", strconv.FormatInt(resp.ContentLength, 10))
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -70,7 +71,7 @@ func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
 		c.run.Attempt, c.run.Agreement, c.run.announcesCalls = c.answer.GetAttempt(), s.agreement, promise != nil && *promise
 	}
 	if c.run.Attempt > 1 {
-		c.run.matching, c.run.histories = make(chan struct{}, 1), map[string]*history{}
+		c.run.matching, c.run.histories = semaphore.NewWeighted(1), map[string]*history{}
 	}
 	return c
 }

@@ -5,12 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/keyring"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
@@ -112,7 +112,7 @@ var absences = map[pb.Body]string{
 // denied concludes with the ledger's no.
 func denied(key *pb.OperationKey, answer *pb.Answer) Conclusion {
 	reason := cmp.Or(answer.GetReason(), pb.Reason_REASON_UNCERTAIN)
-	c := Refusal(reason, "%s", cmp.Or(explanations[reason], Word(reason.String(), "REASON_")))
+	c := Refusal(reason, "%s", cmp.Or(explanations[reason], enum.Word(reason)))
 	c.Key = key
 	if answer.GetState() == pb.State_STATE_NOT_APPLIED {
 		c.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
@@ -177,6 +177,3 @@ func OutcomeOfState(state pb.State) pb.Outcome {
 		return pb.Outcome_OUTCOME_UNCERTAIN
 	}
 }
-
-// Word is an enum's name in lower case, without its prefix.
-func Word(name, prefix string) string { return strings.ToLower(strings.TrimPrefix(name, prefix)) }

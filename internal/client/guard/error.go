@@ -3,6 +3,7 @@ package guard
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	rpccode "google.golang.org/genproto/googleapis/rpc/code"
@@ -28,6 +29,10 @@ type Error struct {
 	// status is nil if the cause's own stands.
 	status *status.Status
 	cause  error
+
+	sentinel bool
+	// standsFor are the reasons that a sentinel matches.
+	standsFor []pb.Reason
 }
 
 func (e *Error) Error() string {
@@ -37,8 +42,40 @@ func (e *Error) Error() string {
 	return e.cause.Error()
 }
 
+// Sentinel returns an error that [errors.Is] finds in those with one of the reasons
+// or, if there are none, with the outcome.
+func Sentinel(text string, outcome pb.Outcome, reasons ...pb.Reason) error {
+	e := &Error{Outcome: outcome, standsFor: reasons, sentinel: true, cause: errors.New("retryledger: " + text)}
+	if len(reasons) > 0 {
+		e.Reason = reasons[0]
+	}
+	return e
+}
+
+// Is matches a [Sentinel].
+func (e *Error) Is(target error) bool {
+	t, ok := target.(*Error)
+	return ok && t.sentinel && (slices.Contains(t.standsFor, e.Reason) || len(t.standsFor) == 0 && t.Outcome == e.Outcome)
+}
+
 // Unwrap returns the last attempt's error, or the context's.
-func (e *Error) Unwrap() error { return e.cause }
+func (e *Error) Unwrap() error {
+	if _, nested := errors.AsType[*Error](e.cause); nested {
+		return childError{e.cause}
+	}
+	return e.cause
+}
+
+// childError is a cause that holds another operation's outcome. No sentinel
+// matches through it: a child that was not applied says nothing of its parent.
+type childError struct{ error }
+
+func (c childError) Is(target error) bool {
+	t, ours := target.(*Error)
+	return (!ours || !t.sentinel) && errors.Is(c.error, target)
+}
+
+func (c childError) As(target any) bool { return errors.As(c.error, target) }
 
 // GRPCStatus is the status that goes on the wire.
 func (e *Error) GRPCStatus() *status.Status {
@@ -132,8 +169,8 @@ func (c Conclusion) Code() codes.Code {
 	return codes.FailedPrecondition
 }
 
+// UnreachableReasons are those of a request that the ledger may answer later.
+var UnreachableReasons = []pb.Reason{pb.Reason_REASON_LEDGER_UNAVAILABLE, pb.Reason_REASON_OVERLOADED, pb.Reason_REASON_NEWER_RECORD}
+
 // Unreachable reports whether the conclusion is for want of the ledger.
-func (c Conclusion) Unreachable() bool {
-	return c.Reason == pb.Reason_REASON_LEDGER_UNAVAILABLE || c.Reason == pb.Reason_REASON_OVERLOADED ||
-		c.Reason == pb.Reason_REASON_NEWER_RECORD
-}
+func (c Conclusion) Unreachable() bool { return slices.Contains(UnreachableReasons, c.Reason) }

@@ -110,9 +110,9 @@ func openAt(receiver string) func(protocol.Binding) bool {
 // SenderStep picks, from the bindings that fit a call, the step that governs this
 // service's part in it, or nil. incoming is the permit of the request being served.
 func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreement {
-	passive := func(b protocol.Binding) bool { return g.isHop(b.Agreement) }
+	hop := func(b protocol.Binding) bool { return g.isHop(b.Agreement) }
 	var forwarded string
-	if slices.ContainsFunc(bound, passive) {
+	if slices.ContainsFunc(bound, hop) {
 		p, _ := permit.Parse(incoming)
 		forwarded = p.Key.GetStep()
 	}
@@ -122,10 +122,10 @@ func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreem
 		return b.Sender == g.Service() && !slices.ContainsFunc(bound, replaces)
 	}
 	for _, fits := range []func(protocol.Binding) bool{
-		func(b protocol.Binding) bool { return passive(b) && b.Agreement.GetStep() == forwarded },
+		func(b protocol.Binding) bool { return hop(b) && b.Agreement.GetStep() == forwarded },
 		own,
 		func(b protocol.Binding) bool { return protocol.Open(b.Agreement) },
-		passive,
+		hop,
 	} {
 		if i := slices.IndexFunc(bound, fits); i >= 0 {
 			return bound[i].Agreement

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -59,12 +60,12 @@ type Guard struct {
 	stop  context.CancelFunc
 	loops sync.WaitGroup
 	// reports holds one slot for each report still being repeated.
-	reports chan struct{}
+	reports *semaphore.Weighted
 }
 
 // New returns a Guard, which owns the link from then on.
 func New(l *link.Link, config Config) *Guard {
-	g := &Guard{config: config, link: l, reports: make(chan struct{}, maxBackground)}
+	g := &Guard{config: config, link: l, reports: semaphore.NewWeighted(maxBackground)}
 	g.unboundLog.First, g.unboundLog.Interval = 5, time.Minute
 	g.stopwatch.running = map[[16]byte]*runs{}
 	g.life, g.stop = context.WithCancel(context.Background())
@@ -78,12 +79,7 @@ func (g *Guard) Close() error {
 	}
 	drained, cancel := context.WithTimeout(g.life, drainTime)
 	defer cancel()
-	for i := 0; i < maxBackground && drained.Err() == nil; i++ {
-		select {
-		case g.reports <- struct{}{}:
-		case <-drained.Done():
-		}
-	}
+	_ = g.reports.Acquire(drained, maxBackground) // The reports that remain are given up.
 	g.stop()
 	g.loops.Wait()
 	return g.link.Close()
@@ -122,13 +118,11 @@ func (g *Guard) Step(ctx context.Context, step string) (*pb.Agreement, error) {
 
 // background runs a report that its caller cannot wait for, for up to limit.
 func (g *Guard) background(limit time.Duration, report func(context.Context)) {
-	select {
-	case g.reports <- struct{}{}:
-	default:
+	if !g.reports.TryAcquire(1) {
 		return
 	}
 	go func() {
-		defer func() { <-g.reports }()
+		defer g.reports.Release(1)
 		ctx, cancel := context.WithTimeout(g.life, limit)
 		defer cancel()
 		report(ctx)

@@ -63,13 +63,10 @@ func (c *child) match(ctx context.Context, g *Guard, a *pb.Agreement, name proto
 	if c == nil || c.run.Attempt <= 1 || protocol.Observed(a) {
 		return name, nil
 	}
-	// A channel, since the lock is held over a call to the ledger and the wait must end with ctx.
-	select {
-	case c.run.matching <- struct{}{}:
-		defer func() { <-c.run.matching }()
-	case <-ctx.Done():
-		return name, ctx.Err()
+	if err := c.run.matching.Acquire(ctx, 1); err != nil {
+		return name, err
 	}
+	defer c.run.matching.Release(1)
 	h := c.run.histories[a.GetStep()]
 	if h == nil {
 		var err error

@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
@@ -26,8 +28,9 @@ type Run struct {
 	guard *Guard
 	// keys are those that came with the handler's request.
 	keys []string
-	// matching is held while a call is matched, and guards histories. Only a rerun has them.
-	matching  chan struct{}
+	// matching locks histories, which only a rerun has. It is held over a call to the
+	// ledger, so it is a semaphore, whose wait can end with a context.
+	matching  *semaphore.Weighted
 	histories map[string]*history
 	// lease ends with errLeaseLost if the claim is lost.
 	lease context.Context

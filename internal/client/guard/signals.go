@@ -13,6 +13,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // Metrics counts what one process sends. No label holds an ID or a scope.
@@ -89,7 +90,7 @@ func (g *Guard) noteStop(ctx context.Context, key *pb.OperationKey, reason pb.St
 	if reason == pb.StopReason_STOP_REASON_UNSPECIFIED || reason == pb.StopReason_STOP_REASON_SETTLED {
 		return
 	}
-	word := Word(reason.String(), "STOP_REASON_")
+	word := enum.Word(reason)
 	if m := g.config.Metrics; m != nil {
 		m.stops.WithLabelValues(key.Step, g.Service(), word).Inc()
 	}
@@ -106,7 +107,7 @@ func (g *Guard) noteConclusion(a *pb.Agreement, side string, c *Conclusion) {
 	}
 	reason := ""
 	if c.Reason != pb.Reason_REASON_UNSPECIFIED {
-		reason = Word(c.Reason.String(), "REASON_")
+		reason = enum.Word(c.Reason)
 	}
 	outcome := c.Outcome
 	if outcome == pb.Outcome_OUTCOME_UNSPECIFIED {

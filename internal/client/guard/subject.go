@@ -100,7 +100,9 @@ func (g *Guard) tryBriefly(ctx context.Context, item *pb.BatchItem) (*pb.BatchRe
 	if time.Now().UnixNano() < g.skipUntil.Load() {
 		return nil, errSkipped
 	}
-	result, err := g.link.Try(ctx, time.Now().Add(observeWait), item)
+	brief, cancel := context.WithTimeout(ctx, observeWait)
+	defer cancel()
+	result, err := g.link.Try(brief, item)
 	if err != nil && link.Transient(err) && ctx.Err() == nil {
 		g.skipUntil.Store(time.Now().Add(observeSkip).UnixNano())
 	}

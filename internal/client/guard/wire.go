@@ -6,6 +6,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // The metadata that passes between sender and receiver, as gRPC spells it.
@@ -17,23 +18,20 @@ const (
 	ReplayedHeader = "idempotent-replayed"
 )
 
-var outcomeWords = map[pb.Outcome]string{
-	pb.Outcome_OUTCOME_COMPLETED:   "completed",
-	pb.Outcome_OUTCOME_FAILED:      "failed",
-	pb.Outcome_OUTCOME_NOT_APPLIED: "not_applied",
-	pb.Outcome_OUTCOME_UNCERTAIN:   "uncertain",
+// FormatOutcome is the value of the outcome header, or empty if the outcome is unspecified.
+func FormatOutcome(outcome pb.Outcome) string {
+	if outcome == pb.Outcome_OUTCOME_UNSPECIFIED {
+		return ""
+	}
+	return enum.Word(outcome)
 }
-
-// FormatOutcome is the value of the outcome header.
-func FormatOutcome(outcome pb.Outcome) string { return outcomeWords[outcome] }
 
 // ParseOutcome reads the values of the outcome header. None is unspecified;
 // an unknown word, or two that disagree, is uncertain.
 func ParseOutcome(values []string) pb.Outcome {
 	result := pb.Outcome_OUTCOME_UNSPECIFIED
 	for i, value := range values {
-		name := "OUTCOME_" + strings.ToUpper(strings.ReplaceAll(strings.TrimSpace(value), "-", "_"))
-		outcome := pb.Outcome(pb.Outcome_value[name])
+		outcome := enum.Named[pb.Outcome](strings.ToUpper(strings.ReplaceAll(strings.TrimSpace(value), "-", "_")))
 		if outcome == pb.Outcome_OUTCOME_UNSPECIFIED || i > 0 && outcome != result {
 			return pb.Outcome_OUTCOME_UNCERTAIN
 		}

@@ -90,13 +90,13 @@ func (d *dials) shookHands(_ tls.ConnectionState, err error) {
 }
 
 // failed reports whether err proves that a request which nobody saw leave had
-// no connection. bare says that the base is net/http's, which reports all that
+// no connection. standard says that the base is net/http's, which reports all that
 // it does. Any other may leave out a hook, or send by other means, so the error
 // must be a dial's, and either the dial was for our address or the body is unread.
-func (d *dials) failed(err error, bare bool) bool {
+func (d *dials) failed(err error, standard bool) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.waiting == 0 || bare {
+	if d.waiting == 0 || standard {
 		return d.waiting > 0
 	}
 	op, _ := errors.AsType[*net.OpError](err)

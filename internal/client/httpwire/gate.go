@@ -49,12 +49,12 @@ type sighting struct{ sent, answered, resent bool }
 // headers is what the request that began last has written.
 type headers struct{ http2, sameHost, sameLength, keyed bool }
 
-// newGate guards req. A bare transport makes no requests of its own, and with
+// newGate guards req. A standard transport, net/http's own, makes no requests of its own, and with
 // neither key nor body none can be told from a copy.
-func newGate(req *http.Request, keyHeader string, bare bool, cancel context.CancelCauseFunc) *gate {
+func newGate(req *http.Request, keyHeader string, standard bool, cancel context.CancelCauseFunc) *gate {
 	keys := Values(req.Header, keyHeader)
 	return &gate{
-		keyHeader: keyHeader, keys: keys, alone: bare || len(keys) == 0 && req.ContentLength <= 0,
+		keyHeader: keyHeader, keys: keys, alone: standard || len(keys) == 0 && req.ContentLength <= 0,
 		host: cmp.Or(req.Host, req.URL.Host), length: strconv.FormatInt(req.ContentLength, 10),
 		cancel: cancel, stopCopies: make(chan struct{}),
 	}

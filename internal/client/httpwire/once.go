@@ -30,8 +30,8 @@ func Safe(method string) bool {
 // has been read. keyHeader holds the key by which its copies are known.
 func SendOnce(base http.RoundTripper, req *http.Request, keyHeader string) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(req.Context())
-	_, bare := base.(*http.Transport)
-	gate, dials := newGate(req, keyHeader, bare, cancel), newDials(req)
+	_, standard := base.(*http.Transport)
+	gate, dials := newGate(req, keyHeader, standard, cancel), newDials(req)
 	req = req.Clone(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
 		GetConn:              dials.ask,
 		DNSStart:             func(httptrace.DNSStartInfo) { dials.begin() },
@@ -47,7 +47,7 @@ func SendOnce(base http.RoundTripper, req *http.Request, keyHeader string) (*htt
 	if req.Cancel == nil { //nolint:staticcheck // Unlike the context, it reaches only the copies of this request.
 		req.Cancel = gate.stopCopies //nolint:staticcheck // As above.
 	}
-	if !bare {
+	if !standard {
 		dials.watchBody(req)
 	}
 
@@ -77,7 +77,7 @@ func SendOnce(base http.RoundTripper, req *http.Request, keyHeader string) (*htt
 		return resp, nil
 	case seen.resent && !errors.Is(err, errResend):
 		return nil, fmt.Errorf("%w: %w", errResend, err)
-	case !seen.sent && dials.failed(err, bare):
+	case !seen.sent && dials.failed(err, standard):
 		return nil, UnsentError{err}
 	}
 	return nil, err

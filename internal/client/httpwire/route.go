@@ -96,16 +96,16 @@ func probeOf(req *http.Request) *http.Request {
 	return &http.Request{Method: strings.ToUpper(cmp.Or(req.Method, http.MethodGet)), Host: hostOf(req), URL: req.URL}
 }
 
-// routes is a set of bindings, under their own patterns and under the folded ones.
+// routes is a set of bindings, under their own patterns and under the normalised ones.
 type routes struct {
-	methods       []string
-	exact, folded patterns
+	methods           []string
+	exact, normalised patterns
 }
 
 func (t *routes) add(part string, b protocol.Binding, rank int) {
 	t.exact.add(part, entry{b, b.HTTP, rank})
-	for _, pattern := range foldPattern(b.HTTP) {
-		t.folded.add(part, entry{b, pattern, rank})
+	for _, pattern := range normalPatterns(b.HTTP) {
+		t.normalised.add(part, entry{b, pattern, rank})
 	}
 	if method, _, _ := strings.Cut(b.HTTP, " "); !slices.Contains(t.methods, method) {
 		t.methods = append(t.methods, method)
@@ -124,7 +124,7 @@ func (t *routes) match(req *http.Request, body func() []byte) (bound []protocol.
 	urls := spellings(req.URL)
 	respelt := func(method string) (found []protocol.Binding) {
 		for _, u := range urls {
-			more, _ := t.folded.match(&http.Request{Method: method, Host: probe.Host, URL: u})
+			more, _ := t.normalised.match(&http.Request{Method: method, Host: probe.Host, URL: u})
 			if found = append(found, more...); decisive(more) {
 				break
 			}

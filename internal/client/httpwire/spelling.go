@@ -25,7 +25,7 @@ func hostOf(req *http.Request) string {
 	return strings.TrimSuffix(strings.ToLower(host), ".")
 }
 
-// spellings are the folded paths that some router would take u's for, the nearest first: with
+// spellings are the normalised paths that some router would take u's for, the nearest first: with
 // an escaped slash read both ways, with and without a trailing slash, and then without a suffix.
 func spellings(u *url.URL) []*url.URL {
 	decoded := &url.URL{Path: strings.ReplaceAll(u.Path, `\`, "/")}
@@ -33,7 +33,7 @@ func spellings(u *url.URL) []*url.URL {
 	for _, escaped := range slices.Compact([]string{u.EscapedPath(), decoded.EscapedPath()}) {
 		segments := strings.Split(escaped, "/")
 		for i, segment := range segments {
-			segments[i] = foldSegment(segment)
+			segments[i] = normalSegment(segment)
 		}
 		paths = append(paths, path.Clean("/"+strings.Join(segments, "/")))
 	}
@@ -55,8 +55,8 @@ func spellings(u *url.URL) []*url.URL {
 	return list
 }
 
-// foldSegment is an escaped segment without case, parameters, spaces around it or needless escapes.
-func foldSegment(escaped string) string {
+// normalSegment is an escaped segment without case, parameters, spaces around it or needless escapes.
+func normalSegment(escaped string) string {
 	segment, err := url.PathUnescape(escaped)
 	if err != nil {
 		segment = escaped
@@ -65,21 +65,21 @@ func foldSegment(escaped string) string {
 	return url.PathEscape(strings.ToLower(strings.ToUpper(strings.TrimSpace(segment))))
 }
 
-// foldPattern gives the patterns that a pattern's respellings fit once they are folded.
-func foldPattern(pattern string) []string {
+// normalPatterns gives the patterns that a pattern's respellings fit once they are normalised.
+func normalPatterns(pattern string) []string {
 	segments := strings.Split(pattern, "/")
 	for i, segment := range segments {
 		// The first holds the method and the host.
 		if i > 0 && !strings.HasPrefix(segment, "{") {
-			segments[i] = foldSegment(segment)
+			segments[i] = normalSegment(segment)
 		}
 	}
-	folded := strings.Join(segments, "/")
+	normalised := strings.Join(segments, "/")
 	// Any other suffix may be part of a name, as in /api/chat.postMessage.
-	if ext := path.Ext(folded); (ext == ".json" || ext == ".xml") && path.Base(folded) != ext {
-		return []string{folded, strings.TrimSuffix(folded, ext)}
+	if ext := path.Ext(normalised); (ext == ".json" || ext == ".xml") && path.Base(normalised) != ext {
+		return []string{normalised, strings.TrimSuffix(normalised, ext)}
 	}
-	return []string{folded}
+	return []string{normalised}
 }
 
 // overrideHeaders and overrideField ask a framework to route a request under another method.

@@ -9,6 +9,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 type statusBody struct {
@@ -37,7 +38,7 @@ func (r *Router) StatusHandler() http.Handler {
 		_ = json.NewEncoder(w).Encode(statusBody{
 			Step:      op.GetKey().GetStep(),
 			ID:        op.GetKey().GetId(),
-			State:     guard.Word(op.GetState().String(), "STATE_"),
+			State:     enum.Word(op.GetState()),
 			Outcome:   guard.FormatOutcome(guard.OutcomeOfState(op.GetState())),
 			CreatedAt: op.GetCreatedAt().AsTime(),
 			UpdatedAt: op.GetUpdatedAt().AsTime(),

@@ -1,4 +1,4 @@
-// Package link is the SDK's connection to the ledger. It folds requests into
+// Package link is the SDK's connection to the ledger. It gathers requests into
 // batches, repeats those that were lost, and follows the agreements.
 package link
 
@@ -52,7 +52,7 @@ type Options struct {
 
 // Link is safe for concurrent use.
 type Link struct {
-	// Ledger is for the calls that do not fold: listings and waits.
+	// Ledger is for the calls that join no batch: listings and waits.
 	Ledger pb.LedgerClient
 
 	conn     *grpc.ClientConn
@@ -63,11 +63,11 @@ type Link struct {
 	// out counts the requests in batches that have left, and landed signals that one is back.
 	out    atomic.Int32
 	landed chan struct{}
-	// spare holds *pending values that can be used again.
-	spare sync.Pool
-	// callers counts the requests under way, and folding says whether the last batch held several.
-	callers atomic.Int32
-	folding atomic.Bool
+	// holdFrom is minShare, except in the benchmark that switches the hold off.
+	holdFrom int
+	// callers counts the requests under way, and batching says whether the last batch held several.
+	callers  atomic.Int32
+	batching atomic.Bool
 	// retries paces the repeats of requests that an overloaded server refused.
 	retries *rate.Limiter
 
@@ -87,7 +87,8 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := start(ctx, pb.NewLedgerClient(privateConn{conn}))
+	l := newLink(ctx, pb.NewLedgerClient(privateConn{conn}))
+	l.start()
 	l.log = cmp.Or(opts.Logger, slog.Default())
 	l.conn, l.registry = conn, pb.NewRegistryClient(privateConn{conn})
 	if _, ok := ctx.Deadline(); !ok {
@@ -95,28 +96,31 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 		ctx, cancel = context.WithTimeout(ctx, dialTimeout)
 		defer cancel()
 	}
-	if err := l.repeat(ctx, time.Time{}, func() error { return l.Refresh(ctx) }); err != nil {
+	if err := l.repeat(ctx, func() error { return l.Refresh(ctx) }); err != nil {
 		return nil, errors.Join(fmt.Errorf("load the agreements from %s: %w", target, err), l.Close())
 	}
 	l.loops.Go(l.follow)
 	return l, nil
 }
 
-// start returns a Link that folds requests for ledger.
-func start(ctx context.Context, ledger pb.LedgerClient) *Link {
+func newLink(ctx context.Context, ledger pb.LedgerClient) *Link {
 	l := &Link{
 		Ledger:    ledger,
 		queue:     make(chan *pending, maxQueued),
 		gathering: make(chan struct{}, 1),
+		holdFrom:  minShare,
 		landed:    make(chan struct{}, 1),
 		retries:   rate.NewLimiter(overloadRetries, overloadRetries),
 	}
 	l.steps.Store(&Steps{})
 	l.life, l.stop = context.WithCancel(context.WithoutCancel(ctx))
-	for range batchesInFlight {
-		l.loops.Go(l.fold)
-	}
 	return l
+}
+
+func (l *Link) start() {
+	for range batchesInFlight {
+		l.loops.Go(l.sendBatches)
+	}
 }
 
 // Close fails the requests still under way.

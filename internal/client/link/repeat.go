@@ -2,8 +2,6 @@ package link
 
 import (
 	"context"
-	"crypto/rand"
-	"encoding/binary"
 	"errors"
 	"time"
 
@@ -13,6 +11,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/backoff"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
@@ -41,17 +40,12 @@ func Transient(err error) bool {
 // Do sends one request until the ledger answers it or ctx ends. Repeating is
 // safe, because every write carries its token.
 func (l *Link) Do(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
-	return l.DoBy(ctx, time.Time{}, item)
-}
-
-// DoBy is Do, but also ends at the deadline, unless that is zero.
-func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
 	var (
 		result *pb.BatchResult
 		shed   error
 	)
-	err := l.repeat(ctx, deadline, func() (err error) {
-		result, err = l.Try(ctx, deadline, item)
+	err := l.repeat(ctx, func() (err error) {
+		result, err = l.Try(ctx, item)
 		if err != nil && rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED && protocol.Opens(item) && !l.retries.Allow() {
 			shed, err = err, nil
 		}
@@ -63,21 +57,30 @@ func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem)
 	return result, err
 }
 
-// repeat calls try until it gets past transient errors or time is up. The error
+// DoBy is Do, but also ends at the deadline, unless that is zero.
+func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
+	if deadline.IsZero() {
+		return l.Do(ctx, item)
+	}
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	return l.Do(ctx, item)
+}
+
+// repeat calls try until it gets past transient errors or ctx ends. The error
 // then is the ledger's last, which says more than the context's.
-func (l *Link) repeat(ctx context.Context, deadline time.Time, try func() error) error {
+func (l *Link) repeat(ctx context.Context, try func() error) error {
 	var cause error
-	for pause := firstPause; ; pause = min(2*pause, longestPause) {
+	for n := uint32(0); ; n++ {
 		err := try()
 		if err == nil || !Transient(err) {
 			return err
 		}
-		timed, cancel := until(ctx, deadline)
-		if cause == nil || timed.Err() == nil {
+		if cause == nil || ctx.Err() == nil {
 			cause = err
 		}
-		rested := Sleep(timed, rpcerr.From(err).RetryAfter+jitter(pause))
-		if cancel(); !rested || l.life.Err() != nil {
+		pause := backoff.Jitter(backoff.Doubled(firstPause, n, longestPause))
+		if !Sleep(ctx, rpcerr.From(err).RetryAfter+pause) || l.life.Err() != nil {
 			return cause
 		}
 	}
@@ -94,7 +97,7 @@ func (l *Link) Wait(ctx context.Context, key *pb.OperationKey, service string, v
 	req := &pb.StatusRequest{Key: key, Service: service, KnownVersion: version, Wait: durationpb.New(d)}
 	if _, err := l.Ledger.Status(call, req); err != nil {
 		// The caller asks again next, and that must not become a busy loop.
-		Sleep(ctx, min(d, jitter(longestPause/2)))
+		Sleep(ctx, min(d, backoff.Jitter(longestPause/2)))
 	}
 }
 
@@ -111,11 +114,4 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 }
 
 // Pause sleeps for about a second, differently on each replica.
-func Pause(ctx context.Context) bool { return Sleep(ctx, jitter(longestPause)) }
-
-// jitter is between half and all of d. It draws on crypto/rand, which a simulation can seed.
-func jitter(d time.Duration) time.Duration {
-	var random [8]byte
-	rand.Read(random[:])
-	return d/2 + time.Duration(binary.BigEndian.Uint64(random[:])%uint64(d/2+1))
-}
+func Pause(ctx context.Context) bool { return Sleep(ctx, backoff.Jitter(longestPause)) }

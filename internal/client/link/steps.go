@@ -140,7 +140,7 @@ func (l *Link) follow() {
 		if err := l.read(l.life, false); status.Code(err) == codes.Unauthenticated && l.refusal.Swap(&err) == nil {
 			l.log.Error("the ledger refuses this service's access token, so guarded requests are refused, observed ones too", "error", err)
 		}
-		if !Sleep(l.life, jitter(longestPause)) {
+		if !Pause(l.life) {
 			return
 		}
 	}

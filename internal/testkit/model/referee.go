@@ -27,9 +27,9 @@ type referee struct {
 	settledAt time.Duration
 	erased    bool
 
-	// owed means that a caller was told UNCERTAIN, and announced is the feed's last word.
+	// owed means that a caller was told UNCERTAIN, and published is the feed's last word.
 	owed      bool
-	announced pb.State
+	published pb.State
 }
 
 type permitted struct {
@@ -112,7 +112,7 @@ func (r *referee) check(s step) {
 	r.checkState(s)
 	r.checkReplay(s)
 	if settlement := ledger.Settlement(s.before, s.after); settlement != nil {
-		r.announced = settlement.State
+		r.published = settlement.State
 	}
 }
 

@@ -18,7 +18,7 @@ func (r *referee) checkDeparture(service string, number uint32) {
 	}), "G8", "a send left before it was logged")
 }
 
-// checkLog requires that a step only adds to the log. No history is long enough to fold it.
+// checkLog requires that a step only adds to the log. No history is long enough to compact it.
 func (r *referee) checkLog(s step) {
 	was, is := s.before.Operation, s.after.Operation
 	if ending := s.item.GetRecordAttempt().GetEnding(); ending != nil {
@@ -83,7 +83,7 @@ func (r *referee) checkRest() {
 		r.require(answer.GetDecision() == pb.Decision_DECISION_RECORDED, "liveness", "a true verdict on a resting operation was refused")
 		r.now += 2 * keepLog
 	}
-	r.require(!r.owed || r.announced == r.record.Operation.GetState(), "liveness", "a caller who was told UNCERTAIN finds no outcome in the feed")
+	r.require(!r.owed || r.published == r.record.Operation.GetState(), "liveness", "a caller who was told UNCERTAIN finds no outcome in the feed")
 	if r.violation == nil {
 		r.sweep()
 		r.require(r.record == ledger.Record{}, "liveness", "a final operation was not purged")

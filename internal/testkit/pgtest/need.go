@@ -37,7 +37,7 @@ func Find(program string) (string, error) {
 	return "", err
 }
 
-var announced sync.Map
+var mentioned sync.Map
 
 // Missing skips a test for want of something, or fails it when StrictVar is 1.
 func Missing(t testing.TB, what, why string) {
@@ -46,16 +46,16 @@ func Missing(t testing.TB, what, why string) {
 		t.Fatalf("this test needs %s, but %s (%s=1 allows no skips)", what, why, StrictVar)
 	}
 	reason := fmt.Sprintf("tests that need %s, because %s; `make test` sets that up and runs them", what, why)
-	if _, done := announced.LoadOrStore(what, true); !done && !testing.Verbose() {
+	if _, done := mentioned.LoadOrStore(what, true); !done && !testing.Verbose() {
 		pkg := strings.TrimSuffix(filepath.Base(os.Args[0]), ".test")
-		announce(fmt.Sprintf("skip\t%s: %s\n", pkg, reason))
+		mention(fmt.Sprintf("skip\t%s: %s\n", pkg, reason))
 	}
 	t.Skip("skipping " + reason)
 }
 
-// announce writes to the go command's own standard error, or else the terminal,
+// mention writes to the go command's own standard error, or else the terminal,
 // because without -v it discards all that a passing package prints.
-func announce(line string) {
+func mention(line string) {
 	for _, path := range []string{goStderr(), "/dev/tty"} {
 		if out, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND, 0); err == nil {
 			defer out.Close()

@@ -7,7 +7,7 @@ import (
 	"testing"
 )
 
-func TestMissingClusterIsAnnouncedOrFails(t *testing.T) {
+func TestMissingClusterIsMentionedOrFails(t *testing.T) {
 	t.Parallel()
 	goTest := func(strict string) (string, error) {
 		cmd := exec.Command(Need(t, "go"), "test", "-count=1", "-vet=off", "-run=TestEachSchemaIsPrivateAndDropped", ".")

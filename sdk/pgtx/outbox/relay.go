@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"strings"
 	"sync"
 	"time"
@@ -15,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/backoff"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
@@ -208,12 +208,7 @@ func (r Relay) commit(ctx context.Context, queue func(*pgx.Batch)) error {
 
 // pause follows the nth error in a row. Jitter takes off up to half.
 func (r Relay) pause(n int) time.Duration {
-	pause := r.Interval
-	for ; n > 1 && pause < maxPause; n-- {
-		pause *= 2
-	}
-	pause = min(pause, maxPause)
-	return pause - rand.N(pause/2+1)
+	return backoff.Jitter(backoff.Doubled(r.Interval, uint32(max(n-1, 0)), maxPause))
 }
 
 // hopeless reports whether asking again under the same ID can only get the same answer.

@@ -31,8 +31,8 @@ const (
 	callTimeout = 2 * time.Second
 )
 
-// fold sends whatever has queued up. Unless large batches are out, a request leaves at once.
-func (l *Link) fold() {
+// sendBatches sends whatever has queued up. Unless large batches are out, a request leaves at once.
+func (l *Link) sendBatches() {
 	defer l.failQueued()
 	batch := make([]*pending, 0, maxBatchItems)
 	for l.life.Err() == nil {
@@ -58,7 +58,7 @@ func (l *Link) failQueued() {
 		select {
 		case p := <-l.queue:
 			p.err = errClosed
-			p.done <- struct{}{}
+			close(p.done)
 		default:
 			return
 		}
@@ -93,19 +93,20 @@ filling:
 		default:
 			break filling
 		}
-		if p != nil && p.wanted() {
+		if p != nil && p.ctx.Err() == nil {
 			batch = append(batch, p)
 			size += proto.Size(p.item)
 		}
 	}
 	l.out.Add(int32(len(batch)))
-	l.folding.Store(len(batch) > 1)
+	l.batching.Store(len(batch) > 1)
 	return batch
 }
 
-// least is what a batch waits for. Beside large ones, a small one would cost more than the wait that it saves.
+// least is how many requests a batch waits for. While large batches are out, the
+// server is busy, and a small one would cost it more than the wait that it saves.
 func (l *Link) least() int {
-	if each := int(l.out.Load()) / (batchesInFlight - 1); each >= minShare {
+	if each := int(l.out.Load()) / (batchesInFlight - 1); each >= l.holdFrom {
 		return each
 	}
 	return 1
@@ -133,7 +134,7 @@ func (l *Link) send(batch []*pending) {
 		if p.err = err; err == nil {
 			p.result, p.err = unpack(results[i])
 		}
-		p.done <- struct{}{}
+		close(p.done)
 	}
 }
 

@@ -51,7 +51,8 @@ func (g *gate) seen() int {
 func gated(t *testing.T) (*Link, *gate) {
 	t.Helper()
 	g := &gate{pass: make(chan struct{})}
-	l := start(t.Context(), g)
+	l := newLink(t.Context(), g)
+	l.start()
 	t.Cleanup(func() {
 		l.stop()
 		l.loops.Wait()

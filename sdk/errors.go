@@ -1,0 +1,35 @@
+package sdk
+
+import (
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/guard"
+)
+
+// The error of a guarded call matches one of these with [errors.Is], as [OutcomeOf]
+// would say, unless the work completed. It never matches for a call that its handler made.
+// They are for comparing: a handler states its own outcome with [WithOutcome].
+var (
+	ErrUncertain  = guard.Sentinel("the work may have applied", pb.Outcome_OUTCOME_UNCERTAIN)
+	ErrFailed     = guard.Sentinel("the work was rejected", pb.Outcome_OUTCOME_FAILED)
+	ErrNotApplied = guard.Sentinel("the work was not applied", pb.Outcome_OUTCOME_NOT_APPLIED)
+)
+
+// These match the commonest values of [Reason]. They say why a call ended, and not whether the work applied.
+var (
+	// ErrConflict means that the ID was first used with another request.
+	ErrConflict = because("the ID was first used with another request", pb.Reason_REASON_PAYLOAD_CHANGED)
+	// ErrInProgress means that an earlier request with the ID is still running.
+	ErrInProgress = because("the operation is in progress", pb.Reason_REASON_IN_PROGRESS)
+	// ErrCancelled means that the operation was cancelled for good.
+	ErrCancelled = because("the operation was cancelled", pb.Reason_REASON_CANCELLED)
+	// ErrNoResult means that the operation is settled, but its reply is not kept or cannot be read.
+	ErrNoResult = because("the operation's result is not kept", pb.Reason_REASON_NO_RESULT)
+	// ErrUnknownOperation means that the ledger has no record. That never proves that nothing applied.
+	ErrUnknownOperation = because("the ledger has no record of the operation", pb.Reason_REASON_UNKNOWN_OPERATION)
+	// ErrLedgerUnavailable means that the ledger could not be reached, or could not serve the request yet.
+	ErrLedgerUnavailable = because("the ledger is unavailable", guard.UnreachableReasons...)
+)
+
+func because(text string, reasons ...pb.Reason) error {
+	return guard.Sentinel(text, pb.Outcome_OUTCOME_UNCERTAIN, reasons...)
+}
