@@ -58,7 +58,7 @@ func Risks(stored map[string][]*pb.Agreement, changed []*pb.Agreement) []Risk {
 	for _, from := range all {
 		for _, to := range all {
 			if from != to && (from.changed || to.changed) && len(from.protected) > 0 {
-				risks = append(risks, takeover(from, to)...)
+				risks = append(risks, takeovers(from, to)...)
 			}
 		}
 	}
@@ -74,7 +74,7 @@ type step struct {
 	before, after []protocol.Binding
 }
 
-// protected leaves out observed revisions, which promised nothing, and those that were let go.
+// protected leaves out observed revisions, which promised nothing, and those from before the step was unguarded.
 func protected(revisions []*pb.Agreement) []*pb.Agreement {
 	var list []*pb.Agreement
 	for _, a := range revisions {
@@ -86,6 +86,10 @@ func protected(revisions []*pb.Agreement) []*pb.Agreement {
 		}
 	}
 	return list
+}
+
+func (s *step) protectedIf(keep func(*pb.Agreement) bool) []*pb.Agreement {
+	return slices.DeleteFunc(slices.Clone(s.protected), func(a *pb.Agreement) bool { return !keep(a) })
 }
 
 // namings are the parts of an agreement that decide which operation a request is.
@@ -118,11 +122,11 @@ func senderKind(a *pb.Agreement) string {
 	return "a name"
 }
 
-// fieldRisks are the risks to a step's own records. One that was accepted earlier is not found again.
+// fieldRisks are the risks to a step's own records. A risk that an earlier change took is not reported again.
 func (s *step) fieldRisks(previous, next *pb.Agreement) []Risk {
 	var risks []Risk
 	add := func(field, message string, onlyScoped bool, atRisk func(*pb.Agreement) bool) {
-		if revisions := slices.DeleteFunc(slices.Clone(s.protected), func(a *pb.Agreement) bool { return !atRisk(a) }); len(revisions) > 0 {
+		if revisions := s.protectedIf(atRisk); len(revisions) > 0 {
 			risks = append(risks, Risk{registry.Problem{Step: s.name, Field: field, Message: message}, revisions, onlyScoped})
 		}
 	}

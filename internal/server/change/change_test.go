@@ -333,6 +333,51 @@ func TestRouteThatAStepLeftIsNotGivenToAnother(t *testing.T) {
 	w.mustCommand(other, "apply", "-")
 }
 
+func TestSecondOfTwoChangesIsRefusedIfTogetherTheyGiveCallsToAnotherStep(t *testing.T) {
+	const narrower = "http: POST /charges/eu; "
+	type change struct{ step, rules string }
+	for name, c := range map[string]struct {
+		from          string
+		first, second change
+	}{
+		"a step beside anyone's gets another sender": {overGRPC + anyone, change{"other", "sender: checkout"}, change{"other", "sender: orders"}},
+		"a narrower step opens to anyone":            {overHTTP + anyone, change{"other", narrower + "sender: checkout"}, change{"other", narrower}},
+		"the sender takes a narrower step's name":    {overHTTP, change{"other", narrower + "sender: checkout"}, change{"charge", "sender: checkout"}},
+		"the receiver takes a narrower step's name":  {overHTTP + anyone, change{"other", narrower + "receiver: billing"}, change{"charge", "receiver: billing"}},
+		"anyone's calls are left, and taken":         {overHTTP + anyone, change{"charge", "sender: checkout"}, change{"other", ""}},
+		"anyone's calls are left, and one is taken":  {overGRPC + anyone, change{"charge", "sender: checkout"}, change{"other", "sender: orders"}},
+		"a sender turns hop, and gets a step":        {overGRPC, change{"charge", "sender: checkout; passive: orders"}, change{"other", ""}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, c.from)
+			w.record(w.deploy(w.current("charge")))
+			// The first change may be one that was weighed and allowed.
+			w.mustCommand(file(c.first.step, c.from+c.first.rules), "apply", "-", "--allow-rerun")
+			second := file(c.second.step, c.from+c.second.rules)
+			if out := w.mustCommand(second, "apply", "-", "--allow-rerun"); !strings.Contains(out, takenOver) {
+				t.Errorf("apply finds no risk:\n%s", out)
+			}
+			w.wantRerun(w.deploy(w.current("other")))
+		})
+	}
+}
+
+func TestServicesOfStepsThatShareARouteAreRenamedTogether(t *testing.T) {
+	for name, c := range map[string]struct{ charge, other, rename string }{
+		"sender":   {overHTTP, overHTTP + "http: POST /charges/us;", "sender: checkout"},
+		"receiver": {overGRPC + anyone, overGRPC + "sender: checkout;", "receiver: billing"},
+		"anyone":   {overGRPC, overGRPC + "sender: checkout;", ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, c.charge)
+			w.mustCommand(file("other", c.other), "apply", "-")
+			w.record(w.deploy(w.current("charge")))
+			w.mustCommand(file("charge", c.charge+cmp.Or(c.rename, anyone))+"---\n"+file("other", c.other+c.rename), "apply", "-")
+			w.wantNoRerun(w.deploy(w.current("charge")), false)
+		})
+	}
+}
+
 func TestRenamedReceiverSettlesWhatItsPredecessorLeftUncertain(t *testing.T) {
 	w := newWorld(t, overGRPC)
 	w.deploy(w.current("charge"))(t.Context(), uncertain)

@@ -7,7 +7,7 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
-// net/http compares patterns too, but only says whether two conflict.
+// net/http cannot be asked whether two patterns overlap, or which is the narrower, so they are compared here.
 
 const wildcard = "{}"
 

@@ -4,30 +4,94 @@ import (
 	"fmt"
 	"slices"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/registry"
 )
 
-// takeover is the risk, if there is one, that calls which reached step from will reach
-// step to. An ID belongs to its step, so it would be new there.
-func takeover(from, to *step) []Risk {
-	for _, x := range from.after {
-		// A binding that the change itself adds has brought no calls.
-		i := slices.IndexFunc(from.before, func(old protocol.Binding) bool {
-			return sameCalls(old, x) && old.Sender == x.Sender && old.Receiver == x.Receiver
-		})
-		if i < 0 {
+// takeovers are the risks that calls which reached step from will reach step to.
+// An ID belongs to its step, so it would be new there.
+func takeovers(from, to *step) []Risk {
+	if by, ok := to.newlyTakes(from.before, from.after); ok {
+		return []Risk{{Problem: takenOver(from, to, by), Revisions: from.protected}}
+	}
+	// A sender that the step no longer binds, such as "*", may still retry what it began.
+	var risks []Risk
+	for _, sender := range from.droppedSenders() {
+		if by, ok := to.newlyTakes(withSender(from.before, sender), withSender(from.after, sender)); ok {
+			revisions := from.protectedIf(func(a *pb.Agreement) bool { return a.GetSender() == sender })
+			risks = append(risks, Risk{Problem: takenOver(from, to, by), Revisions: revisions})
+		}
+	}
+	return risks
+}
+
+// droppedSenders are the senders of protected revisions that are in no binding after the change.
+func (s *step) droppedSenders() []string {
+	var senders []string
+	for _, a := range s.protected {
+		if !slices.Contains(senders, a.GetSender()) && !slices.ContainsFunc(s.after, sentBy(a.GetSender())) {
+			senders = append(senders, a.GetSender())
+		}
+	}
+	return senders
+}
+
+func sentBy(sender string) func(protocol.Binding) bool {
+	return func(b protocol.Binding) bool { return b.Sender == sender }
+}
+
+// withSender is what bindings would be if they had kept a sender.
+func withSender(bindings []protocol.Binding, sender string) []protocol.Binding {
+	if slices.ContainsFunc(bindings, sentBy(sender)) {
+		return slices.DeleteFunc(slices.Clone(bindings), func(b protocol.Binding) bool { return b.Sender != sender })
+	}
+	var kept []protocol.Binding
+	for _, b := range bindings {
+		if b.Sender == bindings[0].Sender {
+			// Callers with no permit still meet the live binding, at the receiver.
+			b.Sender, b.Former = sender, b.Former || sender != protocol.Anyone
+			kept = append(kept, b)
+		}
+	}
+	return kept
+}
+
+// newlyTakes finds a binding of s that, only after the change, takes calls from another step's bindings.
+func (s *step) newlyTakes(before, after []protocol.Binding) (protocol.Binding, bool) {
+	for _, x := range after {
+		was, ok := predecessor(before, x)
+		if !ok {
 			continue
 		}
-		for _, y := range to.after {
+		for _, y := range s.after {
 			bound := func(old protocol.Binding) bool { return sameCalls(old, y) }
-			took := func(old protocol.Binding) bool { return bound(old) && takes(old, from.before[i]) }
-			if takes(y, x) && !slices.ContainsFunc(to.before, took) || replaces(y, x) && !slices.ContainsFunc(to.before, bound) {
-				return []Risk{{Problem: takenOver(from, to, y), Revisions: from.protected}}
+			took := func(old protocol.Binding) bool {
+				// Of the calls of anyone, a step with a named sender took only that sender's.
+				sameCallers := x.Sender != protocol.Anyone || old.Sender == protocol.Anyone || old.Sender == y.Sender
+				return bound(old) && sameCallers && takes(old, was)
+			}
+			if takes(y, x) && !slices.ContainsFunc(s.before, took) || replaces(y, x) && !slices.ContainsFunc(s.before, bound) {
+				return y, true
 			}
 		}
 	}
-	return nil
+	return protocol.Binding{}, false
+}
+
+// predecessor is the binding that had x's calls before the change, under x's names or those that
+// its services had then. There is none if x brings new calls: on a new route, or from anyone.
+func predecessor(before []protocol.Binding, x protocol.Binding) (was protocol.Binding, ok bool) {
+	for _, old := range before {
+		switch {
+		case !sameCalls(old, x), x.Sender == protocol.Anyone && old.Sender != protocol.Anyone:
+		case old.Sender == x.Sender && old.Receiver == x.Receiver:
+			return old, true
+		case !ok:
+			was, ok = old, true
+		}
+	}
+	return was, ok
 }
 
 func takenOver(from, to *step, by protocol.Binding) registry.Problem {
@@ -50,7 +114,7 @@ func takenOver(from, to *step, by protocol.Binding) registry.Problem {
 
 func sameCalls(x, y protocol.Binding) bool { return x.GRPC == y.GRPC && x.HTTP == y.HTTP }
 
-// takes reports whether a guard would give some call of x's to y. A retired step runs no new ID.
+// takes reports whether a guard would give y some call that fits x. A retired step takes none, as it runs no new ID.
 func takes(y, x protocol.Binding) bool {
 	if y.Standing() == protocol.Retired || y.Standing() > x.Standing() {
 		return false
@@ -68,7 +132,7 @@ func takes(y, x protocol.Binding) bool {
 	return y.Sender == protocol.Anyone && outranks && overlap(x, y)
 }
 
-// replaces reports a live binding where another used to be. Its services may be the same ones under other names.
+// replaces reports whether y is live where x no longer is. Their services may be the same ones under other names.
 func replaces(y, x protocol.Binding) bool {
 	switch sameReceiver := x.Receiver == y.Receiver; {
 	case y.Standing() != protocol.Live || x.Standing() == protocol.Live:
