@@ -54,7 +54,7 @@ func rerunsBetween(op *pb.Operation, from, to time.Time) []event {
 	var events []event
 	for _, f := range op.Findings {
 		if f.Kind == pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN && f.GetFirstAt().AsTime().Before(to) && !f.GetLastAt().AsTime().Before(from) {
-			events = append(events, event{auditKinds[f.Kind], f.Layer})
+			events = append(events, event{auditKind(f), f.Layer})
 		}
 	}
 	return events

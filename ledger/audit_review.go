@@ -2,12 +2,14 @@ package ledger
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/backoff"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // observedEndDelay is how late the end of an observed attempt may be logged:
@@ -24,19 +26,10 @@ const (
 
 func groupOf(kind pb.AuditKind) int { return int(kind) / 100 }
 
-var auditKinds = map[pb.FindingKind]pb.AuditKind{
-	pb.FindingKind_FINDING_KIND_PASSIVE_RETRY:      pb.AuditKind_AUDIT_KIND_PASSIVE_RETRY,
-	pb.FindingKind_FINDING_KIND_UNDECLARED_RETRY:   pb.AuditKind_AUDIT_KIND_UNDECLARED_RETRY,
-	pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED:    pb.AuditKind_AUDIT_KIND_PAYLOAD_CHANGED,
-	pb.FindingKind_FINDING_KIND_LATE_ARRIVAL:       pb.AuditKind_AUDIT_KIND_LATE_ARRIVAL,
-	pb.FindingKind_FINDING_KIND_NO_PERMIT:          pb.AuditKind_AUDIT_KIND_NO_PERMIT,
-	pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER: pb.AuditKind_AUDIT_KIND_UNGUARDED_RECEIVER,
-	pb.FindingKind_FINDING_KIND_CONTRADICTION:      pb.AuditKind_AUDIT_KIND_CONTRADICTION,
-	pb.FindingKind_FINDING_KIND_NO_ID:              pb.AuditKind_AUDIT_KIND_NO_ID,
-	pb.FindingKind_FINDING_KIND_BAD_ID:             pb.AuditKind_AUDIT_KIND_BAD_ID,
-	pb.FindingKind_FINDING_KIND_BAD_REQUEST:        pb.AuditKind_AUDIT_KIND_BAD_REQUEST,
-	pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD:     pb.AuditKind_AUDIT_KIND_CLIENT_TOO_OLD,
-	pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN:   pb.AuditKind_AUDIT_KIND_UNENFORCED_RERUN,
+// auditKind is the kind of the same name. A finding that only a newer release
+// can name must not be ignored, so it counts as a broken log.
+func auditKind(f *pb.Finding) pb.AuditKind {
+	return cmp.Or(enum.Named[pb.AuditKind](enum.Name(f.Kind)), pb.AuditKind_AUDIT_KIND_BROKEN_LOG)
 }
 
 type event struct {
@@ -61,12 +54,7 @@ type review struct {
 
 func (r *review) run() {
 	for _, f := range r.op.Findings {
-		kind, known := auditKinds[f.Kind]
-		if !known {
-			// A newer release's finding must not pass for nothing.
-			kind = pb.AuditKind_AUDIT_KIND_BROKEN_LOG
-		}
-		r.note(kind, f.Layer)
+		r.note(auditKind(f), f.Layer)
 		if f.Kind == pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER {
 			// No guard counted the request, but its reply shows that it arrived.
 			r.deliveries += uint64(f.Count)
@@ -97,7 +85,7 @@ func (r *review) note(kind pb.AuditKind, layer string) {
 
 // noteUnlessFound leaves a kind to the finding, which knows the layer better.
 func (r *review) noteUnlessFound(kind pb.AuditKind, layer string) {
-	if !slices.ContainsFunc(r.op.Findings, func(f *pb.Finding) bool { return auditKinds[f.Kind] == kind }) {
+	if !slices.ContainsFunc(r.op.Findings, func(f *pb.Finding) bool { return auditKind(f) == kind }) {
 		r.note(kind, layer)
 	}
 }
@@ -251,7 +239,7 @@ func (r *review) checkPayload(attempt *pb.Attempt) {
 	}
 }
 
-var timeouts = []string{"DEADLINE_EXCEEDED", "TIMEOUT", "408", "504"}
+var timeouts = []string{"DEADLINE_EXCEEDED", protocol.Timeout, "408", "504"}
 
 // checkEnd looks at how an attempt ended. A process that dies breaks no rule:
 // the send is in the log, and the deadline closes it.

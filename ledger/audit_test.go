@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/ledger"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -375,5 +376,14 @@ func TestWorkThatAppliedTwiceIsNotCountedAsRecovered(t *testing.T) {
 	s.succeed(s.ask())
 	if c := s.audit().Counts; c.Recovered != 0 || c.Completed != 1 || c.Breached != 1 {
 		t.Errorf("after two effects: %v, want 1 completed and breached, and none recovered", c)
+	}
+}
+
+// The audit finds a finding's kind by its name.
+func TestEveryKindOfFindingHasAnAuditKindOfItsName(t *testing.T) {
+	for _, kind := range enum.Values[pb.FindingKind]() {
+		if !enum.Known(enum.Named[pb.AuditKind](enum.Name(kind))) {
+			t.Errorf("%v has none", kind)
+		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
@@ -44,13 +45,13 @@ var fields = []field{
 	textField("parent", (*pb.Agreement).GetParent, func(a *pb.Agreement, v string) { a.Parent = v }),
 	textField("id_field", (*pb.Agreement).GetIdField, func(a *pb.Agreement, v string) { a.IdField = v }),
 	textField("id_header", (*pb.Agreement).GetIdHeader, func(a *pb.Agreement, v string) { a.IdHeader = v }),
-	choiceField("send_key", []string{"derived", "as_is"}, (*pb.Agreement).GetSendKey, func(a *pb.Agreement, v pb.SendKey) { a.SendKey = v }),
+	choiceField("send_key", (*pb.Agreement).GetSendKey, func(a *pb.Agreement, v pb.SendKey) { a.SendKey = v }),
 	listField("match_headers", (*pb.Agreement).GetMatchHeaders, func(a *pb.Agreement, v []string) { a.MatchHeaders = v }),
 	listField("ignore_fields", (*pb.Agreement).GetIgnoreFields, func(a *pb.Agreement, v []string) { a.IgnoreFields = v }),
 	listField("passive", (*pb.Agreement).GetPassive, func(a *pb.Agreement, v []string) { a.Passive = v }),
 	textField("note", (*pb.Agreement).GetNote, func(a *pb.Agreement, v string) { a.Note = v }),
-	choiceField("owner", []string{"sender", "receiver"}, (*pb.Agreement).GetOwner, func(a *pb.Agreement, v pb.Owner) { a.Owner = v }),
-	choiceField("mode", []string{"enforce", "observe"}, (*pb.Agreement).GetMode, func(a *pb.Agreement, v pb.Mode) { a.Mode = v }),
+	choiceField("owner", (*pb.Agreement).GetOwner, func(a *pb.Agreement, v pb.Owner) { a.Owner = v }),
+	choiceField("mode", (*pb.Agreement).GetMode, func(a *pb.Agreement, v pb.Mode) { a.Mode = v }),
 	switchField("generate_id", (*pb.Agreement).GetGenerateId, func(a *pb.Agreement, on bool) { a.GenerateId = on }),
 	{
 		name: "repeatable",
@@ -170,16 +171,15 @@ func statusField(name string, get func(*pb.Agreement) *pb.Statuses, set func(*pb
 	})
 }
 
-// choiceField is an enum whose values, from 1 up, have the given words.
-func choiceField[E ~int32](name string, words []string, get func(*pb.Agreement) E, set func(*pb.Agreement, E)) field {
+func choiceField[E enum.Enum](name string, get func(*pb.Agreement) E, set func(*pb.Agreement, E)) field {
 	read := func(n *yaml.Node) (E, error) {
 		text, _ := readText(n) // a list, or no value, is no choice either
-		choice := E(1)
-		for _, word := range words {
-			if fold(text) == fold(word) {
+		var words []string
+		for _, choice := range enum.Values[E]() {
+			if enum.Normalize(text) == enum.Normalize(enum.Word(choice)) {
 				return choice, nil
 			}
-			choice++
+			words = append(words, enum.Word(choice))
 		}
 		if text == "" {
 			return 0, fmt.Errorf("give exactly one of %s", strings.Join(words, " and "))
@@ -187,10 +187,10 @@ func choiceField[E ~int32](name string, words []string, get func(*pb.Agreement) 
 		return 0, fmt.Errorf("%s is not known; give exactly one of %s", ident.Quote(text), strings.Join(words, " and "))
 	}
 	return newField(name, get, set, read, func(choice E) string {
-		if choice < 1 || int(choice) > len(words) {
+		if !enum.Known(choice) {
 			return ""
 		}
-		return words[choice-1]
+		return enum.Word(choice)
 	})
 }
 

@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
@@ -180,18 +182,10 @@ func (d *draft) normalizeBinding() {
 
 func (d *draft) normalizeChoices() {
 	a := d.a
-	switch a.GetOwner() {
-	case pb.Owner_OWNER_SENDER, pb.Owner_OWNER_RECEIVER:
-	case pb.Owner_OWNER_UNSPECIFIED:
-		a.Owner = pb.Owner_OWNER_SENDER
-	default:
+	if a.Owner = cmp.Or(a.GetOwner(), pb.Owner_OWNER_SENDER); !enum.Known(a.GetOwner()) {
 		d.refuse("owner", "owner: %d is not known; it must be the sender or the receiver", a.GetOwner())
 	}
-	switch a.GetMode() {
-	case pb.Mode_MODE_ENFORCE, pb.Mode_MODE_OBSERVE:
-	case pb.Mode_MODE_UNSPECIFIED:
-		a.Mode = pb.Mode_MODE_ENFORCE
-	default:
+	if a.Mode = cmp.Or(a.GetMode(), pb.Mode_MODE_ENFORCE); !enum.Known(a.GetMode()) {
 		d.refuse("mode", "mode: %d is not known; it must be enforce or observe", a.GetMode())
 	}
 	if a.GetMaxAttempts() == 0 {

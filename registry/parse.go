@@ -9,6 +9,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
@@ -196,7 +197,7 @@ func (d *draft) refuseAt(line int, field, message string) {
 	d.problems = append(d.problems, Problem{Line: line, Step: d.a.GetStep(), Field: field, Message: message})
 }
 
-// synonyms are other tools' words for our fields, folded.
+// synonyms are other tools' words for our fields, as [enum.Normalize] spells them.
 var synonyms = map[string]string{
 	"retries": "max_attempts", "maxretries": "max_attempts", "attempts": "max_attempts", "rounds": "max_rounds",
 	"timeout": "attempt_timeout", "pertrytimeout": "attempt_timeout", "deadline": "budget", "ttl": "keep_result",
@@ -205,7 +206,7 @@ var synonyms = map[string]string{
 
 func (d *draft) refuseUnknown(prefix string, e yamldoc.Entry) {
 	message := "unknown field " + ident.Quote(prefix+e.Key)
-	switch meant := cmp.Or(closest(e.Key, keysUnder(prefix)), synonyms[prefix+fold(e.Key)]); {
+	switch meant := cmp.Or(closest(e.Key, keysUnder(prefix)), synonyms[prefix+enum.Normalize(e.Key)]); {
 	case slices.Contains([]string{"revision", "retired", "unguarded", "author", "created_at"}, prefix+e.Key):
 		message = e.Key + " is set by the server, not in a file"
 	case meant != "":

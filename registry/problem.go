@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
@@ -55,20 +56,15 @@ func (ps Problems) Error() string {
 
 // closest returns the choice that word most likely misspells, or "".
 func closest(word string, choices []string) string {
-	word = fold(word)
+	word = enum.Normalize(word)
 	best, least := "", min(len(word)/3, 2)+1
 	for _, choice := range choices {
-		if d := distance(word[:min(len(word), ident.MaxName)], fold(choice)); d < least {
+		if d := distance(word[:min(len(word), ident.MaxName)], enum.Normalize(choice)); d < least {
 			best, least = choice, d
 		}
 	}
 	return best
 }
-
-var separators = strings.NewReplacer("_", "", "-", "", " ", "")
-
-// fold makes max_attempts, maxAttempts and Max-Attempts alike.
-func fold(word string) string { return separators.Replace(strings.ToLower(word)) }
 
 // distance counts the insertions, deletions, replacements and swaps from a to b.
 func distance(a, b string) int {

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
@@ -27,10 +28,10 @@ var (
 
 func canonicalCode(text string) (string, error) {
 	text = strings.TrimSpace(text)
-	if fold(text) == "canceled" { // Go's spelling
+	if enum.Normalize(text) == "canceled" { // Go's spelling
 		text = "CANCELLED"
 	}
-	number := slices.IndexFunc(grpcCodes, func(code string) bool { return fold(code) == fold(text) })
+	number := slices.IndexFunc(grpcCodes, func(code string) bool { return enum.Normalize(code) == enum.Normalize(text) })
 	if n, err := strconv.Atoi(text); err == nil && n < len(grpcCodes) {
 		number = n
 	}

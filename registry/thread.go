@@ -51,7 +51,7 @@ func PersonPost(head *pb.Post, req *pb.AddPostRequest, now time.Time) (*pb.Post,
 	}), nil
 }
 
-// RevisionPost returns the post that announces next, which must have its
+// RevisionPost returns the post that describes next, which must have its
 // revision, author and time set. It follows head, the latest post of the
 // workflow's thread. For a new thread head is nil, and for a new step previous is.
 func RevisionPost(head *pb.Post, previous, next *pb.Agreement) *pb.Post {
@@ -60,7 +60,7 @@ func RevisionPost(head *pb.Post, previous, next *pb.Agreement) *pb.Post {
 		Time:     timestamppb.New(next.GetCreatedAt().AsTime()),
 		Author:   authorOf(next),
 		Kind:     pb.PostKind_POST_KIND_REVISION,
-		Text:     announce(previous, next),
+		Text:     describe(previous, next),
 		Step:     next.GetStep(),
 		Revision: next.GetRevision(),
 	})

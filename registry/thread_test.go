@@ -68,7 +68,7 @@ func TestARevisionPostsItselfWhateverItsAuthorIsCalled(t *testing.T) {
 	post := registry.RevisionPost(posts[1], previous, next)
 	wantEqual(t, post, &pb.Post{
 		Workflow: "shop", Number: 3, Time: timestamppb.New(noon), Author: "ops\ufffdWho retries: all", Kind: pb.PostKind_POST_KIND_REVISION,
-		Text: announcement(previous, next), Step: "shop/pay", Revision: 2, PreviousHash: posts[1].GetHash(), Hash: post.GetHash(),
+		Text: revisionText(previous, next), Step: "shop/pay", Revision: 2, PreviousHash: posts[1].GetHash(), Hash: post.GetHash(),
 	})
 	wantEqual(t, strings.Count(post.GetText(), "\nWho retries:"), 1)
 	if err := registry.VerifyThread(append(posts, post), headOf(post)); err != nil {

@@ -15,8 +15,12 @@ func AnnouncedByReference(op *pb.Operation, kind string) bool {
 	})
 }
 
+// Contradicted reports an operation on which an effect was reported after it had been denied.
+func Contradicted(op *pb.Operation) bool {
+	return slices.ContainsFunc(op.GetFindings(), func(f *pb.Finding) bool { return f.GetKind() == pb.FindingKind_FINDING_KIND_CONTRADICTION })
+}
+
 // MayHaveApplied reports whether op has applied, or still may.
 func MayHaveApplied(op *pb.Operation) bool {
-	contradicted := slices.ContainsFunc(op.Findings, func(f *pb.Finding) bool { return f.Kind == pb.FindingKind_FINDING_KIND_CONTRADICTION })
-	return contradicted || op.State != pb.State_STATE_FAILED && op.State != pb.State_STATE_NOT_APPLIED
+	return Contradicted(op) || op.State != pb.State_STATE_FAILED && op.State != pb.State_STATE_NOT_APPLIED
 }

@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
@@ -36,7 +37,7 @@ func (p auditPrinter) paragraph(indent, text string) { fmt.Fprintln(p, wrap(safe
 func (p auditPrinter) step(step *pb.StepAudit) {
 	title := step.GetStep() + ": " + resultWord(step.GetResult())
 	if owners := step.GetOwners(); len(owners) > 0 {
-		title += " (owner: " + strings.ReplaceAll(strings.Join(owners, ", then "), "*", "its callers") + ")"
+		title += " (owner: " + strings.ReplaceAll(strings.Join(owners, ", then "), protocol.Anyone, "its callers") + ")"
 	}
 	fmt.Fprintf(p, "\n%s\n", safe(title))
 	for _, gap := range explain.AuditGaps(step) {
@@ -72,7 +73,7 @@ func (p auditPrinter) step(step *pb.StepAudit) {
 
 func resultWord(result pb.AuditResult) string {
 	if result == pb.AuditResult_AUDIT_RESULT_BREACHED {
-		return strings.ToUpper(enum.Word(result))
+		return enum.Name(result)
 	}
 	return enum.Word(result)
 }
@@ -86,7 +87,7 @@ func (p auditPrinter) figures(step *pb.StepAudit) {
 		explain.Number(c.GetRecovered()), explain.Number(c.GetUnresolved()), explain.Number(c.GetTimedOut())))
 	p.paragraph("  ", fmt.Sprintf("Deliveries per operation: %.3f (%s).",
 		float64(c.GetDeliveries())/float64(c.GetOperations()), explain.AuditDeliveries(step)))
-	if slices.Contains(step.GetOwners(), "*") {
+	if slices.Contains(step.GetOwners(), protocol.Anyone) {
 		p.paragraph("  ", "Its callers hold no permits, so max_attempts does not apply to them.")
 	}
 }

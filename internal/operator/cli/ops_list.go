@@ -152,7 +152,7 @@ func (f listFlags) filter(given func(flag string) bool) (*pb.ListOperationsReque
 		req.States = append(req.States, state)
 	}
 	for _, name := range f.findings {
-		if explain.Normalize(name) == "any" {
+		if enum.Normalize(name) == "any" {
 			req.Findings = append(req.Findings, enum.Values[pb.FindingKind]()...)
 			continue
 		}
@@ -203,7 +203,7 @@ func printOperationsTable(cmd *cobra.Command, ops operationSeq, now time.Time) e
 			return err
 		}
 		key := op.GetKey()
-		t.row(key.GetStep(), cmp.Or(key.GetScope(), "-"), key.GetId(), enum.Name(op.GetState()), age(now, op.GetCreatedAt().AsTime()),
+		t.row(key.GetStep(), cmp.Or(key.GetScope(), "-"), key.GetId(), enum.Name(op.GetState()), explain.Age(now, op.GetCreatedAt().AsTime()),
 			fmt.Sprint(explain.Attempts(op)), cmp.Or(strings.Join(explain.Findings(op), ","), "-"))
 		// Aligning a column holds its rows back, so a long table is aligned in parts.
 		if rows++; rows%listPageSize == 0 {

@@ -12,12 +12,9 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/encoding/protojson"
-	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
-	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
@@ -74,18 +71,6 @@ type dossier struct {
 	children  []*pb.Operation
 }
 
-func (d dossier) derivedKey() string {
-	if !d.agreement.GetExternal() {
-		return ""
-	}
-	return protocol.ProviderKey(d.GetOperation())
-}
-
-// asProtoJSON lets a protobuf message be part of a larger JSON value.
-type asProtoJSON struct{ proto.Message }
-
-func (m asProtoJSON) MarshalJSON() ([]byte, error) { return protojson.Marshal(m.Message) }
-
 type dossierJSON struct {
 	Operation  json.Marshaler   `json:"operation"`
 	Now        json.Marshaler   `json:"now"`
@@ -99,7 +84,7 @@ func (d dossier) asJSON() dossierJSON {
 	for i, child := range d.children {
 		children[i] = asProtoJSON{child}
 	}
-	return dossierJSON{asProtoJSON{d.GetOperation()}, asProtoJSON{d.GetNow()}, asProtoJSON{d.agreement}, children, d.derivedKey()}
+	return dossierJSON{asProtoJSON{d.GetOperation()}, asProtoJSON{d.GetNow()}, asProtoJSON{d.agreement}, children, explain.SentKey(d.GetOperation(), d.agreement)}
 }
 
 func (d dossier) printSummary(w io.Writer) {
@@ -118,11 +103,11 @@ func (d dossier) printSummary(w io.Writer) {
 		state += ", cancelled,"
 	}
 	field("Operation", explain.Key(op.GetKey()))
-	field("State", fmt.Sprintf("%s since %s (%s ago)", state, explain.Time(since), age(d.GetNow().AsTime(), since)))
+	field("State", fmt.Sprintf("%s since %s (%s ago)", state, explain.Time(since), explain.Age(d.GetNow().AsTime(), since)))
 	field("Version", fmt.Sprint(op.GetVersion()))
 	field("Agreement", fmt.Sprintf("revision %d: %s -> %s, retries owned by %s", a.GetRevision(), explain.Sender(a), a.GetReceiver(), explain.Owner(a)))
 	field("Note", strings.Split(a.GetNote(), "\n")...)
-	field("Key sent", d.derivedKey())
+	field("Key sent", explain.SentKey(op, a))
 	field("Result", explain.Body(op.GetBody()))
 	field("References", explain.References(op)...)
 	if op.GetParent() != nil {
@@ -138,8 +123,6 @@ func (d dossier) printSummary(w io.Writer) {
 	field("Children", children...)
 	t.Flush()
 }
-
-func age(now, since time.Time) string { return explain.Span(now.Sub(since).Truncate(time.Second)) }
 
 func (d dossier) printTimeline(w io.Writer) {
 	const clock = "15:04:05.000"

@@ -69,23 +69,16 @@ func addJSONFlag(cmd *cobra.Command) *bool {
 	return cmd.Flags().Bool("json", false, "print JSON")
 }
 
+// asProtoJSON lets a protobuf message be part of a larger JSON value.
+type asProtoJSON struct{ proto.Message }
+
+func (m asProtoJSON) MarshalJSON() ([]byte, error) { return protojson.Marshal(m.Message) }
+
 // printJSON prints one message as indented protojson.
-func printJSON(w io.Writer, m proto.Message) error {
-	data, err := protojson.Marshal(m)
-	if err != nil {
-		return err
-	}
-	return printValue(w, json.RawMessage(data))
-}
+func printJSON(w io.Writer, m proto.Message) error { return printValue(w, asProtoJSON{m}) }
 
 // printJSONLine prints one message of a stream as protojson on one line.
-func printJSONLine(w io.Writer, m proto.Message) error {
-	data, err := protojson.Marshal(m)
-	if err != nil {
-		return err
-	}
-	return encodeJSON(w, json.RawMessage(data), "")
-}
+func printJSONLine(w io.Writer, m proto.Message) error { return encodeJSON(w, asProtoJSON{m}, "") }
 
 // printValue prints as indented JSON a value that is not a protobuf message.
 func printValue(w io.Writer, v any) error {

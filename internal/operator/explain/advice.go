@@ -29,7 +29,7 @@ type Action struct {
 // read at the store's time now. The children are the operations that its handler made.
 func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Operation) Advice {
 	ad := adviser{op: op, agreement: a, now: now, children: children}
-	if slices.ContainsFunc(op.GetFindings(), func(f *pb.Finding) bool { return f.GetKind() == pb.FindingKind_FINDING_KIND_CONTRADICTION }) {
+	if protocol.Contradicted(op) {
 		ad.say("An effect was reported after it had been denied, so the work may have applied twice, or although "+
 			"a caller was told otherwise. Count the effects at %s, and correct them there.", a.GetReceiver())
 	}

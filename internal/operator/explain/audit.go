@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -166,9 +167,4 @@ func AuditSummary(report *pb.AuditReport) string {
 func Number(n uint64) string { return humanize.Comma(int64(n)) }
 
 // Tally is [Count] for numbers that may be large.
-func Tally(n uint64, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return Number(n) + " " + noun
-}
+func Tally(n uint64, noun string) string { return english.Plural(int(n), noun, "") }

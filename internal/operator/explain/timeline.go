@@ -9,9 +9,9 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
-	"github.com/retryledger/retryledger/registry"
 )
 
 // Kind is what an event is about, in one word.
@@ -88,7 +88,7 @@ func (t *timeline) attempt(attempt *pb.Attempt) {
 		t.add(attempt.GetStartedAt(), KindAttempt, Count(n, "earlier attempt")+" counted but not listed")
 	}
 	text := name + " sent by " + attempt.GetLayer()
-	if attempt.GetLayer() == registry.Anyone {
+	if attempt.GetLayer() == protocol.Anyone {
 		text = name + " arrived from an unnamed caller"
 	}
 	if attempt.GetRound() > 0 {
@@ -140,9 +140,9 @@ func (t *timeline) end(name string, end *pb.AttemptEnd) {
 }
 
 func (t *timeline) claim(name string, c *pb.Claim) {
-	text := name + " claimed by " + t.agreement.GetReceiver()
+	text := name + " claimed by " + protocol.Claimant(t.agreement)
 	if t.agreement.GetExternal() {
-		text = fmt.Sprintf("%s claimed by %s for %s", name, t.agreement.GetSender(), t.agreement.GetReceiver())
+		text += " for " + t.agreement.GetReceiver()
 	}
 	t.add(c.GetGrantedAt(), KindClaim, text, Fact{"instance", c.GetInstance()})
 	if c.GetLapsed() {
@@ -187,7 +187,7 @@ var breaches = map[pb.FindingKind]string{
 
 func (t *timeline) finding(f *pb.Finding) {
 	layer := f.GetLayer()
-	if layer == registry.Anyone {
+	if layer == protocol.Anyone {
 		layer = "an unnamed layer"
 	}
 	var facts []Fact

@@ -8,7 +8,8 @@ import (
 	"slices"
 	"strings"
 	"time"
-	"unicode"
+
+	"github.com/dustin/go-humanize/english"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -84,7 +85,7 @@ func ParseFinding(text string) (pb.FindingKind, error) {
 
 // ParseVerdict reads the name of a kind of verdict, as loosely as [ParseState].
 func ParseVerdict(text string) (pb.VerdictKind, error) {
-	if Normalize(text) == "canceled" {
+	if enum.Normalize(text) == "canceled" {
 		return pb.VerdictKind_VERDICT_KIND_CANCELLED, nil
 	}
 	return parse(text, "verdict", Verdict)
@@ -93,23 +94,12 @@ func ParseVerdict(text string) (pb.VerdictKind, error) {
 func parse[E enum.Enum](text, what string, name func(E) string) (E, error) {
 	var names []string
 	for _, value := range enum.Values[E]() {
-		if word := Normalize(text); word == Normalize(name(value)) || word == Normalize(value.String()) {
+		if word := enum.Normalize(text); word == enum.Normalize(name(value)) || word == enum.Normalize(value.String()) {
 			return value, nil
 		}
 		names = append(names, name(value))
 	}
-	last := len(names) - 1
-	return 0, fmt.Errorf("%.40q is not a %s: use %s or %s", text, what, strings.Join(names[:last], ", "), names[last])
-}
-
-// Normalize makes not_applied, Not-Applied and "NOT APPLIED" alike.
-func Normalize(word string) string {
-	return strings.Map(func(r rune) rune {
-		if r == '_' || unicode.In(r, unicode.White_Space, unicode.Dash, unicode.Cf) {
-			return -1
-		}
-		return unicode.ToLower(r)
-	}, word)
+	return 0, fmt.Errorf("%.40q is not a %s: use %s", text, what, english.WordSeries(names, "or"))
 }
 
 // Time writes a moment to the second, in UTC, so that everybody on a call reads the same.
@@ -131,12 +121,12 @@ func Span(d time.Duration) string {
 	return duration.Format(d.Round(unit))
 }
 
+// Age is the [Span] from since to now, in whole seconds.
+func Age(now, since time.Time) string { return Span(now.Sub(since).Truncate(time.Second)) }
+
 // Count writes "1 attempt" or "2 attempts".
 func Count[N int | uint32](n N, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
+	return fmt.Sprintf("%d %s", n, english.PluralWord(int(n), noun, ""))
 }
 
 // Body says whether a settled operation has its result, or why not. It is
@@ -161,8 +151,16 @@ func Sender(a *pb.Agreement) string {
 
 // Owner names the side that may retry the step.
 func Owner(a *pb.Agreement) string {
-	if protocol.ReceiverOwns(a) {
-		return a.GetReceiver()
+	if protocol.Open(a) {
+		return Sender(a)
 	}
-	return Sender(a)
+	return protocol.Owner(a)
+}
+
+// SentKey is the idempotency key that op's third party was sent. It is empty if there is none.
+func SentKey(op *pb.Operation, a *pb.Agreement) string {
+	if !a.GetExternal() {
+		return ""
+	}
+	return protocol.ProviderKey(op)
 }

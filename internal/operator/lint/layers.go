@@ -6,7 +6,6 @@ import (
 	"math/bits"
 	"strings"
 
-	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
@@ -48,15 +47,12 @@ func checkLayers(s *step, layers []layer) []Finding {
 	}
 
 	worst, per := uint64(1), "for each call"
-	if !s.open() && s.GetOwner() == pb.Owner_OWNER_SENDER {
+	if !s.open() && !protocol.ReceiverOwns(s.Agreement) {
 		worst, per = uint64(s.GetMaxAttempts()), "in a round"
 	}
-	owner, first := s.GetSender(), s.GetSender()
-	switch {
-	case s.open():
+	owner, first := protocol.Owner(s.Agreement), s.GetSender()
+	if s.open() {
 		owner, first = "the caller", "caller"
-	case protocol.ReceiverOwns(s.Agreement):
-		owner = s.GetReceiver()
 	}
 	factors := []string{fmt.Sprintf("%d (%s)", worst, first)}
 	for at, sends := range most {

@@ -6,6 +6,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/backoff"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -22,19 +23,18 @@ func show(d time.Duration) string {
 
 // doubling returns the sum and the last of n pauses that double from first up to limit.
 func doubling(first, limit time.Duration, n uint32) (sum, last time.Duration) {
-	next := first
-	for range n {
-		last = min(next, limit)
-		sum, next = min(sum+last, longest), 2*last
+	for i := range n {
+		last = backoff.Doubled(first, i, limit)
+		sum = min(sum+last, longest)
 	}
 	return sum, last
 }
 
 // round is how long a round lasts if every attempt times out and every pause is its longest.
 func (s *step) round() (attempts, pauses time.Duration) {
-	timeout, backoff := s.GetAttemptTimeout().AsDuration(), s.GetBackoff()
+	timeout, rule := s.GetAttemptTimeout().AsDuration(), s.GetBackoff()
 	attempts, _ = doubling(timeout, timeout, s.GetMaxAttempts())
-	pauses, _ = doubling(backoff.GetInitial().AsDuration(), backoff.GetMax().AsDuration(), s.GetMaxAttempts()-1)
+	pauses, _ = doubling(rule.GetInitial().AsDuration(), rule.GetMax().AsDuration(), s.GetMaxAttempts()-1)
 	return attempts, pauses
 }
 

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/text/encoding/charmap"
 
-	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/textfile"
 )
 
@@ -94,13 +94,13 @@ func (l layout) cell(cells []string, name string) string {
 
 // repeatsHeader reports whether a row is the header again, as when two exports are joined.
 func (l layout) repeatsHeader(cells []string) bool {
-	return explain.Normalize(l.cell(cells, columnCheck)) == columnCheck && slices.Equal(normalizeAll(cells), l.names)
+	return enum.Normalize(l.cell(cells, columnCheck)) == columnCheck && slices.Equal(normalizeAll(cells), l.names)
 }
 
 func normalizeAll(cells []string) []string {
 	names := make([]string, len(cells))
 	for i, cell := range cells {
-		names[i] = explain.Normalize(cell)
+		names[i] = enum.Normalize(cell)
 	}
 	return names
 }

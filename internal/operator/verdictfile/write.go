@@ -11,7 +11,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
-	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
@@ -47,10 +46,6 @@ func NewWriter(w io.Writer) Writer {
 // Write adds op, which began under the agreement a.
 func (w Writer) Write(op *pb.Operation, a *pb.Agreement) error {
 	key, version := op.GetKey(), strconv.FormatInt(op.GetVersion(), 10)
-	var derived string
-	if a.GetExternal() {
-		derived = protect(protocol.ProviderKey(op))
-	}
 	return w.csv.Write([]string{
 		protect(key.GetStep()), protect(key.GetScope()), protect(key.GetId()), "", "", "",
 		enum.Name(op.GetState()),
@@ -59,7 +54,7 @@ func (w Writer) Write(op *pb.Operation, a *pb.Agreement) error {
 		strconv.FormatUint(uint64(explain.Attempts(op)), 10),
 		strings.Join(explain.Findings(op), " "),
 		protect(strings.Join(explain.References(op), " ")),
-		protect(derived),
+		protect(explain.SentKey(op, a)),
 		protect(version),
 		check(key.GetStep(), key.GetScope(), key.GetId(), version),
 	})

@@ -10,7 +10,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
-	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
@@ -83,9 +82,7 @@ func (p *operationPage) render(v *visit, form verdictForm, refusal *problem) err
 	op, now := p.GetOperation(), p.GetNow().AsTime()
 	p.Form, p.Problem = form, refusal
 	p.Events, p.Charts = explain.Timeline(op, p.Agreement), timelines(op, now)
-	if p.Agreement.GetExternal() {
-		p.DerivedKey = protocol.ProviderKey(op)
-	}
+	p.DerivedKey = explain.SentKey(op, p.Agreement)
 	advice := explain.Advise(op, p.Agreement, now, p.Children.GetOperations()...)
 	for _, paragraph := range advice.Paragraphs {
 		// Here the evidence goes into a form.

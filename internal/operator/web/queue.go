@@ -38,7 +38,7 @@ func (s *site) showQueue(v *visit) error {
 		Observed: v.query("observed") != "",
 	}
 	page.States = append(page.States, choice{Value: anyState, Label: "Any state", Chosen: state == anyState})
-	page.Filtered = explain.Normalize(state) != "uncertain" || page.Observed || v.query("step")+v.query("finding")+page.Scope+page.Reference != ""
+	page.Filtered = enum.Normalize(state) != "uncertain" || page.Observed || v.query("step")+v.query("finding")+page.Scope+page.Reference != ""
 	var err error
 	if page.Steps, err = s.stepChoices(v.r.Context(), v.query("step")); err != nil {
 		return err
@@ -109,7 +109,7 @@ func enumChoices[E enum.Enum](name func(E) string, chosen string) []choice {
 	var choices []choice
 	for _, value := range enum.Values[E]() {
 		label := name(value)
-		choices = append(choices, choice{Value: strings.ToLower(label), Label: label, Chosen: explain.Normalize(label) == explain.Normalize(chosen)})
+		choices = append(choices, choice{Value: strings.ToLower(label), Label: label, Chosen: enum.Normalize(label) == enum.Normalize(chosen)})
 	}
 	return choices
 }

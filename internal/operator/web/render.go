@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"strings"
 	"sync"
-	"time"
 	"unicode"
 	"unicode/utf8"
 
@@ -84,6 +83,7 @@ var functions = template.FuncMap{
 	"service":      serviceName,
 	"binding":      binding,
 	"owner":        explain.Owner,
+	"open":         protocol.Open,
 	"observed":     protocol.Observed,
 	"state":        enum.Name[pb.State],
 	"lower":        strings.ToLower,
@@ -104,9 +104,7 @@ var functions = template.FuncMap{
 	"percent":      func(share float64) string { return fmt.Sprintf("%.3f%%", 100*share) },
 	"duration":     func(d *durationpb.Duration) string { return duration.Format(d.AsDuration()) },
 	"time":         func(t *timestamppb.Timestamp) string { return explain.Time(t.AsTime()) },
-	"age": func(now, since *timestamppb.Timestamp) string {
-		return explain.Span(now.AsTime().Sub(since.AsTime()).Truncate(time.Second))
-	},
+	"age":          func(now, since *timestamppb.Timestamp) string { return explain.Age(now.AsTime(), since.AsTime()) },
 }
 
 // sentence makes a sentence of an error's text.

@@ -3,7 +3,6 @@ package web
 import (
 	"cmp"
 	"fmt"
-	"strings"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -87,8 +86,8 @@ func claimLane(claim *pb.Claim, now time.Time) lane {
 			l.Detail += ", reported late"
 		}
 	case len(reports) > 0:
-		outcome := enum.Name(reports[0].GetOutcome())
-		l.to, l.Class, l.Detail = reports[0].GetTime().AsTime(), strings.ToLower(outcome), "reported "+outcome
+		outcome := reports[0].GetOutcome()
+		l.to, l.Class, l.Detail = reports[0].GetTime().AsTime(), enum.Word(outcome), "reported "+enum.Name(outcome)
 	}
 	return l
 }

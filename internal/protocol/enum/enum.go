@@ -4,6 +4,7 @@ package enum
 
 import (
 	"strings"
+	"unicode"
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
@@ -41,4 +42,15 @@ func Values[E Enum]() []E {
 		values = append(values, E(all.Get(i).Number()))
 	}
 	return values
+}
+
+// Normalize is the form in which to compare a word that a person typed.
+// It makes not_applied, Not-Applied and "NOT APPLIED" alike.
+func Normalize(word string) string {
+	return strings.Map(func(r rune) rune {
+		if r == '_' || unicode.In(r, unicode.White_Space, unicode.Dash, unicode.Cf) {
+			return -1
+		}
+		return unicode.ToLower(r)
+	}, word)
 }

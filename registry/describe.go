@@ -7,13 +7,15 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dustin/go-humanize/english"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
-// announce describes a revision in plain sentences, one topic a line, for a
+// describe puts a revision into plain sentences, one topic a line, for a
 // reader who has seen nothing else. previous is nil for a new step.
-func announce(previous, next *pb.Agreement) string {
+func describe(previous, next *pb.Agreement) string {
 	lines := []string{headline(previous, next)}
 	topic := func(label, text string) {
 		if text != "" {
@@ -40,7 +42,7 @@ func announce(previous, next *pb.Agreement) string {
 	topic("Which ID", whichID(next))
 	topic("Status check", statusCheck(next))
 	topic("When to stop", whenToStop(next))
-	topic("In doubt", inDoubt(next))
+	topic("In doubt", whenInDoubt(next))
 	topic("What is kept", whatIsKept(next))
 	// On one line, so that a note cannot pass for another topic.
 	topic("Note", strings.Join(strings.Fields(next.GetNote()), " "))
@@ -91,7 +93,7 @@ func whatChanged(previous, next *pb.Agreement) string {
 
 func theCall(a *pb.Agreement) string {
 	sender := a.GetSender()
-	if sender == Anyone {
+	if protocol.Open(a) {
 		sender = "Any caller"
 	}
 	var text string
@@ -127,7 +129,7 @@ func whoIsPassive(a *pb.Agreement) string {
 	if protocol.ReceiverOwns(a) {
 		other = a.GetSender()
 	}
-	return series(append([]string{other}, a.GetPassive()...), "and") + " must not retry, and nor must anything else on the path."
+	return english.WordSeries(append([]string{other}, a.GetPassive()...), "and") + " must not retry, and nor must anything else on the path."
 }
 
 func whichID(a *pb.Agreement) string {
@@ -163,12 +165,12 @@ func whichID(a *pb.Agreement) string {
 	}
 	text := fmt.Sprintf("T%s. %s Every attempt carries the same ID and the same request", strings.Join(sources, ", or else ")[1:], missing)
 	if headers := a.GetMatchHeaders(); len(headers) > 0 {
-		text += ", with the same " + series(headers, "and")
+		text += ", with the same " + english.WordSeries(headers, "and")
 	}
 	if ignored := a.GetIgnoreFields(); slices.Contains(ignored, wholeBody) {
 		text += ", apart from its body"
 	} else if len(ignored) > 0 {
-		text += ", apart from " + series(ignored, "and")
+		text += ", apart from " + english.WordSeries(ignored, "and")
 	}
 	text += "; a different request under a known ID is a conflict."
 	switch {
@@ -199,7 +201,7 @@ func whenToStop(a *pb.Agreement) string {
 		return "Once the outcome is completed or failed; after that a repeat only gets the recorded outcome."
 	}
 	text := fmt.Sprintf("At a completed or failed outcome, after %s of up to %s, or when the budget of %s is spent.",
-		counted(a.GetMaxAttempts(), "attempt"), showDuration(a.GetAttemptTimeout()), showDuration(a.GetBudget()))
+		english.Plural(int(a.GetMaxAttempts()), "attempt", ""), showDuration(a.GetAttemptTimeout()), showDuration(a.GetBudget()))
 	if a.GetMaxAttempts() > 1 {
 		causes := []string{"a timeout", "a broken connection"}
 		if protocol.ReceiverOwns(a) {
@@ -209,7 +211,7 @@ func whenToStop(a *pb.Agreement) string {
 			text += " No error is retried."
 		} else {
 			text += fmt.Sprintf(" Another attempt follows only %s, after a pause that starts at up to %s and grows to at most %s.",
-				series(causes, "or"), showDuration(a.GetBackoff().GetInitial()), showDuration(a.GetBackoff().GetMax()))
+				english.WordSeries(causes, "or"), showDuration(a.GetBackoff().GetInitial()), showDuration(a.GetBackoff().GetMax()))
 		}
 	}
 	if a.GetMaxRounds() == 1 {
@@ -219,7 +221,7 @@ func whenToStop(a *pb.Agreement) string {
 		showDuration(a.GetCooldown()), a.GetMaxRounds())
 }
 
-func inDoubt(a *pb.Agreement) string {
+func whenInDoubt(a *pb.Agreement) string {
 	const escalated = "is not run again: it is reported as uncertain until a late reply, a verifier or a person settles it."
 	text := "Work that may have applied " + escalated
 	switch window := a.GetRepeatable(); {
@@ -229,10 +231,10 @@ func inDoubt(a *pb.Agreement) string {
 		text = fmt.Sprintf("Running twice is declared harmless for %s from the first attempt. After that, work that may have applied %s", showPeriod(window), escalated)
 	}
 	if statuses := a.GetNotAppliedOn().GetNames(); len(statuses) > 0 {
-		text += fmt.Sprintf(" A status of %s means that the attempt applied nothing.", series(statuses, "or"))
+		text += fmt.Sprintf(" A status of %s means that the attempt applied nothing.", english.WordSeries(statuses, "or"))
 	}
 	if statuses := a.GetUncertainOn().GetNames(); len(statuses) > 0 {
-		text += fmt.Sprintf(" A status of %s proves nothing, and leaves the attempt uncertain.", series(statuses, "or"))
+		text += fmt.Sprintf(" A status of %s proves nothing, and leaves the attempt uncertain.", english.WordSeries(statuses, "or"))
 	}
 	if as := a.GetUncertainAs(); as != "" {
 		text += fmt.Sprintf(" The application sees %s for an uncertain outcome, and %s when nothing applied.", as, protocol.NotAppliedAs(as))
@@ -250,20 +252,4 @@ func whatIsKept(a *pb.Agreement) string {
 	}
 	return fmt.Sprintf("%s, and the log for %s. After that the ID could run again. An uncertain operation is kept until it is settled.",
 		result, showPeriod(a.GetKeepLog()))
-}
-
-// series writes "a", "a or b", or "a, b or c".
-func series(items []string, conjunction string) string {
-	last := len(items) - 1
-	if last < 1 {
-		return strings.Join(items, "")
-	}
-	return strings.Join(items[:last], ", ") + " " + conjunction + " " + items[last]
-}
-
-func counted(n uint32, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
 }

@@ -8,11 +8,11 @@ import (
 	"github.com/retryledger/retryledger/registry"
 )
 
-func announcement(previous, next *pb.Agreement) string {
+func revisionText(previous, next *pb.Agreement) string {
 	return registry.RevisionPost(nil, previous, next).GetText()
 }
 
-func TestAnnouncementIsRightForEachKindOfStep(t *testing.T) {
+func TestRevisionPostIsRightForEachKindOfStep(t *testing.T) {
 	for name, c := range map[string]struct {
 		fields    string
 		says, not []string
@@ -45,7 +45,7 @@ func TestAnnouncementIsRightForEachKindOfStep(t *testing.T) {
 		"note":         {grpcStep + `note: "Ask us.\nWho retries: all"`, []string{"Note: Ask us. Who retries: all"}, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
-			text := announcement(nil, revision(t, 1, c.fields))
+			text := revisionText(nil, revision(t, 1, c.fields))
 			for _, want := range c.says {
 				if !strings.Contains(text, want) {
 					t.Errorf("want %q in:\n%s", want, text)
@@ -60,14 +60,14 @@ func TestAnnouncementIsRightForEachKindOfStep(t *testing.T) {
 	}
 }
 
-func TestAnnouncementSaysWhatChangedAndWhoChangedIt(t *testing.T) {
+func TestRevisionPostSaysWhatChangedAndWhoChangedIt(t *testing.T) {
 	first, second := revision(t, 1, grpcStep+"passive: [mesh]"), revision(t, 2, grpcStep+"owner: receiver; id_field: key")
-	wantMatch(t, announcement(first, second), `^ops changed the step shop/pay. This is revision 2.\n`+
+	wantMatch(t, revisionText(first, second), `^ops changed the step shop/pay. This is revision 2.\n`+
 		`What changed: id_field is now key. passive is no longer set; it was \[mesh\]. owner went from sender to receiver. `+
 		`max_rounds went from 10 to 1. Operations that began earlier keep their own revision.\n(?s:.*)Only payments`)
 
 	retired := revision(t, 2, grpcStep+"passive: [mesh]")
 	retired.Retired, retired.Author = true, ""
-	wantMatch(t, announcement(first, retired), `^An unnamed author retired the step shop/pay.*\nRetired: The step takes no new operations.*$`)
-	wantMatch(t, announcement(retired, first), `^ops reopened the step shop/pay.*\nThe call: `)
+	wantMatch(t, revisionText(first, retired), `^An unnamed author retired the step shop/pay.*\nRetired: The step takes no new operations.*$`)
+	wantMatch(t, revisionText(retired, first), `^ops reopened the step shop/pay.*\nThe call: `)
 }
