@@ -98,20 +98,30 @@ func (m media) utf8() bool {
 	return !stated || strings.EqualFold(charset, "utf-8")
 }
 
+// hasFields reports whether the body's fields are compared, and not its bytes.
+// A step that ignores fields has said that its bodies have some, whatever their label.
+func (m media) hasFields(ignoresFields bool) bool {
+	if m.format == formFormat || m.format == multipartFormat {
+		// Their values are compared as bytes, so any charset will do.
+		return true
+	}
+	return m.utf8() && (m.format == jsonFormat || ignoresFields)
+}
+
 // parts are the media type and those of its parameters that bear on the meaning.
 func (m media) parts() []string {
 	parts := []string{m.name}
 	for _, name := range slices.Sorted(maps.Keys(m.params)) {
-		if name != "charset" && name != "boundary" {
+		if name != "boundary" && (name != "charset" || !m.utf8()) {
 			parts = append(parts, name, m.params[name])
 		}
 	}
 	return parts
 }
 
-// foldCase is the key that names are sorted by. Some decoders ignore case and
+// sortKey is a name without its case. Some decoders ignore case and
 // let the last name win, so names that differ only in case must keep their order.
-func foldCase(name string) string {
+func sortKey(name string) string {
 	return strings.Map(func(r rune) rune { return unicode.ToLower(unicode.ToUpper(r)) }, name)
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -48,7 +49,7 @@ func (fields formFields) canonical(ignore []string) ([]string, bool) {
 			// In items[][id]=1&items[][n]=2&items[][id]=3 the order says which item has n.
 			list, _, _ := strings.Cut(f.name, "[]")
 			// This puts a[b] right after a.
-			kept = append(kept, keyed{strings.ReplaceAll(foldCase(list), "[", "\x00"), f})
+			kept = append(kept, keyed{strings.ReplaceAll(sortKey(list), "[", "\x00"), f})
 		}
 	}
 	slices.SortStableFunc(kept, func(a, b keyed) int { return strings.Compare(a.key, b.key) })
@@ -67,9 +68,15 @@ func (f formField) ignored(paths []string) bool {
 	if len(paths) == 0 {
 		return false
 	}
-	name := dotted(f.name) + "."
-	return slices.ContainsFunc(paths, func(path string) bool { return strings.HasPrefix(name, dotted(path)+".") })
+	name, unindexed := dotted(f.name)+".", dotted(listIndex.ReplaceAllString(f.name, ""))+"."
+	return slices.ContainsFunc(paths, func(path string) bool {
+		prefix := dotted(path) + "."
+		return strings.HasPrefix(name, prefix) || strings.HasPrefix(unindexed, prefix)
+	})
 }
+
+// listIndex is left out of a name so that the path items.at reaches items[0][at], as it does in JSON.
+var listIndex = regexp.MustCompile(`\[[0-9]+\]`)
 
 var brackets = strings.NewReplacer("[]", "", "[", ".", "]", "")
 
@@ -79,13 +86,13 @@ func dotted(name string) string { return brackets.Replace(name) }
 // formBody is application/x-www-form-urlencoded.
 type formBody struct {
 	formFields
-	size int
+	text string
 }
 
 func parseForm(text string) (body, error) {
-	b := formBody{size: len(text)}
+	b := formBody{text: text}
 	if strings.Contains(text, ";") {
-		return nil, errors.New("the form has a bare semicolon, which some take for a separator")
+		return nil, errors.New("the form has an unescaped semicolon, which some take for a separator")
 	}
 	for pair := range strings.SplitSeq(text, "&") {
 		if pair == "" {
@@ -111,8 +118,10 @@ func parseForm(text string) (body, error) {
 }
 
 func (b formBody) canonical(ignore []string) ([]string, bool) {
-	broken := func(f formField) bool { return !utf8.ValidString(f.value) && !f.ignored(ignore) }
-	if b.size > maxSize || slices.ContainsFunc(b.formFields, broken) {
+	// An encoder escapes these. A body that has them may be text or binary data
+	// under a client's default label, and there "+" is no space.
+	unescaped := func(r rune) bool { return r <= ' ' || r > '~' }
+	if len(b.text) > maxSize || strings.ContainsFunc(b.text, unescaped) {
 		return nil, false
 	}
 	return b.formFields.canonical(ignore)

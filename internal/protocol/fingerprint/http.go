@@ -29,20 +29,19 @@ func (r HTTP) Digest(a *pb.Agreement) Digest {
 
 	// A router redirects from one spelling to the other, and the client must be able to follow.
 	target := withoutLastSlash(r.Target)
-	// A step that ignores fields has said that its bodies have some, whatever their label.
 	media := mediaOf(r.Header, r.Body)
-	readable := media.utf8() && (media.format != unlabelled || len(ignore) > 0)
+	hasFields := media.hasFields(len(ignore) > 0)
 	canonical := func(ignore []string) []byte {
 		if slices.Contains(ignore, wholeBody) {
 			return hash("canonical http", r.Method, target, "", "")
 		}
-		if readable {
+		if hasFields {
 			if form, ok := media.canonical(r.Body, ignore); ok {
 				return hash("canonical http", r.Method, target, string(sum(media.parts()...)), string(sum(form...)))
 			}
 		}
-		if target != r.Target {
-			return hash("http", r.Method, target, r.Body)
+		if body := r.withoutGzipTime(); target != r.Target || body != r.Body {
+			return hash("http", r.Method, target, body)
 		}
 		return digest.Sum
 	}
@@ -69,6 +68,15 @@ func (r HTTP) Field(path string) (text string, err error) {
 		return "", fmt.Errorf("the field %s cannot be read: %w", path, err)
 	}
 	return text, nil
+}
+
+// withoutGzipTime is the body with no time in its gzip header, where Python and others put the present.
+func (r HTTP) withoutGzipTime() string {
+	const magic, timeStart, timeEnd = "\x1f\x8b", 4, 8
+	if !slices.Equal(r.Header("content-encoding"), []string{"gzip"}) || !strings.HasPrefix(r.Body, magic) || len(r.Body) < timeEnd {
+		return r.Body
+	}
+	return r.Body[:timeStart] + "\x00\x00\x00\x00" + r.Body[timeEnd:]
 }
 
 func withoutLastSlash(target string) string {

@@ -2,10 +2,14 @@ package fingerprint_test
 
 import (
 	"bytes"
+	"compress/gzip"
+	"errors"
 	"fmt"
+	"io"
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
@@ -99,7 +103,12 @@ func TestBodiesAreTheSameOnlyIfNobodyCouldReadThemOtherwise(t *testing.T) {
 		{formType, `a=1%26b=2`, `a=1&b=2`, false},
 		{formType, `a=1;b=2`, `a=1%3Bb=2`, false},
 		{formType, `a=%zz&b=1`, `b=1&a=%zz`, false},
-		{formType, `a=%ff&b=1`, `b=1&a=%ff`, false},
+		{formType, `a=%ff`, `a=%fe`, false},
+		{formType, `%ff=1&%fe=2`, `%fe=2&%ff=1`, false},
+		{formType + "; charset=ISO-8859-1", `a=J%F6rg&b=1`, `b=1&a=J%f6rg`, true},
+		// curl and urllib label anything a form. These are the amounts 43 and 32 in protobuf, and two lines of text.
+		{formType, "\x08+", "\x08 ", false},
+		{formType, "acct-1,+100", "acct-1, 100", false},
 		{formType, `{"to":"a+b"}`, `{"to":"a b"}`, false},
 		{formType, `<to>a+b</to>`, `<to>a b</to>`, false},
 	} {
@@ -136,6 +145,9 @@ func TestUploadsAreTheSameWhateverTheirBoundary(t *testing.T) {
 	mixed := func(r fingerprint.HTTP) fingerprint.HTTP {
 		return replacing(r, "multipart/form-data", "multipart/mixed")
 	}
+	latin := func(r fingerprint.HTTP) fingerprint.HTTP {
+		return replacing(r, "; boundary", "; charset=ISO-8859-1; boundary")
+	}
 	for name, c := range map[string]struct {
 		a, b fingerprint.HTTP
 		same bool
@@ -145,17 +157,40 @@ func TestUploadsAreTheSameWhateverTheirBoundary(t *testing.T) {
 		"no last line's end":         {first, replacing(second, "two--\r\n", "two--"), true},
 		"no form":                    {mixed(first), mixed(second), true},
 		"no form, in another order":  {mixed(first), mixed(upload("two", "file", "\xff\r\n--", "a", "1")), false},
+		"a charset":                  {latin(first), latin(second), true},
+		"another charset":            {first, latin(second), false},
 		"another content":            {first, upload("two", "a", "1", "file", "\xfe\r\n--"), false},
 		"another file name":          {first, replacing(second, `"file"`, `"file"; filename="x"`), false},
 		"an epilogue":                {first, replacing(second, "two--\r\n", "two--\r\nmore"), false},
 		"a preamble":                 {first, post(second.Header("content-type")[0], "more\r\n"+second.Body), false},
 		"cut off":                    {first, replacing(second, "--two--\r\n", ""), false},
 		"repeats in another order":   {upload("one", "a", "1", "a", "2"), upload("two", "a", "2", "a", "1"), false},
-		"a boundary after a bare LF": {upload("one", "a", "1\n--one\n2"), upload("two", "a", "1\n--one\n2"), false},
+		"a boundary after a lone LF": {upload("one", "a", "1\n--one\n2"), upload("two", "a", "1\n--one\n2"), false},
 	} {
 		if got := samePost(c.a, c.b); got != c.same {
 			t.Errorf("%s: same is %t", name, got)
 		}
+	}
+}
+
+func TestGzippedBodiesAreTheSameWheneverTheyWereCompressed(t *testing.T) {
+	t.Parallel()
+	gzipped := func(body string, at int64, encoding string) fingerprint.HTTP {
+		var out strings.Builder
+		w := gzip.NewWriter(&out)
+		w.ModTime = time.Unix(at, 0)
+		_, err := io.WriteString(w, body)
+		must(t, errors.Join(err, w.Close()))
+		return post(jsonType, out.String(), "content-encoding", encoding)
+	}
+	if !samePost(gzipped("[1]", 1, "gzip"), gzipped("[1]", 2e9, "gzip")) {
+		t.Error("the time of compression makes another request")
+	}
+	if samePost(gzipped("[1]", 1, "gzip"), gzipped("[2]", 1, "gzip")) {
+		t.Error("another content is the same request")
+	}
+	if samePost(gzipped("[1]", 1, "identity"), gzipped("[1]", 2, "identity")) {
+		t.Error("a gzip file that is itself the content may change")
 	}
 }
 
@@ -182,6 +217,12 @@ func TestOnlyIgnoredFieldsOfABodyMayDiffer(t *testing.T) {
 		{formType, "m.try", `m[try]=1&m[][try]=1`, `m.try=2`, true},
 		{formType, "m[try]", `m[try]=1&m[n]=1`, `m[try]=2&m[n]=1`, true},
 		{formType, "m.try", `m[n]=1`, `m[n]=2`, false},
+		{formType, "m.try", `m[0][try]=1&m[10].try=1`, `m[0][try]=2&m[10].try=2`, true},
+		{formType, "m.try", `m[0][n]=1`, `m[1][n]=1`, false},
+		{formType, "m.try", `m[k][try]=1`, `m[k][try]=2`, false},
+		{formType, "m.0.try", `m[0][try]=1`, `m[0][try]=2`, true},
+		{formType, "m.0.try", `m[1][try]=1`, `m[1][try]=2`, false},
+		{formType, "resend", `name=J%F6rg`, `name=J%F6rg&resend=true`, true},
 		{"image/png", "*", `a`, ``, true},
 	} {
 		a, b, step := post(c.kind, c.a), post(c.kind, c.b), &pb.Agreement{IgnoreFields: []string{c.ignore}}

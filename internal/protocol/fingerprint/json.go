@@ -231,7 +231,7 @@ func (w *jsonWriter) object(ignore []string, depth int) bool {
 			w.skip()
 			continue
 		}
-		m := member{key: foldCase(name), name: name, start: len(w.out)}
+		m := member{key: sortKey(name), name: name, start: len(w.out)}
 		w.text(name)
 		if w.out = append(w.out, ':'); !w.value(w.next(), below(ignore, name), depth+1) {
 			return false

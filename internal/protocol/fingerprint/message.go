@@ -57,7 +57,7 @@ const (
 	normalized style = iota
 	// verbatim changes no value, just as a replica that lacks the field would not.
 	verbatim
-	// forSending is verbatim, but leaves unknown fields last: one may outrank a known member of its oneof.
+	// forSending is verbatim, but leaves unknown fields last, as the last member of a oneof on the wire wins.
 	forSending
 )
 

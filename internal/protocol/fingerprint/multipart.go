@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// mime/multipart forgives what other readers do not, such as bare line feeds.
+// mime/multipart forgives what other readers do not, such as a line feed with no carriage return.
 // Only a body that they would all split in the same places is split here.
 
 // maxPartHeader bounds the headers of one part.
