@@ -73,9 +73,9 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	return d.proceed(req, sending && granted == nil), nil
 }
 
-// asksForReplay reports a sender that repeats a call whose outcome is known, which
-// is no retry. Observed work may be over before its report arrives, so there the
-// audit decides, from the log.
+// asksForReplay reports a sender that repeats a call whose outcome is known, which is
+// not a retry. In observe mode the reply leaves before the report, so a repeat during
+// PROCESSING may be one too: the audit tells them apart later.
 func (d *decision) asksForReplay(service string) bool {
 	return service == d.agreement.GetSender() && (settled(d.op) || protocol.Observed(d.agreement) && d.op.State == pb.State_STATE_PROCESSING)
 }
@@ -153,7 +153,7 @@ func (d *decision) wait(req *pb.RecordAttemptRequest, until time.Time) *pb.Answe
 		return d.waitUntil(until)
 	}
 	if !d.op.Escalated {
-		// The caller leaves without an outcome, so the feed owes it one.
+		// The caller leaves without an outcome, so the settlement feed must bring it later.
 		d.touch()
 		d.op.Escalated = true
 	}
@@ -189,7 +189,7 @@ func (d *decision) issue(req *pb.RecordAttemptRequest) *pb.Answer {
 	if req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil {
 		d.op.SenderFingerprint, d.op.Parent, d.op.IdSource = req.Fingerprint, req.Parent, req.IdSource
 	}
-	d.refer(req.References)
+	d.addReferences(req.References)
 	deadline := d.now.Add(d.agreement.GetAttemptTimeout().AsDuration())
 	if roundOpen(d.op) {
 		deadline = earliest(deadline, roundDeadline(last(d.op.Rounds), d.agreement))
@@ -206,7 +206,7 @@ func (d *decision) send(attempt *pb.Attempt) *pb.Answer {
 	return answer
 }
 
-// observeAttempt logs every send and stands in the way of none.
+// observeAttempt logs every send, and refuses none.
 func (d *decision) observeAttempt(req *pb.RecordAttemptRequest, granted *pb.Attempt) *pb.Answer {
 	switch {
 	case req.Intent != pb.Intent_INTENT_SEND:
@@ -218,14 +218,14 @@ func (d *decision) observeAttempt(req *pb.RecordAttemptRequest, granted *pb.Atte
 	return d.issue(req)
 }
 
-// logEnding records a sender's word on its own attempt, once.
+// logEnding records how a sender says that its own attempt ended. Only the first account counts.
 func (d *decision) logEnding(req *pb.RecordAttemptRequest) error {
 	ending := req.Ending
 	if ending == nil {
 		return nil
 	}
 	p, err := permit.Parse(ending.Permit)
-	attempt := issued(d.op, &p)
+	attempt := issuedAttempt(d.op, &p)
 	if err != nil || attempt.GetLayer() != req.Service {
 		return badRequest("ending.permit was not issued to %s for this operation", req.Service)
 	}
@@ -239,7 +239,7 @@ func (d *decision) logEnding(req *pb.RecordAttemptRequest) error {
 	// A redirect without an outcome is no success: it comes from something before the guard.
 	redirect := strings.HasPrefix(ending.Status, "3")
 	switch {
-	case ending.BareSuccess && !redirect && !guarded(d.op, attempt):
+	case ending.BareSuccess && !redirect && !cameFromGuard(d.op, attempt):
 		receiver := d.agreement.GetReceiver()
 		d.logFinding(pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER, receiver, attempt.Number, req.Token)
 		// Observed work may run again after a rejection, so its success contradicts nothing.
@@ -256,9 +256,9 @@ func (d *decision) logEnding(req *pb.RecordAttemptRequest) error {
 	return nil
 }
 
-// forward lets a passive hop pass each live permit on once.
+// forward lets a hop pass each live permit on once.
 func (d *decision) forward(req *pb.RecordAttemptRequest, p *permit.Permit) *pb.Answer {
-	attempt := issued(d.op, p)
+	attempt := issuedAttempt(d.op, p)
 	i := slices.IndexFunc(attempt.GetForwards(), func(f *pb.Forward) bool { return f.Layer == req.Service })
 	var refusal pb.Reason
 	switch {

@@ -212,33 +212,33 @@ func TestExternalStepIsClaimedByItsSender(t *testing.T) {
 	equal(t, "escalated", s.view().Escalated, true)
 }
 
-func TestBareSuccessCompletesAndNamesTheReceiver(t *testing.T) {
+func TestSuccessWithNoOutcomeCompletesAndNamesTheReceiver(t *testing.T) {
 	s := begin(t)
-	s.end(s.ask(), "OK", watching, bare, with("ending.result.data", []byte("charged"))).replays("charged").
+	s.end(s.ask(), "OK", watching, noOutcome, with("ending.result.data", []byte("charged"))).replays("charged").
 		repeat().writesNothing()
 	s.found("UNGUARDED_RECEIVER payments x1")
 }
 
-func TestBareSuccessAfterTheSealIsAContradiction(t *testing.T) {
+func TestSuccessWithNoOutcomeAfterTheSealIsAContradiction(t *testing.T) {
 	s := begin(t)
 	sent := s.ask()
 	s.sweep(budget)
-	s.end(sent, "OK", watching, bare).is("STORED")
+	s.end(sent, "OK", watching, noOutcome).is("STORED")
 	s.in("COMPLETED")
 	s.found("UNGUARDED_RECEIVER payments x1", "CONTRADICTION payments x1")
 }
 
-func TestBareSuccessAfterAReleaseIsNeverResent(t *testing.T) {
+func TestSuccessWithNoOutcomeAfterAReleaseIsNeverResent(t *testing.T) {
 	s := begin(t)
 	sent, _ := reach["PENDING"](s) // A proxy then takes the request to a replica with no guard.
-	s.end(sent, "OK", watching, bare).is("STORED")
+	s.end(sent, "OK", watching, noOutcome).is("STORED")
 	s.found("UNGUARDED_RECEIVER payments x1")
 }
 
 func TestStrippedOutcomeDoesNotBlameAGuardedReceiver(t *testing.T) {
 	s := begin(t)
 	sent, claim := s.run()
-	s.end(sent, "OK", watching, bare).is("WAIT")
+	s.end(sent, "OK", watching, noOutcome).is("WAIT")
 	s.complete(claim, "COMPLETED").is("RECORDED")
 	s.found()
 }

@@ -67,7 +67,7 @@ func observedEnd(c *pb.Claim) time.Time {
 	if r.Elapsed == nil {
 		return r.GetTime().AsTime().Add(-observedEndDelay)
 	}
-	return earliest(r.GetTime().AsTime(), c.GetGrantedAt().AsTime().Add(min(r.Elapsed.AsDuration(), longest)))
+	return earliest(r.GetTime().AsTime(), c.GetGrantedAt().AsTime().Add(min(r.Elapsed.AsDuration(), maxDuration)))
 }
 
 // endedBefore reports whether work that matches was over when an attempt started.

@@ -37,8 +37,8 @@ type event struct {
 	layer string
 }
 
-// review reads one operation's log. It does not take the findings' word for
-// it: the rules that wrote them are among the things being checked.
+// review reads one operation's log. It looks for breaches itself, besides counting the
+// findings, because the rules that wrote those are among the things being checked.
 type review struct {
 	op        *pb.Operation
 	agreement *pb.Agreement
@@ -48,7 +48,7 @@ type review struct {
 	events     []event
 	deliveries uint64
 	timedOut   bool
-	// troubled means that the first send did not simply get its answer.
+	// troubled means that an attempt ended with no reply, or with a status in retry_on.
 	troubled bool
 }
 
@@ -83,14 +83,14 @@ func (r *review) note(kind pb.AuditKind, layer string) {
 	}
 }
 
-// noteUnlessFound leaves a kind to the finding, which knows the layer better.
+// noteUnlessFound notes a kind unless the record has a finding of it, which names the layer more exactly.
 func (r *review) noteUnlessFound(kind pb.AuditKind, layer string) {
 	if !slices.ContainsFunc(r.op.Findings, func(f *pb.Finding) bool { return auditKind(f) == kind }) {
 		r.note(kind, layer)
 	}
 }
 
-// permitted tells an attempt that was logged before it left from a bare arrival.
+// permitted reports an attempt that was issued a permit. Any other was first seen when it arrived.
 func permitted(attempt *pb.Attempt) bool { return attempt.Deadline != nil }
 
 // checkNumbers looks for holes in the log.
@@ -136,7 +136,7 @@ func (r *review) busyUntil(attempt *pb.Attempt) time.Time {
 	case c != nil:
 		return c.GetLeaseUntil().AsTime()
 	case attempt.End == nil && protocol.Observed(r.agreement):
-		// Either side does without a slow ledger, so silence does not show that the sender waited.
+		// In observe mode a sender skips its report if the ledger is slow, so a missing end does not show that it still waited.
 		return attempt.GetStartedAt().AsTime()
 	case attempt.End == nil:
 		return deadline
@@ -209,7 +209,7 @@ func (r *review) checkLimits() {
 		}
 		next := previous == nil || attempt.Round != previous.Round
 		if !next && protocol.Observed(r.agreement) && attempt.Folded == 0 {
-			cooldown := backoff.Doubled(r.agreement.GetCooldown().AsDuration(), rounds-1, longest)
+			cooldown := backoff.Doubled(r.agreement.GetCooldown().AsDuration(), rounds-1, maxDuration)
 			next = !attempt.GetStartedAt().AsTime().Before(closedAt(previous).Add(cooldown))
 		}
 		if next {

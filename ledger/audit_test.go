@@ -21,7 +21,7 @@ const day = 24 * time.Hour
 // scriptStart is when every script begins.
 var scriptStart = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// posts dates the revisions that have no date yet, and announces them all.
+// posts dates the revisions that have no date yet, and posts them all.
 func (s *script) posts() []*pb.Post {
 	var (
 		posts    []*pb.Post
@@ -84,7 +84,7 @@ func (s *script) reportLate(timed option, firstOutcome, secondOutcome string) {
 	s.complete(second, secondOutcome, timed)
 }
 
-func lasting(d time.Duration) option { return with("elapsed", d) }
+func elapsed(d time.Duration) option { return with("elapsed", d) }
 
 func ignoring(text string) option { return with("fingerprint.whole_digest", []byte(text)) }
 
@@ -198,33 +198,33 @@ func TestAuditTellsBreachesFromTheSystemAtWork(t *testing.T) {
 			s.complete(s.claim(sent, with("resent_by", "envoy")), "COMPLETED")
 		}, "UNDECLARED_RETRY envoy, APPLIED_TWICE envoy |"},
 		"observed: a report that loses the race with the next call": {[]string{observe, "repeatable: 24h"}, func(s *script) {
-			s.reportLate(lasting(5*time.Millisecond), "COMPLETED", "COMPLETED")
+			s.reportLate(elapsed(5*time.Millisecond), "COMPLETED", "COMPLETED")
 		}, "| REPEATED_EFFECT orders"},
 		"observed: the same, from a client that does not time its work": {[]string{observe, "repeatable: 24h"}, func(s *script) {
 			s.reportLate(with("elapsed", nil), "COMPLETED", "COMPLETED")
 		}, "| REPEATED_EFFECT orders"},
 		"observed: work that lasts into the next call": {[]string{observe, "repeatable: 24h"}, func(s *script) {
-			s.reportLate(lasting(11*time.Millisecond), "COMPLETED", "COMPLETED")
+			s.reportLate(elapsed(11*time.Millisecond), "COMPLETED", "COMPLETED")
 		}, "OVERLAP orders | REPEATED_EFFECT orders"},
 		"observed: a passive sender repeats a call that is over": {[]string{observe, "owner: receiver", "max_attempts: 1"}, func(s *script) {
-			s.reportLate(lasting(0), "FAILED", "FAILED")
+			s.reportLate(elapsed(0), "FAILED", "FAILED")
 			s.in("FAILED")
 			s.found()
 		}, "|"},
 		"observed: it repeats one that still runs": {[]string{observe, "owner: receiver"}, func(s *script) {
-			s.reportLate(lasting(11*time.Millisecond), "FAILED", "FAILED")
+			s.reportLate(elapsed(11*time.Millisecond), "FAILED", "FAILED")
 		}, "PASSIVE_RETRY orders, OVERLAP orders |"},
 		"observed: a retry after an error that proves nothing": {[]string{observe}, func(s *script) {
-			s.reportLate(lasting(0), "UNCERTAIN", "COMPLETED")
+			s.reportLate(elapsed(0), "UNCERTAIN", "COMPLETED")
 		}, "| RERUN_IN_DOUBT orders"},
 		"observed: the same, on a repeatable step": {[]string{observe, "repeatable: 1h"}, func(s *script) {
-			s.reportLate(lasting(0), "UNCERTAIN", "COMPLETED")
+			s.reportLate(elapsed(0), "UNCERTAIN", "COMPLETED")
 		}, "|"},
 		"observed: a retry after a release": {[]string{observe}, func(s *script) {
-			s.reportLate(lasting(0), "NOT_APPLIED", "COMPLETED")
+			s.reportLate(elapsed(0), "NOT_APPLIED", "COMPLETED")
 		}, "|"},
 		"observed: a success after a rejection": {[]string{observe}, func(s *script) {
-			s.reportLate(lasting(0), "FAILED", "COMPLETED")
+			s.reportLate(elapsed(0), "FAILED", "COMPLETED")
 		}, "| RERUN_AFTER_REJECTION orders"},
 		"observed: a client that would ignore a field": {[]string{observe, "id_header: Event-Id"}, func(s *script) {
 			s.succeed(s.ask())
@@ -284,7 +284,7 @@ func TestAuditReadsTheLogWhereNoFindingWasWritten(t *testing.T) {
 
 func TestAuditCountsADeliveryToAnUnguardedReceiver(t *testing.T) {
 	s := begin(t)
-	s.end(s.ask(), "OK", watching, bare)
+	s.end(s.ask(), "OK", watching, noOutcome)
 	step := s.audit()
 	equal(t, "deliveries", step.Counts.Deliveries, 1)
 	equal(t, "operations delivered once", step.ByDeliveries[1], 1)

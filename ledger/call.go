@@ -14,20 +14,20 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
-// A parent lists the calls that its handler makes, so that no verdict can deny
-// it over a child. No write spans both records; their order is what counts.
+// A parent lists the calls that its handler makes, so that no verdict can say "nothing
+// applied" while a child has. No transaction spans both records, so the order matters.
 //
-// A child's permit is committed first, then listed on the parent, and only then
-// handed out. Listing needs a claim that stands, and outdates verdicts under way.
-// So a verdict that is accepted read every listed child after its last permit,
-// and a child that it found sealed can get no other under that claim.
+// A child's permit is committed first, then the call is listed on the parent, and only
+// then is the permit handed out. Listing needs a parent's claim that still stands, and
+// invalidates every verdict under way. So an accepted verdict has read each listed child
+// after its last permit was issued, and a child that was NOT_APPLIED then stays so.
 
 const maxCalls = 256
 
 // attachCall lists a call, and says whether it may leave.
 func (d *decision) attachCall(call *pb.Call, keepLog *durationpb.Duration) *pb.Answer {
 	stands := protocol.Observed(d.agreement) || d.claimStands(call.Attempt)
-	// A call that no record follows may be observed, and then leaves all the same.
+	// A call with no record of its own may be on an observed step, where it leaves even if refused. So it is listed anyway.
 	if call.Key != nil && d.op.State != pb.State_STATE_COMPLETED && (stands || call.CreatedAt == nil) {
 		d.listCall(call)
 		d.noteKept(call, keepLog)
@@ -79,7 +79,7 @@ func (d *decision) noteKept(call *pb.Call, keepLog *durationpb.Duration) {
 	if keepLog == nil {
 		return
 	}
-	until := cmp.Or(call.CreatedAt, d.stamp).AsTime().Add(min(keepLog.AsDuration(), longest))
+	until := cmp.Or(call.CreatedAt, d.stamp).AsTime().Add(min(keepLog.AsDuration(), maxDuration))
 	if d.op.CallsKeptUntil == nil || until.Before(d.op.CallsKeptUntil.AsTime()) {
 		d.touch()
 		d.op.CallsKeptUntil = timestamppb.New(until)
@@ -92,8 +92,8 @@ func (d *decision) callsKept() bool {
 	return d.op.CallsKeptUntil == nil || !d.now.Add(d.agreement.GetRunTimeout().AsDuration()).After(d.op.CallsKeptUntil.AsTime())
 }
 
-// checkMatches keeps a rerun from a claimant that would give a child another name.
-// The error is one that clients repeat, so that an upgraded replica can take over.
+// checkMatches refuses a rerun to a claimant whose SDK would give a child a new ID, and so
+// run it again. Clients retry this error, so an upgraded replica can take over.
 func (d *decision) checkMatches(req *pb.ClaimRequest) error {
 	if !req.MatchesChildren && slices.ContainsFunc(d.op.Calls, (*pb.Call).GetNeedsMatching) {
 		return errorf(pb.Reason_REASON_NEWER_RECORD, "an earlier run made a call that the SDK of this replica of %s would make again: upgrade it", req.Service)

@@ -24,7 +24,7 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 	// The sender has become "*" since the operation began. A caller may learn the outcome, but only a permit could run the work.
 	waived := p == nil && enforced && !protocol.Open(d.agreement) && protocol.Open(current)
 	own := claimedWith(d.op, req.Token)
-	attempt := issued(d.op, p)
+	attempt := issuedAttempt(d.op, p)
 	refusal := pb.Reason_REASON_CLAIM_LOST
 	switch {
 	case own != nil:
@@ -96,7 +96,8 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 }
 
 // claimedFingerprint is the request that the ID stands for at the receiver, or nil.
-// Where anyone can call, a stranger who was turned away must not get to choose it.
+// Where anyone can call, a request that the handler rejected as not genuine must not
+// become it, or the genuine one would be refused as a conflict.
 func (d *decision) claimedFingerprint() *pb.Fingerprint {
 	admitted := func(c *pb.Claim) bool { return !turnedAway(c, d.agreement) }
 	if protocol.Open(d.agreement) && d.op.State == pb.State_STATE_PENDING && len(d.op.Calls) == 0 && findClaim(d.op, admitted) == nil {
@@ -135,7 +136,7 @@ func (d *decision) grant(req *pb.ClaimRequest, attempt *pb.Attempt) *pb.Answer {
 		attempt = d.logAttempt(req.ResentBy, req.Fingerprint, req.TraceId)
 	}
 	d.logArrival(attempt, req.Token)
-	d.refer(req.References)
+	d.addReferences(req.References)
 	if lastClaim(d.op) == nil || d.op.SentKey != nil && d.op.GetSentKey() == "" {
 		d.op.SentKey = cmp.Or(req.SendKey, d.op.SentKey)
 	}

@@ -119,20 +119,20 @@ func (c Command) checkParty(a *pb.Agreement) error {
 	switch req := c.item.GetRequest().(type) {
 	case *pb.BatchItem_RecordAttempt:
 		// A party that used another revision is told this one, and then sends without a permit.
-		if protocol.Open(a) && (c.revision == a.GetRevision() || !Party(a, c.service)) {
+		if protocol.Open(a) && (c.revision == a.GetRevision() || !protocol.Party(a, c.service)) {
 			return errorf(pb.Reason_REASON_NOT_A_PARTY, `step %s has sender "*", so it issues no permits`, a.GetStep())
 		}
-		allowed = Party(a, c.service)
+		allowed = protocol.Party(a, c.service)
 	case *pb.BatchItem_Resolve:
 		asker := protocol.Claimant(a)
 		if req.Resolve.GetKind() == pb.VerdictKind_VERDICT_KIND_CANCELLED {
 			asker = a.GetSender()
 		}
-		allowed = c.service == "" || c.service == asker && Party(a, asker)
+		allowed = c.service == "" || c.service == asker && protocol.Party(a, asker)
 	case *pb.BatchItem_Attach:
-		allowed = c.service == protocol.Claimant(a) || req.Attach.GetCall() == nil && Party(a, c.service) && !protocol.Hop(a, c.service)
+		allowed = c.service == protocol.Claimant(a) || req.Attach.GetCall() == nil && protocol.Party(a, c.service) && !protocol.Hop(a, c.service)
 	case *pb.BatchItem_Status, *pb.BatchItem_Erase:
-		allowed = c.service == "" || Party(a, c.service)
+		allowed = c.service == "" || protocol.Party(a, c.service)
 	default:
 		allowed = c.service == protocol.Claimant(a)
 	}

@@ -29,7 +29,7 @@ func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
 			c.AnnouncesCalls = new(true)
 		}
 		d.touch()
-		d.refer(req.References)
+		d.addReferences(req.References)
 		switch {
 		case outcome == pb.Outcome_OUTCOME_COMPLETED:
 			r.Decisive = d.reportEffect(attempt, req, denied)
@@ -46,7 +46,7 @@ func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
 	case settled(d.op):
 		answer = d.stored()
 	case outcome != req.Outcome:
-		// RECORDED would let the claimant pass its own reading on to the caller.
+		// The report claimed more than its status proves. Told RECORDED, the claimant would tell its caller the same.
 		answer = d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
 	case req.Outcome == pb.Outcome_OUTCOME_UNCERTAIN, req.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED && nothingApplied:
 		answer = d.answer(pb.Decision_DECISION_RECORDED)
@@ -83,7 +83,8 @@ func (d *decision) reportOther(c *pb.Claim, r *pb.Report, req *pb.CompleteReques
 	if settled(d.op) || findClaim(d.op, running) != nil {
 		return false
 	}
-	// A rejection may only mean that an earlier claim has applied, unless the handler vouches for all of them.
+	// A rejection such as "already paid" may be caused by an earlier claim's effect. So it settles
+	// the operation only if no other claim is in doubt, or the handler declared it for all of them.
 	alone := !d.otherInDoubt(c)
 	forAll := req.Explicit && repeatable(d.agreement) && c == lastClaim(d.op) && findClaim(d.op, protocol.Applied) == nil
 	switch {

@@ -36,7 +36,7 @@ func Due(op *pb.Operation, a *pb.Agreement) time.Time {
 		switch {
 		case op.State == pb.State_STATE_PROCESSING && running(c):
 			due = earliest(due, c.GetLeaseUntil().AsTime())
-		case op.State == pb.State_STATE_UNCERTAIN && protocol.InDoubt(c) && !over(c):
+		case op.State == pb.State_STATE_UNCERTAIN && protocol.InDoubt(c) && !workEnded(c):
 			due = earliest(due, runDeadline(c, a))
 		}
 	}
@@ -47,7 +47,7 @@ func (d *decision) advance() {
 	d.lapse()
 	if d.op.State == pb.State_STATE_UNCERTAIN {
 		for _, c := range claims(d.op) {
-			if protocol.InDoubt(c) && !over(c) && d.passed(runDeadline(c, d.agreement)) {
+			if protocol.InDoubt(c) && !workEnded(c) && d.passed(runDeadline(c, d.agreement)) {
 				d.markOverdue(c)
 			}
 		}
@@ -61,10 +61,11 @@ func (d *decision) advance() {
 	}
 }
 
-// markOverdue takes a version of its own, so that a look taken before it cannot deny the claim.
+// markOverdue notes that a claim has passed run_timeout. Whoever examined an earlier
+// version may have looked before the work landed, and so may not deny it.
 func (d *decision) markOverdue(c *pb.Claim) {
-	if returned(c, d.agreement) {
-		// A person did not have to wait for this, so only a verifier's look is outdated.
+	if handlerReturned(c, d.agreement) {
+		// Only a verifier had to wait for run_timeout, so a person's verdict under way stays valid.
 		d.touch()
 		c.OverdueVersion = d.op.Version
 	} else {
@@ -73,7 +74,7 @@ func (d *decision) markOverdue(c *pb.Claim) {
 	c.Overdue, d.op.Inspection = true, nil
 }
 
-// lapse ends the leases that have run out. It outdates no look, as it proves nothing.
+// lapse ends the leases that have run out. A lapsed lease is not evidence, so verdicts under way stay valid.
 func (d *decision) lapse() {
 	if d.op.State != pb.State_STATE_PROCESSING {
 		return
@@ -100,7 +101,7 @@ func purgeAt(op *pb.Operation, a *pb.Agreement) time.Time {
 		return time.Time{}
 	}
 	since := latest(op.GetStateSince().AsTime(), lastAttempt(op).GetStartedAt().AsTime())
-	// A cancellation may come long after the seal, and must be kept as long.
+	// A cancellation may come long after the last change of state, and keep_log counts from it too.
 	since = latest(since, last(op.GetVerdicts()).GetTime().AsTime())
 	return since.Add(a.GetKeepLog().GetDuration().AsDuration())
 }

@@ -30,7 +30,7 @@ type decision struct {
 
 	// loaded is the stored version, the newest that anybody can have read.
 	loaded int64
-	// unseen means that op is a blank, which is stored only if it changes.
+	// unseen means that there was no record. op is then a new one, which is stored only if it changes.
 	unseen  bool
 	changed bool
 }
@@ -95,7 +95,8 @@ func (d *decision) touch() {
 	}
 }
 
-// outdate makes this decision a write that earlier looks at the world did not see.
+// outdate makes this decision a write that adds evidence. A verdict whose author
+// examined an earlier version is then refused.
 func (d *decision) outdate() {
 	d.touch()
 	d.op.EvidenceVersion = d.op.Version
@@ -110,7 +111,7 @@ func (d *decision) enter(state pb.State) {
 	if state == pb.State_STATE_UNCERTAIN {
 		d.op.Escalated, d.op.Inspection = true, nil
 		if instance := lastClaim(d.op).GetInstance(); instance != "" {
-			d.refer([]*pb.Reference{{Name: "instance", Value: instance}})
+			d.addReferences([]*pb.Reference{{Name: "instance", Value: instance}})
 		}
 	}
 }
@@ -161,7 +162,8 @@ func (d *decision) admit() error {
 	return nil
 }
 
-// stale answers an asker who used other rules, or another key, than the operation's.
+// stale answers STALE to an asker who used another revision of the agreement, or another
+// fingerprint key, than the operation's. Otherwise it returns nil.
 func (d *decision) stale(revision uint32, known, given *pb.Fingerprint) *pb.Answer {
 	otherKey := known != nil && given != nil && known.GetKeyId() != given.GetKeyId()
 	if revision == d.op.Revision && !otherKey {

@@ -62,8 +62,8 @@ func grantedTo(op *pb.Operation, service string, token []byte) *pb.Attempt {
 	return nil
 }
 
-// issued returns the attempt that p was issued for, or nil if it never was.
-func issued(op *pb.Operation, p *permit.Permit) *pb.Attempt {
+// issuedAttempt returns the attempt that p was issued for, or nil if it never was.
+func issuedAttempt(op *pb.Operation, p *permit.Permit) *pb.Attempt {
 	if p == nil || len(p.Nonce) == 0 || p.Revision != op.GetRevision() || !ident.SameKey(p.Key, op.GetKey()) {
 		return nil
 	}
@@ -80,16 +80,16 @@ func void(op *pb.Operation, attempt *pb.Attempt) bool {
 	return attempt.GetNumber() <= op.GetVoidThrough()
 }
 
-// guarded reports whether a success in reply to attempt can have come from the
-// guard. If the guard turned it away, a proxy took it to a replica that has none.
-func guarded(op *pb.Operation, attempt *pb.Attempt) bool {
+// cameFromGuard reports whether a success in reply to attempt can have come from the receiver's
+// guard. If the guard refused the attempt, a proxy must have resent it to a replica that has none.
+func cameFromGuard(op *pb.Operation, attempt *pb.Attempt) bool {
 	return attempt.Arrivals > 0 && (settled(op) || attempt.Claim != nil && protocol.InDoubt(attempt.Claim))
 }
 
 // running reports whether a claim still holds its lease.
 func running(c *pb.Claim) bool { return c != nil && len(c.Reports) == 0 && !c.Lapsed }
 
-// firstReport is the word that binds a claim. Only an effect can follow it.
+// firstReport is the report that counts for a claim. Only a later COMPLETED overrides it.
 func firstReport(c *pb.Claim) *pb.Report {
 	if len(c.GetReports()) == 0 {
 		return nil
@@ -114,21 +114,21 @@ func turnedAway(c *pb.Claim, a *pb.Agreement) bool {
 
 var notGenuine = []string{"400", "401", "403", "INVALID_ARGUMENT", "UNAUTHENTICATED", "PERMISSION_DENIED"}
 
-// rejected reports a claim whose only word is FAILED.
+// rejected reports a claim that reported FAILED, and no effect since.
 func rejected(c *pb.Claim) bool {
 	return firstReport(c).GetOutcome() == pb.Outcome_OUTCOME_FAILED && !protocol.Applied(c)
 }
 
-// over reports whether a claim's work can do nothing more: it reported a certain
+// workEnded reports whether a claim's work can do nothing more: it reported a certain
 // outcome, or run_timeout has passed.
-func over(c *pb.Claim) bool {
+func workEnded(c *pb.Claim) bool {
 	return c.Overdue || firstReport(c) != nil && firstReport(c).Outcome != pb.Outcome_OUTCOME_UNCERTAIN
 }
 
-// returned reports a handler that ended in doubt. A write of its own that timed
-// out may still land, so a verifier must wait. A person, who comes later and
-// knows the system, need not, except where the work is a request sent elsewhere.
-func returned(c *pb.Claim, a *pb.Agreement) bool {
+// handlerReturned reports a claim that a person may deny before run_timeout, because its
+// handler has returned. A verifier must still wait, as a write that timed out may yet land.
+// On an external or repeatable step the work may go on elsewhere, so everybody waits.
+func handlerReturned(c *pb.Claim, a *pb.Agreement) bool {
 	return firstReport(c) != nil && !a.GetExternal() && !repeatable(a)
 }
 

@@ -60,9 +60,9 @@ func TestReportThatOverstatesItsStatusIsCorrected(t *testing.T) {
 	}
 }
 
-func TestRedirectWithNoOutcomeIsNoBareSuccess(t *testing.T) {
+func TestRedirectWithNoOutcomeIsNoSuccess(t *testing.T) {
 	s := begin(t, overHTTP)
-	s.end(s.ask(), "302", bare).is("NOT_APPLIED STOPPED")
+	s.end(s.ask(), "302", noOutcome).is("NOT_APPLIED STOPPED")
 }
 
 func TestClientThatWouldIgnoreAFieldIsRefusedByItsName(t *testing.T) {

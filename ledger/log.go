@@ -78,8 +78,8 @@ func (d *decision) logAttempt(layer string, fingerprint *pb.Fingerprint, traceID
 	return attempt
 }
 
-// makeRoom keeps a log that no agreement bounds within its limit, by turning an
-// old attempt into a count. It reports false if all of them are evidence.
+// makeRoom bounds the log where max_attempts does not, by replacing an old attempt
+// with a count. It reports false if every attempt has a claim that must be kept.
 func (d *decision) makeRoom() bool {
 	attempts := d.op.Attempts
 	if len(attempts) < maxUnplannedAttempts {
@@ -90,7 +90,7 @@ func (d *decision) makeRoom() bool {
 	if i == 0 && !protocol.Observed(d.agreement) {
 		return false
 	}
-	// Observing refuses nothing, so there the oldest claim has to go.
+	// Observe mode cannot refuse the request, so there the oldest claim is dropped instead.
 	i = max(i, 1)
 	d.touch()
 	attempts[i+1].Folded += attempts[i].Folded + 1

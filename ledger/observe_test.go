@@ -46,7 +46,7 @@ func TestObservingNeverSaysNotApplied(t *testing.T) {
 	}
 }
 
-func TestObservedLogFoldsSendsBeforeClaims(t *testing.T) {
+func TestObservedLogDropsSendsBeforeClaims(t *testing.T) {
 	s := begin(t, observe)
 	s.ask()
 	_, claim := s.run()
@@ -60,7 +60,7 @@ func TestObservedLogFoldsSendsBeforeClaims(t *testing.T) {
 func TestObservedLogStaysBoundedWhenAllOfItIsClaims(t *testing.T) {
 	s := begin(t, observe)
 	s.complete(s.claim(noPermit), "UNCERTAIN")
-	s.claim(noPermit) // The only one still running, and the next to be folded.
+	s.claim(noPermit) // The only one still running, and the next to be dropped.
 	s.times(98, func() {
 		s.complete(s.claim(noPermit), "UNCERTAIN")
 	})
@@ -82,7 +82,7 @@ func TestObservedDoubtAgesOut(t *testing.T) {
 func TestObservedSuccessAfterARejectionIsNoContradiction(t *testing.T) {
 	s := begin(t, observe)
 	reach["FAILED"](s)
-	s.end(s.ask(), "OK", watching, bare)
+	s.end(s.ask(), "OK", watching, noOutcome)
 	s.found("UNGUARDED_RECEIVER payments x1")
 }
 

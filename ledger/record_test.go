@@ -137,7 +137,7 @@ func TestRepeatedRefusalsAreCountedNotAppended(t *testing.T) {
 	equal(t, "findings counted", total, 200)
 }
 
-func TestReleasedArrivalsAreFoldedIntoACount(t *testing.T) {
+func TestReleasedArrivalsAreReducedToACount(t *testing.T) {
 	s := begin(t, anyone)
 	s.times(110, func() {
 		s.complete(s.claim(noPermit).is("GRANTED"), "NOT_APPLIED")

@@ -18,8 +18,8 @@ func (d *decision) withReferences(refs []*pb.Reference) []*pb.Reference {
 	return all
 }
 
-// refer keeps as many of refs as fit. A label must never fail the write that it rides on.
-func (d *decision) refer(refs []*pb.Reference) {
+// addReferences keeps as many of refs as fit, so that too many never fail the request that carries them.
+func (d *decision) addReferences(refs []*pb.Reference) {
 	all := d.withReferences(refs)
 	all = all[:min(len(all), ident.MaxReferences)]
 	if len(all) > len(d.op.References) && d.op.Erasure == nil {
@@ -41,7 +41,7 @@ func (d *decision) attach(req *pb.AttachRequest) (*pb.Answer, error) {
 	case len(d.withReferences(req.References)) > ident.MaxReferences:
 		return d.refuse(pb.Reason_REASON_TOO_LARGE), nil
 	}
-	d.refer(req.References)
+	d.addReferences(req.References)
 	return d.answer(pb.Decision_DECISION_RECORDED), nil
 }
 

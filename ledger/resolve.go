@@ -74,7 +74,7 @@ func denies(req *pb.ResolveRequest) bool {
 	return req.GetKind() == pb.VerdictKind_VERDICT_KIND_FAILED || req.GetKind() == pb.VerdictKind_VERDICT_KIND_NOT_APPLIED
 }
 
-// recovers reports a person's word that the work applied, whatever the ledger remembers.
+// recovers reports a person's forced verdict that the work applied, as after a restore from backup.
 func recovers(req *pb.ResolveRequest) bool {
 	return req.GetForce() && req.GetKind() == pb.VerdictKind_VERDICT_KIND_COMPLETED
 }
@@ -93,7 +93,7 @@ func (d *decision) checkVerdict(req *pb.ResolveRequest) *pb.Answer {
 	nothingApplied := d.op.State == pb.State_STATE_PENDING || d.op.State == pb.State_STATE_NOT_APPLIED
 	allowed := d.op.State == pb.State_STATE_UNCERTAIN || recovers(req) && nothingApplied
 	if req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED {
-		// An observed operation cannot be sealed, as its arrivals are never refused.
+		// Observe mode refuses no arrival, so it could not keep a cancelled operation from running.
 		allowed = nothingApplied && !protocol.Observed(d.agreement)
 	}
 	examined := req.ExaminedVersion
@@ -124,10 +124,10 @@ func (d *decision) checkVerdict(req *pb.ResolveRequest) *pb.Answer {
 // mayAct reports whether an attempt's claim could still apply when the verdict's author looked.
 func (d *decision) mayAct(attempt *pb.Attempt, req *pb.ResolveRequest) bool {
 	c, person := attempt.Claim, req.Service == ""
-	if slices.Contains(req.FencedAttempts, attempt.Number) || person && returned(c, d.agreement) {
+	if slices.Contains(req.FencedAttempts, attempt.Number) || person && handlerReturned(c, d.agreement) {
 		return false
 	}
-	return !over(c) || req.ExaminedVersion < c.OverdueVersion
+	return !workEnded(c) || req.ExaminedVersion < c.OverdueVersion
 }
 
 // inspect gives one verifier at a time a turn.

@@ -8,8 +8,8 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/backoff"
 )
 
-// longest caps every computed pause, so that no sum of them overflows.
-const longest = 10 * 365 * 24 * time.Hour
+// maxDuration caps every computed duration, so that no sum of them overflows.
+const maxDuration = 10 * 365 * 24 * time.Hour
 
 func roundDeadline(round *pb.Round, a *pb.Agreement) time.Time {
 	return round.GetStartedAt().AsTime().Add(a.GetBudget().AsDuration())
@@ -58,8 +58,8 @@ func closedAt(attempt *pb.Attempt) time.Time {
 func retryAfter(attempt *pb.Attempt) time.Time {
 	end, report := attempt.GetEnd(), firstReport(attempt.GetClaim())
 	return latest(
-		end.GetTime().AsTime().Add(min(end.GetRetryAfter().AsDuration(), longest)),
-		report.GetTime().AsTime().Add(min(report.GetRetryAfter().AsDuration(), longest)))
+		end.GetTime().AsTime().Add(min(end.GetRetryAfter().AsDuration(), maxDuration)),
+		report.GetTime().AsTime().Add(min(report.GetRetryAfter().AsDuration(), maxDuration)))
 }
 
 func (d *decision) attemptsInRound() uint32 {
@@ -109,6 +109,6 @@ func (d *decision) nextRound() (time.Time, bool) {
 		return time.Time{}, false
 	}
 	attempt := lastAttempt(d.op)
-	cooldown := backoff.Doubled(d.agreement.GetCooldown().AsDuration(), rounds-1, longest)
+	cooldown := backoff.Doubled(d.agreement.GetCooldown().AsDuration(), rounds-1, maxDuration)
 	return latest(closedAt(attempt).Add(cooldown), retryAfter(attempt)), true
 }

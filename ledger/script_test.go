@@ -161,11 +161,11 @@ func fenced(claims ...reply) option {
 }
 
 var (
-	watching = with("intent", pb.Intent_INTENT_WATCH)
-	givingUp = with("intent", pb.Intent_INTENT_GIVE_UP)
-	explicit = with("explicit", true)
-	verifier = with("verifier", true)
-	bare     = with("ending.bare_success", true)
+	watching  = with("intent", pb.Intent_INTENT_WATCH)
+	givingUp  = with("intent", pb.Intent_INTENT_GIVE_UP)
+	explicit  = with("explicit", true)
+	verifier  = with("verifier", true)
+	noOutcome = with("ending.bare_success", true)
 
 	// noPermit stands for the permit of a request that has none.
 	noPermit = reply{Answer: &pb.Answer{}}

@@ -8,9 +8,9 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
-// An operation keeps the revision that it began under, but services are renamed and
-// replaced while it lasts. A party of the current revision plays the same part in it,
-// under the operation's name for that part. A former party gains nothing.
+// An operation keeps the revision that it began under, but services may be renamed or
+// replaced while it lasts. So today's receiver acts as the operation's receiver, under
+// the old name, and likewise the sender. A service that neither revision names is refused.
 
 // WithCurrent gives a command the step's current agreement, which may be newer than the
 // operation's. Without it, only the services that the operation's own revision names may act.
@@ -22,7 +22,7 @@ func (c Command) WithCurrent(a *pb.Agreement) Command {
 // asPartyOf returns the command and the agreement in which the asker has its part.
 func (c Command) asPartyOf(a *pb.Agreement) (Command, *pb.Agreement) {
 	switch sends := c.service == c.current.GetSender(); {
-	case c.service == "" || Party(a, c.service) || !Party(c.current, c.service):
+	case c.service == "" || protocol.Party(a, c.service) || !protocol.Party(c.current, c.service):
 	case c.service == c.current.GetReceiver():
 		c = c.from(a.GetReceiver())
 	case sends && !protocol.Open(a):

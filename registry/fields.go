@@ -27,7 +27,7 @@ type field struct {
 	show func(*pb.Agreement) string
 	// text marks a value that may need quotes.
 	text bool
-	// rare marks a switch that goes without saying while it is off.
+	// rare marks a switch that is listed only while it is on.
 	rare bool
 }
 

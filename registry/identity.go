@@ -28,8 +28,8 @@ var (
 )
 
 // normalizeIdentity checks the fields that say which operation a request is.
-func (d *draft) normalizeIdentity() {
-	a := d.a
+func (c *candidate) normalizeIdentity() {
+	a := c.a
 	syntax := protoPath
 	if a.GetHttp() != "" {
 		syntax = bodyPath
@@ -40,43 +40,43 @@ func (d *draft) normalizeIdentity() {
 		}
 		return path, nil
 	}
-	a.IdField = d.canonicalText("id_field", a.GetIdField(), fieldPath)
-	a.IgnoreFields = d.canonicalList("ignore_fields", a.GetIgnoreFields(), func(path string) (string, error) {
+	a.IdField = c.canonicalText("id_field", a.GetIdField(), fieldPath)
+	a.IgnoreFields = c.canonicalList("ignore_fields", a.GetIgnoreFields(), func(path string) (string, error) {
 		if path == wholeBody && a.GetHttp() != "" {
 			return path, nil
 		}
 		return fieldPath(path)
 	})
-	// The default is stored unset, which keeps older clients welcome.
-	if a.IdHeader = d.canonicalText("id_header", a.GetIdHeader(), canonicalHeader); a.GetIdHeader() == protocol.DefaultIDHeader {
+	// The default is stored unset, so that the step does not shut out clients that lack the field.
+	if a.IdHeader = c.canonicalText("id_header", a.GetIdHeader(), canonicalHeader); a.GetIdHeader() == protocol.DefaultIDHeader {
 		a.IdHeader = ""
 	}
-	a.MatchHeaders = d.canonicalList("match_headers", a.GetMatchHeaders(), canonicalHeader)
+	a.MatchHeaders = c.canonicalList("match_headers", a.GetMatchHeaders(), canonicalHeader)
 	if key := a.GetSendKey(); key != pb.SendKey_SEND_KEY_UNSPECIFIED && !enum.Known(key) {
-		d.refuse("send_key", "send_key: %d is not known; it must be derived or as_is", a.GetSendKey())
+		c.refuse("send_key", "send_key: %d is not known; it must be derived or as_is", a.GetSendKey())
 	}
 
 	for _, field := range []string{"id_field", "id_header", "ignore_fields", "match_headers"} {
 		f, _ := fieldNamed(field)
-		d.clash(a.GetFunction() && f.show(a) != "", field+" binding", "%s names a part of a request, and a function has none", field)
+		c.clash(a.GetFunction() && f.show(a) != "", field+" binding", "%s names a part of a request, and a function has none", field)
 	}
-	d.clash(a.GetFunction() && a.GetGenerateId(), "generate_id binding", "generate_id cannot go with function, which is always given its ID")
-	d.clash(!a.GetExternal() && a.GetSendKey() != pb.SendKey_SEND_KEY_UNSPECIFIED, "send_key external",
+	c.clash(a.GetFunction() && a.GetGenerateId(), "generate_id binding", "generate_id cannot go with function, which is always given its ID")
+	c.clash(!a.GetExternal() && a.GetSendKey() != pb.SendKey_SEND_KEY_UNSPECIFIED, "send_key external",
 		"send_key says which key a third party gets, and this step is not external")
-	d.clash(slices.Contains([]string{"host", "authorization", "cookie"}, a.GetIdHeader()), "id_header",
+	c.clash(slices.Contains([]string{"host", "authorization", "cookie"}, a.GetIdHeader()), "id_header",
 		"id_header cannot be %s, which does not name one request", a.GetIdHeader())
-	d.clash(slices.Contains(a.GetMatchHeaders(), protocol.IDHeader(a)), "match_headers id_header",
+	c.clash(slices.Contains(a.GetMatchHeaders(), protocol.IDHeader(a)), "match_headers id_header",
 		"match_headers has %s, which holds the key and is no part of the request", protocol.IDHeader(a))
 }
 
 // canonicalText converts a value that may be left out.
-func (d *draft) canonicalText(field, text string, canonical func(string) (string, error)) string {
+func (c *candidate) canonicalText(field, text string, canonical func(string) (string, error)) string {
 	if text = strings.TrimSpace(text); text == "" {
 		return ""
 	}
 	value, err := canonical(text)
 	if err != nil {
-		d.refuse(field, "%s: %v", field, err)
+		c.refuse(field, "%s: %v", field, err)
 	}
 	return value
 }

@@ -37,24 +37,24 @@ func Normalize(a *pb.Agreement) (*pb.Agreement, error) {
 	if a == nil {
 		return nil, Problems{{Message: "the agreement is missing"}}
 	}
-	d := newDraft(proto.CloneOf(a))
+	c := newCandidate(proto.CloneOf(a))
 	if err := CheckStep(a.GetStep()); err != nil {
-		d.refuse("step", "step: %v", err)
+		c.refuse("step", "step: %v", err)
 	}
 	for _, m := range []proto.Message{a, a.GetBackoff(), a.GetRetryOn(), a.GetNotAppliedOn(), a.GetUncertainOn(), a.GetKeepLog(), a.GetRepeatable()} {
 		if len(m.ProtoReflect().GetUnknown()) > 0 {
-			d.refuse("", "the agreement sets a field that this release does not know; upgrade the server first")
+			c.refuse("", "the agreement sets a field that this release does not know; upgrade the server first")
 			break
 		}
 	}
-	if d.normalize(); len(d.problems) > 0 {
-		return nil, d.problems
+	if c.normalize(); len(c.problems) > 0 {
+		return nil, c.problems
 	}
-	return d.a, nil
+	return c.a, nil
 }
 
-// draft is an agreement on its way through the checks.
-type draft struct {
+// candidate is an agreement on its way through the checks.
+type candidate struct {
 	a        *pb.Agreement
 	problems Problems
 	// broken fields have been reported, and take no part in further checks.
@@ -66,51 +66,51 @@ type draft struct {
 	lines map[string]int
 }
 
-func newDraft(a *pb.Agreement) *draft {
-	return &draft{a: a, broken: map[string]bool{}, defaulted: map[string]bool{}, lines: map[string]int{}}
+func newCandidate(a *pb.Agreement) *candidate {
+	return &candidate{a: a, broken: map[string]bool{}, defaulted: map[string]bool{}, lines: map[string]int{}}
 }
 
 // report adds a problem with the first of the fields, on the line of the first
 // that was written.
-func (d *draft) report(fields []string, format string, args ...any) {
-	p := Problem{Line: d.line, Step: d.a.GetStep(), Field: fields[0], Message: fmt.Sprintf(format, args...)}
-	if i := slices.IndexFunc(fields, func(f string) bool { return d.lines[f] > 0 }); i >= 0 {
-		p.Line = d.lines[fields[i]]
+func (c *candidate) report(fields []string, format string, args ...any) {
+	p := Problem{Line: c.line, Step: c.a.GetStep(), Field: fields[0], Message: fmt.Sprintf(format, args...)}
+	if i := slices.IndexFunc(fields, func(f string) bool { return c.lines[f] > 0 }); i >= 0 {
+		p.Line = c.lines[fields[i]]
 	}
-	d.problems = append(d.problems, p)
+	c.problems = append(c.problems, p)
 }
 
 // refuse reports a field whose own value is wrong.
-func (d *draft) refuse(field, format string, args ...any) {
-	d.broken[field] = true
-	d.report([]string{field}, format, args...)
+func (c *candidate) refuse(field, format string, args ...any) {
+	c.broken[field] = true
+	c.report([]string{field}, format, args...)
 }
 
-func (d *draft) sound(fields ...string) bool {
-	return !slices.ContainsFunc(fields, func(f string) bool { return d.broken[f] })
+func (c *candidate) valid(fields ...string) bool {
+	return !slices.ContainsFunc(fields, func(f string) bool { return c.broken[f] })
 }
 
-func (d *draft) normalize() {
-	d.a.Revision, d.a.Retired, d.a.Unguarded, d.a.Author, d.a.CreatedAt = 0, false, false, "", nil
-	d.normalizeParties()
-	d.normalizeBinding()
-	d.normalizeIdentity()
-	d.normalizeStatuses()
-	d.normalizeChoices()
-	d.normalizeTimes()
-	d.normalizeNote()
-	d.checkRoles()
-	d.checkTimes()
+func (c *candidate) normalize() {
+	c.a.Revision, c.a.Retired, c.a.Unguarded, c.a.Author, c.a.CreatedAt = 0, false, false, "", nil
+	c.normalizeParties()
+	c.normalizeBinding()
+	c.normalizeIdentity()
+	c.normalizeStatuses()
+	c.normalizeChoices()
+	c.normalizeTimes()
+	c.normalizeNote()
+	c.checkRoles()
+	c.checkTimes()
 }
 
-func (d *draft) normalizeParties() {
-	a := d.a
+func (c *candidate) normalizeParties() {
+	a := c.a
 	if a.Sender = strings.TrimSpace(a.GetSender()); !protocol.Open(a) {
-		d.checkService("sender", a.GetSender(), `the service that calls, or "*" for callers with no SDK`)
+		c.checkService("sender", a.GetSender(), `the service that calls, or "*" for callers with no SDK`)
 	}
 	a.Receiver = strings.TrimSpace(a.GetReceiver())
-	d.checkService("receiver", a.GetReceiver(), "the service that does the work")
-	a.Passive = d.canonicalList("passive", a.GetPassive(), func(name string) (string, error) {
+	c.checkService("receiver", a.GetReceiver(), "the service that does the work")
+	a.Passive = c.canonicalList("passive", a.GetPassive(), func(name string) (string, error) {
 		return name, CheckName(name)
 	})
 
@@ -122,32 +122,32 @@ func (d *draft) normalizeParties() {
 		check = CheckName
 	}
 	if err := check(a.GetParent()); err != nil {
-		d.refuse("parent", "parent: %v", err)
+		c.refuse("parent", "parent: %v", err)
 	} else if CheckName(a.GetParent()) == nil {
 		a.Parent = Workflow(a.GetStep()) + "/" + a.GetParent()
 	}
 }
 
-func (d *draft) checkService(field, name, meaning string) {
+func (c *candidate) checkService(field, name, meaning string) {
 	switch err := CheckName(name); {
-	case d.broken[field]:
+	case c.broken[field]:
 	case name == "":
-		d.refuse(field, "%s is required: %s", field, meaning)
+		c.refuse(field, "%s is required: %s", field, meaning)
 	case err != nil:
-		d.refuse(field, "%s: %v", field, err)
+		c.refuse(field, "%s: %v", field, err)
 	}
 }
 
 // canonicalList converts each item and drops repeats.
-func (d *draft) canonicalList(field string, items []string, canonical func(string) (string, error)) []string {
+func (c *candidate) canonicalList(field string, items []string, canonical func(string) (string, error)) []string {
 	if len(items) > maxList {
-		d.refuse(field, "%s has %d entries; the limit is %d", field, len(items), maxList)
+		c.refuse(field, "%s has %d entries; the limit is %d", field, len(items), maxList)
 		return nil
 	}
 	var list []string
 	for _, item := range items {
 		if value, err := canonical(strings.TrimSpace(item)); err != nil {
-			d.refuse(field, "%s: %v", field, err)
+			c.refuse(field, "%s: %v", field, err)
 		} else if !slices.Contains(list, value) {
 			list = append(list, value)
 		}
@@ -155,44 +155,44 @@ func (d *draft) canonicalList(field string, items []string, canonical func(strin
 	return list
 }
 
-func (d *draft) normalizeBinding() {
-	a := d.a
+func (c *candidate) normalizeBinding() {
+	a := c.a
 	switch {
 	case a.GetGrpc() != "":
 		method, err := canonicalMethod(a.GetGrpc())
 		if err != nil {
-			d.refuse("grpc", "grpc: %s %v", ident.Quote(a.GetGrpc()), err)
+			c.refuse("grpc", "grpc: %s %v", ident.Quote(a.GetGrpc()), err)
 			break
 		}
 		a.Binding = &pb.Agreement_Grpc{Grpc: method}
 	case a.GetHttp() != "":
 		pattern, err := canonicalPattern(a.GetHttp())
 		if err != nil {
-			d.refuse("http", "http: %s %v", ident.Quote(a.GetHttp()), err)
+			c.refuse("http", "http: %s %v", ident.Quote(a.GetHttp()), err)
 			break
 		}
 		a.Binding = &pb.Agreement_Http{Http: pattern}
 	case !a.GetFunction():
-		if d.sound("grpc", "http", "function") {
-			d.refuse("binding", `a binding is required: grpc (a method), http (a pattern) or "function: true"`)
+		if c.valid("grpc", "http", "function") {
+			c.refuse("binding", `a binding is required: grpc (a method), http (a pattern) or "function: true"`)
 		}
-		d.broken["binding"] = true
+		c.broken["binding"] = true
 	}
 }
 
-func (d *draft) normalizeChoices() {
-	a := d.a
+func (c *candidate) normalizeChoices() {
+	a := c.a
 	if a.Owner = cmp.Or(a.GetOwner(), pb.Owner_OWNER_SENDER); !enum.Known(a.GetOwner()) {
-		d.refuse("owner", "owner: %d is not known; it must be the sender or the receiver", a.GetOwner())
+		c.refuse("owner", "owner: %d is not known; it must be the sender or the receiver", a.GetOwner())
 	}
 	if a.Mode = cmp.Or(a.GetMode(), pb.Mode_MODE_ENFORCE); !enum.Known(a.GetMode()) {
-		d.refuse("mode", "mode: %d is not known; it must be enforce or observe", a.GetMode())
+		c.refuse("mode", "mode: %d is not known; it must be enforce or observe", a.GetMode())
 	}
 	if a.GetMaxAttempts() == 0 {
-		a.MaxAttempts, d.defaulted["max_attempts"] = 3, true
+		a.MaxAttempts, c.defaulted["max_attempts"] = 3, true
 	}
 	if a.GetMaxRounds() == 0 {
-		a.MaxRounds, d.defaulted["max_rounds"] = 10, true
+		a.MaxRounds, c.defaulted["max_rounds"] = 10, true
 		if protocol.ReceiverOwns(a) {
 			a.MaxRounds = 1
 		}
@@ -201,29 +201,29 @@ func (d *draft) normalizeChoices() {
 		a.StoreResult = new(true)
 	}
 	if scheme := strings.TrimSpace(a.GetFingerprintScheme()); scheme != "" && !strings.EqualFold(scheme, fingerprintScheme) {
-		d.refuse("fingerprint_scheme", "fingerprint_scheme: %s is not known; the only one is %s", ident.Quote(scheme), fingerprintScheme)
+		c.refuse("fingerprint_scheme", "fingerprint_scheme: %s is not known; the only one is %s", ident.Quote(scheme), fingerprintScheme)
 	}
 	a.FingerprintScheme = fingerprintScheme
 }
 
-func (d *draft) normalizeTimes() {
+func (c *candidate) normalizeTimes() {
 	const least = time.Millisecond
-	a := d.a
-	a.AttemptTimeout = d.length("attempt_timeout", a.GetAttemptTimeout(), least, 2*time.Second)
+	a := c.a
+	a.AttemptTimeout = c.duration("attempt_timeout", a.GetAttemptTimeout(), least, 2*time.Second)
 	a.Backoff = &pb.Backoff{
-		Initial: d.length("backoff.initial", a.GetBackoff().GetInitial(), 0, 100*time.Millisecond),
-		Max:     d.length("backoff.max", a.GetBackoff().GetMax(), 0, time.Second),
+		Initial: c.duration("backoff.initial", a.GetBackoff().GetInitial(), 0, 100*time.Millisecond),
+		Max:     c.duration("backoff.max", a.GetBackoff().GetMax(), 0, time.Second),
 	}
-	a.Budget = d.length("budget", a.GetBudget(), least, 10*time.Second)
-	a.Cooldown = d.length("cooldown", a.GetCooldown(), 0, 30*time.Second)
-	a.Lease = d.length("lease", a.GetLease(), least, 15*time.Second)
-	a.RunTimeout = d.length("run_timeout", a.GetRunTimeout(), least, time.Minute)
-	a.KeepResult = d.length("keep_result", a.GetKeepResult(), least, duration.Day)
+	a.Budget = c.duration("budget", a.GetBudget(), least, 10*time.Second)
+	a.Cooldown = c.duration("cooldown", a.GetCooldown(), 0, 30*time.Second)
+	a.Lease = c.duration("lease", a.GetLease(), least, 15*time.Second)
+	a.RunTimeout = c.duration("run_timeout", a.GetRunTimeout(), least, time.Minute)
+	a.KeepResult = c.duration("keep_result", a.GetKeepResult(), least, duration.Day)
 	if !a.GetKeepLog().GetForever() {
-		a.KeepLog = period(d.length("keep_log", a.GetKeepLog().GetDuration(), least, 35*duration.Day))
+		a.KeepLog = period(c.duration("keep_log", a.GetKeepLog().GetDuration(), least, 35*duration.Day))
 	}
 	if window := a.GetRepeatable().GetDuration(); window != nil {
-		a.Repeatable = period(d.length("repeatable", window, least, 0))
+		a.Repeatable = period(c.duration("repeatable", window, least, 0))
 	} else if !a.GetRepeatable().GetForever() {
 		a.Repeatable = nil
 	}
@@ -233,28 +233,28 @@ func period(d *durationpb.Duration) *pb.Period {
 	return &pb.Period{Length: &pb.Period_Duration{Duration: d}}
 }
 
-// length checks a duration, or supplies its default.
-func (d *draft) length(field string, given *durationpb.Duration, least, fallback time.Duration) *durationpb.Duration {
+// duration checks a duration, or supplies its default.
+func (c *candidate) duration(field string, given *durationpb.Duration, least, fallback time.Duration) *durationpb.Duration {
 	switch length := given.AsDuration(); {
 	case given == nil:
-		d.defaulted[field] = true
+		c.defaulted[field] = true
 		return durationpb.New(fallback)
 	case !given.IsValid():
-		d.refuse(field, "%s is not a valid duration", field)
+		c.refuse(field, "%s is not a valid duration", field)
 	case length < least:
-		d.refuse(field, "%s (%s) must be at least %s", field, duration.Format(length), duration.Format(least))
+		c.refuse(field, "%s (%s) must be at least %s", field, duration.Format(length), duration.Format(least))
 	case length > maxDuration:
-		d.refuse(field, "%s must be at most 10 years (%s)", field, duration.Format(maxDuration))
+		c.refuse(field, "%s must be at most 10 years (%s)", field, duration.Format(maxDuration))
 	}
 	return durationpb.New(given.AsDuration())
 }
 
-func (d *draft) normalizeNote() {
-	note, err := cleanText(d.a.GetNote(), maxNote)
+func (c *candidate) normalizeNote() {
+	note, err := cleanText(c.a.GetNote(), maxNote)
 	if err != nil {
-		d.refuse("note", "note %v", err)
+		c.refuse("note", "note %v", err)
 	}
-	d.a.Note = note
+	c.a.Note = note
 }
 
 // cleanText trims free text and makes its line ends LF. It refuses the

@@ -25,7 +25,7 @@ const (
 // Otherwise it returns Problems with every mistake, by line. The file's name is
 // used only in those.
 func Parse(file string, data []byte) ([]*pb.Agreement, error) {
-	p := parser{steps: map[string]*draft{}}
+	p := parser{steps: map[string]*candidate{}}
 	p.readFile(data)
 	if len(p.problems) == 0 {
 		return p.agreements, nil
@@ -42,7 +42,7 @@ func Parse(file string, data []byte) ([]*pb.Agreement, error) {
 
 type parser struct {
 	agreements []*pb.Agreement
-	steps      map[string]*draft
+	steps      map[string]*candidate
 	problems   Problems
 }
 
@@ -72,7 +72,7 @@ func (p *parser) readFile(data []byte) {
 	}
 	// A step's other mistakes do not hide its conflicts.
 	bound := slices.DeleteFunc(slices.Clone(p.agreements), func(a *pb.Agreement) bool {
-		return !p.steps[a.GetStep()].sound("step", "sender", "receiver", "binding", "grpc", "http")
+		return !p.steps[a.GetStep()].valid("step", "sender", "receiver", "binding", "grpc", "http")
 	})
 	for _, problem := range conflicts(bound) {
 		problem.Line = p.steps[problem.Step].lines[problem.Field]
@@ -137,64 +137,64 @@ func (p *parser) readWorkflow(doc *yaml.Node) {
 
 func (p *parser) readStep(workflow string, step yamldoc.Entry) {
 	name := workflow + "/" + step.Key
-	d := newDraft(&pb.Agreement{Step: name})
-	d.line = step.Line
+	c := newCandidate(&pb.Agreement{Step: name})
+	c.line = step.Line
 	if err := CheckName(step.Key); err != nil {
-		d.refuse("step", "%v", err)
+		c.refuse("step", "%v", err)
 	}
 	if earlier := p.steps[name]; earlier == nil {
-		p.steps[name] = d
-		p.agreements = append(p.agreements, d.a)
+		p.steps[name] = c
+		p.agreements = append(p.agreements, c.a)
 	} else if workflow != "" {
-		d.refuse("step", "the step is given twice, first on line %d", earlier.line)
+		c.refuse("step", "the step is given twice, first on line %d", earlier.line)
 	}
 	if yamldoc.IsMapping(step.Value) {
-		d.readFields("", step.Value)
-		d.normalize()
+		c.readFields("", step.Value)
+		c.normalize()
 	} else {
-		d.refuse("", "expected the step's fields, indented under its name: at least sender, receiver, and grpc or http")
+		c.refuse("", "expected the step's fields, indented under its name: at least sender, receiver, and grpc or http")
 	}
-	p.problems = append(p.problems, d.problems...)
+	p.problems = append(p.problems, c.problems...)
 }
 
 // readFields reads a step's mapping, or the one under a prefix such as "backoff.".
-func (d *draft) readFields(prefix string, mapping *yaml.Node) {
+func (c *candidate) readFields(prefix string, mapping *yaml.Node) {
 	entries, faults := yamldoc.Entries(mapping)
 	for _, fault := range faults {
-		d.refuseAt(fault.Line, prefix+fault.Key, fault.Message)
+		c.refuseAt(fault.Line, prefix+fault.Key, fault.Message)
 	}
 	known := keysUnder(prefix)
 	for _, e := range entries {
 		name := prefix + e.Key
 		switch {
-		case len(d.problems) > maxProblems:
+		case len(c.problems) > maxProblems:
 			return
 		case !slices.Contains(known, e.Key):
-			d.refuseUnknown(prefix, e)
+			c.refuseUnknown(prefix, e)
 		case name == "backoff" && yamldoc.IsMapping(e.Value):
-			d.readFields("backoff.", e.Value)
+			c.readFields("backoff.", e.Value)
 		case name == "backoff":
-			d.refuseAt(e.Line, name, "backoff takes initial and max, as in {initial: 100ms, max: 1s}")
+			c.refuseAt(e.Line, name, "backoff takes initial and max, as in {initial: 100ms, max: 1s}")
 		default:
-			d.readField(name, e)
+			c.readField(name, e)
 		}
 	}
 }
 
-func (d *draft) readField(name string, e yamldoc.Entry) {
+func (c *candidate) readField(name string, e yamldoc.Entry) {
 	f, _ := fieldNamed(name)
-	d.lines[name] = e.Line
-	bound := d.a.GetBinding()
-	if err := f.read(d.a, e.Value); err != nil {
-		d.refuse(name, "%s: %v", name, err)
-	} else if bound != nil && d.a.GetBinding() != bound {
-		d.a.Binding, d.broken["binding"] = bound, true
-		d.refuse(name, "%s is a second binding; a step has only one of grpc, http and function", name)
+	c.lines[name] = e.Line
+	bound := c.a.GetBinding()
+	if err := f.read(c.a, e.Value); err != nil {
+		c.refuse(name, "%s: %v", name, err)
+	} else if bound != nil && c.a.GetBinding() != bound {
+		c.a.Binding, c.broken["binding"] = bound, true
+		c.refuse(name, "%s is a second binding; a step has only one of grpc, http and function", name)
 	}
 }
 
-func (d *draft) refuseAt(line int, field, message string) {
-	d.problems = append(d.problems, Problem{Line: line, Step: d.a.GetStep(), Field: field, Message: message})
+func (c *candidate) refuseAt(line int, field, message string) {
+	c.problems = append(c.problems, Problem{Line: line, Step: c.a.GetStep(), Field: field, Message: message})
 }
 
 // synonyms are other tools' words for our fields, as [enum.Normalize] spells them.
@@ -204,7 +204,7 @@ var synonyms = map[string]string{
 	"method": "grpc", "path": "http", "from": "sender", "to": "receiver", "description": "note",
 }
 
-func (d *draft) refuseUnknown(prefix string, e yamldoc.Entry) {
+func (c *candidate) refuseUnknown(prefix string, e yamldoc.Entry) {
 	message := "unknown field " + ident.Quote(prefix+e.Key)
 	switch meant := cmp.Or(closest(e.Key, keysUnder(prefix)), synonyms[prefix+enum.Normalize(e.Key)]); {
 	case slices.Contains([]string{"revision", "retired", "unguarded", "author", "created_at"}, prefix+e.Key):
@@ -212,13 +212,13 @@ func (d *draft) refuseUnknown(prefix string, e yamldoc.Entry) {
 	case meant != "":
 		message += "; did you mean " + prefix + meant + "?"
 		// What was meant is then not reported as missing, or judged by its default.
-		d.broken[prefix+meant] = true
+		c.broken[prefix+meant] = true
 	case prefix != "":
 		message += "; backoff takes initial and max"
 	case yamldoc.Get(e.Value, "sender").Line > 0:
 		message += "; if it is a step, indent it like the other steps"
 	}
-	d.refuseAt(e.Line, prefix+e.Key, message)
+	c.refuseAt(e.Line, prefix+e.Key, message)
 }
 
 // keysUnder lists the keys of a step's mapping, or of the one under a prefix.

@@ -63,31 +63,31 @@ func httpStatusFrom(least string) func(string) (string, error) {
 	}
 }
 
-func (d *draft) normalizeStatuses() {
-	if d.broken["binding"] {
+func (c *candidate) normalizeStatuses() {
+	if c.broken["binding"] {
 		return // the protocol is not known
 	}
-	a := d.a
+	a := c.a
 	failure, failureOrRedirect, refusal := canonicalCode, canonicalCode, "FAILED_PRECONDITION"
 	retryOn, notAppliedOn := []string{"UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED"}, []string{}
 	if a.GetHttp() != "" {
 		failure, failureOrRedirect, refusal = httpStatusFrom("400"), httpStatusFrom("300"), "412"
 		retryOn, notAppliedOn = []string{"408", "409", "425", "429", "502", "503", "504"}, protocol.DefaultNotAppliedOn()
 	}
-	a.RetryOn = d.statuses("retry_on", a.GetRetryOn(), retryOn, failure)
-	a.NotAppliedOn = d.statuses("not_applied_on", a.GetNotAppliedOn(), notAppliedOn, failureOrRedirect)
+	a.RetryOn = c.statuses("retry_on", a.GetRetryOn(), retryOn, failure)
+	a.NotAppliedOn = c.statuses("not_applied_on", a.GetNotAppliedOn(), notAppliedOn, failureOrRedirect)
 	a.NotAppliedOn.Names = protocol.NotAppliedOn(a)
 
-	// These two are stored unset at their defaults, which keeps older clients welcome.
-	if a.UncertainOn = d.statuses("uncertain_on", a.GetUncertainOn(), nil, failureOrRedirect); len(a.UncertainOn.Names) == 0 {
+	// These two are stored unset at their defaults, so that the step does not shut out clients that lack the field.
+	if a.UncertainOn = c.statuses("uncertain_on", a.GetUncertainOn(), nil, failureOrRedirect); len(a.UncertainOn.Names) == 0 {
 		a.UncertainOn = nil
 	}
 	if given := strings.TrimSpace(a.GetUncertainAs()); given != "" {
 		var err error
 		if a.UncertainAs, err = failure(given); errors.Is(err, errSuccess) {
-			d.refuse("uncertain_as", "uncertain_as: %s would read as a success; give an error status, such as UNKNOWN or 502", ident.Quote(given))
+			c.refuse("uncertain_as", "uncertain_as: %s would read as a success; give an error status, such as UNKNOWN or 502", ident.Quote(given))
 		} else if err != nil {
-			d.refuse("uncertain_as", "uncertain_as: %s %v", ident.Quote(given), err)
+			c.refuse("uncertain_as", "uncertain_as: %s %v", ident.Quote(given), err)
 		}
 	}
 	if strings.TrimSpace(a.GetUncertainAs()) == "" || a.GetUncertainAs() == refusal {
@@ -95,20 +95,20 @@ func (d *draft) normalizeStatuses() {
 	}
 
 	for _, status := range a.GetUncertainOn().GetNames() {
-		d.clash(slices.Contains(a.GetNotAppliedOn().GetNames(), status), "uncertain_on not_applied_on",
-			"uncertain_on has %s, and so does %s; a status cannot both prove nothing and prove that nothing applied", status, d.show("not_applied_on"))
+		c.clash(slices.Contains(a.GetNotAppliedOn().GetNames(), status), "uncertain_on not_applied_on",
+			"uncertain_on has %s, and so does %s; a status cannot both prove nothing and prove that nothing applied", status, c.show("not_applied_on"))
 	}
 	as := a.GetUncertainAs()
-	d.clash(slices.Contains(slices.Concat(notAppliedOn, a.GetNotAppliedOn().GetNames()), as) || as == protocol.NotAppliedAs(as), "uncertain_as",
+	c.clash(slices.Contains(slices.Concat(notAppliedOn, a.GetNotAppliedOn().GetNames()), as) || as == protocol.NotAppliedAs(as), "uncertain_as",
 		`uncertain_as: %s would read as "not applied", and invite the work to be sent again; give another status, such as UNKNOWN or 502`, as)
 }
 
 // statuses checks a list of statuses, or supplies its default.
-func (d *draft) statuses(field string, given *pb.Statuses, names []string, canonical func(string) (string, error)) *pb.Statuses {
-	if d.defaulted[field] = given == nil; given != nil {
+func (c *candidate) statuses(field string, given *pb.Statuses, names []string, canonical func(string) (string, error)) *pb.Statuses {
+	if c.defaulted[field] = given == nil; given != nil {
 		names = given.GetNames()
 	}
-	return &pb.Statuses{Names: d.canonicalList(field, names, func(name string) (string, error) {
+	return &pb.Statuses{Names: c.canonicalList(field, names, func(name string) (string, error) {
 		status, err := canonical(name)
 		if err != nil {
 			return "", fmt.Errorf("%s %w", ident.Quote(name), err)

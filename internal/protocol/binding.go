@@ -61,7 +61,7 @@ func Bindings(revisions []*pb.Agreement) []Binding {
 	return bindings
 }
 
-// changedPart reports whether a service has taken another part in the step since revision old.
+// changedPart reports whether a service has become the step's sender or receiver since revision old, or is now a hop.
 func changedPart(service string, old, current *pb.Agreement) bool {
 	return Hop(current, service) ||
 		service == current.GetSender() && service != old.GetSender() ||

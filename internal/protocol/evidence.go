@@ -72,7 +72,7 @@ func (e Evidence) Proves(a *pb.Agreement) pb.Outcome {
 	case e.Success() && !released:
 		outcome = pb.Outcome_OUTCOME_COMPLETED
 	case e.Child, e.Source == Path:
-		// The child may have applied, and what stands before a guard cannot speak for it.
+		// Uncertain: the child may have applied, and a gateway's error says nothing of the receiver behind it.
 	case e.Unsent, released, e.SlashRedirect:
 		outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 	case e.rejection():
@@ -81,7 +81,7 @@ func (e Evidence) Proves(a *pb.Agreement) pb.Outcome {
 		outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 	}
 	if e.Transaction == MayHaveCommitted && outcome != pb.Outcome_OUTCOME_COMPLETED {
-		// No error can speak for a commit, not even a declared one. The receipt will.
+		// The commit may have landed whatever the handler says. Only the receipt can tell.
 		return pb.Outcome_OUTCOME_UNCERTAIN
 	}
 	return outcome

@@ -104,7 +104,7 @@ func (c Clues) id(a *pb.Agreement) (string, pb.IdSource, error) {
 			return id, pb.IdSource_ID_SOURCE_GIVEN, err
 		}
 	}
-	// A handler that copies its own headers passes on a key that is unique only on its own step.
+	// A handler that copies its own request's headers passes on its own key. That is not unique among its children, so it is ignored.
 	copied := c.Parent != nil && (key == c.Parent.GetId() || slices.Contains(c.ParentKeys, key))
 	switch {
 	case c.Parent != nil && c.ChildName != "":

@@ -16,7 +16,7 @@ func Applied(c *pb.Claim) bool {
 	return slices.ContainsFunc(c.GetReports(), func(r *pb.Report) bool { return r.GetOutcome() == pb.Outcome_OUTCOME_COMPLETED })
 }
 
-// Released reports a claim whose only word is "not applied".
+// Released reports a claim that reported NOT_APPLIED, and no effect since.
 func Released(c *pb.Claim) bool {
 	return len(c.GetReports()) > 0 && c.GetReports()[0].GetOutcome() == pb.Outcome_OUTCOME_NOT_APPLIED && !Applied(c)
 }

@@ -120,7 +120,7 @@ func (p *Proxy) rewrite(r *httputil.ProxyRequest) {
 		}
 		return
 	}
-	// The proxy stands behind a gateway, whose word on the client it passes on.
+	// The proxy stands behind a gateway, so it passes on the gateway's forwarding headers.
 	out.Header["X-Forwarded-For"] = in.Header.Values("X-Forwarded-For")
 	if len(out.Header["X-Forwarded-For"]) == 0 {
 		delete(out.Header, "X-Forwarded-For")
@@ -138,7 +138,7 @@ type roundTripper func(*http.Request) (*http.Response, error)
 
 func (f roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
 
-// send lets net/http resend only what reads and has no claim.
+// send lets net/http resend a request only if its method is safe and it is not guarded.
 func (p *Proxy) send(req *http.Request) (*http.Response, error) {
 	if httpwire.Safe(req.Method) && guard.RunFrom(req.Context()) == nil {
 		return p.upstream.RoundTrip(req)
@@ -158,8 +158,8 @@ func detached(g *guard.Guard, routes *httpwire.Router, next http.RoundTripper) r
 	}
 }
 
-// doubtNotApplied lets only the ledger tell the service "not applied". On a call
-// that passed through, the word is the upstream's, and speaks of one arrival.
+// doubtNotApplied turns an upstream's own "not applied" into "uncertain". The upstream
+// knows of one arrival only, and just the ledger can say so of every attempt.
 func doubtNotApplied(resp *http.Response) error {
 	said := guard.ParseOutcome(resp.Header.Values(httpwire.OutcomeHeader))
 	if said == pb.Outcome_OUTCOME_NOT_APPLIED && httpguard.OutcomeOf(resp, nil) != sdk.NotApplied {
@@ -189,7 +189,7 @@ func (p *Proxy) fail(w http.ResponseWriter, r *http.Request, err error) {
 	}
 	problem.Write(w)
 	if !guarded {
-		// Here the proxy speaks as the handler, whose reply the guard around it still holds.
+		// This is the handler's reply, not the guard's: the middleware around the proxy has yet to report it.
 		w.Header().Del(httpwire.GuardHeader)
 	}
 }

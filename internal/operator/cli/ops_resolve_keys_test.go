@@ -44,7 +44,7 @@ func (f *fixture) wantEncryptedReply(key *pb.OperationKey, want string) {
 func TestReplyOfAKeyedOperationNeedsItsKeyRing(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	key, bare, older := f.keyedOrder("a"), f.keyedOrder("b"), orderKey("", "c")
+	key, noReply, older := f.keyedOrder("a"), f.keyedOrder("b"), orderKey("", "c")
 	f.orders(pb.Outcome_OUTCOME_UNCERTAIN, older)
 	ring := "--key-ring=" + scratchFile(t, "keys", ringOf("k1"))
 	const reply = `{"card": "4242"}`
@@ -59,7 +59,7 @@ func TestReplyOfAKeyedOperationNeedsItsKeyRing(t *testing.T) {
 
 	f.resolve(key, "completed", "--reply", reply, ring).want(exitOK).without("without a key ring")
 	f.wantEncryptedReply(key, reply)
-	f.resolve(bare, "completed").want(exitOK)
+	f.resolve(noReply, "completed").want(exitOK)
 	f.resolve(older, "completed", "--reply", reply, ring).want(exitOK, "1 operation began without a key ring")
 	f.wantEncryptedReply(older, reply)
 }
@@ -67,7 +67,7 @@ func TestReplyOfAKeyedOperationNeedsItsKeyRing(t *testing.T) {
 func TestRerunTellsACorrectedReplyFromAnEncryptedOne(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	key, bare := f.keyedOrder("order-1"), f.keyedOrder("order-2")
+	key, noReply := f.keyedOrder("order-1"), f.keyedOrder("order-2")
 	s := f.export()
 	run := func(keys ...string) printed {
 		args := []string{"ops", "resolve", "--from", "-", "--as", "completed", "--why", "looked"}
@@ -78,7 +78,7 @@ func TestRerunTellsACorrectedReplyFromAnEncryptedOne(t *testing.T) {
 	}
 	line := s.set("order-1", "reply", `{"order": 1}`)
 	run().want(exitFailure, "nothing was recorded", fmt.Sprintf("stdin:%d: the operation is stored under the key", line))
-	f.wantState(pb.State_STATE_UNCERTAIN, key, bare)
+	f.wantState(pb.State_STATE_UNCERTAIN, key, noReply)
 
 	run("k1").want(exitOK, "Recorded 2 verdicts")
 	run("k1").want(exitOK, "2 already recorded")

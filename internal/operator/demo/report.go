@@ -30,14 +30,14 @@ type result interface {
 	broken() []string
 }
 
-// claim is something that a scene must show.
-type claim struct {
+// expectation is something that a scene must show.
+type expectation struct {
 	holds     bool
 	otherwise string
 }
 
-func failing(claims ...claim) (broken []string) {
-	for _, c := range claims {
+func failing(expectations ...expectation) (broken []string) {
+	for _, c := range expectations {
 		if !c.holds {
 			broken = append(broken, c.otherwise)
 		}
@@ -82,9 +82,9 @@ func (r *LostReplies) story() string {
 
 func (r *LostReplies) broken() []string {
 	return failing(
-		claim{r.Guarded.RepliesLost > 0 && r.Unguarded.ChargedTwice > 0, "no lost reply did any harm, so the comparison shows nothing"},
-		claim{r.Guarded.Charges == r.Orders && r.Guarded.ChargedTwice == 0, "an order was not charged exactly once"},
-		claim{r.Guarded.OriginalReplies == r.Orders, "a caller did not get the original reply"},
+		expectation{r.Guarded.RepliesLost > 0 && r.Unguarded.ChargedTwice > 0, "no lost reply did any harm, so the comparison shows nothing"},
+		expectation{r.Guarded.Charges == r.Orders && r.Guarded.ChargedTwice == 0, "an order was not charged exactly once"},
+		expectation{r.Guarded.OriginalReplies == r.Orders, "a caller did not get the original reply"},
 	)
 }
 
@@ -107,9 +107,9 @@ func (r *PassiveRetry) story() string {
 
 func (r *PassiveRetry) broken() []string {
 	return failing(
-		claim{r.Answer == enum.Name(pb.Reason_REASON_PASSIVE_RETRY) && r.Arrivals == 1, "a passive party's retry was not refused"},
-		claim{r.Blamed == "orders", "the log does not name the party that retried"},
-		claim{r.Receipts == 1, "the receipt was not sent exactly once"},
+		expectation{r.Answer == enum.Name(pb.Reason_REASON_PASSIVE_RETRY) && r.Arrivals == 1, "a passive party's retry was not refused"},
+		expectation{r.Blamed == "orders", "the log does not name the party that retried"},
+		expectation{r.Receipts == 1, "the receipt was not sent exactly once"},
 	)
 }
 
@@ -129,8 +129,8 @@ func (r *ChangedPayload) story() string {
 
 func (r *ChangedPayload) broken() []string {
 	return failing(
-		claim{r.Answer == enum.Name(pb.Reason_REASON_PAYLOAD_CHANGED), "a changed payload was not rejected"},
-		claim{r.Charges == 1 && r.Cents == price, "a changed payload altered what was charged"},
+		expectation{r.Answer == enum.Name(pb.Reason_REASON_PAYLOAD_CHANGED), "a changed payload was not rejected"},
+		expectation{r.Charges == 1 && r.Cents == price, "a changed payload altered what was charged"},
 	)
 }
 
@@ -151,7 +151,7 @@ func (r *Crash) story() string {
 
 func (r *Crash) broken() []string {
 	return failing(
-		claim{r.Charges == 1, "the charge before the crash was not the only one"},
-		claim{r.Answer == sdk.Uncertain.String() && r.State == enum.Name(pb.State_STATE_UNCERTAIN), "the crash was not escalated as uncertain"},
+		expectation{r.Charges == 1, "the charge before the crash was not the only one"},
+		expectation{r.Answer == sdk.Uncertain.String() && r.State == enum.Name(pb.State_STATE_UNCERTAIN), "the crash was not escalated as uncertain"},
 	)
 }

@@ -52,7 +52,7 @@ func (s *site) showOperation(v *visit) error {
 	if err != nil {
 		return err
 	}
-	// The notice speaks from the record, so that a link cannot fake one.
+	// The notice's text comes from the record, not the URL, so that a link cannot fake one.
 	for _, verdict := range page.GetOperation().GetVerdicts() {
 		if fmt.Sprint(verdict.GetExaminedVersion()) == v.query("resolved") {
 			page.Recorded = explain.Verdict(verdict.GetKind()) + ", by " + verdict.GetBy()

@@ -25,7 +25,7 @@ func (s *site) identify(v *visit, pattern string) error {
 	if refusal == nil || problemOf(refusal).Status != http.StatusUnauthorized {
 		return refusal
 	}
-	// A token that has ended must not shut its holder out of what everybody may read.
+	// A revoked token must not shut its holder out of what everybody may read.
 	v.setToken("")
 	if s.admit(v, pattern, nil) == nil {
 		return nil
