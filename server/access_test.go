@@ -21,13 +21,14 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
-	"github.com/retryledger/retryledger/internal/server/access"
+	"github.com/retryledger/retryledger/internal/server/auth"
+	"github.com/retryledger/retryledger/internal/server/limits"
 )
 
 // newToken makes a token straight in the database, behind the server's back.
 func (n *node) newToken(name string, role pb.Role) *pb.CreateTokenResponse {
 	n.t.Helper()
-	return must(access.Create(n.t.Context(), n.db.Store, &pb.CreateTokenRequest{Name: name, Role: role}, ""))(n.t)
+	return must(auth.Create(n.t.Context(), n.db.Store, &pb.CreateTokenRequest{Name: name, Role: role}, ""))(n.t)
 }
 
 // as is a context whose calls bear a new token.
@@ -122,14 +123,14 @@ func TestEveryRPCAndRouteAdmitsExactlyItsRoles(t *testing.T) {
 	t.Parallel()
 	n := start(t, sqliteFile(t))
 	revoked := n.newToken("former", pb.Role_ROLE_OPERATOR)
-	must(access.Revoke(t.Context(), n.db, revoked.GetToken().GetId(), ""))(t)
+	must(auth.Revoke(t.Context(), n.db, revoked.GetToken().GetId(), ""))(t)
 	callers := map[string]string{
 		"none": "", "wrong": "rlt_wrong", "revoked": revoked.GetSecret(),
 		"service":  n.newToken("payments", pb.Role_ROLE_SERVICE).GetSecret(),
 		"author":   n.newToken("writer", pb.Role_ROLE_AUTHOR).GetSecret(),
 		"operator": n.newToken("oncall", pb.Role_ROLE_OPERATOR).GetSecret(),
 	}
-	equal(t, "refresh", n.s.tokens.refresh(t.Context()), nil)
+	equal(t, "refresh", n.s.parts.Auth.Refresh(t.Context()), nil)
 
 	targets := slices.Collect(maps.Keys(n.s.routes()))
 	rpc := n.s.newGRPCServer(false)
@@ -153,7 +154,7 @@ func TestEveryRPCAndRouteAdmitsExactlyItsRoles(t *testing.T) {
 		}
 	}
 	equal(t, "rows in the table", len(admitted), len(targets))
-	equal(t, "rules", len(rules), len(targets))
+	equal(t, "rules", len(auth.Rules), len(targets))
 
 	// Every kind of item is treated as its own RPC is.
 	kinds := (&pb.BatchItem{}).ProtoReflect().Descriptor().Fields()
@@ -176,20 +177,20 @@ func TestEveryRPCAndRouteAdmitsExactlyItsRoles(t *testing.T) {
 func TestWhatHasNoRuleIsClosedEvenWithoutTokens(t *testing.T) {
 	t.Parallel()
 	n := start(t, sqliteFile(t))
-	refused(t, errOf(n.s.admit(t.Context(), "/retryledger.v1.Ledger/New", nil)), pb.Reason_REASON_FORBIDDEN)
+	refused(t, errOf(n.s.api.Admit(t.Context(), "/retryledger.v1.Ledger/New", nil)), pb.Reason_REASON_FORBIDDEN)
 	visit := func(pattern, authorization string) string {
 		w, r := httptest.NewRecorder(), httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/", nil)
 		if authorization != "" {
 			r.Header.Set("Authorization", authorization)
 		}
-		n.s.guardRoute(pattern, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			w.Header().Set("Caller", callerOf(r.Context()).name)
+		n.s.api.Route(pattern, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Served", "served")
 		})).ServeHTTP(w, r)
-		return fmt.Sprint(w.Code, " ", w.Header().Get("Caller"), w.Header().Get("WWW-Authenticate"))
+		return fmt.Sprint(w.Code, " ", w.Header().Get("Served"), w.Header().Get("WWW-Authenticate"))
 	}
 	equal(t, "an unlisted route", visit("GET /new", ""), "403 ")
 	secret, operatorsOnly := n.newToken("oncall", pb.Role_ROLE_OPERATOR).GetSecret(), pb.Ledger_Erase_FullMethodName
-	equal(t, "with a token", visit(operatorsOnly, "bearer "+secret), "200 oncall")
+	equal(t, "with a token", visit(operatorsOnly, "bearer "+secret), "200 served")
 	for _, authorization := range []string{"", secret, "Basic " + secret, "Bearer "} {
 		equal(t, "with "+authorization, visit(operatorsOnly, authorization), "401 Bearer")
 	}
@@ -233,7 +234,7 @@ func TestFirstTokenClosesTheServerForGood(t *testing.T) {
 				refused(t, errOf(pb.NewAccessClient(n.conn).CreateToken(ctx, req)), pb.Reason_REASON_UNAUTHENTICATED)
 			}
 		}
-		entries := must(n.db.Read(ctx, access.Journal, 0, 0))(t)
+		entries := must(n.db.Read(ctx, auth.Journal, 0, 0))(t)
 		equal(t, "entries", len(entries), 4)
 		equal(t, "the secret is stored", strings.Contains(string(entries[0].Data), first.GetSecret()), false)
 	})
@@ -256,7 +257,7 @@ func TestServiceActsOnlyAsItselfInItsOwnSteps(t *testing.T) {
 		errs := []error{
 			errOf(n.Complete(depot, done)),
 			errOf(n.Status(depot, read)),
-			errOf(n.Status(depot, &pb.StatusRequest{Key: key, Service: service, Wait: durationpb.New(maxWait)})),
+			errOf(n.Status(depot, &pb.StatusRequest{Key: key, Service: service, Wait: durationpb.New(limits.Wait)})),
 			errOf(n.Resolve(depot, cancel)),
 			errOf(n.ListOperations(depot, &pb.ListOperationsRequest{Step: hook, Service: service})),
 			errOf(n.ListSettlements(depot, &pb.ListSettlementsRequest{Step: hook, Service: service})),
@@ -294,19 +295,19 @@ func TestTokensNameOverridesWhoeverARequestNames(t *testing.T) {
 
 func TestRevocationReachesAnotherServerAndEndsItsOpenCalls(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
-		a, b := start(t, db), start(t, db, func(s *setup) { s.refreshEvery = 10 * time.Millisecond })
+		a, b := start(t, db), start(t, db, func(s *setup) { s.RefreshEvery = 10 * time.Millisecond })
 		made := a.newToken("payments", pb.Role_ROLE_SERVICE)
 		ctx := bearing(t, made.GetSecret())
 		version := must(b.Claim(ctx, claimRequest("a")))(t).GetAnswer().GetVersion()
 		wait := later(func() (*pb.StatusResponse, error) {
-			return b.Status(ctx, &pb.StatusRequest{Key: keyOf(hook, "a"), KnownVersion: version, Wait: durationpb.New(maxWait)})
+			return b.Status(ctx, &pb.StatusRequest{Key: keyOf(hook, "a"), KnownVersion: version, Wait: durationpb.New(limits.Wait)})
 		})
 		feed := later(func() (*pb.ListSettlementsResponse, error) {
-			return b.ListSettlements(ctx, &pb.ListSettlementsRequest{Step: hook, Wait: durationpb.New(maxWait)})
+			return b.ListSettlements(ctx, &pb.ListSettlementsRequest{Step: hook, Wait: durationpb.New(limits.Wait)})
 		})
 		follower := must(b.FollowSteps(ctx, &pb.FollowStepsRequest{}))(t)
 		must(follower.Recv())(t)
-		eventually(t, "both wait", func() bool { return len(b.s.waiters) == 2 })
+		b.awaitWaiting(2)
 
 		must(pb.NewAccessClient(a.conn).RevokeToken(a.as("oncall", pb.Role_ROLE_OPERATOR), &pb.RevokeTokenRequest{Id: made.GetToken().GetId()}))(t)
 		refused(t, errOf(a.Claim(ctx, claimRequest("b"))), pb.Reason_REASON_UNAUTHENTICATED)
@@ -319,7 +320,7 @@ func TestRevocationReachesAnotherServerAndEndsItsOpenCalls(t *testing.T) {
 
 func TestServerThatCannotRefreshItsTokensAdmitsNobody(t *testing.T) {
 	t.Parallel()
-	n := start(t, sqliteFile(t), func(s *setup) { s.trustFor = 0 })
+	n := start(t, sqliteFile(t), func(s *setup) { s.TrustFor = 0 })
 	n.db.journalsDown.Store(true)
 	refused(t, errOf(n.Claim(t.Context(), claimRequest("a"))), pb.Reason_REASON_LEDGER_UNAVAILABLE)
 	n.db.journalsDown.Store(false)
@@ -329,15 +330,15 @@ func TestServerThatCannotRefreshItsTokensAdmitsNobody(t *testing.T) {
 	refused(t, errOf(n.Claim(t.Context(), claimRequest("a"))), pb.Reason_REASON_UNAUTHENTICATED)
 	version := must(n.Claim(ctx, claimRequest("a")))(t).GetAnswer().GetVersion()
 	wait := later(func() (*pb.StatusResponse, error) {
-		return n.Status(ctx, &pb.StatusRequest{Key: keyOf(hook, "a"), KnownVersion: version, Wait: durationpb.New(maxWait)})
+		return n.Status(ctx, &pb.StatusRequest{Key: keyOf(hook, "a"), KnownVersion: version, Wait: durationpb.New(limits.Wait)})
 	})
-	eventually(t, "it waits", func() bool { return len(n.s.waiters) == 1 })
+	n.awaitWaiting(1)
 	n.db.journalsDown.Store(true)
 	refused(t, errOf(n.Claim(ctx, claimRequest("b"))), pb.Reason_REASON_LEDGER_UNAVAILABLE)
 	n.after(time.Hour) // wakes the wait
 	refused(t, errOf(wait()), pb.Reason_REASON_LEDGER_UNAVAILABLE)
 
-	must(access.Revoke(t.Context(), n.db.Store, made.GetToken().GetId(), ""))(t)
+	must(auth.Revoke(t.Context(), n.db.Store, made.GetToken().GetId(), ""))(t)
 	n.db.journalsDown.Store(false)
 	refused(t, errOf(n.Claim(ctx, claimRequest("b"))), pb.Reason_REASON_UNAUTHENTICATED)
 }

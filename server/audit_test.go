@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 )
 
@@ -36,7 +37,7 @@ func TestAuditReadsExactlyItsPeriodAndStep(t *testing.T) {
 		from := n.db.Now().Truncate(time.Microsecond)
 		// More than a page, all of one instant.
 		var items []*pb.BatchItem
-		for i := range firstLoad + 5 {
+		for i := range limits.FirstLoad + 5 {
 			claim := claimRequest(fmt.Sprint("within ", i))
 			items = append(items, claimItem(claim), completeItem(success(claim, "ok")))
 		}
@@ -47,16 +48,16 @@ func TestAuditReadsExactlyItsPeriodAndStep(t *testing.T) {
 		n.after(time.Hour)
 
 		req := &pb.AuditRequest{Start: &pb.AuditRequest_From{From: timestamppb.New(from)}, To: timestamppb.New(from.Add(time.Hour))}
-		equal(t, "all steps", must(n.auditReport(req))(t).GetCounts().GetOperations(), firstLoad+6)
+		equal(t, "all steps", must(n.auditReport(req))(t).GetCounts().GetOperations(), limits.FirstLoad+6)
 		req.Step = hook
 		report := must(n.auditReport(req))(t)
 		step := report.GetSteps()[0]
-		equal(t, "one step", fmt.Sprint(len(report.GetSteps()), step.GetCounts().GetOperations(), step.GetEarlierUnresolved()), fmt.Sprint(1, firstLoad+5, 1))
+		equal(t, "one step", fmt.Sprint(len(report.GetSteps()), step.GetCounts().GetOperations(), step.GetEarlierUnresolved()), fmt.Sprint(1, limits.FirstLoad+5, 1))
 		equal(t, "oldest", step.GetOldestUncertain().GetId(), "before, and never finished")
 
 		req.Start, req.To = &pb.AuditRequest_From{From: timestamppb.New(time.Time{})}, timestamppb.New(from.AddDate(1, 0, 0))
 		report = must(n.auditReport(req))(t)
-		equal(t, "from the year 1", fmt.Sprint(report.GetCounts().GetOperations(), report.GetSteps()[0].GetEarlierUnresolved()), fmt.Sprint(firstLoad+7, 0))
+		equal(t, "from the year 1", fmt.Sprint(report.GetCounts().GetOperations(), report.GetSteps()[0].GetEarlierUnresolved()), fmt.Sprint(limits.FirstLoad+7, 0))
 		equal(t, "an end in the future", report.GetTo().AsTime().Sub(from), 2*time.Hour)
 	})
 }
@@ -108,19 +109,23 @@ func TestAuditsAreFewAndEndWithoutAReportWhenCutShort(t *testing.T) {
 	refused(t, errOf(n.auditReport(&pb.AuditRequest{})), pb.Reason_REASON_LEDGER_UNAVAILABLE)
 	n.db.journalsDown.Store(false)
 
-	// With every turn at the database taken, audits stay under way.
-	for range maxListings {
-		n.s.listings <- struct{}{}
+	n.db.listsStall.Store(true)
+	// An audit that is under way sends its progress first.
+	begin := func(ctx context.Context) (pb.Auditor_AuditClient, error) {
+		stream := must(pb.NewAuditorClient(n.conn).Audit(ctx, &pb.AuditRequest{}))(t)
+		return stream, errOf(stream.Recv())
 	}
 	ctx, cancel := context.WithCancel(t.Context())
-	left := must(pb.NewAuditorClient(n.conn).Audit(ctx, &pb.AuditRequest{}))(t)
-	must(left.Recv())(t)
-	stopped := later(func() (*pb.AuditReport, error) { return n.auditReport(&pb.AuditRequest{}) })
-	eventually(t, "both run", func() bool { return len(n.s.audits) == maxAudits })
-	refused(t, errOf(n.auditReport(&pb.AuditRequest{})), pb.Reason_REASON_OVERLOADED)
+	must(begin(ctx))(t)
+	stopped := must(begin(t.Context()))(t)
+	refused(t, errOf(begin(t.Context())), pb.Reason_REASON_OVERLOADED)
 
 	cancel()
-	eventually(t, "the one that was left ends", func() bool { return len(n.s.audits) == 1 })
+	eventually(t, "the one that was left ends", func() bool { return errOf(begin(t.Context())) == nil })
 	n.stop()
-	refused(t, errOf(stopped()), pb.Reason_REASON_LEDGER_UNAVAILABLE)
+	resp, err := stopped.Recv()
+	for resp.GetProgress() != nil {
+		resp, err = stopped.Recv()
+	}
+	refused(t, err, pb.Reason_REASON_LEDGER_UNAVAILABLE)
 }

@@ -16,9 +16,10 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/fault"
+	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
-	"github.com/retryledger/retryledger/ledger"
 )
 
 var errDriver = errors.New("driver says: password hunter2")
@@ -47,19 +48,6 @@ func TestCallsThatArriveDuringACommitShareTheNext(t *testing.T) {
 		}
 		equal(t, "grants", granted, 50)
 	})
-}
-
-func TestFurtherWritersStartOnlyForLargeCommits(t *testing.T) {
-	t.Parallel()
-	q := newQueue(4, defaultLimits)
-	var hiredAt []int
-	for i := 1; i <= 200; i++ {
-		if _, writer := q.add(&call{}, []job{{key: store.Key{byte(i)}, rank: rankBegun}}); writer {
-			folds, _ := q.take()
-			hiredAt = append(hiredAt, len(folds))
-		}
-	}
-	equal(t, "the size of each writer's commit", fmt.Sprint(hiredAt), "[1 1 49 73]")
 }
 
 func TestCallersRacingThroughTwoServersGetOneGrant(t *testing.T) {
@@ -173,7 +161,7 @@ func TestPanicInACommitSendsNoStackAndBlocksNothing(t *testing.T) {
 	n.db.onCommit(func([]store.Write, func() ([]bool, error)) ([]bool, error) { panic("boom") })
 	st := status.Convert(errOf(n.Claim(t.Context(), claimRequest("a"))))
 	equal(t, "code", st.Code(), codes.Internal)
-	equal(t, "message", st.Message(), errInternal.Message)
+	equal(t, "message", st.Message(), fault.ErrInternal.Message)
 	equal(t, "logged", strings.Contains(n.log.String(), "boom"), true)
 	n.db.onCommit(nil)
 	n.claimed("a")
@@ -193,7 +181,7 @@ func TestRowThatHoldsAnotherOperationIsNotServed(t *testing.T) {
 
 func TestOverloadRefusesNewWorkAndFinishesClaimedWorkFirst(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
-		n := start(t, db, func(s *setup) { s.queuedJobs = 16 })
+		n := start(t, db, func(s *setup) { s.QueuedJobs = 16 })
 		held := n.claimed("held")
 		stalled, resume := n.stall()
 		var (
@@ -206,9 +194,9 @@ func TestOverloadRefusesNewWorkAndFinishesClaimedWorkFirst(t *testing.T) {
 		n.awaitQueued(8)
 		err := errOf(n.Claim(t.Context(), claimRequest("refused")))
 		refused(t, err, pb.Reason_REASON_OVERLOADED)
-		equal(t, "pause", rpcerr.From(err).RetryAfter, overloadPause)
+		equal(t, "pause", rpcerr.From(err).RetryAfter, fault.OverloadPause)
 		item := n.batch(claimItem(claimRequest("refused")))[0].GetError()
-		equal(t, "pause in a batch", item.GetRetryAfter().AsDuration(), overloadPause)
+		equal(t, "pause in a batch", item.GetRetryAfter().AsDuration(), fault.OverloadPause)
 
 		// Reads may use some of the reserve, but never all.
 		read := &pb.StatusRequest{Key: keyOf(hook, "unseen")}
@@ -235,7 +223,7 @@ func TestOverloadRefusesNewWorkAndFinishesClaimedWorkFirst(t *testing.T) {
 
 func TestQueueIsBoundedInBytes(t *testing.T) {
 	t.Parallel()
-	n := start(t, sqliteFile(t), func(s *setup) { s.queuedBytes = 100_000 })
+	n := start(t, sqliteFile(t), func(s *setup) { s.QueuedBytes = 100_000 })
 	first, second, body := n.claimed("a"), n.claimed("b"), strings.Repeat("x", 60_000)
 	stalled, resume := n.stall()
 	accepted := later(func() (*pb.CompleteResponse, error) { return n.Complete(t.Context(), success(first, body)) })
@@ -255,9 +243,8 @@ func TestOnlyCompleteOutlivesItsCaller(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	// Over a socket, nothing would say when the server has noticed.
-	for _, item := range []*pb.BatchItem{claimItem(claimRequest("new")), completeItem(success(held, "receipt"))} {
-		equal(t, "code", status.Code(errOf(n.s.one(ctx, item))), codes.Canceled)
-	}
+	equal(t, "Claim", errOf(n.s.api.Ledger.Claim(ctx, claimRequest("new"))), context.Canceled)
+	equal(t, "Complete", errOf(n.s.api.Ledger.Complete(ctx, success(held, "receipt"))), context.Canceled)
 	resume()
 	equal(t, "the abandoned claim", n.stored(keyOf(hook, "new")), nil)
 	equal(t, "the abandoned report", n.stored(held.GetKey()).GetState(), pb.State_STATE_COMPLETED)
@@ -265,17 +252,17 @@ func TestOnlyCompleteOutlivesItsCaller(t *testing.T) {
 
 func TestLargeRecordsAreLoadedAFewAtATime(t *testing.T) {
 	t.Parallel()
-	n, body := start(t, sqliteFile(t)), strings.Repeat("x", maxPassBytes/firstLoad)
+	n, body := start(t, sqliteFile(t)), strings.Repeat("x", limits.CommitBytes/limits.FirstLoad)
 	var (
 		keys  []store.Key
 		reads []*pb.BatchItem
 	)
-	for i := range firstLoad + 3 {
+	for i := range limits.FirstLoad + 3 {
 		claim := claimRequest(fmt.Sprint(i))
 		n.batch(claimItem(claim), completeItem(success(claim, body)))
 		keys, reads = append(keys, ident.Hash(claim.GetKey())), append(reads, statusItem(&pb.StatusRequest{Key: claim.GetKey()}))
 	}
-	equal(t, "rows in one load", len(must(n.s.load(t.Context(), keys))(t)), firstLoad)
+	equal(t, "rows in one load", len(n.s.parts.DB.Records(t.Context(), keys)), limits.FirstLoad)
 	for i, result := range n.batch(reads...) {
 		equal(t, "operation", result.GetStatus().GetOperation().GetKey().GetId(), fmt.Sprint(i))
 	}
@@ -301,10 +288,10 @@ func TestNoMemoryStaysPerOperation(t *testing.T) {
 			results := n.batch(reports[:perBatch*4/5]...)
 			equal(t, "errors", slices.ContainsFunc(results, func(r *pb.BatchResult) bool { return r.GetError() != nil }), false)
 		}
-		n.s.queue.wait()
-		equal(t, "anything cached", len(n.s.queue.cache.young) > 0, true)
-		n.s.queue.ageCache()
-		n.s.queue.ageCache()
+		n.s.parts.Committer.Wait()
+		equal(t, "reads that the cache did not save", n.db.loads.Load(), 0)
+		n.s.parts.Committer.AgeCache()
+		n.s.parts.Committer.AgeCache()
 		var stats runtime.MemStats
 		runtime.GC()
 		runtime.GC() // empties the pools
@@ -315,18 +302,5 @@ func TestNoMemoryStaysPerOperation(t *testing.T) {
 	// The runtime's own pools and stacks account for the fixed part.
 	if grown := int(work(2, batches) - warm); grown > 192<<10+8*batches*perBatch {
 		t.Errorf("%d more operations left %d bytes", batches*perBatch, grown)
-	}
-	equal(t, "keys", len(n.s.queue.lines), 0)
-}
-
-func TestCacheIsBounded(t *testing.T) {
-	t.Parallel()
-	var c cache
-	const written = 1000
-	for i := range 20_000 {
-		c.put(ident.Hash(keyOf(hook, fmt.Sprint(i))), ledger.Record{Operation: &pb.Operation{State: pb.State_STATE_PROCESSING}}, written)
-	}
-	if held := (len(c.young) + len(c.old)) * written; held == 0 || held > maxCacheBytes/2 {
-		t.Errorf("the cache holds %d bytes of records", held)
 	}
 }

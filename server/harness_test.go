@@ -5,9 +5,11 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"fmt"
 	"log/slog"
 	"net"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -21,6 +23,8 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/database"
+	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/open"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
@@ -61,6 +65,7 @@ type spy struct {
 	ahead                            atomic.Int64
 	around                           atomic.Pointer[commitHook]
 	down                             atomic.Pointer[error]
+	listsStall                       atomic.Bool
 	journalsDown                     atomic.Bool
 	frozen                           atomic.Pointer[time.Time]
 }
@@ -130,6 +135,14 @@ func (s *spy) Read(ctx context.Context, journal string, after uint64, limit int)
 	return s.Store.Read(ctx, journal, after, limit)
 }
 
+func (s *spy) List(ctx context.Context, query store.Query) ([]store.Row, error) {
+	if s.listsStall.Load() {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	}
+	return s.Store.List(ctx, query)
+}
+
 type logBuffer struct {
 	mu   sync.Mutex
 	text bytes.Buffer
@@ -150,7 +163,7 @@ func (b *logBuffer) String() string {
 // setup is what a test may change before its server opens.
 type setup struct {
 	Config
-	limits
+	limits.Set
 	level slog.Level
 }
 
@@ -172,18 +185,18 @@ type node struct {
 // openNode opens a server that, by default, does nothing on a timer.
 func openNode(t *testing.T, db string, changes ...func(*setup)) *node {
 	t.Helper()
-	set := setup{limits: defaultLimits, level: slog.LevelWarn}
-	set.refreshEvery, set.pollEvery, set.sweepEvery, set.cacheFor = never, never, never, never
-	set.agreementsEvery, set.agreementsFor = never, never
-	set.backlogFor, set.spreadFor = 0, 0
-	set.linesPerWriter = 0 // so that stall can occupy every writer
+	set := setup{Set: limits.Default, level: slog.LevelWarn}
+	set.RefreshEvery, set.PollEvery, set.SweepEvery, set.CacheFor = never, never, never, never
+	set.AgreementsEvery, set.AgreementsFor = never, never
+	set.BacklogFor, set.SpreadFor = 0, 0
+	set.KeysPerWriter = 0 // so that stall can occupy every writer
 	set.Agreements = []*pb.Agreement{agreement(charge, "orders", "payments"), agreement(hook, "*", "payments"), agreement(ship, "billing", "depot")}
 	for _, change := range changes {
 		change(&set)
 	}
 	n := &node{t: t, db: &spy{Store: must(open.Open(t.Context(), db))(t)}}
 	set.Logger = slog.New(slog.NewTextHandler(&n.log, &slog.HandlerOptions{Level: set.level}))
-	n.s = must(newServer(t.Context(), n.db, set.Config, set.limits))(t)
+	n.s = must(newServer(t.Context(), n.db, set.Config, set.Set))(t)
 	t.Cleanup(func() {
 		if err := n.s.Close(); err != nil {
 			t.Error(err)
@@ -250,7 +263,7 @@ func refused(t *testing.T, err error, reason pb.Reason) {
 	}
 }
 
-// eventually waits for a condition that no event announces.
+// eventually waits for a condition that no event tells of.
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(2 * time.Millisecond) {
@@ -351,7 +364,7 @@ func (n *node) operation(key *pb.OperationKey) *pb.Operation {
 func (n *node) stored(key *pb.OperationKey) *pb.Operation {
 	n.t.Helper()
 	for _, row := range must(n.db.Store.Load(n.t.Context(), []store.Key{ident.Hash(key)}))(n.t) {
-		return must(decode(row))(n.t).Operation
+		return must(database.Decode(row))(n.t).Operation
 	}
 	return nil
 }
@@ -365,9 +378,17 @@ func (n *node) after(d time.Duration) {
 	}
 }
 
+func (n *node) awaitWaiting(calls int) {
+	n.t.Helper()
+	eventually(n.t, "the calls wait", func() bool {
+		_, metrics := n.fetch("GET", "/metrics", "")
+		return strings.Contains(metrics, fmt.Sprintln("retryledger_waiting_calls", calls))
+	})
+}
+
 func (n *node) awaitQueued(jobs int) {
 	n.t.Helper()
-	eventually(n.t, "the jobs are queued", func() bool { return n.s.queue.length() == jobs })
+	eventually(n.t, "the jobs are queued", func() bool { return n.s.parts.Committer.Len() == jobs })
 }
 
 // stall keeps every writer in a commit of one job until resume, which returns
@@ -404,7 +425,7 @@ func (n *node) stall() (stalled int, resume func() [][]store.Write) {
 	return n.db.Writers(), func() [][]store.Write {
 		open()
 		calls.Wait()
-		n.s.queue.wait()
+		n.s.parts.Committer.Wait()
 		return commits
 	}
 }

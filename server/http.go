@@ -12,15 +12,15 @@ import (
 
 const maxScrapes = 8
 
-// routes are the HTTP port's handlers, by pattern. Each needs a line in rules.
+// routes are the HTTP port's handlers, by pattern. Each needs a rule in package auth.
 func (s *Server) routes() map[string]http.Handler {
 	routes := s.pages() // these apply their rules themselves, to show a refusal as a page
 	for pattern, handler := range map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(serveLiveness),
 		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
-		"GET /metrics": promhttp.HandlerFor(s.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}),
+		"GET /metrics": promhttp.HandlerFor(s.parts.Telemetry.Registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}),
 	} {
-		routes[pattern] = s.guardRoute(pattern, handler)
+		routes[pattern] = s.api.Route(pattern, handler)
 	}
 	return routes
 }
@@ -55,12 +55,9 @@ func serveHTTP(web *http.Server, l net.Listener) error {
 func serveLiveness(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }
 
 func (s *Server) serveReadiness(w http.ResponseWriter, _ *http.Request) {
-	switch {
-	case s.running.Err() != nil:
-		http.Error(w, errStopping.Message, http.StatusServiceUnavailable)
-	case !s.ready.Load():
-		http.Error(w, errUnavailable.Message, http.StatusServiceUnavailable)
-	default:
-		fmt.Fprintln(w, "ok")
+	if err := s.health.Err(); err != nil {
+		http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		return
 	}
+	fmt.Fprintln(w, "ok")
 }

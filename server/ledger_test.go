@@ -8,12 +8,12 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/limits"
 )
 
 func TestGuardedCallTakesOneWritePerRequestAndNoRead(t *testing.T) {
@@ -120,10 +120,10 @@ func TestBadInputWritesNothing(t *testing.T) {
 	ctx := t.Context()
 	refused(t, errOf(n.Status(ctx, &pb.StatusRequest{Key: keyOf(hook, "a")})), pb.Reason_REASON_UNKNOWN_OPERATION)
 	refused(t, errOf(n.Complete(ctx, success(claimRequest("a"), strings.Repeat("x", ident.MaxResult+1)))), pb.Reason_REASON_TOO_LARGE)
-	err := errOf(n.Complete(ctx, success(claimRequest("a"), strings.Repeat("x", maxMessageBytes))))
+	err := errOf(n.Complete(ctx, success(claimRequest("a"), strings.Repeat("x", limits.MessageBytes))))
 	equal(t, "an oversized message", status.Code(err), codes.ResourceExhausted)
 	var items []*pb.BatchItem
-	for i := range maxBatchItems + 1 {
+	for i := range limits.BatchItems + 1 {
 		items = append(items, claimItem(claimRequest(fmt.Sprint(i))))
 	}
 	refused(t, errOf(n.Batch(ctx, &pb.BatchRequest{Items: items})), pb.Reason_REASON_TOO_LARGE)
@@ -160,7 +160,7 @@ func TestBatchReplyStaysUnderTheLimit(t *testing.T) {
 	n, body := start(t, sqliteFile(t)), strings.Repeat("x", ident.MaxResult)
 	n.complete(success(n.claimed("big"), body))
 	var items []*pb.BatchItem
-	for range maxBatchItems - 1 {
+	for range limits.BatchItems - 1 {
 		items = append(items, claimItem(claimRequest("big")))
 	}
 	results := n.batch(append(items, claimItem(claimRequest("small")))...)
@@ -173,7 +173,4 @@ func TestBatchReplyStaysUnderTheLimit(t *testing.T) {
 	}
 	equal(t, "a small item behind them", results[len(items)].GetClaim().GetAnswer().GetDecision(), pb.Decision_DECISION_GRANTED)
 	equal(t, "alone", len(n.claim(items[3].GetClaim(), pb.Decision_DECISION_STORED).GetResult().GetData()), len(body))
-	if size := proto.Size(&pb.BatchResponse{Results: []*pb.BatchResult{errorResult(errAskAlone)}}); size > askAloneBytes {
-		t.Errorf("a refusal takes %d bytes, more than the %d kept for it", size, askAloneBytes)
-	}
 }

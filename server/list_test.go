@@ -11,6 +11,8 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/server/database"
+	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 )
 
@@ -82,7 +84,7 @@ func TestScopeThatOnlyHashesAlikeIsNotListed(t *testing.T) {
 	t.Parallel()
 	n := start(t, sqliteFile(t))
 	n.db.onCommit(func(writes []store.Write, commit func() ([]bool, error)) ([]bool, error) {
-		writes[0].Scope = scopeHash("other")
+		writes[0].Scope = database.ScopeHash("other")
 		return commit()
 	})
 	n.claimed("a")
@@ -142,8 +144,8 @@ func TestPageIsCappedInBytes(t *testing.T) {
 		claims = append(claims, claimItem(claim))
 	}
 	n.batch(claims...)
-	req := &pb.ListOperationsRequest{PageSize: maxOperationsPage}
-	if size := proto.Size(must(n.ListOperations(t.Context(), req))(t)); size > maxPageBytes+10_000 {
+	req := &pb.ListOperationsRequest{PageSize: limits.OperationsPage}
+	if size := proto.Size(must(n.ListOperations(t.Context(), req))(t)); size > limits.PageBytes+10_000 {
 		t.Errorf("a page has %d bytes", size)
 	}
 	equal(t, "operations", len(n.listAll(req)), len(claims))

@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/server/database"
 	"github.com/retryledger/retryledger/internal/server/store"
 )
 
@@ -55,8 +56,8 @@ func TestObservedDoubtThatRelease1StoredAgesOutToo(t *testing.T) {
 		key := n.claimed("old").GetKey()
 		n.after(time.Hour)
 		row := must(n.db.Load(t.Context(), []store.Key{ident.Hash(key)}))(t)[0]
-		record := must(decode(row))(t)
-		old := must(encode(row.Key, record, record, n.s.agreements.now().current(hook)))(t)
+		record := must(database.Decode(row))(t)
+		old := must(database.Encode(row.Key, record, record, n.s.parts.Catalog.Now().Current(hook)))(t)
 		old.DueAt, old.Findings = time.Time{}, 0
 		must(n.db.Commit(t.Context(), []store.Write{old}))(t)
 		metrics, _ := n.signals()

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/server/limits"
 )
 
 func propose(agreements ...*pb.Agreement) *pb.RegisterStepsRequest {
@@ -114,9 +115,9 @@ func TestRegistrationIsAllOrNothingAndNamesEveryProblem(t *testing.T) {
 	outdated := propose(good, noted(charge, "changed"))
 	outdated.Proposals[1].ExpectedRevision = new(uint32(0))
 	refused(t, errOf(n.RegisterSteps(t.Context(), outdated)), pb.Reason_REASON_OUTDATED)
-	equal(t, "revisions", len(n.s.agreements.now().log), 3)
+	equal(t, "revisions", len(n.s.parts.Catalog.Now().Log), 3)
 
-	flood := errOf(n.RegisterSteps(t.Context(), propose(make([]*pb.Agreement, maxProposals)...)))
+	flood := errOf(n.RegisterSteps(t.Context(), propose(make([]*pb.Agreement, limits.Proposals)...)))
 	if st := status.Convert(flood); proto.Size(st.Proto()) > 5000 || !strings.HasSuffix(st.Message(), " more") {
 		t.Errorf("a refusal of %d bytes: %s", proto.Size(st.Proto()), st.Message())
 	}
@@ -172,7 +173,7 @@ func TestServerLearnsAStepOrRevisionBeforeItAnswers(t *testing.T) {
 
 func TestFollowerGetsThePastThenEachChange(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
-		a, b := start(t, db, func(s *setup) { s.agreementsEvery = 20 * time.Millisecond }), start(t, db)
+		a, b := start(t, db, func(s *setup) { s.AgreementsEvery = 20 * time.Millisecond }), start(t, db)
 		stream := a.follow(1)
 		next := func(stream pb.Registry_FollowStepsClient) string {
 			m := must(stream.Recv())(t)
@@ -192,7 +193,7 @@ func TestFollowerCatchesUpInPages(t *testing.T) {
 	t.Parallel()
 	n := start(t, sqliteFile(t))
 	var many []*pb.Agreement
-	for i := range maxAgreementsPage {
+	for i := range limits.AgreementsPage {
 		many = append(many, noted(fmt.Sprint("shop/s", i), ""))
 	}
 	must(n.RegisterSteps(t.Context(), propose(many...)))(t)
@@ -208,6 +209,6 @@ func TestConfiguredAgreementsNeverChangeAStep(t *testing.T) {
 	start(t, db)
 	n := start(t, db, func(s *setup) { s.Agreements = []*pb.Agreement{noted(charge, "changed"), noted("shop/new", "")} })
 	equal(t, "the known step", n.step(charge).GetRevision(), 1)
-	equal(t, "the new step", n.step("shop/new").GetAuthor(), seedAuthor)
+	equal(t, "the new step", n.step("shop/new").GetAuthor(), "serve")
 	equal(t, "warnings", strings.Count(n.log.String(), "registered with other rules"), 1)
 }

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/server/limits"
 )
 
 func proposing(a *pb.Agreement) *pb.RegisterStepsRequest {
@@ -36,7 +37,7 @@ func TestOnlyScopedRecordsStandInTheWayOfNamingASender(t *testing.T) {
 
 func TestSearchThatRunsOutOfTimeRefusesTheChange(t *testing.T) {
 	t.Parallel()
-	n := start(t, sqliteFile(t), func(s *setup) { s.searchFor = 0 })
+	n := start(t, sqliteFile(t), func(s *setup) { s.SearchFor = 0 })
 	err := errOf(n.RegisterSteps(t.Context(), proposing(agreement(hook, "orders", "payments"))))
 	refused(t, err, pb.Reason_REASON_RERUN_POSSIBLE)
 	equal(t, "the refusal says why", strings.Contains(err.Error(), "could not rule out"), true)
@@ -44,9 +45,9 @@ func TestSearchThatRunsOutOfTimeRefusesTheChange(t *testing.T) {
 
 func TestServerWhoseAgreementsHaveExpiredReadsThemBeforeItDecides(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
-		a, b := start(t, db), start(t, db, func(s *setup) { s.agreementsFor = 0 })
+		a, b := start(t, db), start(t, db, func(s *setup) { s.AgreementsFor = 0 })
 		must(a.RetireStep(t.Context(), &pb.RetireStepRequest{Step: hook}))(t)
 		refused(t, errOf(b.Claim(t.Context(), claimRequest("a"))), pb.Reason_REASON_RETIRED)
-		equal(t, "a registration outlasts every older copy", defaultLimits.spreadFor > defaultLimits.agreementsFor, true)
+		equal(t, "a registration outlasts every older copy", limits.Default.SpreadFor > limits.Default.AgreementsFor, true)
 	})
 }

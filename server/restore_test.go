@@ -3,13 +3,15 @@ package server
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"sync/atomic"
 	"testing"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/server/access"
+	"github.com/retryledger/retryledger/internal/server/auth"
+	"github.com/retryledger/retryledger/internal/server/database"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/open"
 	"github.com/retryledger/retryledger/internal/server/store/sqlite"
@@ -122,19 +124,19 @@ func TestRestoreUnderAServerAdmitsNobodyNew(t *testing.T) {
 	defer db.Close()
 	defer older.Close()
 	create := func(db store.Store) string {
-		return must(access.Create(ctx, db, &pb.CreateTokenRequest{Name: "oncall", Role: pb.Role_ROLE_OPERATOR}, ""))(t).GetSecret()
+		return "Bearer " + must(auth.Create(ctx, db, &pb.CreateTokenRequest{Name: "oncall", Role: pb.Role_ROLE_OPERATOR}, ""))(t).GetSecret()
 	}
-	tokens, forgotten := newTokens(db), create(db)
-	find := func(secret string) error {
-		equal(t, "refresh", tokens.refresh(ctx), nil)
-		return errOf(tokens.find(secret))
+	tokens, forgotten := auth.New(&database.DB{Store: db}, slog.Default(), never), create(db)
+	find := func(authorization ...string) string {
+		equal(t, "refresh", tokens.Refresh(ctx), nil)
+		return fmt.Sprint(errOf(tokens.Admit(ctx, pb.Ledger_Erase_FullMethodName, authorization)))
 	}
-	equal(t, "before", find(forgotten), nil)
+	equal(t, "before", find(forgotten), "<nil>")
 	db.restored.Store(&spy{Store: older})
-	equal(t, "a forgotten token", find(forgotten), errWrongToken)
-	equal(t, "no token", find(""), errNoToken)
-	equal(t, "required", tokens.required(), true)
-	equal(t, "a token at the forgotten one's position", find(create(older)), nil)
+	equal(t, "a forgotten token", find(forgotten), "the access token is not known")
+	equal(t, "no token", find(), auth.ErrNoToken.Error())
+	equal(t, "required", tokens.Required(), true)
+	equal(t, "a token at the forgotten one's position", find(create(older)), "<nil>")
 }
 
 func TestFeedRestartsForAReaderFromBeforeARestore(t *testing.T) {

@@ -7,12 +7,13 @@ import (
 	"net"
 	"net/http"
 	"strings"
-	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 )
+
+const stopTimeout = 20 * time.Second
 
 // Serve answers gRPC on one listener, and HTTP on the other unless it is nil.
 // It closes both, and may be called once.
@@ -30,7 +31,7 @@ func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Liste
 		defer l.Close()
 	}
 	// A token may have been made since Open. If this fails, the copy from then decides.
-	_ = s.tokens.refresh(s.life)
+	_ = s.parts.Auth.Refresh(context.WithoutCancel(ctx))
 	for _, l := range listeners {
 		if err := s.checkExposure(l.Addr()); err != nil {
 			return err
@@ -39,7 +40,7 @@ func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Liste
 	if s.served.Swap(true) {
 		return errors.New("the server has already served: open another")
 	}
-	defer s.startChores()()
+	defer s.startBackground()()
 
 	rpc, web := s.newGRPCServer(!local(grpcListener.Addr())), s.newHTTPServer()
 	addresses := []any{"grpc", grpcListener.Addr().String()}
@@ -69,7 +70,7 @@ func local(addr net.Addr) bool {
 
 func (s *Server) checkExposure(addr net.Addr) error {
 	var missing []string
-	if !s.tokens.required() {
+	if !s.parts.Auth.Required() {
 		missing = append(missing, "access tokens (`retryledger token create --db`)")
 	}
 	if s.certificates == nil {
@@ -87,8 +88,7 @@ func (s *Server) checkExposure(addr net.Addr) error {
 
 func (s *Server) shutDown(rpc *grpc.Server, web *http.Server) {
 	s.log.Info("stopping")
-	s.health.Shutdown()
-	s.stop()
+	s.release()
 	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() {
@@ -97,60 +97,8 @@ func (s *Server) shutDown(rpc *grpc.Server, web *http.Server) {
 		rpc.Stop()
 	})()
 	rpc.GracefulStop()
-	s.queue.wait()
+	s.parts.Committer.Wait()
 	if web.Shutdown(ctx) != nil {
 		_ = web.Close() // its only errors are from listeners, which are closed
-	}
-}
-
-// startChores starts all that runs beside the calls, and returns the function that ends it.
-func (s *Server) startChores() (stop func()) {
-	ctx, cancel := context.WithCancel(s.life)
-	var chores sync.WaitGroup
-	every := func(interval time.Duration, name string, chore func(context.Context) error) {
-		chores.Go(func() { s.repeat(ctx, interval, name, chore) })
-	}
-	every(s.limits.refreshEvery, "ping the database", s.ping)
-	every(s.limits.agreementsEvery, "refresh the agreements", s.agreements.refresh)
-	every(s.limits.refreshEvery, "refresh the access tokens", s.tokens.refresh)
-	if s.certificates != nil {
-		every(s.limits.refreshEvery, "reload the certificates", s.certificates.reload)
-	}
-	every(s.limits.sweepEvery, "sweep", s.Sweep)
-	every(s.limits.cacheFor, "age the cache", func(context.Context) error {
-		s.queue.ageCache()
-		return nil
-	})
-	chores.Go(func() { s.operations.run(ctx, s.limits.pollEvery) })
-	chores.Go(func() { s.feeds.run(ctx, s.limits.refreshEvery) })
-	return func() {
-		cancel()
-		chores.Wait()
-		s.queue.wait()
-	}
-}
-
-// repeat runs a chore until ctx ends. It logs when the chore starts and stops failing.
-func (s *Server) repeat(ctx context.Context, interval time.Duration, name string, chore func(context.Context) error) {
-	ticker := time.NewTicker(interval)
-	defer ticker.Stop()
-	for failing := false; ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-		}
-		err := chore(ctx)
-		if err != nil {
-			s.interrupted.Store(true)
-		}
-		switch {
-		case ctx.Err() != nil:
-		case err != nil && !failing:
-			s.log.Error("cannot "+name, "error", err)
-		case err == nil && failing:
-			s.log.Info("can " + name + " again")
-		}
-		failing = err != nil
 	}
 }

@@ -12,8 +12,10 @@ import (
 
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	reflectionpb "google.golang.org/grpc/reflection/grpc_reflection_v1"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
@@ -63,7 +65,7 @@ func TestGracefulStopFinishesAcceptedWorkAndReleasesTheRest(t *testing.T) {
 
 func TestReadinessFollowsTheDatabase(t *testing.T) {
 	t.Parallel()
-	n := start(t, sqliteFile(t), func(s *setup) { s.refreshEvery = 5 * time.Millisecond })
+	n := start(t, sqliteFile(t), func(s *setup) { s.RefreshEvery = 5 * time.Millisecond })
 	await := func(code int, want healthpb.HealthCheckResponse_ServingStatus) {
 		eventually(t, "readiness changes", func() bool {
 			health := must(healthpb.NewHealthClient(n.conn).Check(t.Context(), &healthpb.HealthCheckRequest{}))(t)
@@ -83,7 +85,7 @@ func TestDatabaseThatMustNotBeBelievedIsNotServed(t *testing.T) {
 	for _, cause := range []error{store.ErrStandby, store.ErrNewerSchema} {
 		n, ctx := start(t, sqliteFile(t)), t.Context()
 		n.db.down.Store(&cause)
-		equal(t, "ping", n.s.ping(ctx), cause)
+		equal(t, "ping", n.s.parts.DB.Ping(ctx), cause)
 		n.db.down.Store(nil) // queries work, so only the ping's word stops them
 		for _, err := range []error{
 			errOf(n.Claim(ctx, claimRequest("a"))),
@@ -94,7 +96,7 @@ func TestDatabaseThatMustNotBeBelievedIsNotServed(t *testing.T) {
 		} {
 			refused(t, err, pb.Reason_REASON_LEDGER_UNAVAILABLE)
 		}
-		equal(t, "ping", n.s.ping(ctx), nil)
+		equal(t, "ping", n.s.parts.DB.Ping(ctx), nil)
 		n.claimed("a")
 	}
 }
@@ -118,10 +120,10 @@ func TestOpenTakesMemoryAndAClockAndStartsNothing(t *testing.T) {
 	for _, db := range []string{":memory:", sqliteFile(t)} {
 		now := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 		s := must(Open(t.Context(), Config{DB: db, Agreements: []*pb.Agreement{agreement(hook, "*", "payments")}, Now: func() time.Time { return now }}))(t)
-		must(s.one(t.Context(), claimItem(claimRequest("a"))))(t)
+		must(s.api.Ledger.Claim(t.Context(), claimRequest("a")))(t)
 		now = now.Add(time.Hour)
 		equal(t, "Sweep without Serve", s.Sweep(t.Context()), nil)
-		equal(t, "uncertain", must(s.store.Backlog(t.Context()))(t)[0].Count, 1)
+		equal(t, "uncertain", must(s.parts.DB.Backlog(t.Context()))(t)[0].Count, 1)
 
 		ctx, cancel := context.WithCancel(t.Context())
 		cancel()
@@ -143,4 +145,18 @@ func TestOpenSaysWhatIsWrong(t *testing.T) {
 	check(Config{DB: ":memory:", Agreements: []*pb.Agreement{agreement(hook, "*", "")}}, "receiver")
 	check(Config{DB: "host=db password=hunter2", Now: time.Now}, "neither")
 	check(Config{DB: pgtest.DSN(t), Now: time.Now}, "only SQLite")
+}
+
+func TestBackgroundWorkRunsWithoutAListener(t *testing.T) {
+	t.Parallel()
+	n := openNode(t, sqliteFile(t), func(s *setup) { s.SweepEvery = 5 * time.Millisecond })
+	defer n.s.startBackground()()
+	defer n.s.release()
+	claim := claimRequest("a")
+	version := must(n.s.api.Ledger.Claim(t.Context(), claim))(t).GetAnswer().GetVersion()
+	n.db.ahead.Store(int64(time.Hour))
+	resp := promptly(t, func() (*pb.StatusResponse, error) {
+		return n.s.api.Ledger.Status(t.Context(), &pb.StatusRequest{Key: claim.GetKey(), KnownVersion: version, Wait: durationpb.New(limits.Wait)})
+	})
+	equal(t, "a sweep woke the wait", resp.GetOperation().GetVersion(), version+1)
 }

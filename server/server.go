@@ -11,15 +11,21 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/time/rate"
-	"google.golang.org/grpc/health"
-
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/servemux"
+	"github.com/retryledger/retryledger/internal/server/api"
+	"github.com/retryledger/retryledger/internal/server/auth"
+	"github.com/retryledger/retryledger/internal/server/catalog"
+	"github.com/retryledger/retryledger/internal/server/commit"
+	"github.com/retryledger/retryledger/internal/server/database"
+	"github.com/retryledger/retryledger/internal/server/fault"
+	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/open"
 	"github.com/retryledger/retryledger/internal/server/store/sqlite"
-	"github.com/retryledger/retryledger/ledger"
+	"github.com/retryledger/retryledger/internal/server/sweep"
+	"github.com/retryledger/retryledger/internal/server/telemetry"
+	"github.com/retryledger/retryledger/internal/server/watch"
 )
 
 // Config is the settings of a Server.
@@ -44,39 +50,19 @@ type Config struct {
 
 // Server is a ledger on an open database.
 type Server struct {
-	store  store.Store
-	log    *slog.Logger
-	limits limits
-	// outageLog keeps an outage from logging a line for every request.
-	outageLog rate.Sometimes
+	parts   api.Parts
+	api     *api.API
+	sweeper *sweep.Sweeper
+	health  telemetry.Health
+	log     *slog.Logger
+	limits  limits.Set
 
 	insecure bool
 	// certificates is nil without TLS.
 	certificates *certificates
-	tokens       *tokens
-	metrics      *metrics
-
-	agreements *agreements
-	queue      *queue
-	operations *watcher[store.Key, ledger.Record]
-	feeds      *watcher[feedPage, *pb.ListSettlementsResponse]
-	sweeper    sweeper
-	// waiters, followers and listings each hold one item for every call under way.
-	waiters, followers, listings, audits, threadCalls chan struct{}
-
-	health *health.Server
-	ready  atomic.Bool
-	// unfit is set while the database answers, but must not be believed.
-	unfit atomic.Bool
-	// interrupted is set by a failure of the database, and cleared by catchUp.
-	interrupted atomic.Bool
-
-	served atomic.Bool
-	// running ends when a graceful stop begins.
-	running context.Context
-	stop    context.CancelFunc
-	// life outlasts every caller, and ends when accepted work must be given up.
-	life  context.Context
+	served       atomic.Bool
+	// stop releases waits and streams. abort gives up the work that was accepted.
+	stop  context.CancelCauseFunc
 	abort context.CancelFunc
 }
 
@@ -89,7 +75,7 @@ func Open(ctx context.Context, config Config) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s, err := newServer(ctx, db, config, defaultLimits)
+	s, err := newServer(ctx, db, config, limits.Default)
 	if err != nil {
 		return nil, errors.Join(err, db.Close())
 	}
@@ -119,48 +105,41 @@ func openStore(ctx context.Context, config Config) (store.Store, error) {
 	return sqlite.Open(ctx, config.DB, sqlite.Options{Now: config.Now})
 }
 
-func newServer(ctx context.Context, db store.Store, config Config, limits limits) (*Server, error) {
-	s := &Server{
-		store:       db,
-		log:         config.Logger,
-		limits:      limits,
-		outageLog:   rate.Sometimes{Interval: time.Second},
-		insecure:    config.Insecure,
-		tokens:      newTokens(db),
-		agreements:  newAgreements(db),
-		queue:       newQueue(db.Writers(), limits),
-		waiters:     make(chan struct{}, limits.waiters),
-		followers:   make(chan struct{}, limits.followers),
-		listings:    make(chan struct{}, maxListings),
-		audits:      make(chan struct{}, maxAudits),
-		threadCalls: make(chan struct{}, maxThreadCalls),
-		health:      health.NewServer(),
-	}
-	if s.log == nil {
-		s.log = slog.New(slog.DiscardHandler)
-	}
-	s.operations = newWatcher(limits.waiters, s.readOperations, s.store.Versions)
-	s.feeds = newWatcher(maxFeedPages, s.readFeeds, nil)
-	s.metrics = newMetrics(s)
-	var err error
+func newServer(ctx context.Context, db store.Store, config Config, set limits.Set) (_ *Server, err error) {
+	log := cmp.Or(config.Logger, slog.New(slog.DiscardHandler))
+	s := &Server{log: log, limits: set, insecure: config.Insecure}
 	if s.certificates, err = loadCertificates(ctx, config); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(s.tokens.refresh(ctx), s.agreements.refresh(ctx)); err != nil {
+	p := api.Parts{Log: log, Telemetry: telemetry.New(log)}
+	p.DB = &database.DB{Store: db, Faults: fault.NewReporter(log, p.Telemetry.StoreErrors)}
+	p.Auth, p.Catalog = auth.New(p.DB, log, set.TrustFor), catalog.New(p.DB, log, set)
+	if err := cmp.Or(p.Auth.Refresh(ctx), p.Catalog.Refresh(ctx)); err != nil {
 		return nil, err
 	}
-	if err := s.seed(ctx, config.Agreements); err != nil {
+	if err := p.Catalog.Seed(ctx, config.Agreements); err != nil {
 		return nil, err
 	}
-	s.life, s.abort = context.WithCancel(context.Background())
-	s.running, s.stop = context.WithCancel(s.life)
-	s.setReady(true)
+	life, abort := context.WithCancel(context.Background())
+	running, stop := context.WithCancelCause(context.Background())
+	p.Watches = watch.New(running, p.DB, p.Telemetry, set)
+	p.Committer = commit.New(life, p.DB, p.Catalog, p.Watches, p.Telemetry, set)
+	p.Telemetry.Gauge("queued_requests", "Requests accepted and not yet answered.", p.Committer.Len)
+	p.Telemetry.Registry.MustRegister(&telemetry.Backlog{DB: db, Catalog: p.Catalog, MaxAge: set.BacklogFor})
+	s.parts, s.api, s.health, s.stop, s.abort = p, api.New(running, p, set), p.Telemetry.NewHealth(running), stop, abort
+	s.sweeper = sweep.New(p.DB, p.Catalog, p.Committer, log, p.Telemetry.Unswept)
 	return s, nil
 }
 
+// Sweep applies every deadline that has passed: it ends leases and rounds, drops
+// old results and purges old records. Serve does so by itself; Sweep is for
+// tests that move the clock.
+func (s *Server) Sweep(ctx context.Context) error { return s.sweeper.Sweep(ctx) }
+
 // Close releases the database. Call it after Serve has returned.
 func (s *Server) Close() error {
+	s.release()
 	s.abort()
-	s.queue.wait()
-	return s.store.Close()
+	s.parts.Committer.Wait()
+	return s.parts.DB.Close()
 }

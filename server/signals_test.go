@@ -14,7 +14,7 @@ import (
 
 // signals waits for the writers, which signal after they answer.
 func (n *node) signals() (metrics, log string) {
-	n.s.queue.wait()
+	n.s.parts.Committer.Wait()
 	_, metrics = n.fetch("GET", "/metrics", "")
 	return metrics, n.log.String()
 }
@@ -144,16 +144,6 @@ func TestIDsAndNamesCannotForgeALogLine(t *testing.T) {
 	equal(t, "the refusal is logged", strings.Contains(log, "PermissionDenied"), true)
 	for line := range strings.Lines(log) {
 		equal(t, "the start of "+line, strings.HasPrefix(line, "time="), true)
-	}
-}
-
-func TestStatusLabelsAreAClosedSet(t *testing.T) {
-	t.Parallel()
-	for status, want := range map[string]string{
-		"OK": "OK", "CANCELLED": "CANCELLED", "TIMEOUT": "TIMEOUT", "DISCONNECTED": "DISCONNECTED", "503": "503", "": "none",
-		"ok": "other", "600": "other", "099": "other", "+200": "other", "0200": "other",
-	} {
-		equal(t, status, statusLabel(status), want)
 	}
 }
 

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"crypto/rand"
 	"fmt"
 	"strconv"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 )
 
@@ -43,17 +45,19 @@ func TestOnlyFinishedOperationsAge(t *testing.T) {
 
 func TestServeSweepsAndEmptiesItsCacheByItself(t *testing.T) {
 	t.Parallel()
-	n := start(t, sqliteFile(t), func(s *setup) { s.sweepEvery = 5 * time.Millisecond })
+	n := start(t, sqliteFile(t), func(s *setup) { s.SweepEvery = 5 * time.Millisecond })
 	wait := n.waitFor(n.claimed("a").GetKey())
 	n.db.ahead.Store(int64(time.Hour))
 	equal(t, "state", promptly(t, wait).GetOperation().GetState(), pb.State_STATE_UNCERTAIN)
 
-	n = start(t, sqliteFile(t), func(s *setup) { s.cacheFor = 5 * time.Millisecond })
-	n.claimed("a")
-	eventually(t, "the cache is empty", func() bool {
-		n.s.queue.mu.Lock()
-		defer n.s.queue.mu.Unlock()
-		return len(n.s.queue.cache.young)+len(n.s.queue.cache.old) == 0
+	n = start(t, sqliteFile(t), func(s *setup) { s.CacheFor = 5 * time.Millisecond })
+	var claims []*pb.ClaimRequest
+	eventually(t, "a report finds its record gone from the cache", func() bool {
+		// Two are claimed for each that is reported, so the oldest grows ever older.
+		claims = append(claims, n.claimed(rand.Text()), n.claimed(rand.Text()))
+		n.complete(success(claims[0], "receipt"))
+		claims = claims[1:]
+		return n.db.loads.Load() > 0
 	})
 }
 
@@ -61,7 +65,7 @@ func TestTwoServersSweepAtOnceAndWriteEachRowOnce(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
 		a, b := start(t, db), start(t, db)
 		var claims []*pb.BatchItem
-		for i := range sweepPage + 20 {
+		for i := range limits.SweepPage + 20 {
 			claims = append(claims, claimItem(claimRequest(fmt.Sprint(i))))
 		}
 		granted := a.batch(claims...)
@@ -73,8 +77,8 @@ func TestTwoServersSweepAtOnceAndWriteEachRowOnce(t *testing.T) {
 			i := must(strconv.Atoi(op.GetKey().GetId()))(t)
 			equal(t, "version", op.GetVersion(), granted[i].GetClaim().GetAnswer().GetVersion()+1)
 		}
-		a.s.queue.wait()
-		b.s.queue.wait()
+		a.s.parts.Committer.Wait()
+		b.s.parts.Committer.Wait()
 		log := a.log.String() + b.log.String()
 		equal(t, "escalations logged", strings.Count(log, "operation is uncertain"), len(claims))
 		equal(t, "other lines", strings.Count(log, "\n"), len(claims))
@@ -86,7 +90,7 @@ func TestRowsThatCannotBeSweptBlockNoOthers(t *testing.T) {
 		n := start(t, db)
 		long := time.Now().Add(-day)
 		var writes []store.Write
-		for i := range sweepPage + 3 {
+		for i := range limits.SweepPage + 3 {
 			op := &pb.Operation{Key: keyOf(hook, fmt.Sprint(i)), Revision: 1, Version: 1, State: pb.State_STATE_UNCERTAIN}
 			switch i {
 			case 0: // due by its row alone

@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/registry"
 )
@@ -31,7 +32,7 @@ func (n *node) wholeThread(pageSize uint32) (posts []*pb.Post, pages int) {
 	for req := (&pb.ListPostsRequest{Workflow: "shop", PageSize: pageSize}); ; {
 		resp := must(pb.NewThreadsClient(n.conn).ListPosts(n.t.Context(), req))(n.t)
 		posts, pages = append(posts, resp.GetPosts()...), pages+1
-		if size := proto.Size(resp); size > maxPageBytes+16<<10 {
+		if size := proto.Size(resp); size > limits.PageBytes+16<<10 {
 			n.t.Errorf("a page has %d bytes", size)
 		}
 		if req.PageToken = resp.GetNextPageToken(); req.PageToken == "" {
@@ -72,7 +73,7 @@ func TestEveryRevisionPostsItselfOnce(t *testing.T) {
 func TestRevisionThatCannotBePostedIsNotStored(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
 		n := start(t, db)
-		equal(t, "damage", n.db.Append(t.Context(), []store.Entry{{Journal: threadJournal("shop"), Position: 4, Data: []byte("junk")}}), nil)
+		equal(t, "damage", n.db.Append(t.Context(), []store.Entry{{Journal: "thread/shop", Position: 4, Data: []byte("junk")}}), nil)
 		if n.reviseCharge(2, false) == nil {
 			t.Error("the step was revised")
 		}
@@ -123,19 +124,19 @@ func TestPostRateHoldsAcrossServersAndSparesRepeats(t *testing.T) {
 	nodes[1].db.frozen.Store(nodes[0].db.frozen.Load())
 	n := nodes[0]
 	var last *pb.AddPostRequest
-	for i := range maxThreadPosts {
-		last = postRequest(fmt.Sprint("user", i/maxAuthorPosts), "again")
+	for i := range limits.ThreadPosts {
+		last = postRequest(fmt.Sprint("user", i/limits.AuthorPosts), "again")
 		must(nodes[i%2].addPost(ctx, last))(t)
-		if i == maxAuthorPosts-1 {
+		if i == limits.AuthorPosts-1 {
 			err := errOf(n.addPost(ctx, postRequest("user0", "once more")))
 			refused(t, err, pb.Reason_REASON_OVERLOADED)
 			equal(t, "the pause", rpcerr.From(err).RetryAfter, time.Minute)
 		}
 	}
 	refused(t, errOf(n.addPost(ctx, postRequest("newcomer", "hello"))), pb.Reason_REASON_OVERLOADED)
-	equal(t, "a repeat", must(n.addPost(ctx, last))(t).GetNumber(), 3+maxThreadPosts)
+	equal(t, "a repeat", must(n.addPost(ctx, last))(t).GetNumber(), 3+limits.ThreadPosts)
 	equal(t, "a revision", n.reviseCharge(2, false), nil)
-	n.after(postWindow)
+	n.after(limits.PostWindow)
 	must(n.addPost(ctx, postRequest("user0", "a minute later")))(t)
 }
 
@@ -180,17 +181,17 @@ func TestAccessTokenNamesThePostsAuthor(t *testing.T) {
 func TestLongThreadIsPagedByBytesAndAuditedToItsEnd(t *testing.T) {
 	t.Parallel()
 	n := start(t, sqliteFile(t))
-	head := must(n.s.lastPost(t.Context(), "shop"))(t)
+	head := must(n.s.parts.Catalog.Head(t.Context(), "shop"))(t)
 	var entries []store.Entry
 	for range 150 {
 		head = must(registry.PersonPost(head, postRequest("dana", strings.Repeat("x", 8000)), n.db.Now()))(t)
-		entries = append(entries, must(postEntry(head))(t))
+		entries = append(entries, store.Entry{Journal: "thread/shop", Position: head.GetNumber(), Data: must(proto.Marshal(head))(t)})
 	}
 	equal(t, "append", n.db.Append(t.Context(), entries), nil)
 	posts, pages := n.wholeThread(500)
 	equal(t, "posts in pages", fmt.Sprint(len(posts), pages), "153 2")
 
-	equal(t, "damage", n.db.Append(t.Context(), []store.Entry{{Journal: threadJournal("shop"), Position: 154, Data: []byte("junk")}}), nil)
+	equal(t, "damage", n.db.Append(t.Context(), []store.Entry{{Journal: "thread/shop", Position: 154, Data: []byte("junk")}}), nil)
 	report := must(n.auditReport(&pb.AuditRequest{Step: charge}))(t)
 	equal(t, "breach", report.GetSteps()[0].GetThread().GetBreaches()[0].GetDetail(), "post 154 was changed or is missing")
 }

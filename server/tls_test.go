@@ -73,7 +73,7 @@ var bothPorts, neitherPort = [2]bool{true, true}, [2]bool{}
 func TestCertificatesReloadAndAHalfDoneRotationBreaksNothing(t *testing.T) {
 	t.Parallel()
 	dir, old, next := t.TempDir(), newCertificate(t), newCertificate(t)
-	n := start(t, sqliteFile(t), old.install(t, dir), func(s *setup) { s.refreshEvery = 10 * time.Millisecond })
+	n := start(t, sqliteFile(t), old.install(t, dir), func(s *setup) { s.RefreshEvery = 10 * time.Millisecond })
 	equal(t, "TLS", n.reach(old), bothPorts)
 	equal(t, "plain gRPC fails", errOf(n.ListSteps(t.Context(), &pb.ListStepsRequest{})) != nil, true)
 	equal(t, "plain HTTP", n.code("/healthz"), http.StatusBadRequest)

@@ -8,11 +8,12 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/server/limits"
 )
 
 func (n *node) waitLater(key *pb.OperationKey, version int64) func() (*pb.StatusResponse, error) {
 	return later(func() (*pb.StatusResponse, error) {
-		return n.Status(n.t.Context(), &pb.StatusRequest{Key: key, KnownVersion: version, Wait: durationpb.New(maxWait), WithResult: true})
+		return n.Status(n.t.Context(), &pb.StatusRequest{Key: key, KnownVersion: version, Wait: durationpb.New(limits.Wait), WithResult: true})
 	})
 }
 
@@ -30,7 +31,7 @@ func promptly[T any](t *testing.T, wait func() (T, error)) T {
 	t.Helper()
 	began := time.Now()
 	value := must(wait())(t)
-	if time.Since(began) > maxWait*2/3 {
+	if time.Since(began) > limits.Wait*2/3 {
 		t.Fatal("nothing woke the wait")
 	}
 	return value
@@ -49,7 +50,7 @@ func TestWaitIsWokenByALocalCommitWithoutPolling(t *testing.T) {
 
 func TestWaitIsWokenByAnotherServersCommit(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
-		a, b := start(t, db, func(s *setup) { s.pollEvery = 5 * time.Millisecond }), start(t, db)
+		a, b := start(t, db, func(s *setup) { s.PollEvery = 5 * time.Millisecond }), start(t, db)
 		claim := b.claimed("a")
 		wait := a.waitFor(claim.GetKey())
 		loads := a.db.loads.Load()
@@ -71,9 +72,9 @@ func TestWaitEndsAtOnceOrOnTimeWithTheOperationAsItIs(t *testing.T) {
 	equal(t, "waited", time.Since(began) >= 50*time.Millisecond, true)
 
 	refused(t, errOf(n.waitLater(keyOf(hook, "unseen"), 0)()), pb.Reason_REASON_UNKNOWN_OPERATION)
-	req.Service, req.Wait = "depot", durationpb.New(maxWait)
+	req.Service, req.Wait = "depot", durationpb.New(limits.Wait)
 	refused(t, promptly(t, func() ([]error, error) { return []error{errOf(n.Status(t.Context(), req))}, nil })[0], pb.Reason_REASON_NOT_A_PARTY)
-	equal(t, "watches left", len(n.s.operations.watches), 0)
+	n.awaitWaiting(0)
 }
 
 func TestWaitThatRunsOutLooksAgain(t *testing.T) {
@@ -90,7 +91,7 @@ func TestWaitThatRunsOutLooksAgain(t *testing.T) {
 // Not parallel: under the race detector it takes both of a small machine's cores.
 func TestTenThousandWaitersShareTheirQueries(t *testing.T) {
 	const waiters, operations = 10_000, 200
-	n := start(t, sqliteFile(t), func(s *setup) { s.pollEvery = defaultLimits.pollEvery })
+	n := start(t, sqliteFile(t), func(s *setup) { s.PollEvery = limits.Default.PollEvery })
 	var claims, reports []*pb.BatchItem
 	for i := range operations {
 		claim := claimRequest(fmt.Sprint(i))
@@ -104,17 +105,17 @@ func TestTenThousandWaitersShareTheirQueries(t *testing.T) {
 		req := &pb.StatusRequest{
 			Key:          claims[i%operations].GetClaim().GetKey(),
 			KnownVersion: granted[i%operations].GetClaim().GetAnswer().GetVersion(),
-			Wait:         durationpb.New(maxWait),
+			Wait:         durationpb.New(limits.Wait),
 		}
 		waits = append(waits, later(func() (*pb.StatusResponse, error) {
 			// Most skip the socket, which would only make the test slow.
 			if i%20 > 0 {
-				return ledgerService{Server: n.s}.Status(t.Context(), req)
+				return n.s.api.Ledger.Status(t.Context(), req)
 			}
 			return n.Status(t.Context(), req)
 		}))
 	}
-	eventually(t, "all wait", func() bool { return len(n.s.waiters) == waiters })
+	n.awaitWaiting(waiters)
 	n.batch(reports...)
 	for _, wait := range waits {
 		equal(t, "state", must(wait())(t).GetOperation().GetState(), pb.State_STATE_COMPLETED)
@@ -128,7 +129,7 @@ func TestTenThousandWaitersShareTheirQueries(t *testing.T) {
 
 func TestWaitersAndFollowersAreBounded(t *testing.T) {
 	t.Parallel()
-	n := start(t, sqliteFile(t), func(s *setup) { s.waiters, s.followers = 1, 1 })
+	n := start(t, sqliteFile(t), func(s *setup) { s.Waiters, s.Followers = 1, 1 })
 	claim := n.claimed("a")
 	wait := n.waitFor(claim.GetKey())
 	refused(t, errOf(n.waitLater(claim.GetKey(), 0)()), pb.Reason_REASON_OVERLOADED)
@@ -142,11 +143,11 @@ func TestWaitersAndFollowersAreBounded(t *testing.T) {
 
 func TestSettlementWaitIsWokenByEitherServer(t *testing.T) {
 	onBothStores(t, func(t *testing.T, db string) {
-		polling, deaf := start(t, db, func(s *setup) { s.refreshEvery = 20 * time.Millisecond }), start(t, db)
+		polling, deaf := start(t, db, func(s *setup) { s.RefreshEvery = 20 * time.Millisecond }), start(t, db)
 		var waits []func() (*pb.ListSettlementsResponse, error)
 		for _, n := range []*node{polling, deaf} {
 			waits = append(waits, later(func() (*pb.ListSettlementsResponse, error) {
-				return n.ListSettlements(t.Context(), &pb.ListSettlementsRequest{Step: charge, Service: "orders", Wait: durationpb.New(maxWait)})
+				return n.ListSettlements(t.Context(), &pb.ListSettlementsRequest{Step: charge, Service: "orders", Wait: durationpb.New(limits.Wait)})
 			}))
 			eventually(t, "the wait has begun", func() bool { return n.db.feedReads.Load() > 0 })
 		}

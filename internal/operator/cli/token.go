@@ -12,7 +12,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
-	"github.com/retryledger/retryledger/internal/server/access"
+	"github.com/retryledger/retryledger/internal/server/auth"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/open"
 )
@@ -52,13 +52,13 @@ func (s serverTokens) revoke(ctx context.Context, id string) (*pb.Token, error) 
 type databaseTokens struct{ db store.Store }
 
 func (d databaseTokens) create(ctx context.Context, req *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
-	return access.Create(ctx, d.db, req, "")
+	return auth.Create(ctx, d.db, req, "")
 }
 
-func (d databaseTokens) list(ctx context.Context) ([]*pb.Token, error) { return access.List(ctx, d.db) }
+func (d databaseTokens) list(ctx context.Context) ([]*pb.Token, error) { return auth.List(ctx, d.db) }
 
 func (d databaseTokens) revoke(ctx context.Context, id string) (*pb.Token, error) {
-	return access.Revoke(ctx, d.db, id, "")
+	return auth.Revoke(ctx, d.db, id, "")
 }
 
 type tokenFlags struct {

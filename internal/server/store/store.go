@@ -136,6 +136,14 @@ type Query struct {
 	Limit int
 }
 
+// Advance moves the query past a page that it returned, and reports whether another may follow.
+func (q *Query) Advance(page []Row) bool {
+	if n := len(page); n > 0 {
+		q.After = &Cursor{page[n-1].CreatedAt, page[n-1].Key}
+	}
+	return len(page) == q.Limit
+}
+
 // Cursor is a row's place in a listing.
 type Cursor struct {
 	CreatedAt time.Time

@@ -160,8 +160,8 @@ var mutations = []mutation{
 	},
 	{
 		name:    "G9: the server answers although its commit failed",
-		file:    "server/commit.go",
-		old:     "		err = s.public(err)\n		for _, f := range folds {\n			f.fail(err)\n		}\n",
+		file:    "internal/server/commit/commit.go",
+		old:     "		for _, u := range updates {\n			u.fail(err)\n		}\n",
 		new:     "",
 		killers: []test{{pkg: "server", name: "TestRequestRepeatedAfterALostCommitReplyGetsItsAnswerOnce"}},
 	},

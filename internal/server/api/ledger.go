@@ -1,0 +1,193 @@
+package api
+
+import (
+	"context"
+	"crypto/sha256"
+	"slices"
+
+	"golang.org/x/sync/semaphore"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/catalog"
+	"github.com/retryledger/retryledger/internal/server/commit"
+	"github.com/retryledger/retryledger/internal/server/database"
+	"github.com/retryledger/retryledger/internal/server/fault"
+	"github.com/retryledger/retryledger/internal/server/limits"
+	"github.com/retryledger/retryledger/internal/server/watch"
+	"github.com/retryledger/retryledger/ledger"
+)
+
+// ledgerService turns each request about an operation into a job.
+type ledgerService struct {
+	pb.UnimplementedLedgerServer
+	db        *database.DB
+	catalog   *catalog.Catalog
+	committer *commit.Committer
+	watches   *watch.Watches
+	listings  *semaphore.Weighted
+}
+
+func (s *ledgerService) RecordAttempt(ctx context.Context, req *pb.RecordAttemptRequest) (*pb.RecordAttemptResponse, error) {
+	result, err := s.one(ctx, &pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: req}})
+	return result.GetRecordAttempt(), err
+}
+
+func (s *ledgerService) Claim(ctx context.Context, req *pb.ClaimRequest) (*pb.ClaimResponse, error) {
+	result, err := s.one(ctx, &pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: req}})
+	return result.GetClaim(), err
+}
+
+func (s *ledgerService) Renew(ctx context.Context, req *pb.RenewRequest) (*pb.RenewResponse, error) {
+	result, err := s.one(ctx, &pb.BatchItem{Request: &pb.BatchItem_Renew{Renew: req}})
+	return result.GetRenew(), err
+}
+
+func (s *ledgerService) Complete(ctx context.Context, req *pb.CompleteRequest) (*pb.CompleteResponse, error) {
+	result, err := s.one(ctx, &pb.BatchItem{Request: &pb.BatchItem_Complete{Complete: req}})
+	return result.GetComplete(), err
+}
+
+func (s *ledgerService) Resolve(ctx context.Context, req *pb.ResolveRequest) (*pb.ResolveResponse, error) {
+	result, err := s.one(ctx, &pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}})
+	return result.GetResolve(), err
+}
+
+func (s *ledgerService) Inspect(ctx context.Context, req *pb.InspectRequest) (*pb.InspectResponse, error) {
+	result, err := s.one(ctx, &pb.BatchItem{Request: &pb.BatchItem_Inspect{Inspect: req}})
+	return result.GetInspect(), err
+}
+
+func (s *ledgerService) Attach(ctx context.Context, req *pb.AttachRequest) (*pb.AttachResponse, error) {
+	result, err := s.one(ctx, &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}})
+	return result.GetAttach(), err
+}
+
+func (s *ledgerService) Erase(ctx context.Context, req *pb.EraseRequest) (*pb.EraseResponse, error) {
+	result, err := s.one(ctx, &pb.BatchItem{Request: &pb.BatchItem_Erase{Erase: req}})
+	return result.GetErase(), err
+}
+
+func (s *ledgerService) Status(ctx context.Context, req *pb.StatusRequest) (*pb.StatusResponse, error) {
+	item := &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}}
+	if req.GetWait().AsDuration() > 0 {
+		return s.awaitStatus(ctx, item)
+	}
+	result, err := s.one(ctx, item)
+	return result.GetStatus(), err
+}
+
+// askAloneBytes is the room kept in a batch's reply for each item's refusal.
+const askAloneBytes = 128
+
+var errAskAlone = rpcerr.New(pb.Reason_REASON_ASK_ALONE, "the batch's reply is full; repeat this request alone")
+
+func (s *ledgerService) Batch(ctx context.Context, req *pb.BatchRequest) (*pb.BatchResponse, error) {
+	items := req.GetItems()
+	if len(items) > limits.BatchItems {
+		return nil, rpcerr.New(pb.Reason_REASON_TOO_LARGE, "the batch has %d items, over the limit of %d", len(items), limits.BatchItems)
+	}
+	caller := callerOf(ctx)
+	jobs := s.committer.Prepare(ctx, func(item *pb.BatchItem) error {
+		if item.GetStatus().GetWait().AsDuration() > 0 {
+			return fault.BadRequest("a Status in a batch must not wait, as it would hold up the others")
+		}
+		return caller.AdmitItem(item)
+	}, items...)
+	if err := s.committer.Run(ctx, jobs); err != nil {
+		return nil, err
+	}
+	results := make([]*pb.BatchResult, len(jobs))
+	room := limits.MessageBytes - len(jobs)*askAloneBytes
+	for i := range jobs {
+		if results[i] = jobs[i].Result; jobs[i].Err != nil {
+			results[i] = errorResult(s.db.Faults.Public(ctx, jobs[i].Err))
+		}
+		if size := proto.Size(results[i]); size <= room {
+			room -= size
+		} else {
+			results[i] = errorResult(errAskAlone)
+		}
+	}
+	return &pb.BatchResponse{Results: results}, nil
+}
+
+func errorResult(err error) *pb.BatchResult {
+	return &pb.BatchResult{Response: &pb.BatchResult_Error{Error: rpcerr.ToBatch(err)}}
+}
+
+func (s *ledgerService) one(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	jobs := s.committer.Prepare(ctx, nil, item)
+	if err := s.committer.Run(ctx, jobs); err != nil {
+		return nil, err
+	}
+	return jobs[0].Result, jobs[0].Err
+}
+
+func (s *ledgerService) awaitStatus(ctx context.Context, item *pb.BatchItem) (*pb.StatusResponse, error) {
+	j := &s.committer.Prepare(ctx, nil, item)[0]
+	if j.Err != nil {
+		return nil, j.Err
+	}
+	req := item.GetStatus()
+	var resp *pb.StatusResponse
+	err := s.watches.Operation(ctx, j.Key, req.GetWait().AsDuration(), func(r ledger.Record, over bool) (_ bool, err error) {
+		agreement := s.catalog.Now().Current(req.GetKey().GetStep())
+		if r.Operation != nil {
+			if !ident.SameKey(r.Operation.GetKey(), req.GetKey()) {
+				return false, database.ErrCollision
+			}
+			if agreement, err = s.catalog.Of(ctx, r.Operation); err != nil {
+				return false, err
+			}
+		}
+		unchanged := r.Operation != nil && r.Version() == req.GetKnownVersion()
+		if unchanged && !over && s.mayRead(agreement, req.GetService()) {
+			return false, nil
+		}
+		command := j.Command.WithCurrent(s.catalog.Now().Current(req.GetKey().GetStep()))
+		_, result, err := ledger.Decide(r, agreement, command, ledger.Moment{Now: s.db.Now()})
+		resp = result.GetStatus()
+		return true, err
+	})
+	return resp, err
+}
+
+func (s *ledgerService) ListSettlements(ctx context.Context, req *pb.ListSettlementsRequest) (*pb.ListSettlementsResponse, error) {
+	if wait := req.GetWait(); wait != nil && (!wait.IsValid() || wait.AsDuration() < 0) {
+		return nil, fault.BadRequest("wait must be a duration of zero or more")
+	}
+	if n := len(req.GetAfterDigest()); n != 0 && n != sha256.Size {
+		return nil, fault.BadRequest("after_digest is not a last_digest that this feed returned")
+	}
+	// A settlement names no revision, so the current one says who may read it.
+	err := s.checkReader(ctx, req.GetStep(), req.GetService(), func(revisions []*pb.Agreement) []*pb.Agreement {
+		return revisions[len(revisions)-1:]
+	})
+	if err != nil {
+		return nil, err
+	}
+	return s.watches.Settlements(ctx, req, pageSize(req.GetPageSize(), limits.OperationsPage))
+}
+
+// mayRead takes the empty service for an operator.
+func (s *ledgerService) mayRead(a *pb.Agreement, service string) bool {
+	return service == "" || ledger.Party(a, service) || ledger.Party(s.catalog.Now().Current(a.GetStep()), service)
+}
+
+// checkReader refuses a service that may read under none of the step's chosen revisions.
+func (s *ledgerService) checkReader(ctx context.Context, step, service string, choose func([]*pb.Agreement) []*pb.Agreement) error {
+	allowed := func(revisions []*pb.Agreement) bool {
+		return len(revisions) > 0 && slices.ContainsFunc(choose(revisions), func(a *pb.Agreement) bool { return s.mayRead(a, service) })
+	}
+	if allowed(s.catalog.Now().Steps[step]) {
+		return nil
+	}
+	revisions, err := s.catalog.Revisions(ctx, step)
+	if err == nil && !allowed(revisions) {
+		return rpcerr.New(pb.Reason_REASON_NOT_A_PARTY, "service %.64q has no part in step %s", service, step)
+	}
+	return err
+}

@@ -1,0 +1,200 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"encoding/base64"
+	"encoding/binary"
+	"slices"
+	"strconv"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/server/database"
+	"github.com/retryledger/retryledger/internal/server/fault"
+	"github.com/retryledger/retryledger/internal/server/limits"
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/ledger"
+)
+
+var errBadPageToken = fault.BadRequest("page_token is not one that this listing returned")
+
+func pageSize(asked uint32, limit int) int {
+	return int(min(cmp.Or(asked, limits.DefaultPage), uint32(limit)))
+}
+
+// pageOf is a page of a list that only grows at its end, and the next page's token.
+func pageOf[M proto.Message](all []M, token string, size int) (page []M, next string, err error) {
+	from, err := strconv.Atoi(cmp.Or(token, "0"))
+	if err != nil || from < 0 || from > len(all) {
+		return nil, "", errBadPageToken
+	}
+	if page = limits.FitPage(all[from:], size); from+len(page) < len(all) {
+		next = strconv.Itoa(from + len(page))
+	}
+	return page, next, nil
+}
+
+func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperationsRequest) (*pb.ListOperationsResponse, error) {
+	now := s.db.Now()
+	query, err := listQuery(req, now)
+	if err != nil {
+		return nil, err
+	}
+	if req.GetStep() != "" {
+		// Each operation is checked again, by its own revision.
+		if err := s.checkReader(ctx, req.GetStep(), req.GetService(), slices.Clip); err != nil {
+			return nil, err
+		}
+	}
+	_, end, err := s.watches.Begin(0)
+	if err != nil {
+		return nil, err
+	}
+	defer end()
+	if err := s.listings.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	defer s.listings.Release(1)
+	ctx, cancel := context.WithTimeout(ctx, limits.Wait)
+	defer cancel()
+	size := query.Limit
+	query.Limit++ // to learn whether another page follows
+	rows, err := s.db.List(ctx, query)
+	if err != nil {
+		return nil, err
+	}
+	resp := &pb.ListOperationsResponse{Now: timestamppb.New(now)}
+	bytes := 0
+	for i, row := range rows {
+		if i == size || bytes >= limits.PageBytes {
+			resp.NextPageToken = cursorToken(rows[i-1], query.Descending)
+			break
+		}
+		record, err := database.Decode(row)
+		if err != nil {
+			return nil, err
+		}
+		agreement, err := s.catalog.Of(ctx, record.Operation)
+		if err != nil {
+			return nil, err
+		}
+		view := ledger.View(record.Operation, agreement, now)
+		skipped := req.GetSkipObservedDoubt() && ledger.ObservedDoubt(view, agreement)
+		if !skipped && matches(req, view) && s.mayRead(agreement, req.GetService()) {
+			resp.Operations = append(resp.Operations, view)
+			bytes += proto.Size(view)
+		}
+	}
+	return resp, nil
+}
+
+// listQuery checks a request, and narrows it as far as the store's columns can.
+func listQuery(req *pb.ListOperationsRequest, now time.Time) (q store.Query, err error) {
+	if req.GetService() != "" && req.GetStep() == "" {
+		return q, fault.BadRequest("step is missing: a service lists one of its own steps at a time")
+	}
+	q = store.Query{Step: req.GetStep(), Attended: req.GetSkipObservedDoubt(), Descending: req.GetNewestFirst(), Limit: pageSize(req.GetPageSize(), limits.OperationsPage)}
+	for _, state := range req.GetStates() {
+		if !enum.Known(state) {
+			return q, fault.BadRequest("states holds %d, which is not a state", state)
+		}
+		if !slices.Contains(q.States, int32(state)) {
+			q.States = append(q.States, int32(state))
+		}
+	}
+	for _, kind := range req.GetFindings() {
+		if !enum.Known(kind) {
+			return q, fault.BadRequest("findings holds %d, which is not a kind of finding", kind)
+		}
+		q.Findings |= database.FindingBit(kind)
+	}
+	if req.Scope != nil {
+		q.Scope = new(database.ScopeHash(req.GetScope()))
+	}
+	if req.GetErased() {
+		q.Term = new(database.ErasedTerm)
+	}
+	if parent := req.GetParent(); parent != nil {
+		if parent.GetStep() == "" || parent.GetId() == "" {
+			return q, fault.BadRequest("parent needs a step and an ID")
+		}
+		q.Term = new(database.ParentTerm(parent))
+	}
+	if ref := req.GetReference(); ref != nil {
+		if ref.GetValue() == "" {
+			return q, fault.BadRequest("reference needs a value")
+		}
+		q.Term = new(database.ReferenceTerm(ref))
+	}
+	if req.GetInspectable() {
+		q.InspectBy = now
+	}
+	if q.From, err = bound("created_from", req.GetCreatedFrom()); err != nil {
+		return q, err
+	}
+	if q.Before, err = bound("created_before", req.GetCreatedBefore()); err != nil {
+		return q, err
+	}
+	q.After, err = parseCursor(req.GetPageToken(), q.Descending)
+	return q, err
+}
+
+// bound rounds up to the microsecond, which selects the same rows.
+func bound(field string, t *timestamppb.Timestamp) (time.Time, error) {
+	if t == nil {
+		return time.Time{}, nil
+	}
+	if !t.IsValid() {
+		return time.Time{}, fault.BadRequest("%s is not a valid time", field)
+	}
+	return database.RoundUp(t.AsTime()), nil
+}
+
+// matches repeats the filters that the store knows only by a hash, or by the
+// state last written.
+func matches(req *pb.ListOperationsRequest, op *pb.Operation) bool {
+	ref := req.GetReference()
+	wanted := func(r *pb.Reference) bool {
+		return r.GetValue() == ref.GetValue() && (ref.GetName() == "" || r.GetName() == ref.GetName())
+	}
+	return (req.Scope == nil || op.GetKey().GetScope() == req.GetScope()) &&
+		(len(req.GetStates()) == 0 || slices.Contains(req.GetStates(), op.GetState())) &&
+		(!req.GetErased() || op.GetErasure() != nil) &&
+		(req.GetParent() == nil || ident.SameKey(op.GetParent(), req.GetParent())) &&
+		(ref == nil || slices.ContainsFunc(op.GetReferences(), wanted))
+}
+
+// cursor is what a page token holds.
+type cursor struct {
+	Descending bool
+	Micros     int64
+	Key        store.Key
+}
+
+func cursorToken(last store.Row, descending bool) string {
+	data, _ := binary.Append(nil, binary.BigEndian, cursor{descending, last.CreatedAt.UnixMicro(), last.Key}) // a fixed size cannot fail
+	return base64.RawURLEncoding.EncodeToString(data)
+}
+
+func parseCursor(token string, descending bool) (*store.Cursor, error) {
+	if token == "" {
+		return nil, nil
+	}
+	var c cursor
+	data, err := base64.RawURLEncoding.DecodeString(token)
+	if err != nil {
+		return nil, errBadPageToken
+	}
+	n, err := binary.Decode(data, binary.BigEndian, &c)
+	created := time.UnixMicro(c.Micros).UTC()
+	if err != nil || n != len(data) || c.Descending != descending || !timestamppb.New(created).IsValid() {
+		return nil, errBadPageToken
+	}
+	return &store.Cursor{CreatedAt: created, Key: c.Key}, nil
+}

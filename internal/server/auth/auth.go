@@ -1,0 +1,147 @@
+// Package auth is authorization: the access tokens, who bears each, and what each role may call.
+package auth
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/database"
+	"github.com/retryledger/retryledger/internal/server/journal"
+	"github.com/retryledger/retryledger/internal/server/store"
+)
+
+// ErrNoToken refuses a caller who bears no token.
+var ErrNoToken = unauthenticated("this server needs an access token")
+
+var (
+	errWrongToken   = unauthenticated("the access token is not known")
+	errUnusedToken  = unauthenticated("the access token is not known: this server has none, so call it without one")
+	errRevokedToken = unauthenticated("the access token was revoked")
+	errNotBearer    = unauthenticated(`authorization must be given once, as "Bearer TOKEN"`)
+)
+
+func unauthenticated(message string) error {
+	return rpcerr.New(pb.Reason_REASON_UNAUTHENTICATED, "%s", message)
+}
+
+// Identity is who is calling. The zero value is somebody who did not say.
+type Identity struct {
+	Name string
+	role pb.Role
+	// Trusted means that the server has no tokens, so the caller may be anybody it names.
+	Trusted bool
+	// Valid, unless nil, ends when the identity does, with the refusal as its cause.
+	Valid context.Context
+	end   context.CancelCauseFunc
+}
+
+func newIdentity(name string, role pb.Role) Identity {
+	valid, end := context.WithCancelCause(context.Background())
+	return Identity{Name: name, role: role, Valid: valid, end: end}
+}
+
+// Authorizer admits callers by its copy of the tokens.
+type Authorizer struct {
+	*journal.Copy
+	// maxAge is how long a copy that cannot be refreshed still admits callers.
+	maxAge time.Duration
+	// byHash never changes once stored. It keeps revoked tokens.
+	byHash   atomic.Pointer[map[secretHash]Identity]
+	everyone Identity
+}
+
+// New returns an Authorizer that must be refreshed before it is used.
+func New(db *database.DB, log *slog.Logger, maxAge time.Duration) *Authorizer {
+	a := &Authorizer{maxAge: maxAge, everyone: newIdentity("", pb.Role_ROLE_UNSPECIFIED)}
+	a.everyone.Trusted = true
+	a.Copy = journal.New(db, log, Journal, a.extend)
+	a.byHash.Store(&map[secretHash]Identity{})
+	return a
+}
+
+// Required reports whether callers need a token. It stays true once there has been one,
+// even in a database restored from before that.
+func (a *Authorizer) Required() bool { return a.everyone.Valid.Err() != nil }
+
+func (a *Authorizer) extend(entries []store.Entry, anew bool) error {
+	if len(entries) == 0 && !anew {
+		return nil
+	}
+	byHash, listed := maps.Clone(*a.byHash.Load()), map[secretHash]bool{}
+	for _, entry := range entries {
+		token, err := decodeToken(entry)
+		if err != nil {
+			return err
+		}
+		hash := secretHash(token.GetHash())
+		listed[hash] = true
+		if _, known := byHash[hash]; !known {
+			byHash[hash] = newIdentity(token.GetName(), token.GetRole())
+		}
+		if token.GetRevokedAt() != nil {
+			byHash[hash].end(errRevokedToken)
+		}
+	}
+	for hash, id := range byHash {
+		// Nobody could revoke a token that the database has forgotten. One that was revoked stays so.
+		if anew && !listed[hash] && id.Valid.Err() == nil {
+			id.end(errWrongToken)
+			delete(byHash, hash)
+		}
+	}
+	a.byHash.Store(&byHash)
+	a.everyone.end(ErrNoToken)
+	return nil
+}
+
+func (a *Authorizer) find(secret string) (Identity, error) {
+	if secret == "" {
+		return a.everyone, context.Cause(a.everyone.Valid)
+	}
+	id, known := (*a.byHash.Load())[hashOf(secret)]
+	switch {
+	case known:
+		return id, context.Cause(id.Valid)
+	case a.Required():
+		return Identity{}, errWrongToken
+	default:
+		return Identity{}, errUnusedToken
+	}
+}
+
+// authenticate says whose a token is. The empty token is trusted until the
+// first one is made.
+func (a *Authorizer) authenticate(ctx context.Context, secret string) (Identity, error) {
+	id, err := a.find(secret)
+	// Another server may have made the token a moment ago. And a copy that could
+	// not be refreshed may lack a revocation, so it admits nobody.
+	unknown := id.Valid == nil
+	if unknown || err == nil && time.Since(a.AsOf()) >= a.maxAge {
+		if err := a.Refresh(ctx); err != nil {
+			return Identity{}, err
+		}
+		id, err = a.find(secret)
+	}
+	if err != nil {
+		return Identity{}, err
+	}
+	return id, nil
+}
+
+// bearer reads the values of an authorization header. With none, the token is empty.
+func bearer(values []string) (string, error) {
+	if len(values) == 0 {
+		return "", nil
+	}
+	scheme, secret, _ := strings.Cut(values[0], " ")
+	if secret = strings.TrimSpace(secret); len(values) > 1 || !strings.EqualFold(scheme, "Bearer") || secret == "" {
+		return "", errNotBearer
+	}
+	return secret, nil
+}

@@ -1,0 +1,161 @@
+// Package catalog keeps the agreements, and the thread in which each workflow discusses them.
+package catalog
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+	"github.com/retryledger/retryledger/internal/server/database"
+	"github.com/retryledger/retryledger/internal/server/fault"
+	"github.com/retryledger/retryledger/internal/server/journal"
+	"github.com/retryledger/retryledger/internal/server/limits"
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/registry"
+)
+
+const agreementsJournal = "agreements"
+
+// Snapshot is every revision of every step, at one position of the journal. It never changes.
+type Snapshot struct {
+	// Log is in the journal's order, so its length is the position.
+	Log []*pb.Agreement
+	// Histories holds a digest of the log up to each position, from 0.
+	Histories [][sha256.Size]byte
+	// Steps holds each step's revisions, oldest first.
+	Steps map[string][]*pb.Agreement
+	// Outdated is closed once there is a later snapshot.
+	Outdated chan struct{}
+	// read is when this server read it, which is after its last revision was stored.
+	read time.Time
+}
+
+func newSnapshot() *Snapshot {
+	return &Snapshot{Histories: make([][sha256.Size]byte, 1), Steps: map[string][]*pb.Agreement{}, Outdated: make(chan struct{})}
+}
+
+// Current is a step's latest revision, or nil.
+func (s *Snapshot) Current(step string) *pb.Agreement {
+	return s.Revision(step, uint32(len(s.Steps[step])))
+}
+
+// Revision is one of a step's revisions, or nil.
+func (s *Snapshot) Revision(step string, revision uint32) *pb.Agreement {
+	if revisions := s.Steps[step]; revision > 0 && revision <= uint32(len(revisions)) {
+		return revisions[revision-1]
+	}
+	return nil
+}
+
+// All is the current revision of every step, by name.
+func (s *Snapshot) All() []*pb.Agreement {
+	all := make([]*pb.Agreement, 0, len(s.Steps))
+	for _, step := range slices.Sorted(maps.Keys(s.Steps)) {
+		all = append(all, s.Current(step))
+	}
+	return all
+}
+
+// Catalog is a server's copy of the agreements, and the way to change them and their threads.
+type Catalog struct {
+	*journal.Copy
+	db     *database.DB
+	log    *slog.Logger
+	limits limits.Set
+	latest atomic.Pointer[Snapshot]
+}
+
+// New returns a Catalog that is empty until its first Refresh.
+func New(db *database.DB, log *slog.Logger, set limits.Set) *Catalog {
+	c := &Catalog{db: db, log: log, limits: set}
+	c.Copy = journal.New(db, log, agreementsJournal, c.extend)
+	c.latest.Store(newSnapshot())
+	return c
+}
+
+// Now is the latest snapshot that this server has read.
+func (c *Catalog) Now() *Snapshot { return c.latest.Load() }
+
+func (c *Catalog) extend(entries []store.Entry, anew bool) error {
+	if len(entries) == 0 && !anew {
+		return nil
+	}
+	old, next := c.Now(), newSnapshot()
+	if !anew {
+		next.Log, next.Histories, next.Steps = old.Log, old.Histories, maps.Clone(old.Steps)
+	}
+	for _, entry := range entries {
+		next.Histories = append(next.Histories, sha256.Sum256(slices.Concat(next.Histories[len(next.Log)][:], entry.Data)))
+		revision := &pb.Agreement{}
+		if err := proto.Unmarshal(entry.Data, revision); err != nil {
+			return err
+		}
+		if statuses := revision.GetNotAppliedOn(); statuses != nil {
+			// Clients of release 1 take this list as it is served.
+			statuses.Names = protocol.NotAppliedOn(revision)
+		}
+		step := revision.GetStep()
+		next.Log, next.Steps[step] = append(next.Log, revision), append(next.Steps[step], revision)
+		if entry.Position != uint64(len(next.Log)) || int(revision.GetRevision()) != len(next.Steps[step]) {
+			return fmt.Errorf("an entry before position %d is missing", entry.Position)
+		}
+	}
+	next.read = time.Now()
+	c.latest.Store(next)
+	close(old.Outdated)
+	return nil
+}
+
+// Of is the revision that an operation began under.
+func (c *Catalog) Of(ctx context.Context, op *pb.Operation) (*pb.Agreement, error) {
+	step, revision := op.GetKey().GetStep(), op.GetRevision()
+	if found := c.Now().Revision(step, revision); found != nil {
+		return found, nil
+	}
+	if err := c.Refresh(ctx); err != nil {
+		return nil, err
+	}
+	if found := c.Now().Revision(step, revision); found != nil {
+		return found, nil
+	}
+	return nil, fmt.Errorf("%w: an operation names revision %d of step %q, which is not registered", fault.ErrDamaged, revision, step)
+}
+
+// Fresh is a snapshot with all that was registered before the call.
+func (c *Catalog) Fresh(ctx context.Context) (*Snapshot, error) {
+	if err := c.db.Usable(); err != nil {
+		return nil, err
+	}
+	err := c.Refresh(ctx)
+	return c.Now(), err
+}
+
+// Revisions reads a step's revisions afresh. The step must be registered.
+func (c *Catalog) Revisions(ctx context.Context, step string) ([]*pb.Agreement, error) {
+	if err := registry.CheckStep(step); err != nil {
+		return nil, fault.BadRequest("%v", err)
+	}
+	s, err := c.Fresh(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return s.Steps[step], s.Require(step)
+}
+
+// Require refuses a step that is not registered.
+func (s *Snapshot) Require(step string) error {
+	if len(s.Steps[step]) > 0 {
+		return nil
+	}
+	return rpcerr.New(pb.Reason_REASON_UNKNOWN_STEP, "step %s is not registered: `retryledger steps` lists those that are, and `retryledger apply` adds one", step)
+}

@@ -1,0 +1,92 @@
+// Package database is a store as the parts of a server use it: with its health,
+// and with the ledger's records in its rows.
+package database
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/retryledger/retryledger/internal/server/fault"
+	"github.com/retryledger/retryledger/internal/server/limits"
+	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/ledger"
+)
+
+// DB is a store, with what the server has learnt of its health.
+type DB struct {
+	store.Store
+	Faults *fault.Reporter
+	// Interrupted is set by a failure. The database may come back as an older one, so
+	// the committer drops its copies in memory before it clears this.
+	Interrupted atomic.Bool
+	unusable    atomic.Bool
+}
+
+// Ping also notes a database that answers but must not be believed. One that only
+// fails to answer stays usable, so that requests resume the moment it does.
+func (db *DB) Ping(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, limits.PingTimeout)
+	defer cancel()
+	err := db.Store.Ping(ctx)
+	if err == nil || errors.Is(err, store.ErrStandby) || errors.Is(err, store.ErrNewerSchema) {
+		db.unusable.Store(err != nil)
+	}
+	return err
+}
+
+// Usable returns an error while the database is a standby, or from a newer release.
+func (db *DB) Usable() error {
+	if db.unusable.Load() {
+		return fault.ErrUnavailable
+	}
+	return nil
+}
+
+// Try runs a query that many callers share, and notes its failure.
+func (db *DB) Try(query func() error) error {
+	err := db.Faults.Contain(query)
+	if err != nil {
+		db.Interrupted.Store(true)
+	}
+	return err
+}
+
+// Loaded is what a key holds. Without a row, it is the zero value.
+type Loaded struct {
+	ledger.Record
+	DueAt time.Time
+	// Size is the length of the operation as stored.
+	Size int
+	Err  error
+}
+
+// Records reads the first keys, in their order, until it has about as many bytes as
+// one commit takes. If the database fails, every key has that error.
+func (db *DB) Records(ctx context.Context, keys []store.Key) []Loaded {
+	loaded := make([]Loaded, 0, len(keys))
+	for n, bytes, largest := limits.FirstLoad, 0, 1; len(loaded) < len(keys) && n > 0; n = (limits.CommitBytes - bytes) / largest {
+		chunk := keys[len(loaded):min(len(loaded)+n, len(keys))]
+		var found []store.Row
+		err := db.Try(func() (err error) {
+			found, err = db.Load(ctx, chunk)
+			return err
+		})
+		if err != nil {
+			return slices.Repeat([]Loaded{{Err: err}}, len(keys))
+		}
+		byKey := make(map[store.Key]Loaded, len(found))
+		for _, row := range found {
+			record, err := Decode(row)
+			byKey[row.Key] = Loaded{record, row.DueAt, len(row.Record), err}
+			size := len(row.Record) + len(row.Result)
+			bytes, largest = bytes+size, max(largest, size)
+		}
+		for _, key := range chunk {
+			loaded = append(loaded, byKey[key])
+		}
+	}
+	return loaded
+}

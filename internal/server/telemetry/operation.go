@@ -1,0 +1,188 @@
+package telemetry
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"slices"
+	"strconv"
+	"time"
+
+	"google.golang.org/genproto/googleapis/rpc/code"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
+	"github.com/retryledger/retryledger/ledger"
+	"github.com/retryledger/retryledger/registry"
+)
+
+// Committed counts and logs what a committed write changed. Only one write makes
+// each change, so the sum over all servers counts it once.
+func (t *Telemetry) Committed(before, op *pb.Operation, a *pb.Agreement) {
+	step := a.GetStep()
+	for _, attempt := range op.GetAttempts() {
+		end, ended := endOf(op, a, attempt)
+		if !ended {
+			continue
+		}
+		if i, found := slices.BinarySearchFunc(before.GetAttempts(), attempt, byNumber); found {
+			if _, ended := endOf(before, a, before.GetAttempts()[i]); ended {
+				continue
+			}
+		}
+		t.attemptEnded(op, a, attempt, end)
+	}
+	for i, round := range op.GetRounds() {
+		if round.GetEndedAt() == nil || at(before.GetRounds(), i).GetEndedAt() != nil {
+			continue
+		}
+		reason := enum.Word(round.GetStopReason())
+		t.rounds.WithLabelValues(step, reason).Inc()
+		if round.GetStopReason() != pb.StopReason_STOP_REASON_SETTLED {
+			t.logOperation(slog.LevelInfo, "round ended", op, slog.Int("round", i+1), slog.String("reason", reason))
+		}
+	}
+	for i, f := range op.GetFindings() {
+		if added := f.GetCount() - at(before.GetFindings(), i).GetCount(); added > 0 {
+			kind := enum.Word(f.GetKind())
+			t.findings.WithLabelValues(step, kind, layerLabel(a, f.GetLayer()), modeLabel(a)).Add(float64(added))
+			t.logOperation(slog.LevelWarn, "finding", op,
+				slog.String("kind", kind), slog.String("layer", f.GetLayer()), slog.Int("attempt", int(f.GetAttempt())), slog.Int("count", int(f.GetCount())))
+		}
+	}
+	// After a restore, these log entries say what must be done again.
+	for i, v := range op.GetVerdicts() {
+		if i >= len(before.GetVerdicts()) {
+			t.logOperation(slog.LevelInfo, "verdict", op, slog.String("kind", enum.Word(v.GetKind())), slog.String("by", v.GetBy()))
+		}
+	}
+	if e := op.GetErasure(); e != nil && before.GetErasure() == nil {
+		t.logOperation(slog.LevelInfo, "erasure", op, slog.String("by", e.GetBy()))
+	}
+	switch state := op.GetState(); state {
+	case before.GetState(), pb.State_STATE_UNSPECIFIED, pb.State_STATE_PENDING, pb.State_STATE_PROCESSING:
+	case pb.State_STATE_UNCERTAIN:
+		if protocol.Observed(a) {
+			t.logOperation(slog.LevelInfo, "observed operation is uncertain", op)
+		} else {
+			t.logOperation(slog.LevelWarn, "operation is uncertain", op)
+		}
+		fallthrough
+	default:
+		t.outcomes.WithLabelValues(step, enum.Word(state)).Inc()
+	}
+}
+
+func byNumber(a, b *pb.Attempt) int { return cmp.Compare(a.GetNumber(), b.GetNumber()) }
+
+func at[T any](list []*T, i int) *T {
+	if i >= len(list) {
+		return nil
+	}
+	return list[i]
+}
+
+// ending is the ledger's first evidence of how an attempt ended. The
+// zero value is an attempt that nobody reported on.
+type ending struct {
+	end    *pb.AttemptEnd
+	report *pb.Report
+}
+
+// endOf reports whether the record itself, with no clock, shows an attempt to be over.
+func endOf(op *pb.Operation, a *pb.Agreement, attempt *pb.Attempt) (ending, bool) {
+	claim := attempt.GetClaim()
+	e := ending{end: attempt.GetEnd(), report: at(claim.GetReports(), 0)}
+	if e.end != nil || e.report != nil || claim.GetLapsed() {
+		return e, true
+	}
+	if attempt.GetRound() == 0 {
+		return e, false
+	}
+	roundEnd := op.GetRounds()[attempt.GetRound()-1].GetEndedAt()
+	observed := protocol.Observed(a)
+	if claim != nil {
+		// An observed attempt can claim after its round, when it has been counted.
+		return e, observed && roundEnd != nil && !claim.GetGrantedAt().AsTime().Before(roundEnd.AsTime())
+	}
+	superseded := !observed && attempt != op.GetAttempts()[len(op.GetAttempts())-1]
+	return e, roundEnd != nil || superseded
+}
+
+func (t *Telemetry) attemptEnded(op *pb.Operation, a *pb.Agreement, attempt *pb.Attempt, e ending) {
+	status, ended := "", op.GetUpdatedAt().AsTime()
+	switch {
+	case e.end != nil:
+		status, ended = e.end.GetStatus(), e.end.GetTime().AsTime()
+	case e.report != nil:
+		status, ended = e.report.GetStatus(), e.report.GetTime().AsTime()
+	default:
+		if limit := cmp.Or(attempt.GetDeadline(), attempt.GetClaim().GetLeaseUntil()); limit != nil && limit.AsTime().Before(ended) {
+			ended = limit.AsTime()
+		}
+	}
+	began := op.GetCreatedAt()
+	if attempt.GetRound() > 0 {
+		began = op.GetRounds()[attempt.GetRound()-1].GetStartedAt()
+	}
+	elapsed := ended.Sub(attempt.GetStartedAt().AsTime())
+	remaining := max(a.GetBudget().AsDuration()-ended.Sub(began.AsTime()), 0)
+	status = statusLabel(status)
+
+	t.attempts.WithLabelValues(a.GetStep(), layerLabel(a, attempt.GetLayer()), status).Inc()
+	t.elapsed.WithLabelValues(a.GetStep()).Observe(elapsed.Seconds())
+	t.remaining.WithLabelValues(a.GetStep()).Observe(remaining.Seconds())
+	t.logOperation(slog.LevelInfo, "attempt", op,
+		slog.Int("attempt", int(attempt.GetNumber())),
+		slog.Int("round", int(attempt.GetRound())),
+		slog.String("layer", attempt.GetLayer()),
+		slog.String("status", status),
+		slog.Float64("elapsed_seconds", elapsed.Seconds()),
+		slog.Float64("remaining_budget_seconds", remaining.Seconds()),
+		slog.String("trace_id", attempt.GetTraceId()))
+}
+
+// logOperation puts whatever a caller chose in a value, which the handler quotes.
+func (t *Telemetry) logOperation(level slog.Level, event string, op *pb.Operation, facts ...slog.Attr) {
+	ctx := context.Background()
+	if !t.log.Enabled(ctx, level) {
+		return
+	}
+	// A Logger would look up the caller's place in the source, for every attempt.
+	key, entry := op.GetKey(), slog.NewRecord(time.Now(), level, event, 0)
+	entry.AddAttrs(append(append(make([]slog.Attr, 0, 12),
+		slog.String("step", key.GetStep()), slog.String("scope", key.GetScope()), slog.String("id", key.GetId()),
+		slog.String("state", enum.Word(op.GetState()))), facts...)...)
+	_ = t.log.Handler().Handle(ctx, entry) // A Logger drops this error too.
+}
+
+// otherLabel stands for any text that a caller could have made up.
+const otherLabel = "other"
+
+func layerLabel(a *pb.Agreement, layer string) string {
+	if layer == registry.Anyone || ledger.Party(a, layer) {
+		return layer
+	}
+	return otherLabel
+}
+
+func modeLabel(a *pb.Agreement) string {
+	if protocol.Observed(a) {
+		return "observe"
+	}
+	return "enforce"
+}
+
+func statusLabel(status string) string {
+	if _, ok := code.Code_value[status]; ok || status == "TIMEOUT" || status == "DISCONNECTED" {
+		return status
+	}
+	if status == "" {
+		return "none"
+	}
+	if n, err := strconv.Atoi(status); err == nil && len(status) == 3 && n >= 100 && n < 600 {
+		return status
+	}
+	return otherLabel
+}
