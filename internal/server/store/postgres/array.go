@@ -1,20 +1,18 @@
 package postgres
 
 import (
-	"context"
 	"encoding/binary"
 	"fmt"
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/retryledger/retryledger/internal/server/store"
 )
 
 // An array appends one column of many writes, in PostgreSQL's binary format.
-// pgx's own arrays box and plan every element, which costs more than the rest of a commit.
+// pgx's own arrays box and plan every element: BenchmarkArrays compares the two.
 type array func(buf []byte) []byte
 
 // An element is a type that arrays hold. Its put appends a length and a value.
@@ -96,8 +94,7 @@ func putBytes(buf, value []byte) []byte {
 }
 
 // acceptArrays lets a connection take an array as an argument.
-func acceptArrays(_ context.Context, conn *pgx.Conn) error {
-	types := conn.TypeMap()
+func acceptArrays(types *pgtype.Map) error {
 	for _, name := range []string{"_uuid", "_int4", "_int8", "_bool", "_bytea", "_text", "_timestamptz"} {
 		t, ok := types.TypeForName(name)
 		if !ok {

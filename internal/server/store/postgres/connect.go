@@ -29,7 +29,7 @@ func connect(ctx context.Context, rawURL string) (*pgxpool.Pool, error) {
 	if !strings.Contains(rawURL, "pool_max_conns=") {
 		config.MaxConns = defaultPoolSize
 	}
-	config.AfterConnect = acceptArrays
+	config.AfterConnect = func(_ context.Context, conn *pgx.Conn) error { return acceptArrays(conn.TypeMap()) }
 	conn := config.ConnConfig
 	if conn.ConnectTimeout == 0 {
 		conn.ConnectTimeout = defaultConnectTimeout
@@ -64,7 +64,7 @@ func refuseStandby(ctx context.Context, conn *pgconn.PgConn) error {
 	return result.Err
 }
 
-// behindPooler relies on a pooler making up the process ID that it announces,
+// behindPooler relies on a pooler making up the process ID that it reports,
 // since no one process will serve the client.
 func behindPooler(ctx context.Context, config *pgx.ConnConfig) (bool, error) {
 	conn, err := pgx.ConnectConfig(ctx, config)

@@ -18,7 +18,7 @@ import (
 	"github.com/retryledger/retryledger/migrations"
 )
 
-// maxWriters is few, since commits that wait are folded into larger, cheaper ones.
+// maxWriters is few, since commits that wait are grouped into larger, cheaper ones.
 const maxWriters = 4
 
 // Options are the settings of a Store that its URL does not give.

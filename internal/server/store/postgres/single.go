@@ -10,7 +10,7 @@ import (
 	"github.com/retryledger/retryledger/internal/server/store/statement"
 )
 
-// On a quiet server nothing folds, and arrays and a join would be most of a commit's cost.
+// On a quiet server a commit has one write, and arrays and a join would be most of its cost.
 const (
 	// forKey leaves "key = $1" only the primary key, even if the table was empty when it was planned.
 	forKey prelude = selectStandby + `, ` + durable + `, set_config('enable_seqscan', 'off', true)`

@@ -113,7 +113,7 @@ func (s *Store) Ping(ctx context.Context) error {
 // Close implements store.Store.
 func (s *Store) Close() error {
 	var errs []error
-	// The writer goes last, and folds the write-ahead log into the file.
+	// The writer goes last, and merges the write-ahead log into the file.
 	for _, db := range []*sql.DB{s.readers, s.writer} {
 		if db != nil {
 			errs = append(errs, db.Close())
