@@ -31,17 +31,10 @@ func (s serverTokens) create(ctx context.Context, req *pb.CreateTokenRequest) (*
 }
 
 func (s serverTokens) list(ctx context.Context) ([]*pb.Token, error) {
-	var all []*pb.Token
-	for req := (&pb.ListTokensRequest{}); ; {
-		page, err := s.ListTokens(ctx, req)
-		if err != nil {
-			return nil, err
-		}
-		all = append(all, page.GetTokens()...)
-		if req.PageToken = page.GetNextPageToken(); req.PageToken == "" {
-			return all, nil
-		}
-	}
+	return collect(paged(func(page string) ([]*pb.Token, string, error) {
+		resp, err := s.ListTokens(ctx, &pb.ListTokensRequest{PageToken: page})
+		return resp.GetTokens(), resp.GetNextPageToken(), err
+	}))
 }
 
 func (s serverTokens) revoke(ctx context.Context, id string) (*pb.Token, error) {

@@ -217,3 +217,13 @@ func TestEveryFindingStopReasonAndBodyHasWords(t *testing.T) {
 		}
 	}
 }
+
+func TestReferenceHasANameOnlyIfOneCanBeMeant(t *testing.T) {
+	for text, want := range map[string][2]string{
+		"invoice=8472": {"invoice", "8472"}, "8472": {"", "8472"}, "=a=b": {"", "a=b"}, "YQ==": {"", "YQ=="}, "token=YQ==": {"token", "YQ=="},
+	} {
+		if ref := ParseReference(text); [2]string{ref.GetName(), ref.GetValue()} != want {
+			t.Errorf("%s reads as %v, want %q", text, ref, want)
+		}
+	}
+}
