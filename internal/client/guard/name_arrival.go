@@ -29,7 +29,10 @@ func (r *receiver) identify(ctx context.Context, child *child) (err error) {
 	if err := r.reclaimDropped(ctx, in); err != nil {
 		return err
 	}
-	return r.checkUnscoped(ctx, in)
+	if len(in.Permits) > 0 || needsPermit(r.agreement) {
+		return nil
+	}
+	return r.checkFormerName(ctx, r.agreement, r.key, in.Request)
 }
 
 // nameArrival finds an arrival's operation and its permit.
@@ -85,21 +88,29 @@ func checkPermitsID(a *pb.Agreement, clues protocol.Clues, permitted string) err
 	return nil
 }
 
-// checkUnscoped refuses a scoped arrival whose ID has an operation with no scope, from the
-// time when the step had a named sender. The ledger let the sender become "*" without knowing
-// of this receiver's scope hook. Nothing says whose that operation was, so it is not replayed.
-func (s *subject) checkUnscoped(ctx context.Context, in Arrival) error {
-	step := s.key.GetStep()
-	if len(in.Permits) > 0 || s.key.GetScope() == "" || needsPermit(s.agreement) || s.observed() ||
-		!slices.ContainsFunc(s.Steps().Revisions(step), needsPermit) {
+// checkFormerName refuses a request that has an operation under another name, from before its step's
+// sender changed between "*" and a name. The other side named it then: without this side's scope, and
+// over gRPC with the key and id_field in the other order. Nothing says whose it was, so it is not replayed.
+func (g *Guard) checkFormerName(ctx context.Context, a *pb.Agreement, key *pb.OperationKey, r Request) error {
+	step := key.GetStep()
+	otherKind := func(old *pb.Agreement) bool { return !protocol.Observed(old) && protocol.Open(old) != protocol.Open(a) }
+	if protocol.Observed(a) || !slices.ContainsFunc(g.Steps().Revisions(step), otherKind) {
 		return nil
 	}
-	resp, err := s.status(ctx, &pb.StatusRequest{Key: &pb.OperationKey{Step: step, Id: s.key.GetId()}})
+	former := &pb.OperationKey{Step: step, Id: key.GetId()}
+	name, err := protocol.Clues{ID: r.ID, Field: r.Field, Keys: r.Keys, Arrived: !protocol.Open(a)}.Name(a)
+	if err == nil && a.GetIdField() != "" && name.Source != pb.IdSource_ID_SOURCE_GENERATED {
+		former = name.Key
+	}
+	if ident.SameKey(former, key) {
+		return nil
+	}
+	resp, err := g.status(ctx, &pb.StatusRequest{Key: former})
 	switch {
 	case rpcerr.Reason(err) == pb.Reason_REASON_UNKNOWN_OPERATION:
 		return nil
-	case err != nil || !needsPermit(s.Steps().Revision(step, resp.GetOperation().GetRevision())):
+	case err != nil || !otherKind(g.Steps().Revision(step, resp.GetOperation().GetRevision())):
 		return err
 	}
-	return Refusal(pb.Reason_REASON_UNCERTAIN, "step %s recorded this ID with no scope while it had a named sender, so the work may have applied", step).Err()
+	return Refusal(pb.Reason_REASON_UNCERTAIN, "step %s recorded this request as %q, with no scope, before its sender changed, so the work may have applied", step, former.GetId()).Err()
 }

@@ -47,6 +47,9 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	defer showAs(a, &c)
 
 	name, err := g.nameCall(ctx, call)
+	if err == nil && needsPermit(a) {
+		err = g.checkFormerName(ctx, a, name.Key, call.Request)
+	}
 	if err == nil {
 		name.Key, err = child.identify(ctx, g, a, name, call.Request)
 	}

@@ -51,7 +51,7 @@ var rows = []row{
 	{field: "sender", name: "to anyone, whom the receiver scopes", from: overHTTP, to: anyone, receiverScope: "acme", newUnreplayed: true, oldUnreplayed: true},
 	{field: "sender", name: "to anyone, from scopes", from: overHTTP, to: anyone, senderScope: "acme", refused: "has records with a scope"},
 	{field: "sender", name: "to a name, from the receiver's scopes", from: overHTTP + anyone, to: "sender: orders", receiverScope: "acme", refused: "has records with a scope"},
-	{field: "sender", name: "to a name, from the sender's scopes", from: overGRPC + anyone, to: "sender: orders", senderScope: "acme", refused: "has records with a scope"},
+	{field: "sender", name: "to a name, from the sender's scopes", from: overGRPC + anyone, to: "sender: orders", senderScope: "acme", refused: "has records with a scope", unproven: true},
 	{field: "receiver", name: "over gRPC", from: overGRPC, to: "receiver: billing"},
 	{field: "receiver", name: "over HTTP", from: overHTTP + anyone, to: "receiver: billing"},
 	{field: "receiver", name: "that owns", from: overGRPC + "owner: receiver;", to: "receiver: billing"},
@@ -135,7 +135,7 @@ var rows = []row{
 	{field: "step", name: "replaced function", from: function, retire: true, step: "other", refused: takenOver},
 	{field: "step", name: "a narrower one added", from: overHTTP, step: "other", to: "http: POST /charges/eu", refused: takenOver},
 	{field: "step", name: "a named one added", from: overGRPC + anyone, step: "other", to: "sender: orders", refused: takenOver},
-	{field: "step", name: "a wider one added", from: overHTTP + anyone + "http: POST /charges/eu;", step: "other", to: "http: POST /charges/{region}"},
+	{field: "step", name: "a wider one added", from: overHTTP + anyone + "http: POST /charges/eu;", step: "other", to: "http: POST /charges/{region}", refused: takenOver, unproven: true},
 	{field: "unguarded", from: overHTTP + anyone, retire: true},
 }
 
@@ -312,7 +312,7 @@ func TestStepIsNotRetiredInFavourOfAnotherUnlessItIsLetGo(t *testing.T) {
 	w := newWorld(t, overHTTP+anyone+"http: POST /charges/eu")
 	call := w.deploy(w.current("charge"))
 	w.record(call)
-	w.mustCommand(file("other", overHTTP+anyone), "apply", "-")
+	w.mustCommand(file("other", overHTTP+anyone), "apply", "-", "--allow-rerun")
 	if ok, out := w.command("", "steps", "retire", "shop/charge"); ok || !strings.Contains(out, takenOver) || !strings.Contains(out, "--unguard") {
 		t.Errorf("steps retire printed:\n%s", out)
 	}

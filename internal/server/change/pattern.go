@@ -72,6 +72,8 @@ func narrower(x, y protocol.Binding) bool {
 	return q.covers(p) && !p.covers(q)
 }
 
+func (p pattern) hasWildcard() bool { return p.subtree || slices.Contains(p.segments, wildcard) }
+
 // covers reports whether every request that fits q fits p.
 func (p pattern) covers(q pattern) bool {
 	fits := len(q.segments) == len(p.segments) && p.subtree == q.subtree || p.subtree && len(q.segments) > len(p.segments)

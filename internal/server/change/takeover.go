@@ -66,12 +66,14 @@ func (s *step) newlyTakes(before, after []protocol.Binding) (protocol.Binding, b
 		}
 		for _, y := range s.after {
 			bound := func(old protocol.Binding) bool { return sameCalls(old, y) }
-			took := func(old protocol.Binding) bool {
-				// Of the calls of anyone, a step with a named sender took only that sender's.
-				sameCallers := x.Sender != protocol.Anyone || old.Sender == protocol.Anyone || old.Sender == y.Sender
-				return bound(old) && sameCallers && takes(old, was)
+			newly := func(takes func(y, x protocol.Binding) bool) bool {
+				return takes(y, x) && !slices.ContainsFunc(s.before, func(old protocol.Binding) bool {
+					// Of the calls of anyone, a step with a named sender took only that sender's.
+					sameCallers := x.Sender != protocol.Anyone || old.Sender == protocol.Anyone || old.Sender == y.Sender
+					return bound(old) && sameCallers && takes(old, was)
+				})
 			}
-			if takes(y, x) && !slices.ContainsFunc(s.before, took) || replaces(y, x) && !slices.ContainsFunc(s.before, bound) {
+			if newly(takes) || newly(takesRespellings) || replaces(y, x) && !slices.ContainsFunc(s.before, bound) {
 				return y, true
 			}
 		}
@@ -130,6 +132,14 @@ func takes(y, x protocol.Binding) bool {
 		return overlap(x, y)
 	}
 	return y.Sender == protocol.Anyone && outranks && overlap(x, y)
+}
+
+// takesRespellings is takes, but also for a request that fits y as it is spelt, and x only
+// as a respelling. /charges/{region} so takes /charges/eu.json from /charges/eu.
+func takesRespellings(y, x protocol.Binding) bool {
+	sameCallers := x.Sender == y.Sender && (x.Sender != protocol.Anyone || x.Receiver == y.Receiver)
+	return takes(y, x) || sameCallers && y.HTTP != "" && y.Standing() == protocol.Live &&
+		!protocol.Observed(y.Agreement) && patternOf(y).hasWildcard() && overlap(x, y)
 }
 
 // replaces reports whether y is live where x no longer is. Their services may be the same ones under other names.
