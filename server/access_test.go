@@ -28,7 +28,7 @@ import (
 // newToken makes a token straight in the database, behind the server's back.
 func (n *node) newToken(name string, role pb.Role) *pb.CreateTokenResponse {
 	n.t.Helper()
-	return must(auth.Create(n.t.Context(), n.db.Store, &pb.CreateTokenRequest{Name: name, Role: role}, ""))(n.t)
+	return must(auth.Create(n.t.Context(), n.db.Store, &pb.CreateTokenRequest{Name: name, Role: role}, auth.Identity{}))(n.t)
 }
 
 // as is a context whose calls bear a new token.

@@ -83,26 +83,13 @@ func Open(ctx context.Context, config Config) (*Server, error) {
 }
 
 func openStore(ctx context.Context, config Config) (store.Store, error) {
-	switch {
-	case config.DB == "":
+	switch config.DB {
+	case "":
 		return nil, errors.New("the database is missing: give a file's path or a postgres:// URL")
-	case config.Now == nil && config.DB != sqlite.Memory:
-		return open.Open(ctx, config.DB)
-	case config.DB != sqlite.Memory:
-		// Only open can tell a path from a connection string, which no error may quote.
-		db, err := open.Open(ctx, config.DB)
-		if err != nil {
-			return nil, err
-		}
-		_, embedded := db.(*sqlite.Store)
-		if err := db.Close(); err != nil {
-			return nil, err
-		}
-		if !embedded {
-			return nil, errors.New("only SQLite takes another clock: servers on PostgreSQL use the database's")
-		}
+	case sqlite.Memory:
+		return sqlite.Open(ctx, config.DB, sqlite.Options{Now: config.Now})
 	}
-	return sqlite.Open(ctx, config.DB, sqlite.Options{Now: config.Now})
+	return open.WithClock(ctx, config.DB, config.Now)
 }
 
 func newServer(ctx context.Context, db store.Store, config Config, set limits.Set) (_ *Server, err error) {

@@ -45,7 +45,7 @@ func (s serverTokens) revoke(ctx context.Context, id string) (*pb.Token, error) 
 type databaseTokens struct{ db store.Store }
 
 func (d databaseTokens) create(ctx context.Context, req *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
-	return auth.Create(ctx, d.db, req, "")
+	return auth.Create(ctx, d.db, req, auth.Identity{})
 }
 
 func (d databaseTokens) list(ctx context.Context) ([]*pb.Token, error) { return auth.List(ctx, d.db) }

@@ -27,11 +27,7 @@ func (s *accessService) CreateToken(ctx context.Context, req *pb.CreateTokenRequ
 		return nil, rpcerr.New(pb.Reason_REASON_FORBIDDEN, "the server is not on loopback, so its first token must be made with `retryledger token create --db`")
 	}
 	err = s.tokens.Write(ctx, func(ctx context.Context) (err error) {
-		if caller.Trusted {
-			resp, err = auth.CreateFirst(ctx, s.db, req)
-		} else {
-			resp, err = auth.Create(ctx, s.db, req, caller.Name)
-		}
+		resp, err = auth.Create(ctx, s.db, req, caller)
 		return err
 	})
 	if err != nil {

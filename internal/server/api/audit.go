@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"log/slog"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -35,8 +36,6 @@ const (
 	auditPageTimeout = 5 * time.Minute
 )
 
-var errAuditsFull = fault.Overloaded("audits")
-
 // Auditor runs audits, a few at a time.
 type Auditor struct {
 	pb.UnimplementedAuditorServer
@@ -66,25 +65,35 @@ func (s *Auditor) Report(ctx context.Context, req *pb.AuditRequest, onProgress f
 	if err != nil {
 		return nil, err
 	}
-	revisions, err := s.auditedRevisions(ctx, req.GetStep())
+	var revisions []*pb.Agreement
+	if step := req.GetStep(); step != "" {
+		revisions, err = s.catalog.Revisions(ctx, step)
+	} else if _, err = s.catalog.Fresh(ctx); err == nil {
+		revisions = s.catalog.Now().Log
+	}
 	if err != nil {
 		return nil, err
 	}
 	if !s.audits.TryAcquire(1) {
-		return nil, errAuditsFull
+		return nil, fault.Overloaded("audits")
 	}
 	defer s.audits.Release(1)
-	run := auditRun{Auditor: s, audit: ledger.NewAudit(revisions, from, to, now), onProgress: onProgress}
-	err = fault.While(ctx, s.running, func(ctx context.Context) error {
-		return run.read(ctx, revisions,
+	audit := ledger.NewAudit(revisions, from, to, now)
+	fetch := func(ctx context.Context, pages chan<- []store.Row) (err error) {
+		defer close(pages)
+		defer s.db.Faults.Catch(ctx, &err)
+		if err := s.addThreads(ctx, audit, revisions); err != nil {
+			return err
+		}
+		return s.fetchRows(ctx, pages,
 			store.Query{Step: req.GetStep(), Before: from, States: []int32{int32(pb.State_STATE_UNCERTAIN)}, Attended: true},
 			store.Query{Step: req.GetStep(), Before: from, Findings: database.FindingBit(pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN)},
 			store.Query{Step: req.GetStep(), From: from, Before: to})
-	})
-	if err != nil {
+	}
+	if err := fault.While(ctx, s.running, func(ctx context.Context) error { return s.check(ctx, audit, fetch, onProgress) }); err != nil {
 		return nil, err
 	}
-	return run.audit.Report(s.db.Now()), nil
+	return audit.Report(s.db.Now()), nil
 }
 
 func auditPeriod(req *pb.AuditRequest, now time.Time) (from, to time.Time, err error) {
@@ -115,154 +124,101 @@ func auditPeriod(req *pb.AuditRequest, now time.Time) (from, to time.Time, err e
 	return from, to, err
 }
 
-func (s *Auditor) auditedRevisions(ctx context.Context, step string) ([]*pb.Agreement, error) {
-	if step != "" {
-		return s.catalog.Revisions(ctx, step)
-	}
-	c, err := s.catalog.Fresh(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return c.Log, nil
-}
-
-// auditRun feeds one audit from the store.
-type auditRun struct {
-	*Auditor
-	audit      *ledger.Audit
-	onProgress func(*pb.AuditProgress) error
-
-	rows    uint64
-	reached *timestamppb.Timestamp
-}
-
-// auditPage is either some rows, or some posts of one thread.
-type auditPage struct {
-	rows     []store.Row
-	workflow string
-	posts    []store.Entry
-}
-
-// read fetches each page while the one before it is being checked.
-func (r *auditRun) read(ctx context.Context, revisions []*pb.Agreement, queries ...store.Query) error {
-	pages := make(chan auditPage)
-	group, ctx := errgroup.WithContext(ctx)
-	deliver := func(page auditPage) error {
-		select {
-		case pages <- page:
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-	group.Go(func() (err error) {
-		defer close(pages)
-		defer r.db.Faults.Catch(ctx, &err)
-		return r.fetch(ctx, revisions, queries, deliver)
-	})
-	group.Go(func() (err error) {
-		defer r.db.Faults.Catch(ctx, &err)
-		return r.check(pages)
-	})
-	return group.Wait()
-}
-
-func (r *auditRun) fetch(ctx context.Context, revisions []*pb.Agreement, queries []store.Query, deliver func(auditPage) error) error {
+// addThreads goes on past a damaged post, which is a thing for an audit to report.
+func (s *Auditor) addThreads(ctx context.Context, audit *ledger.Audit, revisions []*pb.Agreement) error {
 	workflows := map[string]bool{}
 	for _, a := range revisions {
 		workflows[registry.Workflow(a.GetStep())] = true
 	}
 	for _, workflow := range slices.Sorted(maps.Keys(workflows)) {
-		for after := uint64(0); ; {
-			posts, err := r.catalog.ThreadEntries(ctx, workflow, after, maxAuditPage)
-			if err == nil {
-				err = deliver(auditPage{workflow: workflow, posts: posts})
-			}
-			if err != nil {
-				return err
-			}
-			if len(posts) == 0 {
-				break
-			}
-			after = posts[len(posts)-1].Position
-		}
-	}
-	for _, query := range queries {
-		if err := r.fetchRows(ctx, query, deliver); err != nil {
+		err := s.catalog.Walk(ctx, workflow, 0, math.MaxInt, func(entry store.Entry) bool {
+			post, _ := catalog.DecodePost(entry)
+			audit.AddPost(workflow, post)
+			return true
+		})
+		if err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (r *auditRun) fetchRows(ctx context.Context, query store.Query, deliver func(auditPage) error) error {
-	for query.Limit = limits.FirstLoad; ; {
-		rows, err := r.listPage(ctx, query)
-		if err == nil {
-			err = deliver(auditPage{rows: rows})
+func (s *Auditor) fetchRows(ctx context.Context, pages chan<- []store.Row, queries ...store.Query) error {
+	for _, query := range queries {
+		query.Limit = limits.FirstLoad
+		for more := true; more; {
+			rows, err := s.listPage(ctx, query)
+			if err != nil {
+				return err
+			}
+			select {
+			case pages <- rows:
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+			largest := 1
+			for _, row := range rows {
+				largest = max(largest, len(row.Record))
+			}
+			more = query.Advance(rows)
+			query.Limit = min(max(maxAuditPageBytes/largest, limits.FirstLoad), maxAuditPage)
 		}
-		if err != nil || !query.Advance(rows) {
-			return err
-		}
-		largest := 1
-		for _, row := range rows {
-			largest = max(largest, len(row.Record))
-		}
-		query.Limit = min(max(maxAuditPageBytes/largest, limits.FirstLoad), maxAuditPage)
 	}
+	return nil
 }
 
 // listPage takes its turn with the other listings, so that an audit never starves a commit.
-func (r *auditRun) listPage(ctx context.Context, query store.Query) ([]store.Row, error) {
-	if err := r.listings.Acquire(ctx, 1); err != nil {
+func (s *Auditor) listPage(ctx context.Context, query store.Query) ([]store.Row, error) {
+	if err := s.listings.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
-	defer r.listings.Release(1)
-	if err := r.db.Usable(); err != nil {
+	defer s.listings.Release(1)
+	if err := s.db.Usable(); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, auditPageTimeout)
 	defer cancel()
-	return r.db.List(ctx, query)
+	return s.db.List(ctx, query)
 }
 
-func (r *auditRun) check(pages <-chan auditPage) error {
-	ticker := time.NewTicker(progressEvery)
-	defer ticker.Stop()
-	err := r.onProgress(&pb.AuditProgress{})
+// check adds each page to the audit while fetch reads the next.
+func (s *Auditor) check(ctx context.Context, audit *ledger.Audit, fetch func(context.Context, chan<- []store.Row) error, onProgress func(*pb.AuditProgress) error) error {
+	var fetching errgroup.Group
+	defer fetching.Wait() //nolint:errcheck // it is read below, unless onProgress has failed
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	pages := make(chan []store.Row)
+	fetching.Go(func() error { return fetch(ctx, pages) })
+	ticker, progress := time.Tick(progressEvery), &pb.AuditProgress{}
+	err := onProgress(progress)
 	for err == nil {
 		select {
-		case <-ticker.C:
-			err = r.onProgress(&pb.AuditProgress{Operations: r.rows, Reached: r.reached})
-		case page, more := <-pages:
+		case <-ticker:
+			err = onProgress(progress)
+		case rows, more := <-pages:
 			if !more {
-				return nil
+				return fetching.Wait()
 			}
-			r.add(page)
+			for _, row := range rows {
+				s.addRow(audit, row)
+			}
+			if n := len(rows); n > 0 {
+				progress = &pb.AuditProgress{Operations: progress.GetOperations() + uint64(n), Reached: timestamppb.New(rows[n-1].CreatedAt)}
+			}
 		}
 	}
 	return err
 }
 
-// add goes on past damage, which is a thing for an audit to report.
-func (r *auditRun) add(page auditPage) {
-	for _, entry := range page.posts {
-		post, _ := catalog.DecodePost(entry)
-		r.audit.AddPost(page.workflow, post)
-	}
-	for _, row := range page.rows {
-		op := &pb.Operation{}
-		if proto.Unmarshal(row.Record, op) != nil || op.GetVersion() != row.Version || !op.GetCreatedAt().AsTime().Equal(row.CreatedAt) {
-			r.log.Error("an audit cannot read a row", "key", hex.EncodeToString(row.Key[:]))
-			op = nil
-		}
-		if op != nil && ident.Hash(op.GetKey()) != row.Key {
-			r.audit.AddMisfiled(op)
-		} else {
-			r.audit.Add(op)
-		}
-	}
-	if n := len(page.rows); n > 0 {
-		r.rows, r.reached = r.rows+uint64(n), timestamppb.New(page.rows[n-1].CreatedAt)
+// addRow goes on past damage too.
+func (s *Auditor) addRow(audit *ledger.Audit, row store.Row) {
+	switch op := new(pb.Operation); {
+	case proto.Unmarshal(row.Record, op) != nil || op.GetVersion() != row.Version || !op.GetCreatedAt().AsTime().Equal(row.CreatedAt):
+		s.log.Error("an audit cannot read a row", "key", hex.EncodeToString(row.Key[:]))
+		audit.Add(nil)
+	case ident.Hash(op.GetKey()) != row.Key:
+		audit.AddMisfiled(op)
+	default:
+		audit.Add(op)
 	}
 }

@@ -163,10 +163,7 @@ func (s *ledgerService) ListSettlements(ctx context.Context, req *pb.ListSettlem
 		return nil, fault.BadRequest("after_digest is not a last_digest that this feed returned")
 	}
 	// A settlement names no revision, so the current one says who may read it.
-	err := s.checkReader(ctx, req.GetStep(), req.GetService(), func(revisions []*pb.Agreement) []*pb.Agreement {
-		return revisions[len(revisions)-1:]
-	})
-	if err != nil {
+	if err := s.checkReader(ctx, req.GetStep(), req.GetService(), 1); err != nil {
 		return nil, err
 	}
 	return s.watches.Settlements(ctx, req, pageSize(req.GetPageSize(), limits.OperationsPage))
@@ -177,10 +174,10 @@ func (s *ledgerService) mayRead(a *pb.Agreement, service string) bool {
 	return service == "" || ledger.Party(a, service) || ledger.Party(s.catalog.Now().Current(a.GetStep()), service)
 }
 
-// checkReader refuses a service that may read under none of the step's chosen revisions.
-func (s *ledgerService) checkReader(ctx context.Context, step, service string, choose func([]*pb.Agreement) []*pb.Agreement) error {
+// checkReader refuses a service that may read under none of the step's latest n revisions.
+func (s *ledgerService) checkReader(ctx context.Context, step, service string, n int) error {
 	allowed := func(revisions []*pb.Agreement) bool {
-		return len(revisions) > 0 && slices.ContainsFunc(choose(revisions), func(a *pb.Agreement) bool { return s.mayRead(a, service) })
+		return slices.ContainsFunc(revisions[max(len(revisions)-n, 0):], func(a *pb.Agreement) bool { return s.mayRead(a, service) })
 	}
 	if allowed(s.catalog.Now().Steps[step]) {
 		return nil

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/base64"
 	"encoding/binary"
+	"math"
 	"slices"
 	"strconv"
 	"time"
@@ -48,7 +49,7 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 	}
 	if req.GetStep() != "" {
 		// Each operation is checked again, by its own revision.
-		if err := s.checkReader(ctx, req.GetStep(), req.GetService(), slices.Clip); err != nil {
+		if err := s.checkReader(ctx, req.GetStep(), req.GetService(), math.MaxInt); err != nil {
 			return nil, err
 		}
 	}

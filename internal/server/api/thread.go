@@ -22,8 +22,6 @@ const (
 	threadCallsWait            = 5 * time.Second
 )
 
-var errThreadsFull = fault.Overloaded("calls about threads")
-
 // threadService serves the threads straight from the store, so that every server shows the same.
 type threadService struct {
 	pb.UnimplementedThreadsServer
@@ -56,10 +54,10 @@ func threadCall[Req interface{ GetWorkflow() string }, Resp any](
 		return nil, err
 	}
 	defer end()
-	if err := fault.While(ctx, patience, func(ctx context.Context) error { return s.calls.Acquire(ctx, 1) }); err != nil {
-		if errors.Is(patience.Err(), context.DeadlineExceeded) {
-			return nil, errThreadsFull
-		}
+	err = fault.While(ctx, patience, func(ctx context.Context) error { return s.calls.Acquire(ctx, 1) })
+	if err != nil && errors.Is(patience.Err(), context.DeadlineExceeded) {
+		return nil, fault.Overloaded("calls about threads")
+	} else if err != nil {
 		return nil, err
 	}
 	defer s.calls.Release(1)

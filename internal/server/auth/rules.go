@@ -1,6 +1,7 @@
 package auth
 
 import (
+	"cmp"
 	"context"
 
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
@@ -155,34 +156,26 @@ func (id Identity) Sign(req proto.Message) error {
 
 // AdmitItem treats an item of a batch as its own RPC would be treated.
 func (id Identity) AdmitItem(item *pb.BatchItem) error {
-	var (
-		method string
-		req    proto.Message
-	)
+	admit := func(method string, req proto.Message) error { return cmp.Or(id.May(method), id.Sign(req)) }
 	switch r := item.GetRequest().(type) {
 	case *pb.BatchItem_RecordAttempt:
-		method, req = pb.Ledger_RecordAttempt_FullMethodName, r.RecordAttempt
+		return admit(pb.Ledger_RecordAttempt_FullMethodName, r.RecordAttempt)
 	case *pb.BatchItem_Claim:
-		method, req = pb.Ledger_Claim_FullMethodName, r.Claim
+		return admit(pb.Ledger_Claim_FullMethodName, r.Claim)
 	case *pb.BatchItem_Renew:
-		method, req = pb.Ledger_Renew_FullMethodName, r.Renew
+		return admit(pb.Ledger_Renew_FullMethodName, r.Renew)
 	case *pb.BatchItem_Complete:
-		method, req = pb.Ledger_Complete_FullMethodName, r.Complete
+		return admit(pb.Ledger_Complete_FullMethodName, r.Complete)
 	case *pb.BatchItem_Resolve:
-		method, req = pb.Ledger_Resolve_FullMethodName, r.Resolve
+		return admit(pb.Ledger_Resolve_FullMethodName, r.Resolve)
 	case *pb.BatchItem_Inspect:
-		method, req = pb.Ledger_Inspect_FullMethodName, r.Inspect
+		return admit(pb.Ledger_Inspect_FullMethodName, r.Inspect)
 	case *pb.BatchItem_Attach:
-		method, req = pb.Ledger_Attach_FullMethodName, r.Attach
+		return admit(pb.Ledger_Attach_FullMethodName, r.Attach)
 	case *pb.BatchItem_Erase:
-		method, req = pb.Ledger_Erase_FullMethodName, r.Erase
+		return admit(pb.Ledger_Erase_FullMethodName, r.Erase)
 	case *pb.BatchItem_Status:
-		method, req = pb.Ledger_Status_FullMethodName, r.Status
-	default:
-		return fault.BadRequest("the item holds no request that this release knows")
+		return admit(pb.Ledger_Status_FullMethodName, r.Status)
 	}
-	if err := id.May(method); err != nil {
-		return err
-	}
-	return id.Sign(req)
+	return fault.BadRequest("the item holds no request that this release knows")
 }

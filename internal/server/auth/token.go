@@ -40,17 +40,9 @@ func decodeToken(entry store.Entry) (*pb.Token, error) {
 	return token, nil
 }
 
-// Create makes a token on the word of the operator named by, or of whoever holds the database.
-func Create(ctx context.Context, db store.Store, req *pb.CreateTokenRequest, by string) (*pb.CreateTokenResponse, error) {
-	return create(ctx, db, req, by, false)
-}
-
-// CreateFirst makes a token for a caller who has none, unless there has been one.
-func CreateFirst(ctx context.Context, db store.Store, req *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
-	return create(ctx, db, req, "", true)
-}
-
-func create(ctx context.Context, db store.Store, req *pb.CreateTokenRequest, by string, first bool) (*pb.CreateTokenResponse, error) {
+// Create makes a token on somebody's word: the zero Identity is whoever holds the
+// database. A trusted caller, who bears no token, may make only the first.
+func Create(ctx context.Context, db store.Store, req *pb.CreateTokenRequest, by Identity) (*pb.CreateTokenResponse, error) {
 	if err := registry.CheckName(req.GetName()); err != nil {
 		return nil, fault.BadRequest("the token's name: %v", err)
 	}
@@ -61,14 +53,14 @@ func create(ctx context.Context, db store.Store, req *pb.CreateTokenRequest, by 
 	hash := hashOf(secret)
 	token, err := change(ctx, db, func(tokens []*pb.Token) (*pb.Token, bool, error) {
 		switch {
-		case first && len(tokens) > 0:
+		case by.Trusted && len(tokens) > 0:
 			return nil, false, unauthenticated("the first token has been made, so this call needs an operator's")
-		case first && req.GetRole() != pb.Role_ROLE_OPERATOR:
+		case by.Trusted && req.GetRole() != pb.Role_ROLE_OPERATOR:
 			return nil, false, fault.BadRequest("the first token must be an operator's, or nobody could make a second")
 		}
 		return &pb.Token{
 			Id: hex.EncodeToString(hash[:idBytes]), Name: req.GetName(), Role: req.GetRole(),
-			CreatedAt: timestamppb.New(db.Now()), CreatedBy: by, Hash: hash[:],
+			CreatedAt: timestamppb.New(db.Now()), CreatedBy: by.Name, Hash: hash[:],
 		}, true, nil
 	})
 	if err != nil {

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"encoding/hex"
 	"errors"
@@ -25,11 +26,22 @@ const threadChunk = 128
 // threadJournal names the journal whose positions are the numbers of a thread's posts.
 func threadJournal(workflow string) string { return "thread/" + workflow }
 
-// ThreadEntries reads up to limit posts after a number, as they are stored. It may stop early, but not before the first.
-func (c *Catalog) ThreadEntries(ctx context.Context, workflow string, after uint64, limit int) ([]store.Entry, error) {
-	ctx, cancel := context.WithTimeout(ctx, limits.StoreTimeout)
-	defer cancel()
-	return c.db.Read(ctx, threadJournal(workflow), after, min(limit, threadChunk))
+// Walk calls visit with up to limit posts after a number, as they are stored, until it returns false.
+func (c *Catalog) Walk(ctx context.Context, workflow string, after uint64, limit int, visit func(store.Entry) bool) error {
+	for ; limit > 0; limit -= threadChunk {
+		ctx, cancel := context.WithTimeout(ctx, limits.StoreTimeout)
+		entries, err := c.db.Read(ctx, threadJournal(workflow), after, min(limit, threadChunk))
+		cancel()
+		for _, entry := range entries {
+			if after = entry.Position; !visit(entry) {
+				return nil
+			}
+		}
+		if err != nil || len(entries) < threadChunk {
+			return err
+		}
+	}
+	return nil
 }
 
 // lastPost is a thread's latest post, or nil if it has none.
@@ -67,22 +79,14 @@ func (c *Catalog) Head(ctx context.Context, workflow string) (*pb.Post, error) {
 }
 
 // Posts reads up to limit posts after a number, and stops early at about limits.PageBytes.
-func (c *Catalog) Posts(ctx context.Context, workflow string, after uint64, limit int) ([]*pb.Post, error) {
-	var posts []*pb.Post
-	for bytes := 0; len(posts) < limit && bytes < limits.PageBytes; {
-		entries, err := c.ThreadEntries(ctx, workflow, after, limit-len(posts))
-		if err != nil || len(entries) == 0 {
-			return posts, err
-		}
-		for _, entry := range entries {
-			post, err := DecodePost(entry)
-			if err != nil {
-				return nil, err
-			}
-			posts, after, bytes = append(posts, post), entry.Position, bytes+len(entry.Data)
-		}
-	}
-	return limits.FitPage(posts, limit), nil
+func (c *Catalog) Posts(ctx context.Context, workflow string, after uint64, limit int) (posts []*pb.Post, damage error) {
+	bytes := 0
+	err := c.Walk(ctx, workflow, after, limit, func(entry store.Entry) bool {
+		post, err := DecodePost(entry)
+		posts, bytes, damage = append(posts, post), bytes+len(entry.Data), err
+		return err == nil && bytes < limits.PageBytes
+	})
+	return posts, cmp.Or(err, damage)
 }
 
 // AddPost appends the post together with a marker for its token. The store

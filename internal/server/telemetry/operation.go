@@ -22,16 +22,10 @@ import (
 func (t *Telemetry) Committed(before, op *pb.Operation, a *pb.Agreement) {
 	step := a.GetStep()
 	for _, attempt := range op.GetAttempts() {
-		end, ended := endOf(op, a, attempt)
-		if !ended {
-			continue
+		i, known := slices.BinarySearchFunc(before.GetAttempts(), attempt, byNumber)
+		if isOver(op, a, attempt) && (!known || !isOver(before, a, before.GetAttempts()[i])) {
+			t.attemptEnded(op, a, attempt)
 		}
-		if i, found := slices.BinarySearchFunc(before.GetAttempts(), attempt, byNumber); found {
-			if _, ended := endOf(before, a, before.GetAttempts()[i]); ended {
-				continue
-			}
-		}
-		t.attemptEnded(op, a, attempt, end)
 	}
 	for i, round := range op.GetRounds() {
 		if round.GetEndedAt() == nil || at(before.GetRounds(), i).GetEndedAt() != nil {
@@ -83,40 +77,32 @@ func at[T any](list []*T, i int) *T {
 	return list[i]
 }
 
-// ending is the ledger's first evidence of how an attempt ended. The
-// zero value is an attempt that nobody reported on.
-type ending struct {
-	end    *pb.AttemptEnd
-	report *pb.Report
-}
-
-// endOf reports whether the record itself, with no clock, shows an attempt to be over.
-func endOf(op *pb.Operation, a *pb.Agreement, attempt *pb.Attempt) (ending, bool) {
+// isOver reports whether the record itself, with no clock, shows an attempt to be over.
+func isOver(op *pb.Operation, a *pb.Agreement, attempt *pb.Attempt) bool {
 	claim := attempt.GetClaim()
-	e := ending{end: attempt.GetEnd(), report: at(claim.GetReports(), 0)}
-	if e.end != nil || e.report != nil || claim.GetLapsed() {
-		return e, true
+	if attempt.GetEnd() != nil || len(claim.GetReports()) > 0 || claim.GetLapsed() {
+		return true
 	}
 	if attempt.GetRound() == 0 {
-		return e, false
+		return false
 	}
 	roundEnd := op.GetRounds()[attempt.GetRound()-1].GetEndedAt()
 	observed := protocol.Observed(a)
 	if claim != nil {
 		// An observed attempt can claim after its round, when it has been counted.
-		return e, observed && roundEnd != nil && !claim.GetGrantedAt().AsTime().Before(roundEnd.AsTime())
+		return observed && roundEnd != nil && !claim.GetGrantedAt().AsTime().Before(roundEnd.AsTime())
 	}
 	superseded := !observed && attempt != op.GetAttempts()[len(op.GetAttempts())-1]
-	return e, roundEnd != nil || superseded
+	return roundEnd != nil || superseded
 }
 
-func (t *Telemetry) attemptEnded(op *pb.Operation, a *pb.Agreement, attempt *pb.Attempt, e ending) {
+func (t *Telemetry) attemptEnded(op *pb.Operation, a *pb.Agreement, attempt *pb.Attempt) {
 	status, ended := "", op.GetUpdatedAt().AsTime()
-	switch {
-	case e.end != nil:
-		status, ended = e.end.GetStatus(), e.end.GetTime().AsTime()
-	case e.report != nil:
-		status, ended = e.report.GetStatus(), e.report.GetTime().AsTime()
+	switch end, report := attempt.GetEnd(), at(attempt.GetClaim().GetReports(), 0); {
+	case end != nil:
+		status, ended = end.GetStatus(), end.GetTime().AsTime()
+	case report != nil:
+		status, ended = report.GetStatus(), report.GetTime().AsTime()
 	default:
 		if limit := cmp.Or(attempt.GetDeadline(), attempt.GetClaim().GetLeaseUntil()); limit != nil && limit.AsTime().Before(ended) {
 			ended = limit.AsTime()

@@ -64,7 +64,7 @@ func (w *watcher[K, V]) await(ctx, enough context.Context, key K, see func(V) (b
 		return errWaitersFull
 	}
 	defer w.leave(key)
-	r, over := w.ask(key), enough.Done()
+	r, over := w.reread(key), enough.Done()
 	for {
 		select {
 		case <-r.done:
@@ -76,7 +76,7 @@ func (w *watcher[K, V]) await(ctx, enough context.Context, key K, see func(V) (b
 			}
 			r = r.next
 		case <-over:
-			r, over = w.ask(key), nil
+			r, over = w.reread(key), nil
 		case <-ctx.Done():
 			return ctx.Err()
 		}
@@ -111,44 +111,39 @@ func (w *watcher[K, V]) leave(key K) {
 	}
 }
 
-// ask returns a read, yet to begin, of a key that the caller has joined.
-func (w *watcher[K, V]) ask(key K) *reading[V] {
+// reread has a key read again and returns that read, or nil if nobody waits for the key.
+func (w *watcher[K, V]) reread(key K) *reading[V] {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.mark(key)
-	return w.watches[key].next
+	return w.markStale(key)
 }
 
-// changed has a key read again, if anybody waits for it.
-func (w *watcher[K, V]) changed(key K) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.mark(key)
-}
-
-func (w *watcher[K, V]) changedWhere(match func(K) bool) {
+func (w *watcher[K, V]) rereadWhere(match func(K) bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for key := range w.watches {
 		if match(key) {
-			w.mark(key)
+			w.markStale(key)
 		}
 	}
 }
 
-func (w *watcher[K, V]) mark(key K) {
-	if watch := w.watches[key]; watch != nil {
-		w.stale[key] = watch
-		select {
-		case w.kick <- struct{}{}:
-		default:
-		}
+func (w *watcher[K, V]) markStale(key K) *reading[V] {
+	watch := w.watches[key]
+	if watch == nil {
+		return nil
 	}
+	w.stale[key] = watch
+	select {
+	case w.kick <- struct{}{}:
+	default:
+	}
+	return watch.next
 }
 
 // run serves the waiters until ctx ends.
-func (w *watcher[K, V]) run(ctx context.Context, PollEvery time.Duration) {
-	poll := time.NewTicker(PollEvery)
+func (w *watcher[K, V]) run(ctx context.Context, pollEvery time.Duration) {
+	poll := time.NewTicker(pollEvery)
 	defer poll.Stop()
 	for {
 		select {
@@ -180,7 +175,7 @@ func (w *watcher[K, V]) poll(ctx context.Context) {
 	}
 	for key, watch := range watches {
 		if version, ok := versions[key]; !ok || version != watch.version {
-			w.changed(key)
+			w.reread(key)
 		}
 	}
 }

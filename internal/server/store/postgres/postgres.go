@@ -15,6 +15,7 @@ import (
 
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/schema"
+	"github.com/retryledger/retryledger/internal/server/store/statement"
 	"github.com/retryledger/retryledger/migrations"
 )
 
@@ -29,6 +30,7 @@ type Options struct {
 
 // Store is a store.Store in PostgreSQL.
 type Store struct {
+	statement.Entries
 	pool     *pgxpool.Pool
 	clock    clock
 	writers  int
@@ -61,6 +63,7 @@ func Open(ctx context.Context, url string, options Options) (*Store, error) {
 }
 
 func (s *Store) open(ctx context.Context, url string) (err error) {
+	s.Entries = s.entries
 	if s.release, err = schema.Load(migrations.Files, "postgres"); err != nil {
 		return err
 	}

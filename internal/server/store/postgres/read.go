@@ -58,10 +58,7 @@ func scanVersion(r pgx.CollectableRow) (row store.Row, err error) {
 // Versions implements store.Store.
 func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]int64, error) {
 	found, err := query(ctx, s, forKeys, selectVersions, []any{column(keys, uuid)}, scanVersion)
-	if err != nil {
-		return nil, err
-	}
-	return statement.Versions(found), nil
+	return statement.Versions(found), err
 }
 
 // Due implements store.Store.
@@ -103,30 +100,7 @@ func (s *Store) Settlements(ctx context.Context, step string, after uint64, limi
 	if s.citus.Load() {
 		return s.visibleSettlements(ctx, step, statement.After(after), statement.Limit(limit))
 	}
-	return s.entries(ctx, statement.Settlements, step, statement.After(after), statement.Limit(limit))
-}
-
-// FeedEnd implements store.Store.
-func (s *Store) FeedEnd(ctx context.Context, step string) (uint64, error) {
-	entries, err := s.entries(ctx, statement.FeedEnd, step)
-	if len(entries) == 0 {
-		return 0, err
-	}
-	return entries[0].Position, nil
-}
-
-// Read implements store.Store.
-func (s *Store) Read(ctx context.Context, journal string, after uint64, limit int) ([]store.Entry, error) {
-	return s.entries(ctx, statement.Read, journal, statement.After(after), statement.Limit(limit))
-}
-
-// Last implements store.Store.
-func (s *Store) Last(ctx context.Context, journal string) (store.Entry, error) {
-	entries, err := s.entries(ctx, statement.Last, journal)
-	if len(entries) == 0 {
-		return store.Entry{}, err
-	}
-	return entries[0], nil
+	return s.Entries.Settlements(ctx, step, after, limit)
 }
 
 func (s *Store) entries(ctx context.Context, sql, journal string, rest ...any) ([]store.Entry, error) {

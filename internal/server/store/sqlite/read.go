@@ -49,10 +49,7 @@ func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]i
 		err = rows.Scan((*keyColumn)(&row.Key), &row.Version)
 		return row, err
 	})
-	if err != nil {
-		return nil, err
-	}
-	return statement.Versions(found), nil
+	return statement.Versions(found), err
 }
 
 // Due implements store.Store.
@@ -79,34 +76,6 @@ func (s *Store) Backlog(ctx context.Context) ([]store.Backlog, error) {
 		err = rows.Scan(&b.Step, &b.Count, (*timeColumn)(&b.Oldest))
 		return b, err
 	})
-}
-
-// Settlements implements store.Store.
-func (s *Store) Settlements(ctx context.Context, step string, after uint64, limit int) ([]store.Entry, error) {
-	return s.entries(ctx, statement.Settlements, step, statement.After(after), statement.Limit(limit))
-}
-
-// FeedEnd implements store.Store.
-func (s *Store) FeedEnd(ctx context.Context, step string) (uint64, error) {
-	entries, err := s.entries(ctx, statement.FeedEnd, step)
-	if len(entries) == 0 {
-		return 0, err
-	}
-	return entries[0].Position, nil
-}
-
-// Read implements store.Store.
-func (s *Store) Read(ctx context.Context, journal string, after uint64, limit int) ([]store.Entry, error) {
-	return s.entries(ctx, statement.Read, journal, statement.After(after), statement.Limit(limit))
-}
-
-// Last implements store.Store.
-func (s *Store) Last(ctx context.Context, journal string) (store.Entry, error) {
-	entries, err := s.entries(ctx, statement.Last, journal)
-	if len(entries) == 0 {
-		return store.Entry{}, err
-	}
-	return entries[0], nil
 }
 
 func (s *Store) entries(ctx context.Context, text, journal string, rest ...any) ([]store.Entry, error) {

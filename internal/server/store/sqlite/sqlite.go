@@ -10,6 +10,7 @@ import (
 
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/schema"
+	"github.com/retryledger/retryledger/internal/server/store/statement"
 	"github.com/retryledger/retryledger/migrations"
 )
 
@@ -24,6 +25,7 @@ type Options struct {
 
 // Store is a store.Store in SQLite.
 type Store struct {
+	statement.Entries
 	// In memory these two are the same single connection.
 	writer, readers *sql.DB
 
@@ -51,6 +53,7 @@ func Open(ctx context.Context, path string, options Options) (*Store, error) {
 }
 
 func (s *Store) open(ctx context.Context, path string) (err error) {
+	s.Entries = s.entries
 	if s.release, err = schema.Load(migrations.Files, "sqlite"); err != nil {
 		return err
 	}

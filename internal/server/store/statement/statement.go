@@ -4,6 +4,7 @@ package statement
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"math"
 	"slices"
@@ -114,4 +115,36 @@ func Versions(rows []store.Row) map[store.Key]int64 {
 		versions[row.Key] = row.Version
 	}
 	return versions
+}
+
+// Entries runs a statement that selects entries, and whose first argument is a journal or a step.
+// An engine embeds it for the methods of store.Store that need no more.
+type Entries func(ctx context.Context, sql, journal string, rest ...any) ([]store.Entry, error)
+
+// Settlements implements store.Store.
+func (e Entries) Settlements(ctx context.Context, step string, after uint64, limit int) ([]store.Entry, error) {
+	return e(ctx, Settlements, step, After(after), Limit(limit))
+}
+
+// FeedEnd implements store.Store.
+func (e Entries) FeedEnd(ctx context.Context, step string) (uint64, error) {
+	entry, err := first(e(ctx, FeedEnd, step))
+	return entry.Position, err
+}
+
+// Read implements store.Store.
+func (e Entries) Read(ctx context.Context, journal string, after uint64, limit int) ([]store.Entry, error) {
+	return e(ctx, Read, journal, After(after), Limit(limit))
+}
+
+// Last implements store.Store.
+func (e Entries) Last(ctx context.Context, journal string) (store.Entry, error) {
+	return first(e(ctx, Last, journal))
+}
+
+func first(entries []store.Entry, err error) (store.Entry, error) {
+	if len(entries) == 0 {
+		return store.Entry{}, err
+	}
+	return entries[0], nil
 }
