@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc/peer"
 
@@ -30,7 +31,9 @@ type registryService struct {
 	log       *slog.Logger
 	overloads prometheus.Counter
 	followers *semaphore.Weighted
-	lost      lostFollowers
+	// lost holds the followers that sent no history and were told to follow from 0. It is emptied after every maxLost.
+	lost   sync.Map
+	losses atomic.Uint64
 }
 
 func (s *registryService) RegisterSteps(ctx context.Context, req *pb.RegisterStepsRequest) (*pb.RegisterStepsResponse, error) {
@@ -131,6 +134,8 @@ func (s *registryService) ListRevisions(ctx context.Context, req *pb.ListRevisio
 // firstMadeUp is beyond every true position.
 const firstMadeUp = 1 << 32
 
+const maxLost = 4096
+
 func (s *registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Registry_FollowStepsServer) error {
 	ctx := stream.Context()
 	if !s.followers.TryAcquire(1) {
@@ -149,7 +154,7 @@ func (s *registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Regi
 	}
 	// offset is added to the positions that are sent.
 	var offset uint64
-	if len(history) == 0 && (position >= firstMadeUp || s.lost.has(follower{addr, position})) {
+	if _, lost := s.lost.Load(follower{addr, position}); len(history) == 0 && (position >= firstMadeUp || lost) {
 		// A release 1 client will not follow from 0 when told to, and ignores positions up to
 		// its own. So send it every revision under higher, made-up positions. It skips those
 		// that it has, and stays wrong only about numbers that were used again after the restore.
@@ -159,7 +164,10 @@ func (s *registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Regi
 	for known := uint64(len(c.Log)); ; c = s.catalog.Now() {
 		if position > uint64(len(c.Log)) || len(history) > 0 && !bytes.Equal(history, c.Histories[position][:]) {
 			if len(req.GetHistory()) == 0 {
-				s.lost.add(follower{addr, position + offset})
+				if s.losses.Add(1)%maxLost == 0 {
+					s.lost.Clear()
+				}
+				s.lost.Store(follower{addr, position + offset}, true)
 			}
 			return rpcerr.New(pb.Reason_REASON_OUTDATED, "position %d is from another database, or from before a restore: follow from 0", position+offset)
 		}
@@ -183,29 +191,7 @@ func (s *registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Regi
 	}
 }
 
-// lostFollowers holds those that sent no history, and were told to follow from 0.
-type lostFollowers struct {
-	limit int
-	mu    sync.Mutex
-	told  map[follower]bool
-}
-
 type follower struct {
 	addr     string
 	position uint64
-}
-
-func (l *lostFollowers) add(f follower) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.told == nil || len(l.told) >= l.limit {
-		l.told = map[follower]bool{}
-	}
-	l.told[f] = true
-}
-
-func (l *lostFollowers) has(f follower) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.told[f]
 }

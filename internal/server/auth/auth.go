@@ -16,10 +16,9 @@ import (
 	"github.com/retryledger/retryledger/internal/server/store"
 )
 
-// ErrNoToken refuses a caller who bears no token.
-var ErrNoToken = unauthenticated("this server needs an access token")
-
 var (
+	// ErrNoToken refuses a caller who bears no token.
+	ErrNoToken      = unauthenticated("this server needs an access token")
 	errWrongToken   = unauthenticated("the access token is not known")
 	errUnusedToken  = unauthenticated("the access token is not known: this server has none, so call it without one")
 	errRevokedToken = unauthenticated("the access token was revoked")
@@ -70,9 +69,6 @@ func New(db *database.DB, log *slog.Logger, maxAge time.Duration) *Authorizer {
 func (a *Authorizer) Required() bool { return a.everyone.Valid.Err() != nil }
 
 func (a *Authorizer) extend(entries []store.Entry, anew bool) error {
-	if len(entries) == 0 && !anew {
-		return nil
-	}
 	byHash, listed := maps.Clone(*a.byHash.Load()), map[secretHash]bool{}
 	for _, entry := range entries {
 		token, err := decodeToken(entry)
@@ -115,9 +111,19 @@ func (a *Authorizer) find(secret string) (Identity, error) {
 	}
 }
 
-// authenticate says whose a token is. The empty token is trusted until the
-// first one is made.
-func (a *Authorizer) authenticate(ctx context.Context, secret string) (Identity, error) {
+// Admit applies the rule of an RPC or a route to the values of an authorization
+// header. A caller without a token is trusted until the first one is made.
+func (a *Authorizer) Admit(ctx context.Context, target string, authorization []string) (Identity, error) {
+	if allowed := Rules[target]; allowed == probes || allowed == public && len(authorization) == 0 {
+		return Identity{}, nil
+	}
+	var secret string
+	if len(authorization) > 0 {
+		scheme, rest, _ := strings.Cut(authorization[0], " ")
+		if secret = strings.TrimSpace(rest); len(authorization) > 1 || !strings.EqualFold(scheme, "Bearer") || secret == "" {
+			return Identity{}, errNotBearer
+		}
+	}
 	id, err := a.find(secret)
 	// Another server may have made the token a moment ago. And a copy that could
 	// not be refreshed may lack a revocation, so it admits nobody.
@@ -131,17 +137,5 @@ func (a *Authorizer) authenticate(ctx context.Context, secret string) (Identity,
 	if err != nil {
 		return Identity{}, err
 	}
-	return id, nil
-}
-
-// bearer reads the values of an authorization header. With none, the token is empty.
-func bearer(values []string) (string, error) {
-	if len(values) == 0 {
-		return "", nil
-	}
-	scheme, secret, _ := strings.Cut(values[0], " ")
-	if secret = strings.TrimSpace(secret); len(values) > 1 || !strings.EqualFold(scheme, "Bearer") || secret == "" {
-		return "", errNotBearer
-	}
-	return secret, nil
+	return id, id.May(target)
 }

@@ -2,7 +2,6 @@ package auth
 
 import (
 	"cmp"
-	"context"
 
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	reflectionpb "google.golang.org/grpc/reflection/grpc_reflection_v1"
@@ -95,22 +94,6 @@ var Rules = map[string]audience{
 
 func forbidden(format string, args ...any) error {
 	return rpcerr.New(pb.Reason_REASON_FORBIDDEN, format, args...)
-}
-
-// Admit applies the rule of an RPC or a route to the values of an authorization header.
-func (a *Authorizer) Admit(ctx context.Context, target string, authorization []string) (Identity, error) {
-	if allowed := Rules[target]; allowed == probes || allowed == public && len(authorization) == 0 {
-		return Identity{}, nil
-	}
-	secret, err := bearer(authorization)
-	if err != nil {
-		return Identity{}, err
-	}
-	id, err := a.authenticate(ctx, secret)
-	if err != nil {
-		return Identity{}, err
-	}
-	return id, id.May(target)
 }
 
 // May applies the rule of an RPC or a route.

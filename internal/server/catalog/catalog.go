@@ -87,9 +87,6 @@ func New(db *database.DB, log *slog.Logger, set limits.Set) *Catalog {
 func (c *Catalog) Now() *Snapshot { return c.latest.Load() }
 
 func (c *Catalog) extend(entries []store.Entry, anew bool) error {
-	if len(entries) == 0 && !anew {
-		return nil
-	}
 	old, next := c.Now(), newSnapshot()
 	if !anew {
 		next.Log, next.Histories, next.Steps = old.Log, old.Histories, maps.Clone(old.Steps)

@@ -242,8 +242,8 @@ func (q *queue) dropCache() {
 const maxCacheBytes = 12 << 20
 
 // cache holds unfinished operations as this server last wrote them, to save the
-// read before their next write. Another server may have changed one since, so only a write
-// that succeeds under its version confirms it.
+// read before their next write. Another server may have changed one since, so only
+// a write that succeeds under its version confirms it.
 type cache struct {
 	young, old map[store.Key]*pb.Operation
 	// bytes estimates all that was put in young, whether or not it is still there.

@@ -60,7 +60,7 @@ func (c *Committer) Prepare(ctx context.Context, vet func(*pb.BatchItem) error, 
 	return jobs
 }
 
-// childSearchLimit is small, since one child that stands is enough to refuse a verdict.
+// childSearchLimit is small, since one child that has applied, or still may, is enough to refuse a verdict.
 const childSearchLimit = 8
 
 // Run decides and commits jobs. Unless it returns an error, each has its result or its own error.
@@ -139,7 +139,7 @@ func (c *Committer) askParents(ctx context.Context, jobs []*Job, callOf func(*Jo
 		case foreign, asked[i].Result.GetAttach().GetAnswer().GetDecision() == pb.Decision_DECISION_REFUSED:
 			j.Result, j.Err = nil, errParentLost
 		case asked[i].Err != nil:
-			// A repeat with the same token finds any permit, and lists it then.
+			// A repeat with the same token finds any permit, and announces it then.
 			j.Result, j.Err = nil, asked[i].Err
 		}
 	}

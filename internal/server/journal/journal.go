@@ -22,8 +22,8 @@ type Copy struct {
 	db   *database.DB
 	log  *slog.Logger
 	name string
-	// apply takes all that a read found, which may be nothing. With anew, that is the
-	// whole journal, and replaces what came before. Calls never overlap.
+	// apply takes what a read found. With anew, that is the whole journal, which may
+	// be empty, and replaces what came before. Calls never overlap.
 	apply func(entries []store.Entry, anew bool) error
 
 	// reads counts the reads begun.
@@ -67,13 +67,13 @@ func (j *Copy) read(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("read the %s: %w", j.name, err)
 	}
-	if err := j.apply(entries, anew); err != nil {
-		return fmt.Errorf("%w: the %s: %w", fault.ErrDamaged, j.name, err)
-	}
-	if len(entries) > 0 {
-		j.last = entries[len(entries)-1]
-	} else if anew {
-		j.last = store.Entry{}
+	if len(entries) > 0 || anew {
+		if err := j.apply(entries, anew); err != nil {
+			return fmt.Errorf("%w: the %s: %w", fault.ErrDamaged, j.name, err)
+		}
+		if j.last = (store.Entry{}); len(entries) > 0 {
+			j.last = entries[len(entries)-1]
+		}
 	}
 	j.began.Store(&began)
 	return nil

@@ -54,11 +54,10 @@ func (s *Sweeper) Sweep(ctx context.Context) error {
 		s.reindexed = s.reindex(ctx) == nil // If it fails, the deadlines still count, and the next sweep tries again.
 	}
 	now := s.db.Now()
-	stuck := s.stuck
-	maps.DeleteFunc(stuck, func(_ store.Key, since time.Time) bool { return now.Sub(since) >= stuckFor })
-	defer func() { s.unswept.Set(float64(len(stuck))) }()
-	for len(stuck) < maxStuck {
-		// The time at the start lets the sweep end. If the clock was set back since, use that: the later rows are no longer due.
+	maps.DeleteFunc(s.stuck, func(_ store.Key, since time.Time) bool { return now.Sub(since) >= stuckFor })
+	defer func() { s.unswept.Set(float64(len(s.stuck))) }()
+	for len(s.stuck) < maxStuck {
+		// Use the time at which the sweep began, so that it ends, unless the clock has been set back since.
 		jobs, err := s.dueJobs(ctx, slices.MinFunc([]time.Time{now, s.db.Now()}, time.Time.Compare))
 		if err != nil || len(jobs) == 0 {
 			return err
@@ -67,20 +66,20 @@ func (s *Sweeper) Sweep(ctx context.Context) error {
 			return err
 		}
 		var cause error
-		passed := len(stuck)
+		passed := len(s.stuck)
 		for i := range jobs {
 			switch j := &jobs[i]; {
 			case errors.Is(j.Err, fault.ErrUnavailable), errors.Is(j.Err, commit.ErrQueueFull):
 				return j.Err
 			case j.Err != nil:
-				stuck[j.Key], cause = now, fmt.Errorf("row %x: %w", j.Key, j.Err)
+				s.stuck[j.Key], cause = now, fmt.Errorf("row %x: %w", j.Key, j.Err)
 			}
 		}
 		if cause != nil {
-			s.log.Warn("cannot sweep some operations", "count", len(stuck)-passed, "error", cause)
+			s.log.Warn("cannot sweep some operations", "count", len(s.stuck)-passed, "error", cause)
 		}
 	}
-	return fmt.Errorf("%d operations cannot be swept, and hide any behind them", len(stuck))
+	return fmt.Errorf("%d operations cannot be swept, and hide any behind them", len(s.stuck))
 }
 
 func (s *Sweeper) dueJobs(ctx context.Context, now time.Time) ([]commit.Job, error) {

@@ -40,7 +40,7 @@ func (t *Telemetry) Committed(before, op *pb.Operation, a *pb.Agreement) {
 	for i, f := range op.GetFindings() {
 		if added := f.GetCount() - at(before.GetFindings(), i).GetCount(); added > 0 {
 			kind := enum.Word(f.GetKind())
-			t.findings.WithLabelValues(step, kind, layerLabel(a, f.GetLayer()), modeLabel(a)).Add(float64(added))
+			t.findings.WithLabelValues(step, kind, layerLabel(a, f.GetLayer()), enum.Word(a.GetMode())).Add(float64(added))
 			t.logOperation(slog.LevelWarn, "finding", op,
 				slog.String("kind", kind), slog.String("layer", f.GetLayer()), slog.Int("attempt", int(f.GetAttempt())), slog.Int("count", int(f.GetCount())))
 		}
@@ -151,13 +151,6 @@ func layerLabel(a *pb.Agreement, layer string) string {
 		return layer
 	}
 	return otherLabel
-}
-
-func modeLabel(a *pb.Agreement) string {
-	if protocol.Observed(a) {
-		return "observe"
-	}
-	return "enforce"
 }
 
 func statusLabel(status string) string {

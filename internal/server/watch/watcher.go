@@ -54,7 +54,7 @@ type watch[V any] struct {
 }
 
 func newWatcher[K comparable, V any](maxKeys int, read func(context.Context, []K) []sighting[V]) *watcher[K, V] {
-	return &watcher[K, V]{read: read, maxKeys: maxKeys, stale: map[K]*watch[V]{}, kick: make(chan struct{}, 1)}
+	return &watcher[K, V]{read: read, maxKeys: maxKeys, watches: map[K]*watch[V]{}, stale: map[K]*watch[V]{}, kick: make(chan struct{}, 1)}
 }
 
 // await calls see with what the key holds, now and after each change, until see
@@ -90,9 +90,6 @@ func (w *watcher[K, V]) join(key K) bool {
 		if len(w.watches) == w.maxKeys {
 			return false
 		}
-		if w.watches == nil {
-			w.watches = map[K]*watch[V]{}
-		}
 		w.watches[key] = &watch[V]{next: newReading[V]()}
 	}
 	w.watches[key].waiters++
@@ -107,7 +104,7 @@ func (w *watcher[K, V]) leave(key K) {
 		delete(w.stale, key)
 	}
 	if len(w.watches) == 0 {
-		w.watches = nil // a map never shrinks
+		w.watches = map[K]*watch[V]{} // a map never shrinks
 	}
 }
 

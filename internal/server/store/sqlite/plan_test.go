@@ -1,7 +1,6 @@
 package sqlite
 
 import (
-	"database/sql"
 	"regexp"
 	"slices"
 	"strings"
@@ -19,10 +18,8 @@ var (
 
 func explain(t *testing.T, s *Store, text string, args ...any) (plan string, indexes []string) {
 	t.Helper()
-	lines, err := query(t.Context(), s, "EXPLAIN QUERY PLAN "+text, args, func(rows *sql.Rows) (line string, err error) {
-		var unused int
-		err = rows.Scan(&unused, &unused, &unused, &line)
-		return line, err
+	lines, err := query(t.Context(), s, "EXPLAIN QUERY PLAN "+text, args, func(line *string) []any {
+		return []any{new(int), new(int), new(int), line}
 	})
 	if err != nil {
 		t.Fatal(err)

@@ -33,56 +33,38 @@ var dialect = statement.Dialect{
 
 // Load implements store.Store.
 func (s *Store) Load(ctx context.Context, keys []store.Key) ([]store.Row, error) {
-	return query(ctx, s, selectRows, []any{keyList(keys)}, func(rows *sql.Rows) (row store.Row, err error) {
-		var hasResult bool
-		err = rows.Scan(append(rowFields(&row), &row.Result, &hasResult)...)
-		if hasResult {
-			row.Result = statement.NotNull(row.Result) // the driver reads an empty blob as nil
-		}
-		return row, err
+	return query(ctx, s, selectRows, []any{keyList(keys)}, func(row *store.Row) []any {
+		return append(rowFields(row), &row.Result, (*presenceColumn)(&row.Result))
 	})
 }
 
 // Versions implements store.Store.
 func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]int64, error) {
-	found, err := query(ctx, s, selectVersions, []any{keyList(keys)}, func(rows *sql.Rows) (row store.Row, err error) {
-		err = rows.Scan((*keyColumn)(&row.Key), &row.Version)
-		return row, err
-	})
+	found, err := query(ctx, s, selectVersions, []any{keyList(keys)}, func(row *store.Row) []any { return rowFields(row)[:2] })
 	return statement.Versions(found), err
 }
 
 // Due implements store.Store.
 func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key, error) {
 	args := []any{now.UnixMicro(), statement.Limit(limit)}
-	return query(ctx, s, statement.Due, args, func(rows *sql.Rows) (key store.Key, err error) {
-		err = rows.Scan((*keyColumn)(&key))
-		return key, err
-	})
+	return query(ctx, s, statement.Due, args, func(key *store.Key) []any { return []any{(*keyColumn)(key)} })
 }
 
 // List implements store.Store.
 func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
 	text, args := dialect.List(q)
-	return query(ctx, s, text, args, func(rows *sql.Rows) (row store.Row, err error) {
-		err = rows.Scan(rowFields(&row)...)
-		return row, err
-	})
+	return query(ctx, s, text, args, rowFields)
 }
 
 // Backlog implements store.Store.
 func (s *Store) Backlog(ctx context.Context) ([]store.Backlog, error) {
-	return query(ctx, s, statement.Backlog, nil, func(rows *sql.Rows) (b store.Backlog, err error) {
-		err = rows.Scan(&b.Step, &b.Count, (*timeColumn)(&b.Oldest))
-		return b, err
-	})
+	return query(ctx, s, statement.Backlog, nil, func(b *store.Backlog) []any { return []any{&b.Step, &b.Count, (*timeColumn)(&b.Oldest)} })
 }
 
 func (s *Store) entries(ctx context.Context, text, journal string, rest ...any) ([]store.Entry, error) {
-	return query(ctx, s, text, append([]any{[]byte(journal)}, rest...), func(rows *sql.Rows) (store.Entry, error) {
-		entry := store.Entry{Journal: journal}
-		err := rows.Scan(&entry.Position, &entry.Data)
-		return entry, err
+	return query(ctx, s, text, append([]any{[]byte(journal)}, rest...), func(entry *store.Entry) []any {
+		entry.Journal = journal
+		return []any{&entry.Position, &entry.Data}
 	})
 }
 
@@ -101,6 +83,16 @@ func keyList(keys []store.Key) string {
 // rowFields are the destinations of statement.RowColumns.
 func rowFields(row *store.Row) []any {
 	return []any{(*keyColumn)(&row.Key), &row.Version, (*timeColumn)(&row.CreatedAt), (*timeColumn)(&row.DueAt), &row.Record}
+}
+
+// presenceColumn reads whether the blob before it is there, as the driver reads an empty one as nil.
+type presenceColumn []byte
+
+func (p *presenceColumn) Scan(src any) error {
+	if src == int64(1) {
+		*p = statement.NotNull(*p)
+	}
+	return nil
 }
 
 type keyColumn store.Key

@@ -103,10 +103,7 @@ func (*Store) Writers() int { return 1 }
 
 // Ping implements store.Store.
 func (s *Store) Ping(ctx context.Context) error {
-	states, err := query(ctx, s, schema.SelectState, nil, func(rows *sql.Rows) (state schema.State, err error) {
-		err = rows.Scan(&state.Version, &state.Oldest)
-		return state, err
-	})
+	states, err := query(ctx, s, schema.SelectState, nil, func(state *schema.State) []any { return []any{&state.Version, &state.Oldest} })
 	if err != nil {
 		return err
 	}
@@ -145,8 +142,8 @@ func (s *Store) write(ctx context.Context, work func(context.Context, *sql.Tx) e
 	return tx.Commit()
 }
 
-// query runs one read and scans its rows.
-func query[T any](ctx context.Context, s *Store, text string, args []any, scan func(*sql.Rows) (T, error)) ([]T, error) {
+// query runs one read and scans each row into the fields of an item.
+func query[T any](ctx context.Context, s *Store, text string, args []any, fields func(*T) []any) ([]T, error) {
 	conn, err := s.readers.Conn(ctx)
 	if err != nil {
 		return nil, err
@@ -162,8 +159,8 @@ func query[T any](ctx context.Context, s *Store, text string, args []any, scan f
 	defer rows.Close()
 	var all []T
 	for rows.Next() {
-		item, err := scan(rows)
-		if err != nil {
+		var item T
+		if err := rows.Scan(fields(&item)...); err != nil {
 			return nil, err
 		}
 		all = append(all, item)
