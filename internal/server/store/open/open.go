@@ -47,12 +47,20 @@ func WithClock(ctx context.Context, dsn string, now func() time.Time) (Engine, e
 		if now != nil {
 			return nil, errors.New("only SQLite takes another clock: servers on PostgreSQL use the database's")
 		}
-		return postgres.Open(ctx, "postgres://"+rest, postgres.Options{})
+		return opened(postgres.Open(ctx, "postgres://"+rest, postgres.Options{}))
 	case connectionString.MatchString(dsn):
 		return nil, errors.New("the database is neither a postgres:// URL nor a file's path, and is not shown because it may hold a password: " +
 			"write postgres://USER:PASSWORD@HOST:PORT/DATABASE, or a path such as retryledger.db")
 	case dsn == sqlite.Memory:
 		return nil, errors.New("a database in memory would forget every operation at exit: give a file's path or a postgres:// URL")
 	}
-	return sqlite.Open(ctx, dsn, sqlite.Options{Now: now})
+	return opened(sqlite.Open(ctx, dsn, sqlite.Options{Now: now}))
+}
+
+// opened keeps a nil pointer out of the interface.
+func opened(e Engine, err error) (Engine, error) {
+	if err != nil {
+		return nil, err
+	}
+	return e, nil
 }

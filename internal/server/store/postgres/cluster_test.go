@@ -50,6 +50,7 @@ func TestStandbyIsRefusedUntilPromoted(t *testing.T) {
 
 	// A pooler can move an open connection to a standby, and no call may trust it.
 	moved := &Store{clock: clock{local: both.clock.local}}
+	moved.Entries = moved.entries
 	var err error
 	moved.pool, err = connect(t.Context(), standby.DSN()+"&target_session_attrs=standby")
 	must(t, err)
