@@ -38,7 +38,11 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		request, response := asMessage(req), asMessage(reply)
 		outgoing, _ := metadata.FromOutgoingContext(ctx)
 		call.Keys, call.Field = func(header string) ([]string, error) { return outgoing.Get(header), nil }, fieldsOf(request)
-		if err := bind(ctx, g, method, &call); err != nil {
+		served := func(header string) []string { return metadata.ValueFromIncomingContext(ctx, header) }
+		call.Permit = cmp.Or(served(guard.PermitHeader)...)
+		call.Served = guard.Served{Keys: func(header string) ([]string, error) { return served(header), nil }, Scopes: served(guard.ScopeHeader)}
+		match, route := func() []protocol.Binding { return g.Steps().Method(method) }, func() string { return method }
+		if err := g.Bind(ctx, &call, match, route); err != nil {
 			return err
 		}
 		unguarded := func(a *pb.Agreement) (err error) {
@@ -52,8 +56,8 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 			return cmp.Or(refusal, err)
 		}
 		if call.Agreement == nil {
-			g.NoteUnbound(ctx, "sender", call.Request, func() string { return method })
-			if a := g.Misdescribed(ctx, g.Steps().Method(method)); a != nil {
+			g.NoteUnbound(ctx, "sender", call.Request, route)
+			if a := g.Misdescribed(ctx, match()); a != nil {
 				return unguarded(a)
 			}
 			return invoke(withoutOwnPermit(ctx), method, req, reply, cc, opts...)
@@ -87,29 +91,6 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		}
 		return conclusion.Wrap(last.Err)
 	}
-}
-
-// bind finds the step that governs a call, if any does.
-func bind(ctx context.Context, g *guard.Guard, method string, call *guard.Call) error {
-	bound := g.Steps().Method(method)
-	if len(bound) == 0 && call.ID == nil && call.Name == "" {
-		return nil
-	}
-	served := func(header string) []string { return metadata.ValueFromIncomingContext(ctx, header) }
-	call.Permit = cmp.Or(served(guard.PermitHeader)...)
-	call.Served = guard.Served{Keys: func(header string) ([]string, error) { return served(header), nil }, Scopes: served(guard.ScopeHeader)}
-	if err := g.Bind(ctx, call, bound); err != nil || call.Agreement != nil || call.ID == nil && call.Name == "" {
-		return err
-	}
-	// The caller counts on protection, so it must not go without.
-	if err := g.Refresh(ctx); err != nil {
-		return guard.Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "no step is known for %s, and the ledger did not answer: %v", method, err).Err()
-	}
-	if err := g.Bind(ctx, call, g.Steps().Method(method)); err != nil || call.Agreement != nil {
-		return err
-	}
-	return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
-		"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", g.Service(), method).Err()
 }
 
 // authority is the host that a call is for, as far as its sender can tell.

@@ -111,27 +111,14 @@ func (t *transport) bind(preview *preview, call *guard.Call) error {
 	served, _ := req.Context().Value(servedKey{}).(http.Header)
 	call.Permit = cmp.Or(served.Get(httpwire.PermitHeader), req.Header.Get(httpwire.PermitHeader))
 	call.Served = guard.Served{Keys: keysOf(served), Scopes: slices.Concat(served.Values(httpwire.ScopeHeader), req.Header.Values(httpwire.ScopeHeader))}
-	bind := func() error {
-		call.Field = preview.field
+	call.Field = preview.field
+	// No more of the body is read until the call is known to be guarded.
+	defer func() { call.Field = nil }()
+	match := func() []protocol.Binding {
 		bound, _ := t.routes.Match(req, preview.body)
-		err := t.guard.Bind(req.Context(), call, bound)
-		// No more of the body is read until the call is known to be guarded.
-		call.Field = nil
-		return err
+		return bound
 	}
-	// An Idempotency-Key alone asks for no protection: providers' clients put one on every POST.
-	if err := bind(); err != nil || call.Agreement != nil || call.ID == nil && call.Name == "" {
-		return err
-	}
-	// The caller counts on protection, so it must not go without.
-	if err := t.guard.Refresh(req.Context()); err != nil {
-		return guard.Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "no step is known for %s, and the ledger did not answer: %v", describe(req), err).Err()
-	}
-	if err := bind(); err != nil || call.Agreement != nil {
-		return err
-	}
-	return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
-		"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", t.guard.Service(), describe(req)).Err()
+	return t.guard.Bind(req.Context(), call, match, func() string { return describe(req) })
 }
 
 func describe(req *http.Request) string {

@@ -80,9 +80,28 @@ func (r Request) carriesID(ctx context.Context, a *pb.Agreement, arrived bool) b
 	return !errors.Is(err, protocol.ErrNoID) && name.Source != pb.IdSource_ID_SOURCE_GENERATED
 }
 
-// Bind sets a call's Agreement, or leaves it nil if no step governs this service's
-// part in the call. bound is the bindings that fit it, in order of precedence.
-func (g *Guard) Bind(ctx context.Context, call *Call, bound []protocol.Binding) error {
+// Bind sets a call's Agreement, or leaves it nil if no step governs this service's part in
+// the call. match finds the bindings that fit it, in order of precedence, and route describes it.
+func (g *Guard) Bind(ctx context.Context, call *Call, match func() []protocol.Binding, route func() string) error {
+	// A key alone asks for no protection: providers' clients put one on every POST.
+	if err := g.bind(ctx, call, match()); err != nil || call.Agreement != nil || call.ID == nil && call.Name == "" {
+		return err
+	}
+	// The caller counts on protection, so it must not go without.
+	if err := g.Refresh(ctx); err != nil {
+		return Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "no step is known for %s, and the ledger did not answer: %v", route(), err).Err()
+	}
+	if err := g.bind(ctx, call, match()); err != nil || call.Agreement != nil {
+		return err
+	}
+	return Refusal(pb.Reason_REASON_UNKNOWN_STEP,
+		"the call names an operation, but no step has service %s sending %s: register one with `retryledger apply`", g.Service(), route()).Err()
+}
+
+func (g *Guard) bind(ctx context.Context, call *Call, bound []protocol.Binding) error {
+	if len(bound) == 0 {
+		return nil
+	}
 	bound = slices.DeleteFunc(slices.Clone(bound), func(b protocol.Binding) bool {
 		onward, err := g.asHop(*call, b.Agreement)
 		return b.Former && call.Permit == "" && err == nil && !onward.carriesID(ctx, b.Agreement, false)
