@@ -15,24 +15,23 @@ const (
 	DefaultPage    = 100
 	OperationsPage = 1000
 	AgreementsPage = 500
-	// PageBytes ends a page of a listing early.
-	PageBytes = 1 << 20
-	Wait      = 30 * time.Second
+	PageBytes      = 1 << 20 // ends a page of a listing early
+	Wait           = 30 * time.Second
 )
 
-// Bounds on the work under way.
+// Bounds on the work under way. Listings and audits are few, to leave database connections for commits.
 const (
-	// One commit takes at most this many requests, and stops at this many bytes.
-	CommitJobs, CommitBytes = 1024, 8 << 20
-	// FirstLoad is how many rows are read before anything is known of their size.
-	FirstLoad = 32
-	SweepPage = 256
-	// Listings and Audits are few, to leave database connections for commits.
-	Listings, Audits = 2, 2
-	// In any PostWindow, a thread takes this many posts from one author, and from all together.
-	PostWindow, AuthorPosts, ThreadPosts = time.Minute, 10, 60
-
-	StoreTimeout, PingTimeout = 10 * time.Second, 3 * time.Second
+	CommitJobs   = 1024
+	CommitBytes  = 8 << 20
+	FirstLoad    = 32 // rows that are read before anything is known of their size
+	SweepPage    = 256
+	Listings     = 2
+	Audits       = 2
+	AuthorPosts  = 10 // from one author to a thread, in any PostWindow
+	ThreadPosts  = 60 // from all authors together
+	PostWindow   = time.Minute
+	StoreTimeout = 10 * time.Second
+	PingTimeout  = 3 * time.Second
 )
 
 // Set is the bounds and paces that tests change.
