@@ -94,7 +94,7 @@ func (r *Reporter) Public(ctx context.Context, err error) error {
 	return ErrUnavailable
 }
 
-// Catch, when deferred, makes a function's error public. A panic is logged, and becomes ErrInternal.
+// Catch makes the error of the function that defers it public. A panic is logged, and becomes ErrInternal.
 func (r *Reporter) Catch(ctx context.Context, err *error) {
 	if value := recover(); value != nil {
 		r.log.Error("panic", "value", fmt.Sprint(value), "stack", string(debug.Stack()))
