@@ -2,16 +2,8 @@
 package api
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
-	"net/http"
-
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/durationpb"
 
 	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
@@ -21,7 +13,6 @@ import (
 	"github.com/retryledger/retryledger/internal/server/catalog"
 	"github.com/retryledger/retryledger/internal/server/commit"
 	"github.com/retryledger/retryledger/internal/server/database"
-	"github.com/retryledger/retryledger/internal/server/fault"
 	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/telemetry"
 	"github.com/retryledger/retryledger/internal/server/watch"
@@ -70,98 +61,4 @@ func (a *API) Register(rpc grpc.ServiceRegistrar, exposed bool) {
 	pb.RegisterThreadsServer(rpc, a.Threads)
 	pb.RegisterAuditorServer(rpc, a.Auditor)
 	pb.RegisterAccessServer(rpc, &access)
-}
-
-// Gate authorizes a call on its way in, and makes its error public on its way out.
-type Gate struct {
-	auth   *auth.Authorizer
-	faults *fault.Reporter
-}
-
-type callerKey struct{}
-
-// callerOf is the identity that the gate admitted.
-func callerOf(ctx context.Context) auth.Identity {
-	id, _ := ctx.Value(callerKey{}).(auth.Identity)
-	return id
-}
-
-// Admit applies the rule of an RPC or a route to the values of an authorization header.
-func (g Gate) Admit(ctx context.Context, target string, authorization []string) (_ auth.Identity, err error) {
-	defer g.faults.Catch(ctx, &err)
-	return g.auth.Admit(ctx, target, authorization)
-}
-
-func (g Gate) admitCall(ctx context.Context, method string) (auth.Identity, error) {
-	return g.auth.Admit(ctx, method, metadata.ValueFromIncomingContext(ctx, "authorization"))
-}
-
-// Unary is the gate as an interceptor.
-func (g Gate) Unary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (resp any, err error) {
-	defer g.faults.Catch(ctx, &err)
-	id, err := g.admitCall(ctx, info.FullMethod)
-	if err == nil {
-		err = id.Sign(req.(proto.Message))
-	}
-	if err != nil {
-		return nil, err
-	}
-	ctx = context.WithValue(ctx, callerKey{}, id)
-	r, waits := req.(interface{ GetWait() *durationpb.Duration })
-	if _, audit := req.(*pb.AuditRequest); !audit && (!waits || r.GetWait() == nil) {
-		return handler(ctx, req)
-	}
-	err = fault.While(ctx, cmp.Or(id.Valid, ctx), func(ctx context.Context) (err error) {
-		resp, err = handler(ctx, req)
-		return err
-	})
-	if err == nil {
-		// During a long call, this server's copy of the tokens may have grown too old to trust.
-		_, err = g.admitCall(ctx, info.FullMethod)
-	}
-	return resp, err
-}
-
-// Stream is the gate as an interceptor. A stream ends when its token is revoked.
-func (g Gate) Stream(srv any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) (err error) {
-	ctx := stream.Context()
-	defer g.faults.Catch(ctx, &err)
-	id, err := g.admitCall(ctx, info.FullMethod)
-	if err != nil {
-		return err
-	}
-	return fault.While(ctx, cmp.Or(id.Valid, ctx), func(ctx context.Context) error { return handler(srv, signedStream{stream, ctx, id}) })
-}
-
-type signedStream struct {
-	grpc.ServerStream
-	ctx context.Context
-	id  auth.Identity
-}
-
-func (s signedStream) Context() context.Context { return s.ctx }
-
-func (s signedStream) RecvMsg(req any) error {
-	if err := s.ServerStream.RecvMsg(req); err != nil {
-		return err
-	}
-	return s.id.Sign(req.(proto.Message))
-}
-
-// Route is the gate before an HTTP handler.
-func (g Gate) Route(pattern string, handler http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		_, err := g.Admit(r.Context(), pattern, r.Header.Values("Authorization"))
-		switch st := status.Convert(err); st.Code() {
-		case codes.OK:
-			handler.ServeHTTP(w, r)
-		case codes.Unauthenticated:
-			w.Header().Set("WWW-Authenticate", "Bearer")
-			http.Error(w, st.Message(), http.StatusUnauthorized)
-		case codes.PermissionDenied:
-			http.Error(w, st.Message(), http.StatusForbidden)
-		default:
-			http.Error(w, st.Message(), http.StatusServiceUnavailable)
-		}
-	})
 }

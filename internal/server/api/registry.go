@@ -1,15 +1,12 @@
 package api
 
 import (
-	"bytes"
 	"context"
 	"encoding/base64"
 	"log/slog"
 	"slices"
 	"sync"
 	"sync/atomic"
-
-	"google.golang.org/grpc/peer"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
@@ -131,67 +128,4 @@ func (s *registryService) ListRevisions(ctx context.Context, req *pb.ListRevisio
 	return resp, err
 }
 
-// firstMadeUp is beyond every true position.
-const firstMadeUp = 1 << 32
-
 const maxLost = 4096
-
-func (s *registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Registry_FollowStepsServer) error {
-	ctx := stream.Context()
-	if !s.followers.TryAcquire(1) {
-		s.overloads.Inc()
-		return fault.Overloaded("followers")
-	}
-	defer s.followers.Release(1)
-	c, err := s.catalog.Fresh(ctx)
-	if err != nil {
-		return err
-	}
-	position, history := req.GetAfter(), req.GetHistory()
-	var addr string
-	if p, ok := peer.FromContext(ctx); ok {
-		addr = p.Addr.String()
-	}
-	// offset is added to the positions that are sent.
-	var offset uint64
-	if _, lost := s.lost.Load(follower{addr, position}); len(history) == 0 && (position >= firstMadeUp || lost) {
-		// A release 1 client will not follow from 0 when told to, and ignores positions up to
-		// its own. So send it every revision under higher, made-up positions. It skips those
-		// that it has, and stays wrong only about numbers that were used again after the restore.
-		s.log.Warn("a client of an earlier release holds agreements from before a restore; restart it", "client", addr)
-		position, offset = 0, max(position, firstMadeUp)
-	}
-	for known := uint64(len(c.Log)); ; c = s.catalog.Now() {
-		if position > uint64(len(c.Log)) || len(history) > 0 && !bytes.Equal(history, c.Histories[position][:]) {
-			if len(req.GetHistory()) == 0 {
-				if s.losses.Add(1)%maxLost == 0 {
-					s.lost.Clear()
-				}
-				s.lost.Store(follower{addr, position + offset}, true)
-			}
-			return rpcerr.New(pb.Reason_REASON_OUTDATED, "position %d is from another database, or from before a restore: follow from 0", position+offset)
-		}
-		page := limits.FitPage(c.Log[position:], limits.AgreementsPage)
-		position += uint64(len(page))
-		history = c.Histories[position][:]
-		known = min(known, uint64(len(c.Log)))
-		if err := stream.Send(&pb.FollowStepsResponse{Agreements: page, Position: position + offset, CaughtUp: position >= known, History: history}); err != nil {
-			return err
-		}
-		if position < uint64(len(c.Log)) {
-			continue
-		}
-		select {
-		case <-c.Outdated:
-		case <-s.running.Done():
-			return fault.ErrStopping
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-}
-
-type follower struct {
-	addr     string
-	position uint64
-}
