@@ -65,11 +65,7 @@ func newApplyCommand() *cobra.Command {
 			}
 			summary = fmt.Sprintf("Stored %s.", explain.Count(changes, "revision"))
 		}
-		if *asJSON {
-			return printJSON(cmd.OutOrStdout(), resp)
-		}
-		_, err = fmt.Fprintf(cmd.OutOrStdout(), "\n%s\n", summary)
-		return err
+		return printResult(cmd, *asJSON, resp, "\n"+summary+"\n")
 	})
 	return cmd
 }

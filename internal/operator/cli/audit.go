@@ -52,11 +52,7 @@ func newAuditCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if *asJSON {
-			err = printJSON(cmd.OutOrStdout(), report)
-		} else {
-			err = printAudit(cmd.OutOrStdout(), report, server.repeatable())
-		}
+		err = printResult(cmd, *asJSON, report, auditText(report, server.repeatable()))
 		if err == nil && f.fails(report) {
 			return errFindings
 		}

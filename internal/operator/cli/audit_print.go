@@ -1,9 +1,7 @@
 package cli
 
 import (
-	"bufio"
 	"fmt"
-	"io"
 	"slices"
 	"strings"
 
@@ -15,21 +13,21 @@ import (
 
 // auditPrinter writes a report for a terminal.
 type auditPrinter struct {
-	*bufio.Writer
+	*strings.Builder
 	report *pb.AuditReport
 	// flags are those that a suggested command needs to reach the server.
 	flags []string
 }
 
-func printAudit(w io.Writer, report *pb.AuditReport, flags []string) error {
-	p := auditPrinter{bufio.NewWriter(w), report, flags}
+func auditText(report *pb.AuditReport, flags []string) string {
+	p := auditPrinter{new(strings.Builder), report, flags}
 	fmt.Fprintf(p, "Audit from %s to %s\n", explain.Time(report.GetFrom().AsTime()), explain.Time(report.GetTo().AsTime()))
 	for _, step := range report.GetSteps() {
 		p.step(step)
 	}
 	fmt.Fprintln(p)
 	p.paragraph("", explain.AuditSummary(report))
-	return p.Flush()
+	return p.String()
 }
 
 func (p auditPrinter) paragraph(indent, text string) { fmt.Fprintln(p, wrap(safe(text), indent)) }

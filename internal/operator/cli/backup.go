@@ -34,11 +34,7 @@ func newBackupCommand() *cobra.Command {
 		if err := sqlite.Backup(cmd.Context(), db, args[0]); err != nil {
 			return err
 		}
-		if *asJSON {
-			return printValue(cmd.OutOrStdout(), map[string]string{"file": args[0]})
-		}
-		_, err = fmt.Fprintf(cmd.OutOrStdout(), "Copied %s to %s.\n", safe(db), safe(args[0]))
-		return err
+		return printResult(cmd, *asJSON, map[string]string{"file": args[0]}, fmt.Sprintf("Copied %s to %s.\n", safe(db), safe(args[0])))
 	}
 	return cmd
 }

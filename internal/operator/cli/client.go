@@ -79,9 +79,9 @@ func (f *clientFlags) repeatable() []string {
 	return words
 }
 
-// transport returns the connection's credentials and the token, if there is
-// one. It refuses to let a token leave this machine unencrypted by accident.
-func (f *clientFlags) transport() (credentials.TransportCredentials, string, error) {
+// transport returns the connection's TLS settings and the token, where it has
+// them. It refuses to let a token leave this machine unencrypted by accident.
+func (f *clientFlags) transport() (*tls.Config, string, error) {
 	host, _, err := net.SplitHostPort(f.address())
 	if err != nil || strings.Contains(f.address(), "/") {
 		return nil, "", wrongCall("the server's address must be HOST:PORT, such as %s, not %q", defaultServer, f.address())
@@ -92,16 +92,13 @@ func (f *clientFlags) transport() (credentials.TransportCredentials, string, err
 	}
 	if f.tls || f.ca != "" || f.cert != "" || f.key != "" {
 		config, err := f.tlsConfig()
-		if err != nil {
-			return nil, "", err
-		}
-		return credentials.NewTLS(config), token, nil
+		return config, token, err
 	}
 	local := host == "" || strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback()
 	if token != "" && !local && !f.insecure {
 		return nil, "", wrongCall("the token would travel to %s unencrypted: add --tls, or --insecure if the network is trusted", f.address())
 	}
-	return insecure.NewCredentials(), token, nil
+	return nil, token, nil
 }
 
 func (f *clientFlags) readToken() (string, error) {
@@ -164,9 +161,13 @@ func (f *clientFlags) dial() (*client, error) {
 	if f.timeout <= 0 {
 		return nil, wrongCall("--timeout must be above zero")
 	}
-	creds, token, err := f.transport()
+	config, token, err := f.transport()
 	if err != nil {
 		return nil, err
+	}
+	creds := insecure.NewCredentials()
+	if config != nil {
+		creds = credentials.NewTLS(config)
 	}
 	options := []grpc.DialOption{
 		grpc.WithTransportCredentials(creds),

@@ -123,7 +123,7 @@ func (f *demoFlags) conclude(cmd *cobra.Command, result demoResult, server strin
 	w := cmd.OutOrStdout()
 	if *f.asJSON {
 		result.Escalated = shown.Bytes()
-		return printValue(w, result)
+		return printJSON(w, result)
 	}
 	_, err := fmt.Fprintf(w, "\nThe ledger cannot know whether that charge was made, so it asks a person:\n\n$ retryledger %s\n%s", strings.Join(show, " "), &shown)
 	if err == nil && f.serve && result.Held {

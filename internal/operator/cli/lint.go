@@ -1,9 +1,9 @@
 package cli
 
 import (
-	"bufio"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -36,16 +36,12 @@ func newLintCommand() *cobra.Command {
 		if err != nil {
 			return fmt.Errorf("cannot check these files:\n%w", err)
 		}
-		if *asJSON {
-			err = printValue(cmd.OutOrStdout(), map[string][]lint.Finding{"findings": append([]lint.Finding{}, findings...)})
-		} else {
-			w := bufio.NewWriter(cmd.OutOrStdout())
-			for _, f := range findings {
-				fmt.Fprintln(w, safeLines(f.String()))
-			}
-			fmt.Fprintf(w, "%s in %s.\n", explain.Count(len(findings), "finding"), explain.Count(len(files), "file"))
-			err = w.Flush()
+		var text strings.Builder
+		for _, f := range findings {
+			fmt.Fprintln(&text, safeLines(f.String()))
 		}
+		fmt.Fprintf(&text, "%s in %s.\n", explain.Count(len(findings), "finding"), explain.Count(len(files), "file"))
+		err = printResult(cmd, *asJSON, map[string][]lint.Finding{"findings": append([]lint.Finding{}, findings...)}, text.String())
 		if err == nil && len(findings) > 0 {
 			return errFindings
 		}

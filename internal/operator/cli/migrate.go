@@ -10,7 +10,6 @@ import (
 
 	"github.com/retryledger/retryledger/internal/protocol/textfile"
 	"github.com/retryledger/retryledger/internal/server/store/open"
-	"github.com/retryledger/retryledger/internal/server/store/schema"
 	"github.com/retryledger/retryledger/internal/server/store/sqlite"
 )
 
@@ -92,26 +91,20 @@ func newMigrateCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if *asJSON {
-			return printValue(cmd.OutOrStdout(), struct {
-				Before      int  `json:"before"`
-				After       int  `json:"after"`
-				Distributed bool `json:"distributed"`
-			}(change))
+		text := fmt.Sprintf("Migrated the database from schema %d to %d.\n", change.Before, change.After)
+		if change.Before == change.After {
+			text = fmt.Sprintf("The database is up to date, at schema %d.\n", change.After)
 		}
-		_, err = fmt.Fprint(cmd.OutOrStdout(), describeMigration(change))
-		return err
+		if change.Distributed {
+			text += "Distributed the operations table by key with Citus.\n"
+		}
+		return printResult(cmd, *asJSON, migrationJSON(change), text)
 	}
 	return cmd
 }
 
-func describeMigration(change schema.Change) string {
-	text := fmt.Sprintf("Migrated the database from schema %d to %d.\n", change.Before, change.After)
-	if change.Before == change.After {
-		text = fmt.Sprintf("The database is up to date, at schema %d.\n", change.After)
-	}
-	if change.Distributed {
-		text += "Distributed the operations table by key with Citus.\n"
-	}
-	return text
+type migrationJSON struct {
+	Before      int  `json:"before"`
+	After       int  `json:"after"`
+	Distributed bool `json:"distributed"`
 }

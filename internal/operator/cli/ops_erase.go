@@ -64,11 +64,7 @@ func newOpsEraseCommand(server *clientFlags) *cobra.Command {
 			}
 			return fmt.Errorf("stopped after %s: %w%s", explain.Count(e.Erased, "operation"), err, advice)
 		}
-		if *asJSON {
-			return printValue(cmd.OutOrStdout(), e.eraseReport)
-		}
-		_, err = fmt.Fprintln(cmd.OutOrStdout(), e.text())
-		return err
+		return printResult(cmd, *asJSON, e.eraseReport, e.text()+"\n")
 	})
 	return cmd
 }

@@ -1,8 +1,8 @@
 package cli
 
 import (
+	"bufio"
 	"cmp"
-	"context"
 	"fmt"
 	"iter"
 	"strings"
@@ -219,28 +219,43 @@ func printOperationsTable(cmd *cobra.Command, ops operationSeq, now time.Time) e
 	return t.Flush()
 }
 
+// printOperationsJSON holds one operation at a time. Output that was cut short is not valid JSON.
 func printOperationsJSON(cmd *cobra.Command, ops operationSeq) error {
-	list := newJSONList(cmd.OutOrStdout(), "operations")
+	const newLine = "\n    "
+	w, separator, end := bufio.NewWriter(cmd.OutOrStdout()), "", ""
+	fmt.Fprint(w, "{\n  \"operations\": [")
 	for op, err := range ops {
 		if err != nil {
 			return err
 		}
-		if err := list.add(op); err != nil {
+		var item strings.Builder
+		if err := printJSON(&item, op); err != nil {
 			return err
 		}
+		if _, err := fmt.Fprint(w, separator, newLine, strings.ReplaceAll(strings.TrimSpace(item.String()), "\n", newLine)); err != nil {
+			return err
+		}
+		separator, end = ",", "\n  "
 	}
-	return list.close()
+	fmt.Fprint(w, end, "]\n}\n")
+	return w.Flush()
 }
 
 func printOperationsCSV(cmd *cobra.Command, c *client, ops operationSeq) error {
-	w, agreements, rows := verdictfile.NewWriter(cmd.OutOrStdout()), agreementCache{}, 0
+	type revision struct {
+		step   string
+		number uint32
+	}
+	// Revisions never change, so each is read once.
+	agreements := map[revision]*pb.Agreement{}
+	w, rows := verdictfile.NewWriter(cmd.OutOrStdout()), 0
 	for op, err := range ops {
-		var a *pb.Agreement
-		if err == nil {
-			a, err = agreements.of(cmd.Context(), c, op)
+		r := revision{op.GetKey().GetStep(), op.GetRevision()}
+		if err == nil && agreements[r] == nil {
+			agreements[r], err = c.agreement(cmd.Context(), r.step, r.number)
 		}
 		if err == nil {
-			err = w.Write(op, a)
+			err = w.Write(op, agreements[r])
 		}
 		if err != nil {
 			return fmt.Errorf("the export is incomplete: %w", err)
@@ -252,21 +267,4 @@ func printOperationsCSV(cmd *cobra.Command, c *client, ops operationSeq) error {
 	}
 	cmd.PrintErrf("Exported %s.\n", explain.Count(rows, "operation"))
 	return nil
-}
-
-type stepRevision struct {
-	step     string
-	revision uint32
-}
-
-// agreementCache reads each revision once. Revisions never change.
-type agreementCache map[stepRevision]*pb.Agreement
-
-func (cache agreementCache) of(ctx context.Context, c *client, op *pb.Operation) (*pb.Agreement, error) {
-	key := stepRevision{op.GetKey().GetStep(), op.GetRevision()}
-	var err error
-	if cache[key] == nil {
-		cache[key], err = c.agreement(ctx, key.step, key.revision)
-	}
-	return cache[key], err
 }

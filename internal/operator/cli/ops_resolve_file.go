@@ -61,11 +61,7 @@ func (r *resolver) resolveFile(cmd *cobra.Command, c *client, defaults verdictfi
 	}
 	report.Unanswered = len(rows)
 
-	if *r.asJSON {
-		err = printValue(cmd.OutOrStdout(), report)
-	} else {
-		_, err = fmt.Fprint(cmd.OutOrStdout(), report.text(r.from))
-	}
+	err = printResult(cmd, *r.asJSON, report, report.text(r.from))
 	switch {
 	case stopped != nil:
 		return fmt.Errorf("stopped at line %d: %w\nIt is safe to run the same command again", rows[0].Line, stopped)
@@ -114,16 +110,13 @@ func place(file string, line int) string {
 
 // send resolves one batch of rows. After an error none of them is counted.
 func (report *fileReport) send(ctx context.Context, c *client, keys *keyring.Ring, rows []verdictfile.Row, items []*pb.BatchItem) error {
-	results, err := c.batch(ctx, items)
+	results, err := c.batchOfRows(ctx, items)
 	if err != nil {
 		return err
 	}
 	// A refusal may only mean that an earlier run recorded the row.
 	var looks []*pb.BatchItem
 	for i, result := range results {
-		if failure := result.GetError(); failure != nil && !concernsRow(failure) {
-			return errors.New(failure.GetMessage())
-		}
 		if result.GetResolve().GetAnswer().GetDecision() == pb.Decision_DECISION_REFUSED {
 			look := &pb.StatusRequest{Key: rows[i].Key, WithResult: rows[i].Reply != ""}
 			looks = append(looks, &pb.BatchItem{Request: &pb.BatchItem_Status{Status: look}})
@@ -155,15 +148,17 @@ func (report *fileReport) send(ctx context.Context, c *client, keys *keyring.Rin
 	return nil
 }
 
-// concernsRow reports whether an error proves that its row was not recorded,
-// and says nothing about the rows that follow.
-func concernsRow(failure *pb.BatchError) bool {
-	switch failure.GetReason() {
-	case pb.Reason_REASON_UNKNOWN_OPERATION, pb.Reason_REASON_UNKNOWN_STEP, pb.Reason_REASON_NEWER_RECORD:
-		return true
-	default:
-		return false
+// batchOfRows is batch, but fails on an item's error unless that proves that
+// its row was not recorded, and says nothing about the rows that follow.
+func (c *client) batchOfRows(ctx context.Context, items []*pb.BatchItem) ([]*pb.BatchResult, error) {
+	ofOneRow := []pb.Reason{pb.Reason_REASON_UNKNOWN_OPERATION, pb.Reason_REASON_UNKNOWN_STEP, pb.Reason_REASON_NEWER_RECORD}
+	results, err := c.batch(ctx, items)
+	for _, result := range results {
+		if failure := result.GetError(); failure != nil && !slices.Contains(ofOneRow, failure.GetReason()) {
+			return nil, errors.New(failure.GetMessage())
+		}
 	}
+	return results, err
 }
 
 // holds reports whether an operation already has the verdict of req.

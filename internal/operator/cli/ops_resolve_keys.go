@@ -2,9 +2,9 @@ package cli
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -58,37 +58,29 @@ func (r *resolver) warnOfUnkeyed(cmd *cobra.Command, ops ...*pb.Operation) {
 // checkRowKeys applies checkKeys to every row that has a reply.
 func (r *resolver) checkRowKeys(cmd *cobra.Command, c *client, rows []verdictfile.Row) ([]verdictfile.Problem, error) {
 	var (
-		lines    []int
-		looks    []*pb.BatchItem
 		found    []*pb.Operation
 		problems []verdictfile.Problem
 	)
-	for _, row := range rows {
-		if row.Reply != "" {
-			lines = append(lines, row.Line)
+	withReply := slices.DeleteFunc(slices.Clone(rows), func(row verdictfile.Row) bool { return row.Reply == "" })
+	for rows := range slices.Chunk(withReply, batchItems) {
+		var looks []*pb.BatchItem
+		for _, row := range rows {
 			looks = append(looks, &pb.BatchItem{Request: &pb.BatchItem_Status{Status: &pb.StatusRequest{Key: row.Key}}})
 		}
-	}
-	for len(looks) > 0 {
-		n := batchLength(looks)
-		results, err := c.batch(cmd.Context(), looks[:n])
+		results, err := c.batchOfRows(cmd.Context(), looks)
 		if err != nil {
 			return nil, err
 		}
 		for i, result := range results {
-			if failure := result.GetError(); failure != nil {
-				if !concernsRow(failure) {
-					return nil, errors.New(failure.GetMessage())
-				}
+			if result.GetError() != nil {
 				continue // its verdict fails likewise, and is reported then
 			}
 			op := result.GetStatus().GetOperation()
 			found = append(found, op)
 			if err := r.checkKeys(op); err != nil {
-				problems = append(problems, verdictfile.Problem{Line: lines[i], Message: err.Error()})
+				problems = append(problems, verdictfile.Problem{Line: rows[i].Line, Message: err.Error()})
 			}
 		}
-		lines, looks = lines[n:], looks[n:]
 	}
 	r.warnOfUnkeyed(cmd, found...)
 	return problems, nil

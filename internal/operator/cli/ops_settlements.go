@@ -69,7 +69,7 @@ func newOpsSettlementsCommand(server *clientFlags) *cobra.Command {
 
 func printSettlement(w io.Writer, s *pb.Settlement, asJSON bool) error {
 	if asJSON {
-		return printJSONLine(w, s)
+		return encodeJSON(w, s, "")
 	}
 	cause := "reported by a claim"
 	if v := s.GetVerdict(); v != nil {

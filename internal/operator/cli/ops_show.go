@@ -2,7 +2,6 @@ package cli
 
 import (
 	"bufio"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -53,7 +52,7 @@ func newOpsShowCommand(server *clientFlags) *cobra.Command {
 			return err
 		}
 		if *asJSON {
-			return printValue(cmd.OutOrStdout(), d.asJSON())
+			return printJSON(cmd.OutOrStdout(), d.asJSON())
 		}
 		w := bufio.NewWriter(cmd.OutOrStdout())
 		d.printSummary(w)
@@ -72,19 +71,16 @@ type dossier struct {
 }
 
 type dossierJSON struct {
-	Operation  json.Marshaler   `json:"operation"`
-	Now        json.Marshaler   `json:"now"`
-	Agreement  json.Marshaler   `json:"agreement"`
-	Children   []json.Marshaler `json:"children"`
-	DerivedKey string           `json:"derivedKey,omitempty"`
+	Operation  asProtoJSON   `json:"operation"`
+	Now        asProtoJSON   `json:"now"`
+	Agreement  asProtoJSON   `json:"agreement"`
+	Children   []asProtoJSON `json:"children"`
+	DerivedKey string        `json:"derivedKey,omitempty"`
 }
 
 func (d dossier) asJSON() dossierJSON {
-	children := make([]json.Marshaler, len(d.children))
-	for i, child := range d.children {
-		children[i] = asProtoJSON{child}
-	}
-	return dossierJSON{asProtoJSON{d.GetOperation()}, asProtoJSON{d.GetNow()}, asProtoJSON{d.agreement}, children, explain.SentKey(d.GetOperation(), d.agreement)}
+	op := d.GetOperation()
+	return dossierJSON{asProtoJSON{op}, asProtoJSON{d.GetNow()}, asProtoJSON{d.agreement}, asJSONList(d.children), explain.SentKey(op, d.agreement)}
 }
 
 func (d dossier) printSummary(w io.Writer) {

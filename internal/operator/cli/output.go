@@ -74,20 +74,33 @@ type asProtoJSON struct{ proto.Message }
 
 func (m asProtoJSON) MarshalJSON() ([]byte, error) { return protojson.Marshal(m.Message) }
 
-// printJSON prints one message as indented protojson.
-func printJSON(w io.Writer, m proto.Message) error { return printValue(w, asProtoJSON{m}) }
-
-// printJSONLine prints one message of a stream as protojson on one line.
-func printJSONLine(w io.Writer, m proto.Message) error { return encodeJSON(w, asProtoJSON{m}, "") }
-
-// printValue prints as indented JSON a value that is not a protobuf message.
-func printValue(w io.Writer, v any) error {
-	return encodeJSON(w, v, "  ")
+// asJSONList is never nil, so that an empty list is printed too.
+func asJSONList[M proto.Message](messages []M) []asProtoJSON {
+	list := make([]asProtoJSON, len(messages))
+	for i, m := range messages {
+		list[i] = asProtoJSON{m}
+	}
+	return list
 }
+
+// printResult prints a command's result: the value for --json, and otherwise the text.
+func printResult(cmd *cobra.Command, asJSON bool, value any, text string) error {
+	if asJSON {
+		return printJSON(cmd.OutOrStdout(), value)
+	}
+	_, err := io.WriteString(cmd.OutOrStdout(), text)
+	return err
+}
+
+// printJSON prints a protobuf message, or any other value, as indented JSON.
+func printJSON(w io.Writer, v any) error { return encodeJSON(w, v, "  ") }
 
 // encodeJSON fixes the white space, which protojson varies on purpose from
 // build to build, and escapes the characters that a terminal would act on.
 func encodeJSON(w io.Writer, v any, indent string) error {
+	if m, ok := v.(proto.Message); ok {
+		v = asProtoJSON{m}
+	}
 	var plain, escaped bytes.Buffer
 	encoder := json.NewEncoder(&plain)
 	encoder.SetEscapeHTML(false)

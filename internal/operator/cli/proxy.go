@@ -150,18 +150,14 @@ func parseUpstream(text string) (*url.URL, error) {
 }
 
 func (f *proxyFlags) dial(ctx context.Context, logger *slog.Logger, metrics prometheus.Registerer) (*sdk.Client, error) {
-	creds, token, err := f.server.transport()
+	config, token, err := f.server.transport()
 	if err != nil {
 		return nil, err
 	}
 	opts := []sdk.Option{
 		sdk.AsService(f.service), sdk.WithScope(proxy.Scope), sdk.WithLogger(logger), sdk.WithMetrics(metrics), sdk.WithToken(token),
 	}
-	if creds.Info().SecurityProtocol == "tls" {
-		config, err := f.server.tlsConfig()
-		if err != nil {
-			return nil, err
-		}
+	if config != nil {
 		opts = append(opts, sdk.WithTLS(config))
 	} else if f.server.insecure {
 		opts = append(opts, sdk.WithInsecure())

@@ -23,25 +23,6 @@ const (
 	exitFindings  = 3
 )
 
-// commands lists the top-level commands, one to a line.
-func commands() []*cobra.Command {
-	return []*cobra.Command{
-		newServeCommand(),
-		newMigrateCommand(),
-		newBackupCommand(),
-		newDemoCommand(),
-		newProxyCommand(),
-		newApplyCommand(),
-		newLintCommand(),
-		newStepsCommand(),
-		newOpsCommand(),
-		newTokenCommand(),
-		newThreadCommand(),
-		newAuditCommand(),
-		newVersionCommand(),
-	}
-}
-
 // Main runs the process's command line and returns its exit status. The first
 // SIGINT or SIGTERM cancels the command's context; a second ends the process.
 func Main() int {
@@ -62,7 +43,21 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(commands()...)
+	root.AddCommand(
+		newServeCommand(),
+		newMigrateCommand(),
+		newBackupCommand(),
+		newDemoCommand(),
+		newProxyCommand(),
+		newApplyCommand(),
+		newLintCommand(),
+		newStepsCommand(),
+		newOpsCommand(),
+		newTokenCommand(),
+		newThreadCommand(),
+		newAuditCommand(),
+		newVersionCommand(),
+	)
 	// Cobra falls back on os.Args when given nil.
 	root.SetArgs(append([]string{}, args...))
 	root.SetIn(stdin)

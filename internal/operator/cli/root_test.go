@@ -71,7 +71,7 @@ func TestJSONEscapesWhatATerminalWouldActOnAndLosesNothing(t *testing.T) {
 	t.Parallel()
 	const text = "é<\x1b\u009b\u202e\U000e0041"
 	var out strings.Builder
-	if err := printValue(&out, text); err != nil {
+	if err := printJSON(&out, text); err != nil {
 		t.Fatal(err)
 	}
 	if want := `"é<\u001b\u009b\u202e\udb40\udc41"` + "\n"; out.String() != want {

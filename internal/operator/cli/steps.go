@@ -44,13 +44,17 @@ func checkStep(step string) error {
 	return nil
 }
 
+type agreementsJSON struct {
+	Agreements []asProtoJSON `json:"agreements"`
+}
+
 func listSteps(cmd *cobra.Command, c *client, workflow string, asJSON bool) error {
 	steps, err := c.steps(cmd.Context(), workflow)
 	switch {
 	case err != nil:
 		return err
 	case asJSON:
-		return printList(cmd.OutOrStdout(), "agreements", steps)
+		return printJSON(cmd.OutOrStdout(), agreementsJSON{asJSONList(steps)})
 	case len(steps) == 0:
 		cmd.PrintErrln("No steps. Register some with `retryledger apply FILE`.")
 		return nil
@@ -85,7 +89,7 @@ func showStep(cmd *cobra.Command, c *client, step string, asJSON bool) error {
 	case len(revisions) == 0:
 		return fmt.Errorf("step %s is not registered", step)
 	case asJSON:
-		return printList(w, "agreements", revisions)
+		return printJSON(w, agreementsJSON{asJSONList(revisions)})
 	}
 	fmt.Fprintln(w, safeLines(string(registry.Format(revisions[len(revisions)-1]))))
 	// The history is in comments, so the whole output is a file that apply takes.
@@ -123,15 +127,12 @@ func newRetireCommand(server *clientFlags) *cobra.Command {
 		} else if err != nil {
 			return err
 		}
-		if *asJSON {
-			return printJSON(cmd.OutOrStdout(), resp)
-		}
 		calls := "Its calls stay guarded."
 		if resp.GetAgreement().GetUnguarded() {
 			calls = "Its calls are no longer guarded."
 		}
-		_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s is retired, at revision %d. It takes no new operations. %s\n", args[0], resp.GetAgreement().GetRevision(), calls)
-		return err
+		return printResult(cmd, *asJSON, resp,
+			fmt.Sprintf("%s is retired, at revision %d. It takes no new operations. %s\n", args[0], resp.GetAgreement().GetRevision(), calls))
 	})
 	return cmd
 }

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -79,19 +78,15 @@ func newThreadShowCommand(server *clientFlags) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if *asJSON {
-			err = printJSON(cmd.OutOrStdout(), &pb.ListPostsResponse{Posts: posts})
-		} else {
-			err = printPosts(cmd.OutOrStdout(), posts)
-		}
+		err = printResult(cmd, *asJSON, &pb.ListPostsResponse{Posts: posts}, postsText(posts))
 		return cmp.Or(err, checkServersThread(posts))
 	})
 	return cmd
 }
 
-// printPosts sets all text behind a bar, so that none can pass for the start of another post.
-func printPosts(w io.Writer, posts []*pb.Post) error {
-	out := bufio.NewWriter(w)
+// postsText sets all text behind a bar, so that none can pass for the start of another post.
+func postsText(posts []*pb.Post) string {
+	out := new(strings.Builder)
 	for i, p := range posts {
 		title := fmt.Sprintf("Post %d, %s", p.GetNumber(), explain.Time(p.GetTime().AsTime()))
 		switch {
@@ -109,7 +104,7 @@ func printPosts(w io.Writer, posts []*pb.Post) error {
 			fmt.Fprintln(out, strings.TrimRight(strings.Replace(wrap(line, "  |   "), "  |   ", "  | ", 1), " "))
 		}
 	}
-	return out.Flush()
+	return out.String()
 }
 
 func newThreadPostCommand(server *clientFlags) *cobra.Command {
@@ -128,24 +123,20 @@ func newThreadPostCommand(server *clientFlags) *cobra.Command {
 		if err := checkWorkflow(args[0]); err != nil {
 			return err
 		}
-		text, err := postText(cmd.InOrStdin(), args[1])
+		text, err := readPost(cmd.InOrStdin(), args[1])
 		if err != nil {
 			return err
 		}
 		post, err := c.addPost(cmd.Context(), &pb.AddPostRequest{Workflow: args[0], Author: author(), Text: text, ReplyTo: *replyTo, Token: []byte(rand.Text())})
-		switch {
-		case err != nil:
+		if err != nil {
 			return err
-		case *asJSON:
-			return printJSON(cmd.OutOrStdout(), post)
 		}
-		_, err = fmt.Fprintf(cmd.OutOrStdout(), "Added post %d to the thread of %s, as %s.\n", post.GetNumber(), args[0], safe(post.GetAuthor()))
-		return err
+		return printResult(cmd, *asJSON, post, fmt.Sprintf("Added post %d to the thread of %s, as %s.\n", post.GetNumber(), args[0], safe(post.GetAuthor())))
 	})
 	return cmd
 }
 
-func postText(stdin io.Reader, text string) (string, error) {
+func readPost(stdin io.Reader, text string) (string, error) {
 	if text == "-" {
 		data, err := io.ReadAll(io.LimitReader(stdin, maxPostInput+1))
 		if len(data) > maxPostInput {

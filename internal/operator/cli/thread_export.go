@@ -1,12 +1,10 @@
 package cli
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 
@@ -37,14 +35,13 @@ func newThreadExportCommand(server *clientFlags) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		// The file is touched only once all of its content is at hand.
-		var export bytes.Buffer
-		if err := threadexport.Write(&export, format, posts); err != nil {
+		export, err := threadexport.Marshal(format, posts)
+		if err != nil {
 			return err
 		}
 		if *file == "-" {
-			_, err = export.WriteTo(cmd.OutOrStdout())
-		} else if err = os.WriteFile(*file, export.Bytes(), 0o666); err == nil {
+			_, err = cmd.OutOrStdout().Write(export)
+		} else if err = os.WriteFile(*file, export, 0o666); err == nil {
 			cmd.PrintErrf("Exported %s to %s.\n", explain.Count(len(posts), "post"), safe(*file))
 		}
 		return cmp.Or(err, checkServersThread(posts))
@@ -108,11 +105,7 @@ func newThreadVerifyCommand(server *clientFlags) *cobra.Command {
 		if err := v.check(cmd, server, data); err != nil {
 			return err
 		}
-		if *asJSON {
-			err = printValue(cmd.OutOrStdout(), v)
-		} else if v.Intact {
-			err = v.print(cmd.OutOrStdout())
-		}
+		err = printResult(cmd, *asJSON, v, v.text())
 		if err == nil && !v.Intact {
 			return fmt.Errorf("%s: %s", args[0], v.Fault)
 		}
@@ -155,7 +148,11 @@ func (v *verification) check(cmd *cobra.Command, server *clientFlags, data []byt
 	return nil
 }
 
-func (v verification) print(w io.Writer) error {
+// text is empty for a changed file, which the command reports as an error.
+func (v verification) text() string {
+	if !v.Intact {
+		return ""
+	}
 	scope := "Checked offline, which cannot show a forgery that was hashed anew. Compare the\nhash with one that you trust, or add --online."
 	if v.Online {
 		scope = "Each is the same as on the server."
@@ -163,6 +160,5 @@ func (v verification) print(w io.Writer) error {
 	if v.LaterPosts > 0 {
 		scope += fmt.Sprintf(" The thread has gained %s since.", explain.Count(v.LaterPosts, "post"))
 	}
-	_, err := fmt.Fprintf(w, "Intact: %s of the thread of %s.\nThe last hash is %s.\n%s\n", explain.Count(v.Posts, "post"), v.Workflow, v.Hash, scope)
-	return err
+	return fmt.Sprintf("Intact: %s of the thread of %s.\nThe last hash is %s.\n%s\n", explain.Count(v.Posts, "post"), v.Workflow, v.Hash, scope)
 }

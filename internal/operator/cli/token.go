@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/grpc"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
@@ -17,41 +18,21 @@ import (
 	"github.com/retryledger/retryledger/internal/server/store/open"
 )
 
-// tokenKeeper is where the tokens are: behind a server, or in a database opened directly.
-type tokenKeeper interface {
-	create(context.Context, *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error)
-	list(context.Context) ([]*pb.Token, error)
-	revoke(ctx context.Context, id string) (*pb.Token, error)
-}
-
-type serverTokens struct{ pb.AccessClient }
-
-func (s serverTokens) create(ctx context.Context, req *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
-	return s.CreateToken(ctx, req)
-}
-
-func (s serverTokens) list(ctx context.Context) ([]*pb.Token, error) {
-	return collect(paged(func(page string) ([]*pb.Token, string, error) {
-		resp, err := s.ListTokens(ctx, &pb.ListTokensRequest{PageToken: page})
-		return resp.GetTokens(), resp.GetNextPageToken(), err
-	}))
-}
-
-func (s serverTokens) revoke(ctx context.Context, id string) (*pb.Token, error) {
-	resp, err := s.RevokeToken(ctx, &pb.RevokeTokenRequest{Id: id})
-	return resp.GetToken(), err
-}
-
+// databaseTokens answers as a server would, from a database that is opened directly.
 type databaseTokens struct{ db store.Store }
 
-func (d databaseTokens) create(ctx context.Context, req *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
+func (d databaseTokens) CreateToken(ctx context.Context, req *pb.CreateTokenRequest, _ ...grpc.CallOption) (*pb.CreateTokenResponse, error) {
 	return auth.Create(ctx, d.db, req, auth.Identity{})
 }
 
-func (d databaseTokens) list(ctx context.Context) ([]*pb.Token, error) { return auth.List(ctx, d.db) }
+func (d databaseTokens) ListTokens(ctx context.Context, _ *pb.ListTokensRequest, _ ...grpc.CallOption) (*pb.ListTokensResponse, error) {
+	tokens, err := auth.List(ctx, d.db)
+	return &pb.ListTokensResponse{Tokens: tokens}, err
+}
 
-func (d databaseTokens) revoke(ctx context.Context, id string) (*pb.Token, error) {
-	return auth.Revoke(ctx, d.db, id, "")
+func (d databaseTokens) RevokeToken(ctx context.Context, req *pb.RevokeTokenRequest, _ ...grpc.CallOption) (*pb.RevokeTokenResponse, error) {
+	token, err := auth.Revoke(ctx, d.db, req.GetId(), "")
+	return &pb.RevokeTokenResponse{Token: token}, err
 }
 
 type tokenFlags struct {
@@ -61,14 +42,14 @@ type tokenFlags struct {
 
 // use gives work the database if the command line names one, and else the server.
 // Only mayCreate lets a mistyped path become a new database.
-func (f tokenFlags) use(cmd *cobra.Command, mayCreate bool, work func(tokenKeeper) error) error {
+func (f tokenFlags) use(cmd *cobra.Command, mayCreate bool, work func(pb.AccessClient) error) error {
 	if !f.database.given() {
 		c, err := f.client.dial()
 		if err != nil {
 			return err
 		}
 		defer c.Close()
-		return work(serverTokens{pb.NewAccessClient(c)})
+		return work(pb.NewAccessClient(c))
 	}
 	if cmd.Flags().Changed("server") {
 		return wrongCall("give --server or a database, not both")
@@ -115,17 +96,15 @@ func (f tokenFlags) createCommand() *cobra.Command {
 		if req.GetRole() == pb.Role_ROLE_UNSPECIFIED {
 			return wrongCall("--role must be service, author or operator")
 		}
-		return f.use(cmd, true, func(tokens tokenKeeper) error {
-			resp, err := tokens.create(cmd.Context(), req)
+		return f.use(cmd, true, func(tokens pb.AccessClient) error {
+			resp, err := tokens.CreateToken(cmd.Context(), req)
 			if err != nil {
 				return err
 			}
-			if *asJSON {
-				return printJSON(cmd.OutOrStdout(), resp)
+			if !*asJSON {
+				cmd.PrintErrf("Created %s. It is shown only this once.\n", describeToken(resp.GetToken()))
 			}
-			fmt.Fprintf(cmd.ErrOrStderr(), "Created %s. It is shown only this once.\n", describeToken(resp.GetToken()))
-			_, err = fmt.Fprintln(cmd.OutOrStdout(), safe(resp.GetSecret()))
-			return err
+			return printResult(cmd, *asJSON, resp, safe(resp.GetSecret())+"\n")
 		})
 	}
 	return cmd
@@ -135,8 +114,11 @@ func (f tokenFlags) listCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Short: "List the tokens, revoked ones included", Args: arguments()}
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		return f.use(cmd, false, func(tokens tokenKeeper) error {
-			all, err := tokens.list(cmd.Context())
+		return f.use(cmd, false, func(tokens pb.AccessClient) error {
+			all, err := collect(paged(func(page string) ([]*pb.Token, string, error) {
+				resp, err := tokens.ListTokens(cmd.Context(), &pb.ListTokensRequest{PageToken: page})
+				return resp.GetTokens(), resp.GetNextPageToken(), err
+			}))
 			switch {
 			case err != nil:
 				return err
@@ -164,16 +146,12 @@ func (f tokenFlags) revokeCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "revoke ID", Short: "Revoke a token, on every server within 5 seconds", Args: arguments("ID")}
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return f.use(cmd, false, func(tokens tokenKeeper) error {
-			token, err := tokens.revoke(cmd.Context(), args[0])
+		return f.use(cmd, false, func(tokens pb.AccessClient) error {
+			resp, err := tokens.RevokeToken(cmd.Context(), &pb.RevokeTokenRequest{Id: args[0]})
 			if err != nil {
 				return err
 			}
-			if *asJSON {
-				return printJSON(cmd.OutOrStdout(), token)
-			}
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "Revoked %s.\n", describeToken(token))
-			return err
+			return printResult(cmd, *asJSON, resp.GetToken(), "Revoked "+describeToken(resp.GetToken())+".\n")
 		})
 	}
 	return cmd

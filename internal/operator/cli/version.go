@@ -30,11 +30,8 @@ func newVersionCommand() *cobra.Command {
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		platform := runtime.GOOS + "/" + runtime.GOARCH
-		if *asJSON {
-			return printValue(cmd.OutOrStdout(), map[string]string{"version": version(), "go": runtime.Version(), "platform": platform})
-		}
-		_, err := fmt.Fprintf(cmd.OutOrStdout(), "retryledger %s (%s, %s)\n", version(), runtime.Version(), platform)
-		return err
+		return printResult(cmd, *asJSON, map[string]string{"version": version(), "go": runtime.Version(), "platform": platform},
+			fmt.Sprintf("retryledger %s (%s, %s)\n", version(), runtime.Version(), platform))
 	}
 	return cmd
 }

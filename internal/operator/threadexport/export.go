@@ -9,7 +9,6 @@ package threadexport
 import (
 	"errors"
 	"fmt"
-	"io"
 	"strings"
 	"unicode"
 
@@ -52,11 +51,11 @@ func (f Format) ContentType() string {
 	}[f]
 }
 
-// Write exports a whole thread. The same posts always give the same bytes. It
-// writes a broken chain as it is, since that is evidence, and writes nothing if it fails.
-func Write(w io.Writer, format Format, posts []*pb.Post) error {
+// Marshal exports a whole thread. The same posts always give the same bytes. It
+// writes a broken chain as it is, since that is evidence.
+func Marshal(format Format, posts []*pb.Post) ([]byte, error) {
 	if len(posts) == 0 {
-		return errors.New("the thread has no posts")
+		return nil, errors.New("the thread has no posts")
 	}
 	last := posts[len(posts)-1]
 	thread := &pb.ThreadExport{
@@ -67,27 +66,17 @@ func Write(w io.Writer, format Format, posts []*pb.Post) error {
 	}
 	for _, post := range posts {
 		if !writable(post) || post.GetWorkflow() != thread.Workflow {
-			return fmt.Errorf("post %d holds what no server would have accepted, and cannot be exported", post.GetNumber())
+			return nil, fmt.Errorf("post %d holds what no server would have accepted, and cannot be exported", post.GetNumber())
 		}
 	}
-	var (
-		text string
-		err  error
-	)
 	switch format {
 	case Markdown:
-		text = markdownLayout.write(thread)
+		return markdownLayout.write(thread), nil
 	case HTML:
-		text = htmlLayout.write(thread)
-	case JSON:
-		text, err = writeJSON(thread)
+		return htmlLayout.write(thread), nil
 	default:
-		_, err = ParseFormat(string(format))
+		return writeJSON(thread)
 	}
-	if err == nil {
-		_, err = io.WriteString(w, text)
-	}
-	return err
 }
 
 // writable reports whether a post has a shape that a server gives it, on which

@@ -60,8 +60,7 @@ func sample() []*pb.Post {
 }
 
 func written(format Format, posts []*pb.Post) string {
-	var b strings.Builder
-	return must(b.String, Write(&b, format, posts))()
+	return string(must(Marshal(format, posts)))
 }
 
 func verify(text string) error {
@@ -230,9 +229,8 @@ func TestControlCharactersFromADamagedThreadAreNeverWritten(t *testing.T) {
 	for _, format := range formats {
 		posts := sample()
 		posts[1].Text = "\x1b[2J"
-		var b strings.Builder
-		if err := Write(&b, format, posts); err == nil || !strings.Contains(err.Error(), "post 2") || b.Len() > 0 {
-			t.Errorf("%s: got %v and %d bytes", format, err, b.Len())
+		if data, err := Marshal(format, posts); err == nil || !strings.Contains(err.Error(), "post 2") || len(data) > 0 {
+			t.Errorf("%s: got %v and %d bytes", format, err, len(data))
 		}
 	}
 }

@@ -13,15 +13,15 @@ import (
 	"github.com/retryledger/retryledger/registry"
 )
 
-func writeJSON(thread *pb.ThreadExport) (string, error) {
+func writeJSON(thread *pb.ThreadExport) ([]byte, error) {
 	data, err := protojson.Marshal(thread)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	// protojson varies its white space on purpose.
 	var indented bytes.Buffer
 	err = json.Indent(&indented, data, "", "  ")
-	return indented.String() + "\n", err
+	return append(indented.Bytes(), '\n'), err
 }
 
 // readJSON goes by meaning, so that a file may be reformatted. It refuses an

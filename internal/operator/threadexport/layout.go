@@ -30,13 +30,12 @@ type layout struct {
 	findPost func(text string) *pb.Post
 }
 
-func (l layout) write(thread *pb.ThreadExport) string {
-	var b strings.Builder
-	b.WriteString(l.heading(thread.Workflow, thread.Head))
+func (l layout) write(thread *pb.ThreadExport) []byte {
+	out := []byte(l.heading(thread.Workflow, thread.Head))
 	for _, post := range thread.Posts {
-		b.WriteString(l.post(post))
+		out = append(out, l.post(post)...)
 	}
-	return b.String() + l.ending
+	return append(out, l.ending...)
 }
 
 func (l layout) read(text string) (*Export, error) {

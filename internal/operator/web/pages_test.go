@@ -1,7 +1,6 @@
 package web_test
 
 import (
-	"bytes"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -132,10 +131,8 @@ func TestLongThreadIsPagedAndExportedWhole(t *testing.T) {
 
 	posts := must(pb.NewThreadsClient(s.conn).ListPosts(t.Context(), &pb.ListPostsRequest{Workflow: "shop"})).GetPosts()
 	for _, format := range []threadexport.Format{threadexport.Markdown, threadexport.JSON, threadexport.HTML} {
-		var want bytes.Buffer
-		equal(t, "writing", threadexport.Write(&want, format, posts), nil)
 		export := s.get(thread + "/export?format=" + string(format))
-		equal(t, "the export", export.html, want.String())
+		equal(t, "the export", export.html, string(must(threadexport.Marshal(format, posts))))
 		equal(t, "its name", export.header.Get("Content-Disposition"), `attachment; filename="shop.`+string(format)+`"`)
 	}
 }

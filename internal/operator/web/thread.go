@@ -1,7 +1,6 @@
 package web
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -151,12 +150,12 @@ func (s *site) exportThread(v *visit) error {
 	if err != nil {
 		return err
 	}
-	var export bytes.Buffer
-	if err := threadexport.Write(&export, format, posts); err != nil {
+	export, err := threadexport.Marshal(format, posts)
+	if err != nil {
 		return err
 	}
 	v.w.Header().Set("Content-Type", format.ContentType())
 	v.w.Header().Set("Content-Disposition", fmt.Sprintf(`attachment; filename="%s.%s"`, name, format))
-	_, _ = export.WriteTo(v.w) // a visitor who has left needs no word
+	_, _ = v.w.Write(export) // a visitor who has left needs no word
 	return nil
 }
