@@ -47,7 +47,7 @@ func (s *service) serveGRPC() {
 		service, method := path.Split(s.step.method(version))
 		server.RegisterService(&grpc.ServiceDesc{ServiceName: strings.Trim(service, "/"), Methods: []grpc.MethodDesc{{
 			MethodName: method,
-			Handler: func(_ any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) { //nolint:revive // gRPC fixes the order.
+			Handler: func(_ any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
 				amount := new(wrapperspb.Int64Value)
 				if err := decode(amount); err != nil {
 					return nil, err

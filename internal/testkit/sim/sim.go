@@ -35,7 +35,7 @@ type History struct {
 // Play plays one history. It fixes the process's randomness, so t must not be parallel.
 func Play(t *testing.T, seed uint64) *History {
 	h := &History{Reached: map[string]int{}}
-	defer func(real io.Reader) { rand.Reader = real }(rand.Reader)
+	defer func(system io.Reader) { rand.Reader = system }(rand.Reader)
 	rand.Reader = clockwork(seed)
 	synctest.Test(t, func(t *testing.T) {
 		h.start = time.Now()
