@@ -95,12 +95,9 @@ var fields = []field{
 	textField("fingerprint_scheme", (*pb.Agreement).GetFingerprintScheme, func(a *pb.Agreement, v string) { a.FingerprintScheme = v }),
 }
 
-func fieldNamed(name string) (field, bool) {
-	i := slices.IndexFunc(fields, func(f field) bool { return f.name == name })
-	if i < 0 {
-		return field{}, false
-	}
-	return fields[i], true
+// fieldNamed takes only a name from the table.
+func fieldNamed(name string) field {
+	return fields[slices.IndexFunc(fields, func(f field) bool { return f.name == name })]
 }
 
 // stated returns the value to list for a, or "" if there is nothing to say.

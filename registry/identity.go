@@ -57,8 +57,7 @@ func (c *candidate) normalizeIdentity() {
 	}
 
 	for _, field := range []string{"id_field", "id_header", "ignore_fields", "match_headers"} {
-		f, _ := fieldNamed(field)
-		c.clash(a.GetFunction() && f.show(a) != "", field+" binding", "%s names a part of a request, and a function has none", field)
+		c.clash(a.GetFunction() && fieldNamed(field).show(a) != "", field+" binding", "%s names a part of a request, and a function has none", field)
 	}
 	c.clash(a.GetFunction() && a.GetGenerateId(), "generate_id binding", "generate_id cannot go with function, which is always given its ID")
 	c.clash(!a.GetExternal() && a.GetSendKey() != pb.SendKey_SEND_KEY_UNSPECIFIED, "send_key external",

@@ -114,18 +114,12 @@ func (c *candidate) normalizeParties() {
 		return name, CheckName(name)
 	})
 
-	if a.Parent = strings.TrimSpace(a.GetParent()); a.GetParent() == "" {
-		return
-	}
-	check := CheckStep
-	if !strings.Contains(a.GetParent(), "/") {
-		check = CheckName
-	}
-	if err := check(a.GetParent()); err != nil {
-		c.refuse("parent", "parent: %v", err)
-	} else if CheckName(a.GetParent()) == nil {
-		a.Parent = Workflow(a.GetStep()) + "/" + a.GetParent()
-	}
+	a.Parent = c.canonicalText("parent", a.GetParent(), func(parent string) (string, error) {
+		if strings.Contains(parent, "/") {
+			return parent, CheckStep(parent)
+		}
+		return Workflow(a.GetStep()) + "/" + parent, CheckName(parent)
+	})
 }
 
 func (c *candidate) checkService(field, name, meaning string) {

@@ -182,10 +182,9 @@ func (c *candidate) readFields(prefix string, mapping *yaml.Node) {
 }
 
 func (c *candidate) readField(name string, e yamldoc.Entry) {
-	f, _ := fieldNamed(name)
 	c.lines[name] = e.Line
 	bound := c.a.GetBinding()
-	if err := f.read(c.a, e.Value); err != nil {
+	if err := fieldNamed(name).read(c.a, e.Value); err != nil {
 		c.refuse(name, "%s: %v", name, err)
 	} else if bound != nil && c.a.GetBinding() != bound {
 		c.a.Binding, c.broken["binding"] = bound, true

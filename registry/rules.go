@@ -18,11 +18,11 @@ func (c *candidate) clash(wrong bool, fields, format string, args ...any) {
 
 // show returns a field with its value for a message, and says if it is a default.
 func (c *candidate) show(name string) string {
-	f, _ := fieldNamed(name)
+	value := fieldNamed(name).show(c.a)
 	if c.defaulted[name] {
-		return fmt.Sprintf("%s (%s, the default)", name, f.show(c.a))
+		return fmt.Sprintf("%s (%s, the default)", name, value)
 	}
-	return fmt.Sprintf("%s (%s)", name, f.show(c.a))
+	return fmt.Sprintf("%s (%s)", name, value)
 }
 
 func (c *candidate) checkRoles() {

@@ -27,7 +27,6 @@ var (
 )
 
 func canonicalCode(text string) (string, error) {
-	text = strings.TrimSpace(text)
 	if enum.Normalize(text) == "canceled" { // Go's spelling
 		text = "CANCELLED"
 	}
@@ -52,7 +51,6 @@ func canonicalCode(text string) (string, error) {
 // httpStatusFrom reads the HTTP statuses from least on.
 func httpStatusFrom(least string) func(string) (string, error) {
 	return func(text string) (string, error) {
-		text = strings.TrimSpace(text)
 		switch {
 		case !httpStatus.MatchString(text):
 			return "", fmt.Errorf("is not an HTTP status; an http step takes single codes from %s to 599", least)
@@ -82,7 +80,8 @@ func (c *candidate) normalizeStatuses() {
 	if a.UncertainOn = c.statuses("uncertain_on", a.GetUncertainOn(), nil, failureOrRedirect); len(a.UncertainOn.Names) == 0 {
 		a.UncertainOn = nil
 	}
-	if given := strings.TrimSpace(a.GetUncertainAs()); given != "" {
+	given := strings.TrimSpace(a.GetUncertainAs())
+	if given != "" {
 		var err error
 		if a.UncertainAs, err = failure(given); errors.Is(err, errSuccess) {
 			c.refuse("uncertain_as", "uncertain_as: %s would read as a success; give an error status, such as UNKNOWN or 502", ident.Quote(given))
@@ -90,7 +89,7 @@ func (c *candidate) normalizeStatuses() {
 			c.refuse("uncertain_as", "uncertain_as: %s %v", ident.Quote(given), err)
 		}
 	}
-	if strings.TrimSpace(a.GetUncertainAs()) == "" || a.GetUncertainAs() == refusal {
+	if given == "" || a.GetUncertainAs() == refusal {
 		a.UncertainAs = ""
 	}
 

@@ -145,14 +145,26 @@ func VerifyThread(posts []*pb.Post, head *pb.ThreadHead) error {
 	return nil
 }
 
+// VerifyPost is [VerifyThread] for a reader that holds one post at a time.
+// previous has passed it already, and is nil before the first post.
+func VerifyPost(previous, post *pb.Post) error {
+	switch number := previous.GetNumber() + 1; {
+	case previous == nil:
+		return VerifyThread([]*pb.Post{post}, nil)
+	case post.GetNumber() != number || !bytes.Equal(post.GetHash(), hashOf(post)):
+		return &ThreadError{number, "was changed or is missing"}
+	case !bytes.Equal(post.GetPreviousHash(), previous.GetHash()):
+		return &ThreadError{number - 1, fmt.Sprintf("was changed: post %d followed another", number)}
+	}
+	return nil
+}
+
 // CompareThreads checks that an export is the start of the original thread,
 // which may have grown since, and returns a *ThreadError for the first post
 // that differs, even if the export was hashed anew.
 func CompareThreads(export, original []*pb.Post) error {
-	var number uint64
 	for i, post := range export {
-		number++
-		switch {
+		switch number := uint64(i + 1); {
 		case i >= len(original):
 			return &ThreadError{number, "is not in the original thread"}
 		case !bytes.Equal(hashOf(post), hashOf(original[i])) || !bytes.Equal(post.GetHash(), original[i].GetHash()):

@@ -78,7 +78,7 @@ func (f *proxyFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	if config.Logger, err = (&serveFlags{logFormat: f.logFormat, logLevel: f.logLevel}).logger(cmd.ErrOrStderr()); err != nil {
+	if config.Logger, err = newLogger(cmd.ErrOrStderr(), f.logFormat, f.logLevel); err != nil {
 		return err
 	}
 	if err := servemux.Check(); err != nil {

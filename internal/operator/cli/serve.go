@@ -117,7 +117,7 @@ func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) 
 		return config, wrongCall("TLS needs both --tls-cert and --tls-key")
 	}
 	config = server.Config{TLSCert: f.cert, TLSKey: f.key, TLSClientCA: f.clientCA, Insecure: f.insecure}
-	if config.Logger, err = f.logger(stderr); err != nil {
+	if config.Logger, err = newLogger(stderr, f.logFormat, f.logLevel); err != nil {
 		return config, err
 	}
 	if config.DB, err = f.db.name(); err != nil {
@@ -127,19 +127,19 @@ func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) 
 	return config, err
 }
 
-func (f *serveFlags) logger(w io.Writer) (*slog.Logger, error) {
+func newLogger(w io.Writer, logFormat, logLevel string) (*slog.Logger, error) {
 	var level slog.Level
-	if level.UnmarshalText([]byte(f.logLevel)) != nil {
-		return nil, wrongCall("--log-level must be debug, info, warn or error, not %q", f.logLevel)
+	if level.UnmarshalText([]byte(logLevel)) != nil {
+		return nil, wrongCall("--log-level must be debug, info, warn or error, not %q", logLevel)
 	}
 	options := &slog.HandlerOptions{Level: level}
-	switch strings.ToLower(f.logFormat) {
+	switch strings.ToLower(logFormat) {
 	case "text":
 		return slog.New(slog.NewTextHandler(w, options)), nil
 	case "json":
 		return slog.New(slog.NewJSONHandler(w, options)), nil
 	}
-	return nil, wrongCall("--log-format must be text or json, not %q", f.logFormat)
+	return nil, wrongCall("--log-format must be text or json, not %q", logFormat)
 }
 
 func (f *serveFlags) readAgreements() ([]*pb.Agreement, error) {

@@ -72,16 +72,11 @@ func start(ctx context.Context, config Config, agreementFile []byte) (_ *Demo, e
 
 	// The server outlasts the services, which report to it as they stop.
 	serving, stop := context.WithCancel(context.WithoutCancel(ctx))
-	var served error
-	ended := make(chan struct{})
-	go func() {
-		defer close(ended)
-		served = s.Serve(serving, config.GRPC, config.HTTP)
-	}()
+	served := make(chan error, 1)
+	go func() { served <- s.Serve(serving, config.GRPC, config.HTTP) }()
 	d.onClose(func() error {
 		stop()
-		<-ended
-		return served
+		return <-served
 	})
 	return d, nil
 }

@@ -213,13 +213,11 @@ var stopReasons = map[pb.StopReason]string{
 	pb.StopReason_STOP_REASON_UNCERTAIN:      "the work may have applied, so another attempt was not safe",
 }
 
-// StopReason says why a round ended.
-func StopReason(r pb.StopReason) string { return cmp.Or(stopReasons[r], r.String()) }
-
 func (t *timeline) endRoundsBefore(number int) {
 	for rounds := t.op.GetRounds(); t.rounds < min(number-1, len(rounds)); t.rounds++ {
 		if round := rounds[t.rounds]; round.GetEndedAt() != nil {
-			t.add(round.GetEndedAt(), KindRound, fmt.Sprintf("round %d ended: %s", t.rounds+1, StopReason(round.GetStopReason())))
+			why := cmp.Or(stopReasons[round.GetStopReason()], round.GetStopReason().String())
+			t.add(round.GetEndedAt(), KindRound, fmt.Sprintf("round %d ended: %s", t.rounds+1, why))
 		}
 	}
 }

@@ -59,7 +59,7 @@ func Run(files []File) ([]Finding, error) {
 
 	var findings []Finding
 	for _, s := range in.steps {
-		findings = slices.Concat(findings, checkTimes(s), checkChain(s, in.named), checkLayers(s, in.layers))
+		findings = slices.Concat(findings, checkTimes(s), in.checkChain(s), checkLayers(s, in.layers))
 	}
 	order := func(f Finding) int {
 		return slices.IndexFunc(files, func(file File) bool { return file.Name == f.File })
@@ -182,10 +182,8 @@ func (in *input) checkTogether() {
 	}
 }
 
+// problemsIn opens an error of the registry, which returns no other kind.
 func problemsIn(err error) registry.Problems {
-	problems, ok := errors.AsType[registry.Problems](err)
-	if !ok && err != nil {
-		return registry.Problems{{Message: err.Error()}}
-	}
+	problems, _ := errors.AsType[registry.Problems](err)
 	return problems
 }

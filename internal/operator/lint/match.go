@@ -68,7 +68,7 @@ func readMatch(r *reader, node *yaml.Node) match {
 		method:     readStringMatch(r, fields.get("method")),
 		ignoreCase: strings.EqualFold(r.text(fields.get("ignoreUriCase")), "true"),
 		others: slices.ContainsFunc(fields, func(e yamldoc.Entry) bool {
-			return !slices.ContainsFunc([]string{"uri", "method", "ignoreUriCase", "name", "statPrefix"}, func(key string) bool { return sameKey(e.Key, key) })
+			return !isKey(e, "uri", "method", "ignoreUriCase", "name", "statPrefix")
 		}),
 	}
 }

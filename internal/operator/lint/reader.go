@@ -40,14 +40,14 @@ func (r *reader) visit(n int) bool {
 // mapping is looked up as protobuf's JSON is: retryPolicy and retry_policy are one key.
 type mapping []yamldoc.Entry
 
-func sameKey(a, b string) bool {
-	return strings.EqualFold(strings.ReplaceAll(a, "_", ""), strings.ReplaceAll(b, "_", ""))
+func isKey(e yamldoc.Entry, keys ...string) bool {
+	return slices.ContainsFunc(keys, func(key string) bool { return strings.EqualFold(strings.ReplaceAll(e.Key, "_", ""), key) })
 }
 
 // get returns the zero Entry for a key that is absent or null.
 func (m mapping) get(key string) yamldoc.Entry {
 	for _, e := range m {
-		if sameKey(e.Key, key) && !yamldoc.IsNull(e.Value) {
+		if isKey(e, key) && !yamldoc.IsNull(e.Value) {
 			return e
 		}
 	}
@@ -58,9 +58,7 @@ func (m mapping) has(key string) bool { return m.get(key).Value != nil }
 
 func hasKey(node *yaml.Node, keys ...string) bool {
 	entries, _ := yamldoc.Entries(node)
-	return slices.ContainsFunc(entries, func(e yamldoc.Entry) bool {
-		return slices.ContainsFunc(keys, func(key string) bool { return sameKey(e.Key, key) })
-	})
+	return slices.ContainsFunc(entries, func(e yamldoc.Entry) bool { return isKey(e, keys...) })
 }
 
 func (r *reader) mapping(node *yaml.Node) mapping {

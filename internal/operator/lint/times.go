@@ -2,6 +2,7 @@ package lint
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -107,19 +108,20 @@ func checkTimes(s *step) []Finding {
 var lost = map[string]string{"keep_result": "no result", "keep_log": "no record, so the work would run again"}
 
 // checkChain checks a step against its parent.
-func checkChain(child *step, named map[string]*step) []Finding {
+func (in *input) checkChain(child *step) []Finding {
 	name := child.GetParent()
-	parent := named[name]
+	parent := in.named[name]
+	inParentsWorkflow := func(s *step) bool { return registry.Workflow(s.GetStep()) == registry.Workflow(name) }
 	onParent := func(rule, message, fix string) []Finding {
 		return []Finding{child.finding(rule, []string{"parent"}, message, fix)}
 	}
 	switch {
-	case parent == nil && givesWorkflow(named, registry.Workflow(name)):
+	case parent == nil && slices.ContainsFunc(in.steps, inParentsWorkflow):
 		return onParent("unknown-parent", fmt.Sprintf("the parent %s is not among its workflow's steps, so nothing was checked against it", name),
 			"correct parent, or add the file that holds that step")
 	case parent == nil:
 		return nil
-	case ownAncestor(child, named):
+	case ownAncestor(child, in.named):
 		return onParent("parent-cycle", fmt.Sprintf("the chain of parents from %s leads back to this step", name),
 			"remove parent from the step that starts the chain")
 	case !child.open() && child.GetSender() != parent.GetReceiver():
@@ -127,15 +129,6 @@ func checkChain(child *step, named map[string]*step) []Finding {
 			"name as parent a step whose receiver is "+child.GetSender())
 	}
 	return checkAgainstParent(child, parent)
-}
-
-func givesWorkflow(named map[string]*step, workflow string) bool {
-	for name := range named {
-		if registry.Workflow(name) == workflow {
-			return true
-		}
-	}
-	return false
 }
 
 func ownAncestor(s *step, named map[string]*step) bool {

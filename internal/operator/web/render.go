@@ -2,6 +2,7 @@ package web
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"html/template"
@@ -122,12 +123,7 @@ func serviceName(name string) string {
 	return name
 }
 
-func binding(a *pb.Agreement) string {
-	if a.GetFunction() {
-		return "a guarded function"
-	}
-	return a.GetGrpc() + a.GetHttp()
-}
+func binding(a *pb.Agreement) string { return cmp.Or(a.GetGrpc(), a.GetHttp(), "a guarded function") }
 
 // choice is an option of a list or of a group of radio buttons.
 type choice struct {

@@ -4,6 +4,7 @@
 package web
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"embed"
@@ -155,12 +156,7 @@ func (v *visit) field(name string) string {
 }
 
 // nonce is that of the form that was sent, or a new one.
-func (v *visit) nonce() string {
-	if nonce := v.field("nonce"); nonce != "" {
-		return nonce
-	}
-	return rand.Text()
-}
+func (v *visit) nonce() string { return cmp.Or(v.field("nonce"), rand.Text()) }
 
 // writeToken is the same for a form that is sent twice, and another once the form is edited.
 func writeToken(nonce string, content ...string) []byte {

@@ -65,19 +65,15 @@ func (m *merger) add(mapping *yaml.Node) {
 	}
 }
 
-// Get follows a path of keys down from a mapping.
-func Get(mapping *yaml.Node, path ...string) Entry {
-	found := Entry{Value: mapping}
-	for _, key := range path {
-		entries, _ := Entries(found.Value)
-		found = Entry{}
-		for _, e := range entries {
-			if e.Key == key {
-				found = e
-			}
+// Get returns a mapping's entry for a key.
+func Get(mapping *yaml.Node, key string) Entry {
+	entries, _ := Entries(mapping)
+	for _, e := range entries {
+		if e.Key == key {
+			return e
 		}
 	}
-	return found
+	return Entry{}
 }
 
 // Items returns the items of a list. Any other value is a list of itself, and
