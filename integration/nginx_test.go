@@ -92,7 +92,7 @@ func TestNginxThatResendsPostsHasOneEffectAndIsFound(t *testing.T) {
 	server := harness.Serve(t, harness.SQLite(t), harness.Agreements(t, `
 workflow: checkout
 steps:
-  charge: {sender: orders, receiver: payments, http: POST /v1/charges, `+patientStep+"}"))
+  charge: {receiver: payments, http: POST /v1/charges, `+patientStep+"}"))
 	orders, service := harness.Client(t, server.Addr, "orders"), newIntentService()
 	nginx := behindNginx(t, httpguard.Middleware(harness.Client(t, server.Addr, "payments"))(service))
 
