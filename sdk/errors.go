@@ -5,8 +5,9 @@ import (
 	"github.com/retryledger/retryledger/internal/client/guard"
 )
 
-// The error of a guarded call matches one of these with [errors.Is], as [OutcomeOf]
-// would say, unless the work completed. It never matches for a call that its handler made.
+// An error that the guard makes matches one of these with [errors.Is], unless the work
+// completed. It never matches for a call that its handler made. Any other error, such as that of
+// http.Client.Timeout, matches none although the work may have applied: [OutcomeOf] covers those too.
 // They are for comparing: a handler states its own outcome with [WithOutcome].
 var (
 	ErrUncertain  = guard.Sentinel("the work may have applied", pb.Outcome_OUTCOME_UNCERTAIN)

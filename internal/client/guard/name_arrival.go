@@ -26,13 +26,17 @@ func (r *receiver) identify(ctx context.Context, child *child) (err error) {
 	if r.permit == "" && len(in.Scopes) > 0 {
 		r.scopeDigest = ident.ScopeDigest(in.Scopes...)
 	}
-	if err := r.reclaimDropped(ctx, in); err != nil {
+	if err := r.reclaimDropped(ctx, in); err != nil || len(in.Permits) > 0 {
 		return err
 	}
-	if len(in.Permits) > 0 || needsPermit(r.agreement) {
-		return nil
+	// The ledger may know of a change of sender before this process does.
+	r.accept = func(a *pb.Agreement) error {
+		if needsPermit(a) {
+			return nil
+		}
+		return r.checkFormerName(ctx, a, r.key, in.Request)
 	}
-	return r.checkFormerName(ctx, r.agreement, r.key, in.Request)
+	return r.accept(r.agreement)
 }
 
 // nameArrival finds an arrival's operation and its permit.
@@ -90,27 +94,30 @@ func checkPermitsID(a *pb.Agreement, clues protocol.Clues, permitted string) err
 
 // checkFormerName refuses a request that has an operation under another name, from before its step's
 // sender changed between "*" and a name. The other side named it then: without this side's scope, and
-// over gRPC with the key and id_field in the other order. Nothing says whose it was, so it is not replayed.
+// over gRPC from either the key or id_field. Nothing says whose it was, so it is not replayed.
 func (g *Guard) checkFormerName(ctx context.Context, a *pb.Agreement, key *pb.OperationKey, r Request) error {
 	step := key.GetStep()
 	otherKind := func(old *pb.Agreement) bool { return !protocol.Observed(old) && protocol.Open(old) != protocol.Open(a) }
 	if protocol.Observed(a) || !slices.ContainsFunc(g.Steps().Revisions(step), otherKind) {
 		return nil
 	}
-	former := &pb.OperationKey{Step: step, Id: key.GetId()}
+	ids := []string{key.GetId()}
 	name, err := protocol.Clues{ID: r.ID, Field: r.Field, Keys: r.Keys, Arrived: !protocol.Open(a)}.Name(a)
 	if err == nil && a.GetIdField() != "" && name.Source != pb.IdSource_ID_SOURCE_GENERATED {
-		former = name.Key
+		ids = append(ids, name.Key.GetId())
 	}
-	if ident.SameKey(former, key) {
-		return nil
+	for _, id := range slices.Compact(ids) {
+		former := &pb.OperationKey{Step: step, Id: id}
+		if ident.SameKey(former, key) {
+			continue
+		}
+		switch resp, err := g.status(ctx, &pb.StatusRequest{Key: former}); {
+		case rpcerr.Reason(err) == pb.Reason_REASON_UNKNOWN_OPERATION:
+		case err != nil:
+			return err
+		case otherKind(g.Steps().Revision(step, resp.GetOperation().GetRevision())):
+			return Refusal(pb.Reason_REASON_UNCERTAIN, "step %s recorded this request as %q, with no scope, before its sender changed, so the work may have applied", step, id).Err()
+		}
 	}
-	resp, err := g.status(ctx, &pb.StatusRequest{Key: former})
-	switch {
-	case rpcerr.Reason(err) == pb.Reason_REASON_UNKNOWN_OPERATION:
-		return nil
-	case err != nil || !otherKind(g.Steps().Revision(step, resp.GetOperation().GetRevision())):
-		return err
-	}
-	return Refusal(pb.Reason_REASON_UNCERTAIN, "step %s recorded this request as %q, with no scope, before its sender changed, so the work may have applied", step, former.GetId()).Err()
+	return nil
 }

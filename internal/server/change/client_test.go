@@ -22,6 +22,24 @@ func TestSenderThatGainsANameAndAScopeRunsNoUnscopedIDAgain(t *testing.T) {
 	w.wantNoRerun(w.deploy(w.current("charge")), true)
 }
 
+func TestReceiverWithAScopeRunsNoIDAgainThatItsSenderGaveAsAnOption(t *testing.T) {
+	const step = overGRPC + "id_field: request_id;"
+	w := newWorld(t, step)
+	w.keyAsOption, w.receiverScope = true, "acme"
+	w.record(w.deploy(w.current("charge")))
+	w.mustCommand(file("charge", step+anyone), "apply", "-")
+	w.wantNoRerun(w.deploy(w.current("charge")), true)
+}
+
+func TestReceiverThatHasNotHeardOfTheNewSenderRunsNoUnscopedIDAgain(t *testing.T) {
+	w := newWorld(t, overGRPC)
+	w.record(w.deploy(w.current("charge")))
+	call := w.deployGRPC(nil, w.client("payments", "acme"), w.current("charge").GetGrpc())
+	w.lagging.Store(true)
+	w.mustCommand(file("charge", overGRPC+anyone), "apply", "-")
+	w.wantNoRerun(call, true)
+}
+
 func TestWiderStepThatWouldTakeARespellingIsOnlyObserved(t *testing.T) {
 	w := newWorld(t, overHTTP+anyone+"http: POST /charges/eu")
 	deploy := func() caller { return w.deployHTTP(nil, w.client("payments", ""), "POST /charges/eu.json") }

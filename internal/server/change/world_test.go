@@ -70,6 +70,10 @@ type world struct {
 	// senderScope and receiverScope are what the scope hooks of each side give.
 	senderScope, receiverScope string
 	clients                    []*sdk.Client
+	// keyAsOption has a gRPC sender also give its key as the option, which outranks id_field.
+	keyAsOption bool
+	// lagging keeps new agreements from reaching the clients.
+	lagging atomic.Bool
 
 	// begun is closed once the order inFlight runs, and finish lets it return.
 	begun, finish chan struct{}
@@ -130,7 +134,9 @@ func (w *world) command(stdin string, args ...string) (bool, string) {
 	var out strings.Builder
 	exit := cli.Run(w.Context(), append(args, "--server", w.ledger.Addr()), strings.NewReader(stdin), &out, &out)
 	for _, rl := range w.clients {
-		w.must((*guard.Guard)(rl).Refresh(w.Context()))
+		if !w.lagging.Load() {
+			w.must((*guard.Guard)(rl).Refresh(w.Context()))
+		}
 	}
 	return exit == 0, out.String()
 }
@@ -159,7 +165,7 @@ func (w *world) conn(addr string, opts ...grpc.DialOption) *grpc.ClientConn {
 func (w *world) client(service, scope string) *sdk.Client {
 	rl := w.ledger.Client(service, sdk.WithLogger(slog.New(slog.DiscardHandler)),
 		sdk.WithScope(func(context.Context) (string, error) { return scope, nil }),
-		sdk.WithDialOptions(grpc.WithChainUnaryInterceptor(w.noticeWait)))
+		sdk.WithDialOptions(grpc.WithChainUnaryInterceptor(w.noticeWait), grpc.WithChainStreamInterceptor(w.lag)))
 	w.clients = append(w.clients, rl)
 	return rl
 }
@@ -173,6 +179,24 @@ func (w *world) noticeWait(ctx context.Context, method string, req, reply any, c
 		}
 	}
 	return err
+}
+
+func (w *world) lag(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	stream, err := open(ctx, desc, cc, method, opts...)
+	return laggingStream{stream, w}, err
+}
+
+type laggingStream struct {
+	grpc.ClientStream
+	world *world
+}
+
+func (s laggingStream) RecvMsg(m any) error {
+	if err := s.ClientStream.RecvMsg(m); err != nil || !s.world.lagging.Load() {
+		return err
+	}
+	<-s.Context().Done()
+	return s.Context().Err()
 }
 
 // caller makes an order's request, which is always the same. Each place that could hold its ID has another value.
@@ -246,7 +270,11 @@ func (w *world) deployGRPC(sender, receiver *sdk.Client, method string) caller {
 	return func(ctx context.Context, order string) (string, sdk.Outcome) {
 		ctx = metadata.AppendToOutgoingContext(ctx, "idempotency-key", "key-"+order, "x-delivery", "delivery-"+order)
 		var reply shop.ChargeResponse
-		err := conn.Invoke(ctx, method, &shop.ChargeRequest{RequestId: order, Amount: 100}, &reply)
+		var options []grpc.CallOption
+		if w.keyAsOption {
+			options = append(options, sdk.OperationID("key-"+order))
+		}
+		err := conn.Invoke(ctx, method, &shop.ChargeRequest{RequestId: order, Amount: 100}, &reply, options...)
 		return reply.GetChargeId(), sdk.OutcomeOf(err)
 	}
 }
