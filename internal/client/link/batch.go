@@ -67,8 +67,10 @@ func (l *Link) failQueued() {
 
 // gather fills one batch at a time, since several would each leave half empty.
 func (l *Link) gather(batch []*pending) []*pending {
-	l.gathering <- struct{}{}
-	defer func() { <-l.gathering }()
+	if l.gathering.Acquire(l.life, 1) != nil {
+		return batch
+	}
+	defer l.gathering.Release(1)
 	var held <-chan time.Time
 filling:
 	for size, yielded := 0, false; size < maxBatchBytes && len(batch) < l.share(); {

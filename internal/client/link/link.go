@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
@@ -58,8 +59,8 @@ type Link struct {
 	conn     *grpc.ClientConn
 	registry pb.RegistryClient
 	queue    chan *pending
-	// gathering is full while a batch fills. Waiting for a mutex would stop the clock of a synctest.
-	gathering chan struct{}
+	// gathering is held while a batch fills. Waiting for a mutex would stop the clock of a synctest.
+	gathering *semaphore.Weighted
 	// out counts the requests in batches that have left, and landed signals that one is back.
 	out    atomic.Int32
 	landed chan struct{}
@@ -107,7 +108,7 @@ func newLink(ctx context.Context, ledger pb.LedgerClient) *Link {
 	l := &Link{
 		Ledger:    ledger,
 		queue:     make(chan *pending, maxQueued),
-		gathering: make(chan struct{}, 1),
+		gathering: semaphore.NewWeighted(1),
 		holdFrom:  minShare,
 		landed:    make(chan struct{}, 1),
 		retries:   rate.NewLimiter(overloadRetries, overloadRetries),

@@ -12,8 +12,10 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/semaphore"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol/backoff"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/sdk"
@@ -107,20 +109,17 @@ func (r Relay) check() error {
 func (r Relay) serve(ctx context.Context, destination string, route Route) {
 	// Cutting a delivery off would only cost its operation a round.
 	work := context.WithoutCancel(ctx)
-	done, busy := make(chan struct{}, r.Workers), 0
-	for failures := 0; ctx.Err() == nil; {
-		for busy == r.Workers || len(done) > 0 {
-			<-done
-			busy--
+	workers := semaphore.NewWeighted(int64(r.Workers))
+	for failures := 0; workers.Acquire(ctx, 1) == nil; {
+		free := 1
+		for workers.TryAcquire(1) {
+			free++
 		}
-		if ctx.Err() != nil {
-			break
-		}
-		taken, err := r.take(work, destination, r.Workers-busy)
+		taken, err := r.take(work, destination, free)
+		workers.Release(int64(free - len(taken)))
 		for _, m := range taken {
-			busy++
 			go func() {
-				defer func() { done <- struct{}{} }()
+				defer workers.Release(1)
 				r.relay(work, route, m)
 			}()
 		}
@@ -131,16 +130,11 @@ func (r Relay) serve(ctx context.Context, destination string, route Route) {
 			r.Logger.Error("the relay cannot read the outbox", "destination", destination, "error", err)
 			pause = min(r.pause(failures), statementTime)
 		}
-		if busy < r.Workers {
-			select {
-			case <-time.After(pause):
-			case <-ctx.Done():
-			}
+		if len(taken) < free {
+			link.Sleep(ctx, pause)
 		}
 	}
-	for range busy {
-		<-done
-	}
+	_ = workers.Acquire(work, int64(r.Workers)) // It cannot fail, and returns once every delivery has ended.
 }
 
 // take returns only messages that no crash or failover can lose. Its own commit
