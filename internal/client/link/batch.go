@@ -21,34 +21,22 @@ const (
 	batchesInFlight = 3
 	maxQueued       = 4096
 	maxBatchItems   = 256
-	// minShare is the size from which batches count as large, and are kept alike.
+	// minShare is the size up to which a batch takes every request that waits.
 	minShare = 16
-	// maxHold ends a batch's wait for more requests, so that a stalled server holds up no others.
-	maxHold = 50 * time.Millisecond
 	// A batch closes at this size, which leaves room under gRPC's 4 MiB for one more result.
 	maxBatchBytes = 2 << 20
 	// callTimeout is how long a stalled server can hold a request before another is tried.
 	callTimeout = 2 * time.Second
 )
 
-// sendBatches sends whatever has queued up. Unless large batches are out, a request leaves at once.
+// sendBatches sends whatever has queued up. A request never waits for others to join it.
 func (l *Link) sendBatches() {
 	defer l.failQueued()
 	batch := make([]*pending, 0, maxBatchItems)
 	for l.life.Err() == nil {
 		batch = l.gather(batch[:0])
 		l.send(batch)
-		l.land(len(batch))
 		clear(batch)
-	}
-}
-
-// land notes that a batch is back, which may be what the next one waits for.
-func (l *Link) land(requests int) {
-	l.out.Add(-int32(requests))
-	select {
-	case l.landed <- struct{}{}:
-	default:
 	}
 }
 
@@ -71,47 +59,28 @@ func (l *Link) gather(batch []*pending) []*pending {
 		return batch
 	}
 	defer l.gathering.Release(1)
-	var held <-chan time.Time
-filling:
 	for size, yielded := 0, false; size < maxBatchBytes && len(batch) < l.share(); {
-		var p *pending
-		switch {
-		case len(l.queue) > 0 || len(batch) < l.least():
-			if held == nil && len(batch) > 0 && len(l.queue) == 0 {
-				held = time.After(maxHold)
+		if len(batch) > 0 && len(l.queue) == 0 {
+			if yielded {
+				break
 			}
-			select {
-			case p = <-l.queue:
-			case <-l.landed:
-			case <-held:
-				break filling
-			case <-l.life.Done():
-				return batch
-			}
-		case !yielded:
 			// The callers that the last batch woke are about to ask again.
 			yielded = true
 			runtime.Gosched()
-		default:
-			break filling
+			continue
 		}
-		if p != nil && p.ctx.Err() == nil {
-			batch = append(batch, p)
-			size += proto.Size(p.item)
+		select {
+		case p := <-l.queue:
+			if p.ctx.Err() == nil {
+				batch = append(batch, p)
+				size += proto.Size(p.item)
+			}
+		case <-l.life.Done():
+			return batch
 		}
 	}
-	l.out.Add(int32(len(batch)))
 	l.batching.Store(len(batch) > 1)
 	return batch
-}
-
-// least is how many requests a batch waits for. While large batches are out, the
-// server is busy, and a small one would cost it more than the wait that it saves.
-func (l *Link) least() int {
-	if each := int(l.out.Load()) / (batchesInFlight - 1); each >= l.holdFrom {
-		return each
-	}
-	return 1
 }
 
 // share is the most that a batch takes. If one took every caller, each side would idle while the other worked.

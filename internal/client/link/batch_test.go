@@ -51,8 +51,7 @@ func (g *gate) seen() int {
 func gated(t *testing.T) (*Link, *gate) {
 	t.Helper()
 	g := &gate{pass: make(chan struct{})}
-	l := newLink(t.Context(), g)
-	l.start()
+	l := start(t.Context(), g)
 	t.Cleanup(func() {
 		l.stop()
 		l.loops.Wait()
@@ -99,38 +98,6 @@ func TestRequestWhoseDeadlinePassedInTheQueueIsNotSent(t *testing.T) {
 		close(g.pass)
 		if seen := g.seen(); seen != batchesInFlight {
 			t.Errorf("%d requests were sent, want only the %d that found a batch in time", seen, batchesInFlight)
-		}
-	})
-}
-
-func TestSmallBatchWaitsOnlyBesideLargeOnesAndOnlyUntilTheyAreBack(t *testing.T) {
-	for out, want := range map[int32]int{2*minShare - 1: 1, 2 * minShare: 0} {
-		synctest.Test(t, func(t *testing.T) {
-			l, g := gated(t)
-			l.out.Add(out)
-			answered := make(chan error)
-			go func() { answered <- ask(t, l, 0) }()
-			if seen := g.seen(); seen != want {
-				t.Errorf("beside %d requests, %d left at once, want %d", out, seen, want)
-			}
-			began := time.Now()
-			l.land(int(out))
-			close(g.pass)
-			if err := <-answered; err != nil || time.Since(began) != 0 {
-				t.Errorf("once %d requests were back: got %v after %v, want an answer at once", out, err, time.Since(began))
-			}
-		})
-	}
-}
-
-func TestLargeBatchesThatStallHoldUpARequestOnlyBriefly(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		l, g := gated(t)
-		l.out.Add(maxBatchItems)
-		close(g.pass)
-		began := time.Now()
-		if err := ask(t, l, 0); err != nil || time.Since(began) != maxHold {
-			t.Errorf("got %v after %v, want an answer after %v", err, time.Since(began), maxHold)
 		}
 	})
 }

@@ -61,11 +61,6 @@ type Link struct {
 	queue    chan *pending
 	// gathering is held while a batch fills. Waiting for a mutex would stop the clock of a synctest.
 	gathering *semaphore.Weighted
-	// out counts the requests in batches that have left, and landed signals that one is back.
-	out    atomic.Int32
-	landed chan struct{}
-	// holdFrom is minShare, except in the benchmark that switches the hold off.
-	holdFrom int
 	// callers counts the requests under way, and batching says whether the last batch held several.
 	callers  atomic.Int32
 	batching atomic.Bool
@@ -88,8 +83,7 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := newLink(ctx, pb.NewLedgerClient(privateConn{conn}))
-	l.start()
+	l := start(ctx, pb.NewLedgerClient(privateConn{conn}))
 	l.log = cmp.Or(opts.Logger, slog.Default())
 	l.conn, l.registry = conn, pb.NewRegistryClient(privateConn{conn})
 	if _, ok := ctx.Deadline(); !ok {
@@ -104,24 +98,20 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 	return l, nil
 }
 
-func newLink(ctx context.Context, ledger pb.LedgerClient) *Link {
+// start returns a Link that batches requests for ledger.
+func start(ctx context.Context, ledger pb.LedgerClient) *Link {
 	l := &Link{
 		Ledger:    ledger,
 		queue:     make(chan *pending, maxQueued),
 		gathering: semaphore.NewWeighted(1),
-		holdFrom:  minShare,
-		landed:    make(chan struct{}, 1),
 		retries:   rate.NewLimiter(overloadRetries, overloadRetries),
 	}
 	l.steps.Store(&Steps{})
 	l.life, l.stop = context.WithCancel(context.WithoutCancel(ctx))
-	return l
-}
-
-func (l *Link) start() {
 	for range batchesInFlight {
 		l.loops.Go(l.sendBatches)
 	}
+	return l
 }
 
 // Close fails the requests still under way.

@@ -44,8 +44,7 @@ func TestOverloadShedsOnlyWorkThatHasNotBegun(t *testing.T) {
 		"a claim with a permit": {claim("permit"), false},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			l := newLink(t.Context(), &overloadedOnce{})
-			l.start()
+			l := start(t.Context(), &overloadedOnce{})
 			defer l.loops.Wait()
 			defer l.stop()
 			l.retries = rate.NewLimiter(0, 0)
