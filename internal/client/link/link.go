@@ -162,7 +162,7 @@ func connect(target string, opts Options) (*grpc.ClientConn, error) {
 		target, dial = "retryledger:///ledger", append(dial, grpc.WithResolvers(list))
 	}
 	if opts.Token != "" {
-		dial = append(dial, grpc.WithPerRPCCredentials(bearer{"authorization": "Bearer " + opts.Token}))
+		dial = append(dial, grpc.WithPerRPCCredentials(Bearer(opts.Token)))
 	}
 	return grpc.NewClient(target, append(dial, opts.Dial...)...)
 }
@@ -173,11 +173,13 @@ func loopback(address string) bool {
 	return host == "localhost" || ip.IsLoopback()
 }
 
-type bearer map[string]string
+// Bearer sends an access token with every call.
+type Bearer string
 
-func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
-	return b, nil
+// GetRequestMetadata is the token as a header.
+func (b Bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return map[string]string{"authorization": "Bearer " + string(b)}, nil
 }
 
-// RequireTransportSecurity is false because connect has made that check, with an exception for loopback.
-func (bearer) RequireTransportSecurity() bool { return false }
+// RequireTransportSecurity is false because whoever dials makes that check, with an exception for loopback.
+func (Bearer) RequireTransportSecurity() bool { return false }

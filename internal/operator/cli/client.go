@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol/textfile"
 )
 
@@ -175,7 +176,7 @@ func (f *clientFlags) dial() (*client, error) {
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReplyBytes)),
 	}
 	if token != "" {
-		options = append(options, grpc.WithPerRPCCredentials(bearer(token)))
+		options = append(options, grpc.WithPerRPCCredentials(link.Bearer(token)))
 	}
 	conn, err := grpc.NewClient("passthrough:///"+f.address(), options...)
 	if err != nil {
@@ -251,13 +252,3 @@ func denied(err error) bool {
 	code := status.Code(err)
 	return code == codes.PermissionDenied || code == codes.Unauthenticated
 }
-
-// bearer sends a token with every call.
-type bearer string
-
-func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
-	return map[string]string{"authorization": "Bearer " + string(b)}, nil
-}
-
-// RequireTransportSecurity is false because transport has already decided.
-func (bearer) RequireTransportSecurity() bool { return false }
