@@ -6,6 +6,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 )
@@ -30,7 +31,7 @@ func (c *Client) Do(ctx context.Context, step, id string, payload []byte, fn fun
 	}
 
 	var result []byte
-	options := guard.Collect(opts)
+	options := option.Collect(opts)
 	options.ID = &id
 	conclusion := g.Receive(ctx, guard.Arrival{
 		Agreement: a,

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
@@ -71,7 +72,7 @@ func (o Operation) Reply(into proto.Message) error {
 // If the ledger has no record, the error is [ErrUnknownOperation],
 // which never means that the work was not applied.
 func (c *Client) Status(ctx context.Context, step, id string, opts ...CallOption) (Operation, error) {
-	record, reply, err := c.guard().Status(ctx, step, id, guard.Collect(opts).Scope)
+	record, reply, err := c.guard().Status(ctx, step, id, option.Collect(opts).Scope)
 	if err != nil {
 		return Operation{}, err
 	}

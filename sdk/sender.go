@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 )
@@ -34,7 +35,7 @@ func (c *Client) DialOptions() []grpc.DialOption {
 func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 	g := c.guard()
 	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-		call := guard.Call{Request: guard.Request{Options: guard.Collect(opts)}}
+		call := guard.Call{Request: guard.Request{Options: option.Collect(opts)}}
 		request, response := asMessage(req), asMessage(reply)
 		outgoing, _ := metadata.FromOutgoingContext(ctx)
 		call.Keys, call.Field = func(header string) ([]string, error) { return outgoing.Get(header), nil }, fieldsOf(request)

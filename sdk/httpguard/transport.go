@@ -9,6 +9,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 	"github.com/retryledger/retryledger/sdk"
@@ -52,7 +53,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if first, redirected := conclusionOf(req.Response); redirected && !first.again {
 		return t.follow(req, first)
 	}
-	call := guard.Call{Request: guard.Request{Options: guard.Collect(callOptions(req.Context())), Keys: keysOf(req.Header)}}
+	call := guard.Call{Request: guard.Request{Options: option.Collect(callOptions(req.Context())), Keys: keysOf(req.Header)}}
 	preview := &preview{req: req, limit: t.maxBody}
 	err := t.bind(preview, &call)
 	if req = preview.req; err != nil {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -14,9 +13,6 @@ import (
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
 )
-
-// observeWait is how long observed work waits for the ledger.
-const observeWait = 500 * time.Millisecond
 
 var errSuperseded = &outsideError{
 	code:    codes.Aborted,
@@ -39,7 +35,7 @@ func claimOf(ctx context.Context, run *guard.Run) (*claim, error) {
 	c := &claim{operation: operation{guard: run.Guard(), agreement: run.Agreement}, run: run, attempt: int64(run.Attempt)}
 	if c.observed() {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, observeWait)
+		ctx, cancel = context.WithTimeout(ctx, guard.ObserveWait)
 		defer cancel()
 	}
 	var err error

@@ -70,7 +70,7 @@ func (s *subject) operationsWithID(ctx context.Context, step, id string) ([]*pb.
 		if time.Now().UnixNano() < s.skipUntil.Load() {
 			return nil, errSkipped
 		}
-		wait = observeWait
+		wait = ObserveWait
 	}
 	ctx, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()

@@ -6,13 +6,14 @@ import (
 	"fmt"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // Request is what a transport can tell of a request, on either side.
 type Request struct {
-	Options
+	option.Options
 	// Field and Keys are as in [protocol.Clues].
 	Field  func(path string) (string, error)
 	Keys   func(header string) ([]string, error)
@@ -39,7 +40,7 @@ func (g *Guard) clues(ctx context.Context, r Request) protocol.Clues {
 
 // Scope is the scope given, or else the hook's.
 func (g *Guard) Scope(ctx context.Context, given *string) (string, error) {
-	scope, err := g.clues(ctx, Request{Options: Options{Scope: given}}).OwnScope()
+	scope, err := g.clues(ctx, Request{Options: option.Options{Scope: given}}).OwnScope()
 	return scope, nameRefusal(err)
 }
 

@@ -18,9 +18,9 @@ import (
 const (
 	// maxStale bounds the corrections of one request: its revision, then its key.
 	maxStale = 3
-	// observeWait is how long observe mode waits for the ledger, and observeSkip
+	// ObserveWait is how long observe mode waits for the ledger, and observeSkip
 	// how long it then does without.
-	observeWait = 500 * time.Millisecond
+	ObserveWait = 500 * time.Millisecond
 	observeSkip = time.Second
 )
 
@@ -100,7 +100,7 @@ func (g *Guard) tryBriefly(ctx context.Context, item *pb.BatchItem) (*pb.BatchRe
 	if time.Now().UnixNano() < g.skipUntil.Load() {
 		return nil, errSkipped
 	}
-	brief, cancel := context.WithTimeout(ctx, observeWait)
+	brief, cancel := context.WithTimeout(ctx, ObserveWait)
 	defer cancel()
 	result, err := g.link.Try(brief, item)
 	if err != nil && link.Transient(err) && ctx.Err() == nil {

@@ -32,9 +32,6 @@ type effect struct {
 
 // books are the real world, which the ledger never sees.
 type books struct {
-	// open is set once every process has started.
-	open bool
-
 	mu      sync.Mutex
 	effects []effect
 	fenced  []effect

@@ -70,7 +70,7 @@ func (r *replica) crashed() bool { return r.cutOff.to == forever && r.cutOff.has
 
 func (r *replica) reachesLedger() bool {
 	now := r.now()
-	return !r.books.open || !r.cutOff.has(now) && !r.outage.has(now) && now >= time.Duration(r.pausedUntil.Load())
+	return !r.begun() || !r.cutOff.has(now) && !r.outage.has(now) && now >= time.Duration(r.pausedUntil.Load())
 }
 
 // observes reports whether the replica's copy of the agreements has a step in observe mode.

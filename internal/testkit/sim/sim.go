@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -22,8 +23,9 @@ import (
 
 // History is what happened under one seed.
 type History struct {
-	mu    sync.Mutex
-	start time.Time
+	mu sync.Mutex
+	// start is nil while the processes are starting.
+	start atomic.Pointer[time.Time]
 	// Events has a line for each thing that happened, in order of time.
 	Events []string
 	// Violations are the broken rules.
@@ -38,7 +40,6 @@ func Play(t *testing.T, seed uint64) *History {
 	defer func(system io.Reader) { rand.Reader = system }(rand.Reader)
 	rand.Reader = clockwork(seed)
 	synctest.Test(t, func(t *testing.T) {
-		h.start = time.Now()
 		newWorld(t, seed, h).play()
 	})
 	// The scheduler, and not the seed, orders the events of one instant.
@@ -49,7 +50,14 @@ func Play(t *testing.T, seed uint64) *History {
 func (h *History) String() string { return strings.Join(h.Events, "\n") }
 
 // now is the time since the history began.
-func (h *History) now() time.Duration { return time.Since(h.start) }
+func (h *History) now() time.Duration {
+	if !h.begun() {
+		return 0
+	}
+	return time.Since(*h.start.Load())
+}
+
+func (h *History) begun() bool { return h.start.Load() != nil }
 
 func (h *History) log(actor, format string, args ...any) {
 	h.mu.Lock()

@@ -65,7 +65,7 @@ func newWorld(t *testing.T, seed uint64, h *History) *world {
 	w.startLedger()
 	w.startServices()
 	// The faults count from here, so that every process has started.
-	h.start, w.books.open = time.Now(), true
+	h.start.Store(new(time.Now()))
 	return w
 }
 
@@ -131,7 +131,7 @@ func (w *world) at(when time.Duration, task func()) {
 }
 
 // faulty reports whether things may go wrong now.
-func (w *world) faulty() bool { return w.books.open && w.now() < stormy }
+func (w *world) faulty() bool { return w.begun() && w.now() < stormy }
 
 func (w *world) play() {
 	d := w.dice("callers")
@@ -231,7 +231,7 @@ func (w *world) register(c change, next plan, s *step) {
 // crowdGateway gives the gateway more new work than its link will repeat under overload.
 func (w *world) crowdGateway() {
 	r := w.gateway.replicas[0]
-	ctx, cancel := context.WithDeadline(w.t.Context(), w.start.Add(r.overloaded.to))
+	ctx, cancel := context.WithDeadline(w.t.Context(), w.start.Load().Add(r.overloaded.to))
 	defer cancel()
 	var crowd sync.WaitGroup
 	for n := 0; ctx.Err() == nil; n++ {

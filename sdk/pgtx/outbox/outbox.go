@@ -18,6 +18,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/retryledger/retryledger/internal/client/guard"
+	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -65,7 +66,7 @@ func scanMessage(row pgx.CollectableRow) (m Message, err error) {
 // Of the options it uses [sdk.OperationID] and [sdk.Scope]. By default the ID is
 // random, and the scope is that of the guarded handler that ctx belongs to, or empty.
 func Publish(ctx context.Context, tx pgx.Tx, destination string, payload []byte, opts ...sdk.CallOption) error {
-	clues := guard.Request{Options: guard.Collect(opts)}.Clues(ctx)
+	clues := guard.Request{Options: option.Collect(opts)}.Clues(ctx)
 	// A message is written once, so a random ID serves, where a call's would be derived.
 	clues.ID = cmp.Or(clues.ID, new("outbox-"+rand.Text()))
 	name, err := clues.Name(nil)

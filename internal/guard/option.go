@@ -1,4 +1,6 @@
-package guard
+// Package option is what a caller says about one call. It belongs to internal/client, but the
+// released API has this path in the name of sdk.CallOption, and the compatibility check compares it.
+package option
 
 import (
 	"google.golang.org/grpc"
