@@ -19,7 +19,7 @@ import (
 //
 // fn is a guarded handler, and its error means what a gRPC handler's would.
 // Acknowledge the message if [OutcomeOf] is Completed or Failed; otherwise let
-// the queue deliver it again.
+// the queue deliver it again. After NotApplied, any other delivery may run it.
 func (c *Client) Do(ctx context.Context, step, id string, payload []byte, fn func(context.Context) ([]byte, error), opts ...CallOption) ([]byte, error) {
 	g := c.guard()
 	a, err := g.Step(ctx, step)

@@ -31,6 +31,8 @@ type call struct {
 	amount     int64
 	start, end time.Duration
 	told       answer
+	// redelivered means that a queue delivered it apart from the call. For a function, that is another call of Do.
+	redelivered bool
 }
 
 func (c *call) name() string {

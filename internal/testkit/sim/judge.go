@@ -53,7 +53,7 @@ func (w *world) judgeDenial(c *call, effects []effect) {
 	}
 	for _, e := range effects {
 		// A call that overlaps this one, or follows it, may have opened a new round.
-		earlier := e.call == c || e.call.end < c.start || e.at < c.start
+		earlier := e.at < c.start || !e.call.redelivered && (e.call == c || e.call.end < c.start)
 		if c.told.outcome == sdk.Failed || c.told.outcome == sdk.NotApplied && earlier {
 			w.violate("%s was told %s, but %s applied at %.6f", c.name(), c.told.outcome, e.call.name(), e.at.Seconds())
 		}

@@ -146,6 +146,9 @@ func deliver[Reply any](ctx context.Context, s *service, c *call, serve func(con
 	ctx = context.WithValue(ctx, tenantKey{}, c.order.tenant)
 	// behind has a replica serve the request, though nobody waits for its reply.
 	behind := func(delay time.Duration) {
+		if s.step.transport == asFunction {
+			c.redelivered = true
+		}
 		s.at(s.now()+delay, func() {
 			s.noteMode(c.order)
 			serve(context.WithoutCancel(ctx), second)
