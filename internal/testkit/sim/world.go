@@ -173,10 +173,12 @@ func (w *world) settle() {
 	for deadline := w.now() + 5*time.Minute; ; time.Sleep(2 * time.Second) {
 		open, err := pb.NewLedgerClient(w.operator).ListOperations(w.t.Context(), request)
 		w.must(err)
-		if len(open.GetOperations()) == 0 {
+		// The noise has no verifier.
+		i := slices.IndexFunc(open.GetOperations(), func(op *pb.Operation) bool { return op.GetKey().GetStep() != "shop/noise" })
+		if i < 0 {
 			return
 		}
-		if op := open.GetOperations()[0]; w.now() > deadline {
+		if op := open.GetOperations()[i]; w.now() > deadline {
 			w.violate("%s is still %s, though its verifier knows the truth", nameOf(op.GetKey()), op.GetState())
 			return
 		}
