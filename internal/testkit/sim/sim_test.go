@@ -14,8 +14,8 @@ var (
 	seed      = flag.Uint64("sim.seed", 0, "play only this history, and print it")
 )
 
-// enough is how many histories must reach every situation.
-const enough = 800
+// enough is how many histories must reach every situation. The rarest come up in about one of 400.
+const enough = 5000
 
 func TestCallersAreToldTheTruthInEveryHistory(t *testing.T) {
 	if *seed != 0 {
