@@ -236,16 +236,18 @@ func (r *referee) checkPayload(s step) {
 			first = &r.sent
 		}
 	}
+	known := *first
 	admitted := slices.ContainsFunc(r.claims, func(c *claimed) bool { return !c.turnedAway })
 	if payload != nil && s.agreement.Sender != sender && !admitted && s.before.Operation.GetState() == pb.State_STATE_PENDING {
-		*first = nil
+		// The ID is free only while it rests like this. A cancellation leaves it with its last payload.
+		known = nil
 	}
 	decision := s.answer.GetDecision()
 	switch {
 	case payload == nil:
-	case *first == nil && (decision == pb.Decision_DECISION_SEND || decision == pb.Decision_DECISION_GRANTED):
+	case known == nil && (decision == pb.Decision_DECISION_SEND || decision == pb.Decision_DECISION_GRANTED):
 		*first = payload
-	case *first == nil || bytes.Equal(*first, payload):
+	case known == nil || bytes.Equal(known, payload):
 		r.require(decision != pb.Decision_DECISION_CONFLICT, "G4", "the same payload got a conflict")
 	case decision != pb.Decision_DECISION_STALE && s.answer.Reason != pb.Reason_REASON_NO_PERMIT:
 		r.require(decision == pb.Decision_DECISION_CONFLICT, "G4", "a different payload got no conflict")
