@@ -151,10 +151,7 @@ func deliver[Reply any](ctx context.Context, s *service, c *call, serve func(con
 		}
 		s.at(s.now()+delay, func() {
 			s.noteMode(c.order)
-			// A call with no deadline waits for the ledger to take its report, which a crashed replica would do for ever.
-			ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
-			defer time.AfterFunc(2*time.Minute, cancel).Stop()
-			serve(ctx, second)
+			serve(context.WithoutCancel(ctx), second)
 		})
 	}
 	fault, own := "", oneOf(d, brokenPath, badGateway, timedOut)
