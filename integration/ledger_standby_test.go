@@ -56,11 +56,17 @@ func TestClaimThatTheLedgersStandbyLacksStartsNoWork(t *testing.T) {
 		servers := harness.ServeMany(t, 2, pair.DSN(), shop.Agreement(t, `sender: "*", lease: 1m`))
 		payments := new(shop.Payments)
 		caller := harness.Conn(t, payments.Serve(t, harness.Target(servers...)))
+		pool := applicationPool(t, pair.DSN())
 
 		pair.Cut()
 		var first sync.WaitGroup
 		first.Go(func() { _, _ = shop.Charge(t.Context(), caller, "a") })
 		t.Cleanup(first.Wait)
+		// The servers' own reads wait for the standby too, and it is the Claim's wait that must end.
+		harness.Eventually(t, func() error {
+			return pool.QueryRow(t.Context(), `SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
+				WHERE wait_event = 'SyncRep' AND relation = 'retryledger_operations'::regclass AND mode = 'RowExclusiveLock'`).Scan()
+		})
 		endWait()
 		awaitRowOnPrimary(t, pair, pb.State_STATE_PROCESSING)
 		// The receiver goes on: it repeats its Claim, or gives up and releases it.
