@@ -23,6 +23,13 @@ func Observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE
 // ReceiverOwns reports a step whose receiver retries, and whose sender sends once.
 func ReceiverOwns(a *pb.Agreement) bool { return a.GetOwner() == pb.Owner_OWNER_RECEIVER }
 
+// MayRunAgain reports a step on which another claim can be granted while one is in
+// doubt. Only there must a handler stop when its lease ends.
+func MayRunAgain(a *pb.Agreement) bool { return a.GetRepeatable() != nil }
+
+// Registered reports an agreement that came from the ledger. One that a client read from a file has no revision.
+func Registered(a *pb.Agreement) bool { return a.GetRevision() > 0 }
+
 // Owner is the one service that may retry.
 func Owner(a *pb.Agreement) string {
 	if ReceiverOwns(a) {
