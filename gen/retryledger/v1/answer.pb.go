@@ -184,6 +184,8 @@ const (
 	Reason_REASON_CHILD_PURGED Reason = 32
 	// The change of agreement could run a recorded ID again.
 	Reason_REASON_RERUN_POSSIBLE Reason = 33
+	// The operation can never run, and its work goes on under a successor's ID.
+	Reason_REASON_SUPERSEDED Reason = 34
 )
 
 // Enum value maps for Reason.
@@ -223,6 +225,7 @@ var (
 		31: "REASON_CHILD_STANDS",
 		32: "REASON_CHILD_PURGED",
 		33: "REASON_RERUN_POSSIBLE",
+		34: "REASON_SUPERSEDED",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":        0,
@@ -259,6 +262,7 @@ var (
 		"REASON_CHILD_STANDS":       31,
 		"REASON_CHILD_PURGED":       32,
 		"REASON_RERUN_POSSIBLE":     33,
+		"REASON_SUPERSEDED":         34,
 	}
 )
 
@@ -297,7 +301,8 @@ type Answer struct {
 	Decision Decision `protobuf:"varint,1,opt,name=decision,proto3,enum=retryledger.v1.Decision" json:"decision,omitempty"`
 	// Why, for a decision that says no.
 	Reason Reason `protobuf:"varint,2,opt,name=reason,proto3,enum=retryledger.v1.Reason" json:"reason,omitempty"`
-	// The operation's state after the request.
+	// The operation's state after the request. A refusal that names a successor
+	// leaves it out, so that no client takes the work for not applied.
 	State State `protobuf:"varint,3,opt,name=state,proto3,enum=retryledger.v1.State" json:"state,omitempty"`
 	// The operation's version after the request. 0 if there is no record.
 	Version int64 `protobuf:"varint,4,opt,name=version,proto3" json:"version,omitempty"`
@@ -311,6 +316,7 @@ type Answer struct {
 	// With SEND: how long the attempt may take. With GRANTED: how long the lease
 	// lasts. With WAIT and IN_PROGRESS: when to ask again at the latest. With
 	// NOT_APPLIED and UNCERTAIN: when the next round may open, if there is one.
+	// With a successor: how long to wait before the first call under it.
 	Duration *durationpb.Duration `protobuf:"bytes,8,opt,name=duration,proto3" json:"duration,omitempty"`
 	// What is left of the latest round's budget.
 	RemainingBudget *durationpb.Duration `protobuf:"bytes,9,opt,name=remaining_budget,json=remainingBudget,proto3" json:"remaining_budget,omitempty"`
@@ -330,7 +336,9 @@ type Answer struct {
 	// See child.
 	ChildState State `protobuf:"varint,16,opt,name=child_state,json=childState,proto3,enum=retryledger.v1.State" json:"child_state,omitempty"`
 	// With GRANTED, if the Claim had send_key: the key to send, which is the first.
-	SendKey       string `protobuf:"bytes,17,opt,name=send_key,json=sendKey,proto3" json:"send_key,omitempty"`
+	SendKey string `protobuf:"bytes,17,opt,name=send_key,json=sendKey,proto3" json:"send_key,omitempty"`
+	// With SUPERSEDED, and in the answer to INTENT_SUPERSEDE: the operation's successor.
+	Successor     string `protobuf:"bytes,18,opt,name=successor,proto3" json:"successor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -484,11 +492,18 @@ func (x *Answer) GetSendKey() string {
 	return ""
 }
 
+func (x *Answer) GetSuccessor() string {
+	if x != nil {
+		return x.Successor
+	}
+	return ""
+}
+
 var File_retryledger_v1_answer_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xf8\x05\n" +
+	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\x96\x06\n" +
 	"\x06Answer\x124\n" +
 	"\bdecision\x18\x01 \x01(\x0e2\x18.retryledger.v1.DecisionR\bdecision\x12.\n" +
 	"\x06reason\x18\x02 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12+\n" +
@@ -509,7 +524,8 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x05child\x18\x0f \x01(\v2\x1c.retryledger.v1.OperationKeyR\x05child\x126\n" +
 	"\vchild_state\x18\x10 \x01(\x0e2\x15.retryledger.v1.StateR\n" +
 	"childState\x12\x19\n" +
-	"\bsend_key\x18\x11 \x01(\tR\asendKeyB\t\n" +
+	"\bsend_key\x18\x11 \x01(\tR\asendKey\x12\x1c\n" +
+	"\tsuccessor\x18\x12 \x01(\tR\tsuccessorB\t\n" +
 	"\a_key_id*\x99\x02\n" +
 	"\bDecision\x12\x18\n" +
 	"\x14DECISION_UNSPECIFIED\x10\x00\x12\x11\n" +
@@ -524,7 +540,7 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x11DECISION_CONFLICT\x10\t\x12\x14\n" +
 	"\x10DECISION_REFUSED\x10\n" +
 	"\x12\x15\n" +
-	"\x11DECISION_RECORDED\x10\v*\xc0\x06\n" +
+	"\x11DECISION_RECORDED\x10\v*\xd7\x06\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rREASON_BAD_ID\x10\x01\x12\x16\n" +
@@ -560,7 +576,8 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x15REASON_CLIENT_TOO_OLD\x10\x1e\x12\x17\n" +
 	"\x13REASON_CHILD_STANDS\x10\x1f\x12\x17\n" +
 	"\x13REASON_CHILD_PURGED\x10 \x12\x19\n" +
-	"\x15REASON_RERUN_POSSIBLE\x10!BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
+	"\x15REASON_RERUN_POSSIBLE\x10!\x12\x15\n" +
+	"\x11REASON_SUPERSEDED\x10\"BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
 var (
 	file_retryledger_v1_answer_proto_rawDescOnce sync.Once

@@ -35,6 +35,9 @@ const (
 	Intent_INTENT_WATCH Intent = 2
 	// To stop: the caller has no more time. This ends the owner's round.
 	Intent_INTENT_GIVE_UP Intent = 3
+	// From the sender: a successor, for an operation that is NOT_APPLIED and has no
+	// round left. round must be the number of the round that the sender saw end.
+	Intent_INTENT_SUPERSEDE Intent = 4
 )
 
 // Enum value maps for Intent.
@@ -44,12 +47,14 @@ var (
 		1: "INTENT_SEND",
 		2: "INTENT_WATCH",
 		3: "INTENT_GIVE_UP",
+		4: "INTENT_SUPERSEDE",
 	}
 	Intent_value = map[string]int32{
 		"INTENT_UNSPECIFIED": 0,
 		"INTENT_SEND":        1,
 		"INTENT_WATCH":       2,
 		"INTENT_GIVE_UP":     3,
+		"INTENT_SUPERSEDE":   4,
 	}
 )
 
@@ -378,7 +383,7 @@ func (x *Ending) GetResultTooLarge() bool {
 type RecordAttemptResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// SEND, WAIT, STORED, NOT_APPLIED, UNCERTAIN, STALE, CONFLICT or REFUSED. In
-	// observe mode SEND, RECORDED or STALE.
+	// observe mode SEND, RECORDED or STALE. To INTENT_SUPERSEDE, RECORDED or REFUSED.
 	Answer        *Answer `protobuf:"bytes,1,opt,name=answer,proto3" json:"answer,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2697,7 +2702,9 @@ type Settlement struct {
 	// When.
 	Time *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=time,proto3" json:"time,omitempty"`
 	// The verdict behind it. Unset if a claim's own report settled it.
-	Verdict       *Verdict `protobuf:"bytes,5,opt,name=verdict,proto3" json:"verdict,omitempty"`
+	Verdict *Verdict `protobuf:"bytes,5,opt,name=verdict,proto3" json:"verdict,omitempty"`
+	// The operation's successor, under which the work may yet apply.
+	Successor     string `protobuf:"bytes,6,opt,name=successor,proto3" json:"successor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2765,6 +2772,13 @@ func (x *Settlement) GetVerdict() *Verdict {
 		return x.Verdict
 	}
 	return nil
+}
+
+func (x *Settlement) GetSuccessor() string {
+	if x != nil {
+		return x.Successor
+	}
+	return ""
 }
 
 var File_retryledger_v1_ledger_proto protoreflect.FileDescriptor
@@ -2980,19 +2994,21 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\vsettlements\x18\x01 \x03(\v2\x1a.retryledger.v1.SettlementR\vsettlements\x12\x1c\n" +
 	"\trestarted\x18\x02 \x01(\bR\trestarted\x12\x1f\n" +
 	"\vlast_digest\x18\x03 \x01(\fR\n" +
-	"lastDigest\"\xe8\x01\n" +
+	"lastDigest\"\x86\x02\n" +
 	"\n" +
 	"Settlement\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\x04R\bposition\x12.\n" +
 	"\x03key\x18\x02 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12+\n" +
 	"\x05state\x18\x03 \x01(\x0e2\x15.retryledger.v1.StateR\x05state\x12.\n" +
 	"\x04time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x121\n" +
-	"\averdict\x18\x05 \x01(\v2\x17.retryledger.v1.VerdictR\averdict*W\n" +
+	"\averdict\x18\x05 \x01(\v2\x17.retryledger.v1.VerdictR\averdict\x12\x1c\n" +
+	"\tsuccessor\x18\x06 \x01(\tR\tsuccessor*m\n" +
 	"\x06Intent\x12\x16\n" +
 	"\x12INTENT_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vINTENT_SEND\x10\x01\x12\x10\n" +
 	"\fINTENT_WATCH\x10\x02\x12\x12\n" +
-	"\x0eINTENT_GIVE_UP\x10\x032\xbc\a\n" +
+	"\x0eINTENT_GIVE_UP\x10\x03\x12\x14\n" +
+	"\x10INTENT_SUPERSEDE\x10\x042\xbc\a\n" +
 	"\x06Ledger\x12\\\n" +
 	"\rRecordAttempt\x12$.retryledger.v1.RecordAttemptRequest\x1a%.retryledger.v1.RecordAttemptResponse\x12D\n" +
 	"\x05Claim\x12\x1c.retryledger.v1.ClaimRequest\x1a\x1d.retryledger.v1.ClaimResponse\x12D\n" +

@@ -698,8 +698,11 @@ type Operation struct {
 	// From when a call of its handler may have no record, so that it must not run
 	// again. Unset: never.
 	CallsKeptUntil *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=calls_kept_until,json=callsKeptUntil,proto3" json:"calls_kept_until,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The ID, in the same step and scope, under which its sender carries on with
+	// the work. This operation can never run, but the work may have applied there.
+	Successor     string `protobuf:"bytes,29,opt,name=successor,proto3" json:"successor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Operation) Reset() {
@@ -926,6 +929,13 @@ func (x *Operation) GetCallsKeptUntil() *timestamppb.Timestamp {
 		return x.CallsKeptUntil
 	}
 	return nil
+}
+
+func (x *Operation) GetSuccessor() string {
+	if x != nil {
+		return x.Successor
+	}
+	return ""
 }
 
 // Call is a guarded call that left an operation's handler. It stays on this
@@ -2309,8 +2319,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\fOperationKey\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x14\n" +
 	"\x05scope\x18\x02 \x01(\tR\x05scope\x12\x0e\n" +
-	"\x02id\x18\x03 \x01(\tR\x02id\"\xeb\n" +
-	"\n" +
+	"\x02id\x18\x03 \x01(\tR\x02id\"\x89\v\n" +
 	"\tOperation\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x1d\n" +
@@ -2348,7 +2357,8 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x0eunlisted_calls\x18\x19 \x01(\bR\runlistedCalls\x12\x1e\n" +
 	"\bsent_key\x18\x1a \x01(\tH\x00R\asentKey\x88\x01\x01\x125\n" +
 	"\tid_source\x18\x1b \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12D\n" +
-	"\x10calls_kept_until\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\x0ecallsKeptUntilB\v\n" +
+	"\x10calls_kept_until\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\x0ecallsKeptUntil\x12\x1c\n" +
+	"\tsuccessor\x18\x1d \x01(\tR\tsuccessorB\v\n" +
 	"\t_sent_key\"\xb3\x03\n" +
 	"\x04Call\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
