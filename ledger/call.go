@@ -101,8 +101,8 @@ func (d *decision) checkMatches(req *pb.ClaimRequest) error {
 	return nil
 }
 
-// Denies reports whether the command is a verdict that needs [Command.WithChildren].
-func (c Command) Denies() bool { return denies(c.item.GetResolve()) }
+// Denies reports whether the command rests on nothing having applied, and so needs [Command.WithChildren].
+func (c Command) Denies() bool { return denies(c.item.GetResolve()) || c.supersedes() }
 
 // WithChildren gives a verdict the records that the operation's calls name, and
 // those that name it as their parent. They must be read after the verdict has

@@ -145,7 +145,7 @@ func (c Command) checkParty(a *pb.Agreement) error {
 
 func checkRecordAttempt(r *pb.RecordAttemptRequest) error {
 	if !enum.Known(r.GetIntent()) {
-		return badRequest("intent must be SEND, WATCH or GIVE_UP")
+		return badRequest("intent must be SEND, WATCH, GIVE_UP or SUPERSEDE")
 	}
 	err := cmp.Or(checkToken("token", r.GetToken()), checkDuration("time_left", r.GetTimeLeft()),
 		checkLabel("trace_id", r.GetTraceId()), checkReferences(r.GetReferences()))

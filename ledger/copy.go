@@ -44,6 +44,7 @@ func copyOperation(op *pb.Operation) *pb.Operation {
 		SentKey:             copyOf(op.SentKey),
 		IdSource:            op.IdSource,
 		CallsKeptUntil:      op.CallsKeptUntil,
+		Successor:           op.Successor,
 	})
 }
 

@@ -103,5 +103,5 @@ func purgeAt(op *pb.Operation, a *pb.Agreement) time.Time {
 	since := latest(op.GetStateSince().AsTime(), lastAttempt(op).GetStartedAt().AsTime())
 	// A cancellation may come long after the last change of state, and keep_log counts from it too.
 	since = latest(since, last(op.GetVerdicts()).GetTime().AsTime())
-	return since.Add(a.GetKeepLog().GetDuration().AsDuration())
+	return latest(since.Add(a.GetKeepLog().GetDuration().AsDuration()), keptForSuccessor(op))
 }

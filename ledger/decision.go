@@ -52,7 +52,7 @@ func begin(r Record, a *pb.Agreement, key *pb.OperationKey, at Moment) (*decisio
 	d.op = &pb.Operation{
 		Key:        key,
 		Revision:   a.GetRevision(),
-		MinReader:  format,
+		MinReader:  firstFormat,
 		Version:    int64(binary.BigEndian.Uint64(at.Random[16:]) % firstVersions),
 		State:      pb.State_STATE_PENDING,
 		CreatedAt:  d.stamp,

@@ -15,8 +15,14 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
 
-// format is the record format that this release reads and writes.
-const format = 1
+// A record has the oldest format whose readers would keep its rules.
+const (
+	firstFormat = 1
+	// successorFormat is that of a record with a successor.
+	successorFormat = 2
+	// format is the newest that this release reads.
+	format = successorFormat
+)
 
 // Record is all that is stored of one operation. The zero value is an operation
 // that the ledger has not seen.
@@ -83,11 +89,17 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 	switch req := c.item.GetRequest().(type) {
 	case *pb.BatchItem_RecordAttempt:
 		resp := &pb.RecordAttemptResponse{}
-		resp.Answer, err = d.recordAttempt(req.RecordAttempt, c.permit)
+		if c.supersedes() {
+			resp.Answer, err = d.supersede(req.RecordAttempt, c.children)
+		} else {
+			resp.Answer, err = d.recordAttempt(req.RecordAttempt, c.permit)
+		}
+		d.nameSuccessor(resp.Answer)
 		result.Response = &pb.BatchResult_RecordAttempt{RecordAttempt: resp}
 	case *pb.BatchItem_Claim:
 		resp := &pb.ClaimResponse{}
 		resp.Answer, err = d.claim(req.Claim, c.permit, c.current)
+		d.nameSuccessor(resp.Answer)
 		if req.Claim.GetKey().GetStep() == "" {
 			resp.Key = c.key
 		}
@@ -101,6 +113,7 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 	case *pb.BatchItem_Resolve:
 		resp := &pb.ResolveResponse{}
 		resp.Answer, err = d.resolve(req.Resolve, c.children)
+		d.nameSuccessor(resp.Answer)
 		result.Response = &pb.BatchResult_Resolve{Resolve: resp}
 	case *pb.BatchItem_Inspect:
 		var resp *pb.InspectResponse

@@ -184,7 +184,7 @@ func TestUnknownRecordFieldsAreKept(t *testing.T) {
 func TestNewerRecordIsReadButNeverChanged(t *testing.T) {
 	s := begin(t)
 	_, claim := s.run()
-	s.record.Operation.MinReader++
+	s.record.Operation.MinReader = 99
 	s.complete(claim, "COMPLETED").is("error NEWER_RECORD").says("upgrade")
 	equal(t, "state", s.view().State, pb.State_STATE_PROCESSING)
 

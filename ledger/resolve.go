@@ -25,6 +25,10 @@ func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*p
 	if d.unseen && !cancel && !recovers(req) {
 		return nil, unknown(d.op.Key)
 	}
+	if cancel && protocol.Superseded(d.op) {
+		// It is the successor that must be cancelled.
+		return d.refuse(pb.Reason_REASON_SUPERSEDED), nil
+	}
 	repeat := slices.ContainsFunc(d.op.Verdicts, func(v *pb.Verdict) bool { return bytes.Equal(v.Token, req.Token) })
 	if repeat || cancel && d.op.Cancelled && !settled(d.op) {
 		return d.answer(pb.Decision_DECISION_RECORDED), nil
@@ -165,7 +169,7 @@ func Settlement(before, after Record) *pb.Settlement {
 	if !reached || !final || !op.Escalated && !op.Cancelled {
 		return nil
 	}
-	s := &pb.Settlement{Key: op.Key, State: op.State, Time: op.UpdatedAt}
+	s := &pb.Settlement{Key: op.Key, State: op.State, Time: op.UpdatedAt, Successor: op.Successor}
 	if v := last(op.Verdicts); v != nil && verdictState(v.Kind) == op.State {
 		s.Verdict = &pb.Verdict{Time: v.Time, Kind: v.Kind, By: v.By, Why: v.Why, ExaminedVersion: v.ExaminedVersion, Forced: v.Forced}
 	}

@@ -22,5 +22,5 @@ func Contradicted(op *pb.Operation) bool {
 
 // MayHaveApplied reports whether op has applied, or still may.
 func MayHaveApplied(op *pb.Operation) bool {
-	return Contradicted(op) || op.State != pb.State_STATE_FAILED && op.State != pb.State_STATE_NOT_APPLIED
+	return Contradicted(op) || Superseded(op) || op.State != pb.State_STATE_FAILED && op.State != pb.State_STATE_NOT_APPLIED
 }

@@ -118,6 +118,12 @@ func ChildID(parent *pb.OperationKey, step, name string) string {
 	return "child-" + hex.EncodeToString(sum[:16])
 }
 
+// SuccessorID is the ID under which the work of a superseded operation goes on.
+func SuccessorID(key *pb.OperationKey) string {
+	sum := Sum("successor", key.GetStep(), key.GetScope(), key.GetId())
+	return "successor-" + hex.EncodeToString(sum[:16])
+}
+
 // SameKey reports whether a and b name one operation.
 func SameKey(a, b *pb.OperationKey) bool {
 	return a.GetStep() == b.GetStep() && a.GetScope() == b.GetScope() && a.GetId() == b.GetId()

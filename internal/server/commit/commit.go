@@ -247,7 +247,7 @@ func (c *Committer) apply(ctx context.Context, u *update, now, due time.Time) (e
 	}
 	// Deadlines come last, so that no write both purges an operation and opens it anew.
 	if i := slices.IndexFunc(u.jobs, func(j *Job) bool { return j.item == nil }); i >= 0 {
-		next, err := ledger.Advance(u.after, u.agreement, at.Now)
+		next, err := c.advance(ctx, u.after, u.agreement, at.Now)
 		if err == nil && next == u.before && !due.IsZero() && !due.After(at.Now) {
 			err = errors.New("the row is due, but its record is not")
 		}

@@ -204,3 +204,19 @@ func (c *Committer) readAll(ctx context.Context, keys []store.Key) ([]*pb.Operat
 	}
 	return operations, nil
 }
+
+// advance applies a record's deadlines, but purges none before its successor.
+func (c *Committer) advance(ctx context.Context, r ledger.Record, a *pb.Agreement, now time.Time) (ledger.Record, error) {
+	next, err := ledger.Advance(r, a, now)
+	successor := protocol.SuccessorKey(r.Operation)
+	if err != nil || next.Operation != nil || successor == nil {
+		return next, err
+	}
+	switch found, err := c.readAll(ctx, []store.Key{ident.Hash(successor)}); {
+	case err != nil:
+		return r, err
+	case len(found) > 0:
+		return ledger.Keep(r, a, now)
+	}
+	return next, nil
+}

@@ -1,0 +1,92 @@
+package ledger
+
+import (
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+)
+
+// An outage can use up an operation's rounds. Its sender may then supersede it: one write
+// cancels the operation and names its successor, the ID under which the work goes on.
+// From then on "not applied" would mislead, as the work may have applied under that ID.
+
+// successorCheck is how long a superseded record is kept after its successor's was last seen.
+const successorCheck = time.Hour
+
+func (c Command) supersedes() bool {
+	return c.item.GetRecordAttempt().GetIntent() == pb.Intent_INTENT_SUPERSEDE
+}
+
+// supersede gives an operation its successor, if nothing of it has applied or ever can.
+func (d *decision) supersede(req *pb.RecordAttemptRequest, children []*pb.Operation) (*pb.Answer, error) {
+	_, roundLeft := d.nextRound()
+	switch {
+	case req.Service != d.agreement.GetSender():
+		return nil, errorf(pb.Reason_REASON_NOT_A_PARTY, "only the sender of step %s may supersede its operations", d.agreement.GetStep())
+	case d.unseen:
+		return nil, unknown(d.op.Key)
+	case protocol.Superseded(d.op):
+		return d.answer(pb.Decision_DECISION_RECORDED), nil
+	case d.op.State != pb.State_STATE_NOT_APPLIED || roundLeft:
+		return d.refuse(pb.Reason_REASON_WRONG_STATE), nil
+	case d.op.Cancelled:
+		return d.refuse(pb.Reason_REASON_CANCELLED), nil
+	case !d.tookPart(req):
+		// The children may have been read before the last round, which could have made one apply.
+		return d.refuse(pb.Reason_REASON_OUTDATED), nil
+	case protocol.Contradicted(d.op):
+		return d.refuse(pb.Reason_REASON_EFFECT_REPORTED), nil
+	}
+	// The successor's handler gives its calls new IDs, so a child that applied would apply again.
+	if refusal := d.checkCalls(children); refusal != nil {
+		return refusal, nil
+	}
+
+	d.outdate()
+	d.op.Successor, d.op.Cancelled = ident.SuccessorID(d.op.Key), true
+	// A server that knows no successors would answer "not applied". Its readers find this one in the log.
+	d.op.MinReader = max(d.op.MinReader, successorFormat)
+	d.op.Verdicts = append(d.op.Verdicts, &pb.Verdict{
+		Time: d.stamp, Kind: pb.VerdictKind_VERDICT_KIND_CANCELLED, By: req.Service, Token: req.Token,
+		Why: "no round was left, so the work goes on as " + d.op.Successor,
+	})
+	return d.answer(pb.Decision_DECISION_RECORDED), nil
+}
+
+// nameSuccessor has an answer about a superseded operation say where the work went.
+func (d *decision) nameSuccessor(answer *pb.Answer) {
+	if answer == nil || !protocol.Superseded(d.op) {
+		return
+	}
+	answer.Successor = d.op.Successor
+	// A new ID is no reason to spare the receiver its pause.
+	attempt := lastAttempt(d.op)
+	answer.Duration = d.until(latest(closedAt(attempt).Add(d.agreement.GetCooldown().AsDuration()), retryAfter(attempt)))
+	switch answer.Decision {
+	case pb.Decision_DECISION_NOT_APPLIED, pb.Decision_DECISION_REFUSED:
+		answer.Decision, answer.Reason, answer.State = pb.Decision_DECISION_REFUSED, pb.Reason_REASON_SUPERSEDED, pb.State_STATE_UNSPECIFIED
+	case pb.Decision_DECISION_CONFLICT:
+		answer.State = pb.State_STATE_UNSPECIFIED
+	}
+}
+
+// Keep puts off the purge of a record whose successor still has one. Once purged, its ID
+// could run again. Call it in place of an [Advance] that would purge such a record.
+func Keep(r Record, a *pb.Agreement, now time.Time) (Record, error) {
+	d, err := begin(r, a, r.Operation.GetKey(), Moment{Now: now})
+	if err != nil {
+		return r, err
+	}
+	d.touch()
+	return d.record(r), nil
+}
+
+// keptForSuccessor is how long op stays for its successor's sake. It is zero if there is none.
+func keptForSuccessor(op *pb.Operation) time.Time {
+	if op.GetSuccessor() == "" {
+		return time.Time{}
+	}
+	return op.GetUpdatedAt().AsTime().Add(successorCheck)
+}
