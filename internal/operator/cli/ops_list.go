@@ -203,7 +203,7 @@ func printOperationsTable(cmd *cobra.Command, ops operationSeq, now time.Time) e
 			return err
 		}
 		key := op.GetKey()
-		t.row(key.GetStep(), cmp.Or(key.GetScope(), "-"), key.GetId(), enum.Name(op.GetState()), explain.Age(now, op.GetCreatedAt().AsTime()),
+		t.row(key.GetStep(), cmp.Or(key.GetScope(), "-"), key.GetId(), explain.State(op), explain.Age(now, op.GetCreatedAt().AsTime()),
 			fmt.Sprint(explain.Attempts(op)), cmp.Or(strings.Join(explain.Findings(op), ","), "-"))
 		// Aligning a column holds its rows back, so a long table is aligned in parts.
 		if rows++; rows%listPageSize == 0 {

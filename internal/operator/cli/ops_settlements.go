@@ -10,7 +10,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
-	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 const followWait = 25 * time.Second
@@ -76,6 +75,6 @@ func printSettlement(w io.Writer, s *pb.Settlement, asJSON bool) error {
 		cause = fmt.Sprintf("%s by %s: %s", explain.Verdict(v.GetKind()), v.GetBy(), v.GetWhy())
 	}
 	_, err := fmt.Fprintf(w, "%d  %s  %-11s  %s  (%s)\n", s.GetPosition(), explain.Time(s.GetTime().AsTime()),
-		enum.Name(s.GetState()), safe(explain.Key(s.GetKey())), safe(cause))
+		explain.StateWith(s.GetState(), s.GetSuccessor()), safe(explain.Key(s.GetKey())), safe(cause))
 	return err
 }

@@ -14,7 +14,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
-	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // shownChildren keeps a wide fan-out from pushing the timeline off the screen.
@@ -94,8 +93,10 @@ func (d dossier) printSummary(w io.Writer) {
 			}
 		}
 	}
-	state := enum.Name(op.GetState())
-	if op.GetCancelled() {
+	state := explain.State(op)
+	if op.GetSuccessor() != "" {
+		state += ","
+	} else if op.GetCancelled() {
 		state += ", cancelled,"
 	}
 	field("Operation", explain.Key(op.GetKey()))
@@ -111,7 +112,7 @@ func (d dossier) printSummary(w io.Writer) {
 	}
 	var children []string
 	for _, child := range d.children[:min(len(d.children), shownChildren)] {
-		children = append(children, explain.Key(child.GetKey())+" is "+enum.Name(child.GetState()))
+		children = append(children, explain.Key(child.GetKey())+" is "+explain.State(child))
 	}
 	if more := len(d.children) - shownChildren; more > 0 {
 		children = append(children, fmt.Sprintf("and %d more, which --json lists", more))

@@ -132,13 +132,19 @@ func (ad *adviser) notApplied() {
 	const sealed = "Nothing sent so far has applied, or ever can."
 	when, ok := ad.nextRound()
 	switch {
+	case protocol.Superseded(ad.op):
+		ad.say("This ID will not run, but the work may have applied all the same: no round was left, so %s carried on with it as %s. "+
+			"Do not send it again under a new ID.", ad.agreement.GetSender(), ad.op.GetSuccessor())
+		ad.offer("To see what became of it", Show(protocol.SuccessorKey(ad.op)))
 	case ad.op.GetCancelled():
 		ad.say("%s The operation is cancelled, so this ID will not run.", sealed)
 	case ok:
 		ad.say("%s A new call from %s with the same ID opens another round, %s.", sealed, ad.agreement.GetSender(), when)
 		ad.offerCancel()
 	default:
-		ad.say("%s No further round may open. If the work is still wanted, it is safe to send it under a new ID.", sealed)
+		ad.say("%s No further round may open. If the work is still wanted, it is safe to send it under a new ID. "+
+			"Cancel it first if it may be in an outbox, which would do the same.", sealed)
+		ad.offerCancel()
 	}
 }
 

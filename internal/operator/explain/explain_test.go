@@ -113,7 +113,7 @@ func TestAdviceOffersOnlyVerdictsThatTheLedgerAccepts(t *testing.T) {
 		"repeatable": {newStory(t, "repeatable: 24h").send().claim().report(0, uncertain).pass(10 * time.Second), "repeatable, so a new call from orders", "completed"},
 		"sealed":     {newStory(t, "").send().pass(10 * time.Second), "another round, from 2026-03-01 06:00:32 UTC (in 22s)", "cancelled"},
 		"cooled":     {newStory(t, "").send().pass(time.Hour), "another round, from now on", "cancelled"},
-		"spent":      {newStory(t, "max_rounds: 1").send().pass(time.Hour), "safe to send it under a new ID", ""},
+		"spent":      {newStory(t, "max_rounds: 1").send().pass(time.Hour), "safe to send it under a new ID", "cancelled"},
 		"cancelled":  {newStory(t, "").send().resolve(pb.VerdictKind_VERDICT_KIND_CANCELLED), "will not run", ""},
 		"completed":  {newStory(t, "").send().claim().report(0, pb.Outcome_OUTCOME_COMPLETED), "gets the stored reply", ""},
 		"expired":    {newStory(t, "").send().claim().report(0, pb.Outcome_OUTCOME_FAILED).pass(25 * time.Hour), "not the error, which is past keep_result", ""},

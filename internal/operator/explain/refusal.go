@@ -26,6 +26,8 @@ func Refusal(kind pb.VerdictKind, answer *pb.Answer, now time.Time) string {
 		return fmt.Sprintf("The claim of attempt %d has reported an effect, which this verdict would deny. Only completed is accepted.", answer.GetAttempt())
 	case pb.Reason_REASON_CHILD_STANDS:
 		return standingChild(answer)
+	case pb.Reason_REASON_SUPERSEDED:
+		return fmt.Sprintf("Its work goes on as %s, so that is the operation to rule on.", answer.GetSuccessor())
 	case pb.Reason_REASON_WRONG_STATE:
 		return wrongState(kind, answer.GetState())
 	default:
@@ -43,6 +45,8 @@ func standingChild(answer *pb.Answer) string {
 		return fmt.Sprintf("Its handler made a call on %s that may have applied. %s", child.GetStep(), force)
 	case state == pb.State_STATE_UNSPECIFIED:
 		return fmt.Sprintf("Its handler called %s, which may have applied: the ledger has no outcome of that call. %s", Key(child), force)
+	case state == pb.State_STATE_NOT_APPLIED:
+		return fmt.Sprintf("Its handler called %s, which has a successor or a contradiction, and so may have applied. %s", Key(child), force)
 	case state == pb.State_STATE_PENDING, state == pb.State_STATE_PROCESSING, state == pb.State_STATE_UNCERTAIN:
 		return fmt.Sprintf("Its handler called %s, which is %s and may yet apply. Settle that first. %s", Key(child), enum.Name(state), force)
 	default:

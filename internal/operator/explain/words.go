@@ -25,6 +25,17 @@ const NotFound = "The ledger has no record of it, which proves nothing about the
 // Verdict names a kind of verdict as --as takes it: "not-applied".
 func Verdict(k pb.VerdictKind) string { return strings.ReplaceAll(enum.Word(k), "_", "-") }
 
+// State names op's state. The successor is part of it, since the work may have applied there.
+func State(op *pb.Operation) string { return StateWith(op.GetState(), op.GetSuccessor()) }
+
+// StateWith is [State] for a state and a successor, which may be empty.
+func StateWith(state pb.State, successor string) string {
+	if successor == "" {
+		return enum.Name(state)
+	}
+	return enum.Name(state) + ", continued as " + successor
+}
+
 // Findings names the kinds of finding in op, each once.
 func Findings(op *pb.Operation) []string {
 	var names []string

@@ -11,7 +11,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
-	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // The columns that are read back.
@@ -48,7 +47,7 @@ func (w Writer) Write(op *pb.Operation, a *pb.Agreement) error {
 	key, version := op.GetKey(), strconv.FormatInt(op.GetVersion(), 10)
 	return w.csv.Write([]string{
 		protect(key.GetStep()), protect(key.GetScope()), protect(key.GetId()), "", "", "",
-		enum.Name(op.GetState()),
+		explain.State(op),
 		op.GetCreatedAt().AsTime().Format(time.RFC3339),
 		op.GetStateSince().AsTime().Format(time.RFC3339),
 		strconv.FormatUint(uint64(explain.Attempts(op)), 10),

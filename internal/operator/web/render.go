@@ -87,6 +87,7 @@ var functions = template.FuncMap{
 	"open":         protocol.Open,
 	"observed":     protocol.Observed,
 	"state":        enum.Name[pb.State],
+	"successor":    protocol.SuccessorKey,
 	"lower":        strings.ToLower,
 	"attempts":     explain.Attempts,
 	"findings":     explain.Findings,
