@@ -55,7 +55,7 @@ func (c grpcCall) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 		err     error
 	)
 	switch {
-	case ticket.External && ticket.Observed:
+	case ticket.Observed && (ticket.External || ticket.Watched):
 		trailer, unsent, err = c.watch(ctx, opts)
 	case ticket.External:
 		trailer, unsent, err = c.sendOnce(ctx, opts)

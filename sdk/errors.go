@@ -23,6 +23,10 @@ var (
 	ErrInProgress = because("the operation is in progress", pb.Reason_REASON_IN_PROGRESS)
 	// ErrCancelled means that the operation was cancelled for good.
 	ErrCancelled = because("the operation was cancelled", pb.Reason_REASON_CANCELLED)
+	// ErrNotCancellable means that [Client.Cancel] came too late, or that the step is only observed.
+	ErrNotCancellable = because("the operation cannot be cancelled", pb.Reason_REASON_WRONG_STATE)
+	// ErrSuperseded means that an outbox carries on with the work under the ID of [Operation.Successor].
+	ErrSuperseded = because("the work goes on under another ID", pb.Reason_REASON_SUPERSEDED)
 	// ErrNoResult means that the operation is settled, but its reply is not kept or cannot be read.
 	ErrNoResult = because("the operation's result is not kept", pb.Reason_REASON_NO_RESULT)
 	// ErrUnknownOperation means that the ledger has no record. That never proves that nothing applied.

@@ -37,8 +37,13 @@ func (o Operation) DerivedKey() string {
 	return protocol.ProviderKey(cmp.Or(o.Record, &pb.Operation{Key: &pb.OperationKey{Step: o.Step, Scope: o.Scope, Id: o.ID}}))
 }
 
-// Outcome is what the record proves. It is Uncertain while the work is under way.
-func (o Operation) Outcome() Outcome { return outcomeFrom(guard.OutcomeOfState(o.Record.GetState())) }
+// Outcome is what the record proves. It is Uncertain while the work is under way,
+// and once the work has gone to a [Operation.Successor].
+func (o Operation) Outcome() Outcome { return outcomeFrom(guard.OutcomeOfRecord(o.Record)) }
+
+// Successor is the ID, in the same step and scope, under which an outbox carried on
+// after this operation had used up its rounds. It is empty if there is none.
+func (o Operation) Successor() string { return o.Record.GetSuccessor() }
 
 // Reference is the latest value of the reference with that name, or empty.
 func (o Operation) Reference(name string) string {
@@ -62,10 +67,10 @@ func (o Operation) Reply(into proto.Message) error {
 		return err
 	}
 	if _, raw := into.(*pb.Reply); raw {
-		return unpack(stored, into)
+		return guard.Unpack(stored, into)
 	}
 	c := guard.Conclusion{Key: o.Record.GetKey(), Outcome: o.Outcome().proto(), Reply: stored}
-	return replay(c, func(stored *pb.Reply) error { return unpack(stored, into) })
+	return replay(c, func(stored *pb.Reply) error { return guard.Unpack(stored, into) })
 }
 
 // Status reads an operation and changes nothing. Of the options it uses [Scope].
@@ -83,6 +88,17 @@ func (c *Client) Status(ctx context.Context, step, id string, opts ...CallOption
 	op := operation(record.GetKey(), attempt, record)
 	op.reply = reply
 	return op, nil
+}
+
+// Cancel keeps an operation that this service sends from ever running, whether or not
+// it has been called yet. If the work has gone to a successor, it cancels that. Of the
+// options it uses [Scope]. Calling it again is harmless.
+//
+// After nil, the work has not applied and never will, and calls under the ID get
+// [ErrCancelled]. The error is [ErrNotCancellable] if the work has run or may have, and
+// [OutcomeOf] then says what became of it. After any other error, call Cancel again.
+func (c *Client) Cancel(ctx context.Context, step, id string, opts ...CallOption) error {
+	return c.guard().Cancel(ctx, step, id, option.Collect(opts).Scope)
 }
 
 // OperationFrom is the operation that a guarded handler is running.
@@ -107,6 +123,7 @@ func Attach(ctx context.Context, name, value string) error {
 // Settlements follows the step's operations that were once uncertain, or were
 // cancelled, as each reaches an outcome. Store the position of the last one
 // handled, and pass it as after to resume; 0 starts at the oldest one kept.
+// A settlement with a Successor says only that the work went on under that ID.
 //
 // It waits for more, through outages of the ledger, and ends only after
 // yielding an error, such as the context's. If the ledger is restored from a

@@ -118,7 +118,7 @@ func answer(c guard.Conclusion, method string, trailer metadata.MD) (proto.Messa
 	var reply proto.Message
 	err := replay(c, func(stored *pb.Reply) error {
 		reply = newReply(method, stored)
-		return unpack(stored, reply)
+		return guard.Unpack(stored, reply)
 	})
 	if err == nil {
 		return reply, nil

@@ -3,14 +3,12 @@ package sdk
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"strings"
 
 	rpccode "google.golang.org/genproto/googleapis/rpc/code"
 	rpcstatus "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/protoadapt"
 	"google.golang.org/protobuf/types/known/anypb"
@@ -73,31 +71,6 @@ func storedError(reply *pb.Reply) error {
 		return status.Error(codes.Unknown, "retryledger: the stored error cannot be read")
 	}
 	return status.ErrorProto(s)
-}
-
-// unpack fills into with a stored reply that is no error.
-func unpack(reply *pb.Reply, into proto.Message) error {
-	if raw, ok := into.(*pb.Reply); ok {
-		proto.Reset(raw)
-		proto.Merge(raw, reply)
-		return nil
-	}
-	if into == nil {
-		return errors.New("the reply's type is not linked into this program")
-	}
-	switch kind := reply.GetKind().(type) {
-	case *pb.Reply_Message:
-		// The bytes are read as the wire would have them read, whatever this side calls the type.
-		if proto.Unmarshal(kind.Message.GetValue(), into) == nil {
-			return nil
-		}
-	case *pb.Reply_Json:
-		if protojson.Unmarshal([]byte(kind.Json), into) == nil {
-			return nil
-		}
-	}
-	// The decoder's own error would quote the reply.
-	return fmt.Errorf("the stored reply is not a %s", proto.MessageName(into))
 }
 
 // replay gives the caller a conclusion that is not live: it fills into with

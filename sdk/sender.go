@@ -85,7 +85,7 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		conclusion := g.Send(ctx, call)
 		switch {
 		case !conclusion.Live:
-			return replay(conclusion, func(stored *pb.Reply) error { return unpack(stored, response) })
+			return replay(conclusion, func(stored *pb.Reply) error { return guard.Unpack(stored, response) })
 		case last.Err == nil && conclusion.Outcome != pb.Outcome_OUTCOME_COMPLETED && !protocol.Observed(call.Agreement):
 			conclusion.Message = "the receiver sent a reply, but did not call it completed"
 			return conclusion.Err()

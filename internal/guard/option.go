@@ -15,6 +15,8 @@ type Options struct {
 	// Name tells apart the calls that one handler makes on one step.
 	Name       string
 	References []*pb.Reference
+	// OrderingKey is for an outbox, and nil unless the caller gave it.
+	OrderingKey *string
 }
 
 // CallOption sets one of the Options. gRPC carries it and otherwise ignores it.

@@ -30,8 +30,7 @@ func Example() {
 	must(err)
 	defer rl.Close()
 
-	must(pgtx.Migrate(ctx, pool))
-	must(rl.Verify("shop/book", pgtx.Verifier(rl, pool)))
+	must(pgtx.Setup(ctx, rl, pool, "shop/book"))
 
 	book := func(ctx context.Context) ([]byte, error) {
 		reply, err := pgtx.Run(ctx, pool, func(tx pgx.Tx) (*pb.Reply, error) {
@@ -45,7 +44,4 @@ func Example() {
 		must(err)
 		fmt.Printf("%s\n", result)
 	}
-
-	_, err = pgtx.Clean(ctx, rl, pool)
-	must(err)
 }

@@ -18,10 +18,12 @@ import (
 var schema string
 
 const (
-	// indexesHeading divides the schema into what is needed and what only speeds it up.
+	// The headings divide the schema into what is needed, what the outbox gained later, and what only speeds it up.
+	columnsHeading = "-- The outbox's later columns."
 	indexesHeading = "-- The indexes below are only for speed."
 	// These look for the last thing that each part creates.
 	hasTables  = `to_regclass('retryledger_outbox_due') IS NOT NULL`
+	hasColumns = `to_regclass('retryledger_outbox_ordered') IS NOT NULL`
 	hasIndexes = `to_regclass('retryledger_receipts_claims_by_id') IS NOT NULL`
 	// Each schema has its own lock. The first number is "rltx" in ASCII.
 	lockMigration = `SELECT pg_advisory_xact_lock(1919710328, hashtext(current_schema()))`
@@ -36,28 +38,37 @@ func Schema() string { return schema }
 // Migrate creates the tables of this package and of the outbox, in the first
 // schema of the pool's search path. Any number of replicas may call it at once.
 // Once the tables exist it needs no right to create or alter any: it adds the
-// indexes that they lack only if it may.
+// columns and indexes that they lack only if it may.
 //
 // It refuses to create them while another schema has them, unless the search
 // path was set to that end, in the URL or for the role.
 func Migrate(ctx context.Context, pool *pgxpool.Pool) error {
-	var tables, indexes bool
-	err := pool.QueryRow(ctx, `SELECT `+hasTables+`, `+hasIndexes).Scan(&tables, &indexes)
+	var tables, columns, indexes bool
+	err := pool.QueryRow(ctx, `SELECT `+hasTables+`, `+hasColumns+`, `+hasIndexes).Scan(&tables, &columns, &indexes)
 	// Apart, since one transaction that locked both tables could deadlock with a handler's.
-	createTables, createIndexes, _ := strings.Cut(schema, indexesHeading)
+	createTables, later, _ := strings.Cut(schema, columnsHeading)
+	addColumns, createIndexes, _ := strings.Cut(later, indexesHeading)
 	if err == nil && !tables {
 		err = migrate(ctx, pool, createTables)
 	}
+	if err == nil && !columns {
+		err = migrateIfAllowed(ctx, pool, addColumns)
+	}
 	if err == nil && !indexes {
-		err = migrate(ctx, pool, createIndexes)
-		if e, ok := errors.AsType[*pgconn.PgError](err); ok && (e.Code == noPrivilege || e.Code == readOnly) {
-			return nil
-		}
+		err = migrateIfAllowed(ctx, pool, createIndexes)
 	}
 	if err != nil {
 		return fmt.Errorf("pgtx: create the tables: %w", err)
 	}
 	return nil
+}
+
+func migrateIfAllowed(ctx context.Context, pool *pgxpool.Pool, sql string) error {
+	err := migrate(ctx, pool, sql)
+	if e, ok := errors.AsType[*pgconn.PgError](err); ok && (e.Code == noPrivilege || e.Code == readOnly) {
+		return nil
+	}
+	return err
 }
 
 func migrate(ctx context.Context, pool *pgxpool.Pool, sql string) error {

@@ -2,9 +2,8 @@
 // transaction of the application's own PostgreSQL, so that no crash leaves an
 // operation for a person to settle.
 //
-// Call [Migrate] and register [Verifier] at start-up, do each handler's writes
-// in [Run], and call [Clean] from time to time. Package outbox sends messages
-// from the same transaction.
+// Call [Setup] at start-up, and do each handler's writes in [Run]. Package outbox
+// sends messages from the same transaction.
 package pgtx
 
 import (

@@ -313,5 +313,4 @@ func TestExampleBooksOnce(t *testing.T) {
 	t.Setenv("RETRYLEDGER_SERVER", w.ledger.Addr())
 	Example()
 	w.wantCount("bookings", 1)
-	w.wantCount(committedClaims, 0)
 }

@@ -42,6 +42,19 @@ CREATE TABLE IF NOT EXISTS retryledger_outbox (
 CREATE INDEX IF NOT EXISTS retryledger_outbox_due
     ON retryledger_outbox (destination, due_at);
 
+-- The outbox's later columns.
+
+ALTER TABLE retryledger_outbox
+    -- A message waits until every earlier one with its key is gone.
+    ADD COLUMN IF NOT EXISTS ordering_key text,
+    -- The references and the trace context that it was written with.
+    ADD COLUMN IF NOT EXISTS origin       jsonb,
+    -- What its deliveries have found so far.
+    ADD COLUMN IF NOT EXISTS progress     jsonb;
+
+CREATE INDEX IF NOT EXISTS retryledger_outbox_ordered
+    ON retryledger_outbox (ordering_key, serial) WHERE ordering_key IS NOT NULL;
+
 -- The indexes below are only for speed.
 
 CREATE INDEX IF NOT EXISTS retryledger_receipts_by_age

@@ -43,6 +43,8 @@ type Conclusion struct {
 	Cause      error
 	// UncertainAs is the step's uncertain_as, if this conclusion goes to an application.
 	UncertainAs string
+	// Successor is the ID under which the ledger says that the work goes on, if it does.
+	Successor string
 }
 
 // Settled reports whether the operation is COMPLETED or FAILED.
@@ -117,6 +119,10 @@ func denied(key *pb.OperationKey, answer *pb.Answer) Conclusion {
 	if answer.GetState() == pb.State_STATE_NOT_APPLIED {
 		c.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 	}
+	if reason == pb.Reason_REASON_SUPERSEDED {
+		c.Successor, c.RetryAfter = answer.GetSuccessor(), answer.GetDuration().AsDuration()
+		c.Message = fmt.Sprintf("no round was left, so the work goes on as %q", c.Successor)
+	}
 	switch answer.GetDecision() {
 	case pb.Decision_DECISION_CONFLICT:
 		switch answer.GetState() {
@@ -162,6 +168,14 @@ var stops = map[pb.StopReason]string{
 	pb.StopReason_STOP_REASON_RETRY_AFTER:    "the receiver asked for a pause longer than the time left",
 	pb.StopReason_STOP_REASON_GAVE_UP:        "the caller gave up",
 	pb.StopReason_STOP_REASON_NEVER_CLAIMED:  "the request never reached the receiver",
+}
+
+// OutcomeOfRecord is what a reader may be told of op's work, which a successor may have applied.
+func OutcomeOfRecord(op *pb.Operation) pb.Outcome {
+	if protocol.Superseded(op) {
+		return pb.Outcome_OUTCOME_UNCERTAIN
+	}
+	return OutcomeOfState(op.GetState())
 }
 
 // OutcomeOfState is what a caller may be told of an operation in that state.

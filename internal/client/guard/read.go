@@ -13,17 +13,23 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
-// Status reads an operation. The function that it returns gives the stored reply.
-func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb.Operation, func() (*pb.Reply, error), error) {
+// keyOf checks the name that an application gives of an operation.
+func (g *Guard) keyOf(ctx context.Context, step, id string, scope *string) (key *pb.OperationKey, err error) {
 	if err := ident.CheckID(id); err != nil {
-		return nil, nil, Refusal(pb.Reason_REASON_BAD_ID, "%v", err).Err()
+		return nil, Refusal(pb.Reason_REASON_BAD_ID, "%v", err).Err()
 	}
 	if err := ident.CheckStep(step); err != nil {
-		return nil, nil, Refusal(pb.Reason_REASON_BAD_REQUEST, "%v", err).Err()
+		return nil, Refusal(pb.Reason_REASON_BAD_REQUEST, "%v", err).Err()
 	}
-	key := &pb.OperationKey{Step: step, Id: id}
-	var err error
-	if key.Scope, err = g.Scope(ctx, scope); err != nil {
+	key = &pb.OperationKey{Step: step, Id: id}
+	key.Scope, err = g.Scope(ctx, scope)
+	return key, err
+}
+
+// Status reads an operation. The function that it returns gives the stored reply.
+func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb.Operation, func() (*pb.Reply, error), error) {
+	key, err := g.keyOf(ctx, step, id, scope)
+	if err != nil {
 		return nil, nil, err
 	}
 	result, err := g.status(ctx, &pb.StatusRequest{Key: key, WithResult: true})
@@ -35,7 +41,7 @@ func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb
 		reply, err := g.decode(key, op.GetBody(), result.GetResult())
 		if err != nil {
 			c := failure(key, err)
-			c.Outcome = OutcomeOfState(op.GetState())
+			c.Outcome = OutcomeOfRecord(op)
 			return nil, c.Err()
 		}
 		return reply, nil

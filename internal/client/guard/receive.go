@@ -32,6 +32,9 @@ type receiver struct {
 
 // Receive runs an arrival's handler at most once for each claim that the ledger grants.
 func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
+	if d := DeliveryFrom(ctx); d != nil {
+		return d.receive(ctx, g, in)
+	}
 	defer g.noteConclusion(in.Agreement, "receiver", &c)
 	child := RunFrom(ctx).beginChild(in.Agreement.GetStep())
 	defer child.end(&c)

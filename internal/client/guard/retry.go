@@ -27,6 +27,8 @@ type retrier struct {
 	needsMatching bool
 	// passive means that the receiver owns the retries, so that this sender asks to send only once.
 	passive bool
+	// comesBack means that the caller will call again, so it need not wait for a verdict once the round is over.
+	comesBack bool
 	// deadline is when the budget runs out, by the local clock.
 	deadline time.Time
 
@@ -53,6 +55,8 @@ func (r *retrier) follow(ctx context.Context, answer *pb.Answer, err error, atte
 				return *conclusion
 			}
 			r.ending = ending
+		case decision == pb.Decision_DECISION_WAIT && r.comesBack && answer.GetState() == pb.State_STATE_UNCERTAIN && answer.GetRemainingBudget() == nil:
+			return r.conclude(ctx, answer)
 		case decision == pb.Decision_DECISION_WAIT:
 			r.link.Wait(ctx, r.key, r.Service(), answer.GetVersion(), min(answer.GetDuration().AsDuration(), time.Until(r.deadline)))
 		default:

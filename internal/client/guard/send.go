@@ -25,6 +25,11 @@ type Call struct {
 	// Send sends the unchanged request exactly once. Its context ends when it
 	// returns, unless the ticket is observed.
 	Send func(context.Context, Ticket) Return
+
+	// delivered is set for a call that delivers an outbox's message. inDoubt then means
+	// that an earlier delivery may have applied, and sentBefore that it had a permit.
+	delivered           *Delivered
+	inDoubt, sentBefore bool
 }
 
 // sender makes the attempts of one call.
@@ -37,7 +42,13 @@ type sender struct {
 
 // Send makes a call as its step's agreement allows.
 func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
+	if d := DeliveryFrom(ctx); d != nil {
+		return d.send(ctx, g, call)
+	}
 	a := call.Agreement
+	if call.inDoubt && protocol.Observed(a) {
+		return call.delivered.holdBack()
+	}
 	defer g.noteConclusion(a, "sender", &c)
 	child := RunFrom(ctx).beginChild(a.GetStep())
 	defer child.end(&c)
@@ -72,10 +83,15 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	if err := s.joinParent(ctx); err != nil {
 		return failure(nil, err)
 	}
-	s.references = call.referencesFor(name.Key)
+	s.references, s.comesBack = call.referencesFor(name.Key), call.delivered != nil
+	if call.sentBefore {
+		s.intent = pb.Intent_INTENT_WATCH
+	}
 
 	// The operation may have begun under another revision, which then decides the role.
 	switch answer, err := s.askInTime(ctx); {
+	case s.observed() && call.inDoubt:
+		return call.delivered.holdBack()
 	case protocol.Open(s.agreement):
 		return s.sendWithoutPermit(ctx)
 	case s.observed():

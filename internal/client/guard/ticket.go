@@ -18,6 +18,8 @@ type Ticket struct {
 	// Observed means that the send must behave as it would without the guard.
 	Observed bool
 	External bool
+	// Watched means that it matters whether an observed request left at all.
+	Watched bool
 	// AsIs means that no header may change but those named here.
 	AsIs bool
 }

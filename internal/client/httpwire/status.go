@@ -17,6 +17,7 @@ type statusBody struct {
 	ID        string    `json:"id"`
 	State     string    `json:"state"`
 	Outcome   string    `json:"outcome"`
+	Successor string    `json:"successor,omitempty"`
 	CreatedAt time.Time `json:"created_at"`
 	UpdatedAt time.Time `json:"updated_at"`
 }
@@ -39,7 +40,8 @@ func (r *Router) StatusHandler() http.Handler {
 			Step:      op.GetKey().GetStep(),
 			ID:        op.GetKey().GetId(),
 			State:     enum.Word(op.GetState()),
-			Outcome:   guard.FormatOutcome(guard.OutcomeOfState(op.GetState())),
+			Outcome:   guard.FormatOutcome(guard.OutcomeOfRecord(op)),
+			Successor: op.GetSuccessor(),
 			CreatedAt: op.GetCreatedAt().AsTime(),
 			UpdatedAt: op.GetUpdatedAt().AsTime(),
 		})

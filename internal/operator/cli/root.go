@@ -53,6 +53,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		newLintCommand(),
 		newStepsCommand(),
 		newOpsCommand(),
+		newOutboxCommand(),
 		newTokenCommand(),
 		newThreadCommand(),
 		newAuditCommand(),

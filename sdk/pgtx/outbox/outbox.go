@@ -1,8 +1,8 @@
-// Package outbox sends messages if, and only if, a PostgreSQL transaction commits.
+// Package outbox makes calls that always finish, and only if a PostgreSQL transaction commits.
 //
-// [Call] and [Publish] write a message in the transaction. A [Relay] delivers
-// it at least once, always under the same operation ID, so a guarded consumer
-// has one effect. Messages are not ordered. pgtx.Migrate creates the table.
+// [Call] and [Publish] write a message in the transaction. A [Relay] delivers it through
+// any outage, with one effect at a guarded consumer, and [Then] tells the application how
+// it ended. pgtx.Setup creates the table.
 package outbox
 
 import (
@@ -16,21 +16,13 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"go.opentelemetry.io/otel/propagation"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/sdk"
-)
-
-const (
-	listPage = 100
-
-	columns       = `serial, destination, scope, id, payload, written_at, tries, due_at, last_error`
-	insertMessage = `INSERT INTO retryledger_outbox (destination, scope, id, payload) VALUES ($1, $2, $3, $4)`
-	selectPage    = `SELECT ` + columns + ` FROM retryledger_outbox WHERE serial > $1 ORDER BY serial LIMIT $2`
-	requeue       = `UPDATE retryledger_outbox SET tries = 0, due_at = now() WHERE serial = $1 AND due_at IS NULL`
-	deleteMessage = `DELETE FROM retryledger_outbox WHERE serial = $1`
 )
 
 // Message is a message that has not been delivered yet.
@@ -50,35 +42,32 @@ type Message struct {
 	DueAt time.Time
 	// LastError says why the latest try that ended did not deliver it.
 	LastError string
+
+	// Waits counts the tries that only found that it must wait. They do not count toward MaxTries.
+	Waits int
+	// Successor is the ID that the guard puts in place of ID, once that has used up its rounds.
+	Successor   string
+	OrderingKey string
+	References  []*pb.Reference
 }
 
-func scanMessage(row pgx.CollectableRow) (m Message, err error) {
-	var due *time.Time
-	err = row.Scan(&m.Serial, &m.Destination, &m.Scope, &m.ID, &m.Payload, &m.WrittenAt, &m.Tries, &due, &m.LastError)
-	if due != nil {
-		m.DueAt = *due
-	}
-	return m, err
+// OrderingKey holds a message back until every earlier one with the same key is gone,
+// whatever their destinations. The key is 1 to 255 printable ASCII characters.
+//
+// Writing the message locks the key until the transaction ends, so the order is that of the commits.
+func OrderingKey(key string) sdk.CallOption {
+	return option.NewCallOption(func(o *option.Options) { o.OrderingKey = &key })
 }
 
 // Publish writes a message for the route named destination, which is sent once tx commits.
 //
-// Of the options it uses [sdk.OperationID] and [sdk.Scope]. By default the ID is
-// random, and the scope is that of the guarded handler that ctx belongs to, or empty.
+// Of the options it uses [sdk.OperationID], [sdk.Scope], [sdk.Reference] and [OrderingKey].
+// By default the ID is random, and the scope is that of the guarded handler that ctx
+// belongs to, or empty. The message carries the trace context of ctx.
 func Publish(ctx context.Context, tx pgx.Tx, destination string, payload []byte, opts ...sdk.CallOption) error {
-	clues := guard.Request{Options: option.Collect(opts)}.Clues(ctx)
-	// A message is written once, so a random ID serves, where a call's would be derived.
-	clues.ID = cmp.Or(clues.ID, new("outbox-"+rand.Text()))
-	name, err := clues.Name(nil)
-	err = cmp.Or(err, ident.CheckText("the destination", destination))
-	if destination == "" {
-		err = errors.New("the destination is missing")
-	}
-	if payload == nil {
-		payload = []byte{}
-	}
+	r, err := newRow(ctx, destination, payload, option.Collect(opts))
 	if err == nil {
-		_, err = tx.Exec(ctx, insertMessage, destination, name.Key.GetScope(), name.Key.GetId(), payload)
+		err = r.insert(ctx, tx)
 	}
 	if err != nil {
 		return fmt.Errorf("outbox: write a message: %w", err)
@@ -86,19 +75,42 @@ func Publish(ctx context.Context, tx pgx.Tx, destination string, payload []byte,
 	return nil
 }
 
+func newRow(ctx context.Context, destination string, payload []byte, options option.Options) (*row, error) {
+	clues := guard.Request{Options: options}.Clues(ctx)
+	// A message is written once, so a random ID serves, where a call's would be derived.
+	clues.ID = cmp.Or(clues.ID, new("outbox-"+rand.Text()))
+	name, err := clues.Name(nil)
+	r := &row{Message: Message{Destination: destination, Scope: name.Key.GetScope(), ID: name.Key.GetId(), Payload: payload}}
+	if payload == nil {
+		r.Payload = []byte{}
+	}
+	if key := options.OrderingKey; key != nil {
+		r.OrderingKey, err = *key, cmp.Or(err, checkName("the ordering key", *key))
+	}
+	r.origin = origin{References: options.References, Trace: propagation.MapCarrier{}}
+	propagation.TraceContext{}.Inject(ctx, r.origin.Trace)
+	return r, cmp.Or(checkName("the destination", destination), err, ident.CheckReferences(options.References))
+}
+
+func checkName(what, name string) error {
+	if name == "" {
+		return errors.New(what + " is missing")
+	}
+	return ident.CheckText(what, name)
+}
+
 // List yields every message that has not been delivered, parked or not, oldest
 // first. It ends after yielding an error.
 func List(ctx context.Context, pool *pgxpool.Pool) iter.Seq2[Message, error] {
 	return func(yield func(Message, error) bool) {
 		for after := int64(0); ; {
-			rows, _ := pool.Query(ctx, selectPage, after, listPage) // CollectRows returns the error.
-			page, err := pgx.CollectRows(rows, scanMessage)
+			page, err := readPage(ctx, pool, after)
 			if err != nil {
 				yield(Message{}, fmt.Errorf("outbox: list the messages: %w", err))
 				return
 			}
-			for _, m := range page {
-				if after = m.Serial; !yield(m, nil) {
+			for _, r := range page {
+				if after = r.Serial; !yield(r.Message, nil) {
 					return
 				}
 			}
@@ -109,12 +121,12 @@ func List(ctx context.Context, pool *pgxpool.Pool) iter.Seq2[Message, error] {
 	}
 }
 
-// Requeue gives a parked message its tries again, under the same operation ID.
+// Requeue gives a parked message its tries again, under the same operation ID or its successor.
 func Requeue(ctx context.Context, pool *pgxpool.Pool, serial int64) error {
 	return changeParked(ctx, pool, "requeue", requeue, serial)
 }
 
-// Discard removes a parked message for good.
+// Discard removes a parked message for good. Its outcome function is not called.
 func Discard(ctx context.Context, pool *pgxpool.Pool, serial int64) error {
 	return changeParked(ctx, pool, "discard", deleteMessage+` AND due_at IS NULL`, serial)
 }

@@ -1,6 +1,7 @@
 package outbox_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -73,7 +74,7 @@ func (b box) call(customer string, opts ...sdk.CallOption) {
 
 // run starts a relay, and returns the function that stops it and waits.
 func (b box) run(r outbox.Relay) (stop func()) {
-	r.Pool, r.Interval, r.Logger = b.pool, 5*time.Millisecond, slog.New(slog.NewTextHandler(b.Output(), nil))
+	r.Pool, r.Interval, r.Logger = b.pool, cmp.Or(r.Interval, 5*time.Millisecond), slog.New(slog.NewTextHandler(b.Output(), nil))
 	ctx, cancel := context.WithCancel(b.Context())
 	done := make(chan error, 1)
 	go func() { done <- r.Run(ctx) }()
@@ -115,11 +116,14 @@ func (b box) drain() { b.await(0, parked) }
 
 func parked(m outbox.Message) bool { return m.DueAt.IsZero() }
 
-// makeDue stands in for the passing of time.
-func (b box) makeDue() {
-	_, err := b.pool.Exec(b.Context(), `BEGIN ISOLATION LEVEL READ COMMITTED; UPDATE retryledger_outbox SET due_at = now(); COMMIT`)
+func (b box) exec(sql string) {
+	b.Helper()
+	_, err := b.pool.Exec(b.Context(), `BEGIN ISOLATION LEVEL READ COMMITTED; `+sql+`; COMMIT`)
 	b.must(err)
 }
+
+// makeDue stands in for the passing of time.
+func (b box) makeDue() { b.exec(`UPDATE retryledger_outbox SET due_at = now()`) }
 
 type receipts struct {
 	shopv1.UnimplementedReceiptsServer
@@ -366,6 +370,9 @@ func TestBadInputIsNamedAndHarmsNothing(t *testing.T) {
 			"name it as /package":              outbox.Call(ctx, tx, method[1:], req),
 			`not "shop.v1.ChargeRequest"`:      outbox.Call(ctx, tx, method, &shopv1.ChargeRequest{}),
 			"takes a shop.v1.SendReceiptReque": outbox.Call(ctx, tx, method, nil),
+			"ordering key is missing":          outbox.Publish(ctx, tx, "events", nil, outbox.OrderingKey("")),
+			"ordering key must be printable":   outbox.Publish(ctx, tx, "events", nil, outbox.OrderingKey("\x00")),
+			"reference's name":                 outbox.Publish(ctx, tx, "events", nil, sdk.Reference("Invoice", "1")),
 			"no Pool":                          outbox.Relay{Routes: routes}.Run(ctx),
 			"no Routes":                        outbox.Relay{Pool: b.pool}.Run(ctx),
 			`"events" is nil`:                  outbox.Relay{Pool: b.pool, Routes: routes}.Run(ctx),
@@ -383,10 +390,13 @@ func TestBadInputIsNamedAndHarmsNothing(t *testing.T) {
 	}
 }
 
-// The example has no output for go test to check, because it needs a database.
-func TestExampleDeliversItsMessage(t *testing.T) {
+// The examples have no output for go test to check, because they need a database.
+func TestExamplesFinishTheirMessages(t *testing.T) {
 	dsn := pgtest.DSN(t)
 	t.Setenv("DATABASE_URL", dsn)
 	Example()
-	pgtest.Exec(t, dsn, `DO 'BEGIN ASSERT NOT EXISTS (SELECT FROM retryledger_outbox); END'`)
+	ExampleOrderingKey()
+	ExampleThen()
+	ExampleRelayFor()
+	pgtest.Exec(t, dsn, `DO 'BEGIN ASSERT NOT EXISTS (SELECT FROM retryledger_outbox); ASSERT (SELECT charge FROM orders) = ''charge-1''; END'`)
 }

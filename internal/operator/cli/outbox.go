@@ -1,0 +1,179 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/spf13/cobra"
+
+	"github.com/retryledger/retryledger/internal/operator/explain"
+	"github.com/retryledger/retryledger/sdk/pgtx/outbox"
+)
+
+// outboxVariable is not the ledger's own, as an outbox is in an application's database.
+const outboxVariable = "RETRYLEDGER_OUTBOX_DB"
+
+const outboxConnectTime = 10 * time.Second
+
+type outboxFlags struct{ db, urlFile string }
+
+func newOutboxCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "outbox",
+		Short: "List, requeue and discard the messages in an application's outbox",
+	}
+	f := &outboxFlags{}
+	cmd.PersistentFlags().StringVar(&f.db, "db", "", "the postgres:// `URL` of the application's database (default $"+outboxVariable+")")
+	cmd.PersistentFlags().StringVar(&f.urlFile, "db-url-file", "", "read that URL from `FILE`")
+	cmd.AddCommand(newOutboxListCommand(f), newOutboxRequeueCommand(f), newOutboxDiscardCommand(f))
+	return cmd
+}
+
+// with runs do on the application's database.
+func (f *outboxFlags) with(ctx context.Context, do func(*pgxpool.Pool) error) (err error) {
+	url := cmp.Or(f.db, os.Getenv(outboxVariable))
+	switch {
+	case f.db != "" && f.urlFile != "":
+		return wrongCall("give --db or --db-url-file, not both")
+	case f.urlFile != "":
+		if url, err = readDatabaseURL(f.urlFile); err != nil {
+			return err
+		}
+	case blank(url):
+		return wrongCall("missing --db: give the postgres:// URL of the application's database, or set %s", outboxVariable)
+	}
+	config, err := pgxpool.ParseConfig(url)
+	if err != nil || !strings.Contains(url, "://") {
+		// The parser's error may quote a password.
+		return wrongCall("the database is not a valid postgres:// URL")
+	}
+	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, outboxConnectTime)
+	pool, err := pgxpool.NewWithConfig(ctx, config)
+	if err != nil {
+		return err
+	}
+	defer pool.Close()
+	return do(pool)
+}
+
+// messageJSON leaves the payload out, as `ops show` does a result.
+type messageJSON struct {
+	Serial      int64         `json:"serial,string"`
+	Destination string        `json:"destination"`
+	Scope       string        `json:"scope,omitempty"`
+	ID          string        `json:"id"`
+	Successor   string        `json:"successor,omitempty"`
+	OrderingKey string        `json:"orderingKey,omitempty"`
+	References  []asProtoJSON `json:"references,omitempty"`
+	WrittenAt   time.Time     `json:"writtenAt"`
+	DueAt       time.Time     `json:"dueAt,omitzero"`
+	Parked      bool          `json:"parked,omitempty"`
+	Tries       int           `json:"tries,omitempty"`
+	Waits       int           `json:"waits,omitempty"`
+	LastError   string        `json:"lastError,omitempty"`
+}
+
+func newOutboxListCommand(f *outboxFlags) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "list",
+		Short:   "List the messages that have not finished, oldest first",
+		Example: "  retryledger outbox list --db postgres://127.0.0.1/shop --parked",
+		Args:    arguments(),
+	}
+	parked := cmd.Flags().Bool("parked", false, "only those that are parked")
+	destination := cmd.Flags().String("destination", "", "only those for this `DESTINATION`")
+	asJSON := addJSONFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return f.with(cmd.Context(), func(pool *pgxpool.Pool) error {
+			messages := []messageJSON{}
+			for m, err := range outbox.List(cmd.Context(), pool) {
+				if err != nil {
+					return err
+				}
+				if (m.DueAt.IsZero() || !*parked) && m.Destination == cmp.Or(*destination, m.Destination) {
+					messages = append(messages, messageJSON{
+						m.Serial, m.Destination, m.Scope, m.ID, m.Successor, m.OrderingKey, asJSONList(m.References),
+						m.WrittenAt.UTC(), m.DueAt.UTC(), m.DueAt.IsZero(), m.Tries, m.Waits, m.LastError,
+					})
+				}
+			}
+			if *asJSON {
+				return printJSON(cmd.OutOrStdout(), map[string][]messageJSON{"messages": messages})
+			}
+			return printMessages(cmd, messages)
+		})
+	}
+	return cmd
+}
+
+func printMessages(cmd *cobra.Command, messages []messageJSON) error {
+	if len(messages) == 0 {
+		cmd.PrintErrln("No message matches.")
+		return nil
+	}
+	t := newTable(cmd.OutOrStdout(), "SERIAL", "DESTINATION", "SCOPE", "ID", "KEY", "WRITTEN", "NEXT TRY", "TRIES", "LAST ERROR")
+	for _, m := range messages {
+		id, next := m.ID, explain.Time(m.DueAt)
+		if m.Successor != "" {
+			id += ", continued as " + m.Successor
+		}
+		if m.Parked {
+			next = "parked"
+		}
+		t.row(fmt.Sprint(m.Serial), m.Destination, cmp.Or(m.Scope, "-"), id, cmp.Or(m.OrderingKey, "-"),
+			explain.Time(m.WrittenAt), next, fmt.Sprint(m.Tries), cmp.Or(m.LastError, "-"))
+	}
+	return t.Flush()
+}
+
+func newOutboxRequeueCommand(f *outboxFlags) *cobra.Command {
+	return withSerials(f, outbox.Requeue, "Requeued", &cobra.Command{
+		Use:   "requeue SERIAL...",
+		Short: "Give parked messages their tries again",
+		Long: "Give parked messages their tries again. On an enforced step that cannot run anything\n" +
+			"twice. On an observed step it sends the message again: check first that it did not apply.",
+	})
+}
+
+func newOutboxDiscardCommand(f *outboxFlags) *cobra.Command {
+	return withSerials(f, outbox.Discard, "Discarded", &cobra.Command{
+		Use:   "discard SERIAL...",
+		Short: "Remove parked messages for good, without calling their outcome functions",
+	})
+}
+
+// withSerials has cmd change each message that its arguments name. One that cannot be changed stops no other.
+func withSerials(f *outboxFlags, change func(context.Context, *pgxpool.Pool, int64) error, done string, cmd *cobra.Command) *cobra.Command {
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if len(args) == 0 {
+			return wrongCall("missing SERIAL")
+		}
+		serials := make([]int64, len(args))
+		for i, arg := range args {
+			if serials[i], err = strconv.ParseInt(arg, 10, 64); err != nil {
+				return wrongCall("%.40q is not a serial: give the number that `retryledger outbox list` prints first", arg)
+			}
+		}
+		return f.with(cmd.Context(), func(pool *pgxpool.Pool) (failures error) {
+			if err := pool.Ping(cmd.Context()); err != nil {
+				return err
+			}
+			for _, serial := range serials {
+				if err := change(cmd.Context(), pool, serial); err != nil {
+					failures = errors.Join(failures, err)
+				} else {
+					fmt.Fprintf(cmd.OutOrStdout(), "%s message %d.\n", done, serial)
+				}
+			}
+			return failures
+		})
+	}
+	return cmd
+}

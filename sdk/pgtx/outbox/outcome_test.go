@@ -1,0 +1,185 @@
+package outbox_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
+	"github.com/retryledger/retryledger/sdk/pgtx/outbox"
+)
+
+func TestOutcomeFunctionHearsOfAReplyADeclineAndACancellation(t *testing.T) {
+	s := newShop(t, "")
+	s.run(s.relay())
+	s.order("paid")
+	s.drain()
+	s.answer(status.Error(codes.FailedPrecondition, "no funds"))
+	s.order("declined")
+	s.drain()
+	s.must(s.orders.Cancel(t.Context(), chargeStep, "unwanted"))
+	s.order("unwanted")
+	s.wantResults("paid completed: charge of paid", "declined failed, FailedPrecondition", "unwanted not applied, cancelled")
+	s.wantEffects("paid")
+}
+
+func TestOutcomeFunctionThatFailsIsCalledAgainWithTheSameOutcome(t *testing.T) {
+	// Neither step could give the reply again.
+	for _, fields := range []string{"store_result: false", "mode: observe"} {
+		t.Run(fields, func(t *testing.T) {
+			s := newShop(t, fields)
+			var calls atomic.Int32
+			r := outbox.RelayFor(s.pool, s.conn, charge, func(ctx context.Context, tx pgx.Tx, r outbox.Result[*shopv1.ChargeResponse]) error {
+				err := note(ctx, tx, r)
+				switch calls.Add(1) {
+				case 1:
+					panic("bug")
+				case 2:
+					_, _ = tx.Exec(ctx, `SELECT 1/0`)
+				case 3:
+					return errors.New("no such order")
+				}
+				return err
+			})
+			r.MaxTries = 3
+			s.run(r)
+			s.order("a")
+			m := s.await(1, parked)[0]
+			if !strings.Contains(m.LastError, "the outcome function failed: no such order") {
+				t.Errorf("it was parked with %q", m.LastError)
+			}
+			s.must(outbox.Requeue(t.Context(), s.pool, m.Serial))
+			s.wantResults("a completed: charge of a")
+			s.wantEffects("a")
+		})
+	}
+}
+
+func TestOutcomeCommitsOnceWhenRelaysRace(t *testing.T) {
+	s := newShop(t, "")
+	const relays = 3
+	var delivered sync.WaitGroup
+	delivered.Add(relays)
+	s.order("a")
+	var stops []func()
+	for i := range relays {
+		called := make(chan struct{})
+		stalled := func(ctx context.Context, m outbox.Message) error {
+			err := outbox.GRPC(s.conn)(ctx, m)
+			close(called)
+			delivered.Done()
+			delivered.Wait()
+			return err
+		}
+		stops = append(stops, s.run(outbox.Relay{Workers: 1, Routes: map[string]outbox.Route{charge: outbox.Then(stalled, note[*shopv1.ChargeResponse])}}))
+		if <-called; i < relays-1 {
+			s.makeDue()
+		}
+	}
+	for _, stop := range stops {
+		stop()
+	}
+	s.wantResults("a completed: charge of a")
+	s.wantEffects("a")
+}
+
+func TestOwnHTTPRouteHasOutcomesAndSuccessors(t *testing.T) {
+	s := newShop(t, "", "pay: {sender: orders, receiver: bank, external: true, http: POST /pay, not_applied_on: [503], "+brief+"}")
+	var down atomic.Bool
+	bank := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch card, _ := io.ReadAll(r.Body); {
+		case down.Load():
+			w.WriteHeader(http.StatusServiceUnavailable)
+		case string(card) == "stolen":
+			w.WriteHeader(http.StatusPaymentRequired)
+			fmt.Fprint(w, "card declined")
+		default:
+			s.effect(string(card))
+			fmt.Fprint(w, "receipt 1")
+		}
+	}))
+	defer bank.Close()
+	client := &http.Client{Transport: httpguard.Transport(s.orders, nil)}
+	// It never looks at the status.
+	pay := func(ctx context.Context, m outbox.Message) error {
+		req, err := http.NewRequestWithContext(httpguard.NewContext(ctx, sdk.OperationID(m.ID)), http.MethodPost, bank.URL+"/pay", strings.NewReader(m.ID))
+		if err != nil {
+			return err
+		}
+		resp, err := client.Do(req)
+		if err != nil {
+			return err
+		}
+		return resp.Body.Close()
+	}
+	s.run(outbox.Relay{MaxTries: 2, Routes: map[string]outbox.Route{"bank": outbox.Then(pay, note[*pb.Reply])}})
+	s.publish("bank", "stolen")
+	s.drain()
+	down.Store(true)
+	s.publish("bank", "good")
+	s.await(1, func(m outbox.Message) bool { return m.Successor != "" })
+	down.Store(false)
+	s.wantResults("stolen failed: card declined, FailedPrecondition", "good completed: receipt 1")
+	s.wantEffects("good")
+}
+
+func TestOwnFunctionRouteWaitsForItsVerdictAndHasAnOutcome(t *testing.T) {
+	s := newShop(t, "", `book: {sender: "*", receiver: orders, function: true}`)
+	var runs atomic.Int32
+	book := func(ctx context.Context, m outbox.Message) error {
+		_, err := s.orders.Do(ctx, "shop/book", m.ID, m.Payload, func(context.Context) ([]byte, error) {
+			if runs.Add(1) == 1 {
+				return nil, errors.New("the airline hung up")
+			}
+			s.effect(m.ID)
+			return []byte("seat 12A"), nil
+		})
+		return err
+	}
+	s.publish("book", "a")
+	s.run(outbox.Relay{Interval: time.Hour, Routes: map[string]outbox.Route{"book": outbox.Then(book, note[*pb.Reply])}})
+	s.await(1, waited(1))
+	s.rule("shop/book", "a", pb.VerdictKind_VERDICT_KIND_NOT_APPLIED)
+	s.wantResults("a completed: seat 12A")
+	s.wantEffects("a")
+}
+
+func TestOutcomeFunctionOfTheWrongTypeIsNamedAndSendsNothing(t *testing.T) {
+	s := newShop(t, "")
+	wrong := note[*shopv1.AuthorizeResponse]
+	const mismatch = "returns a shop.v1.ChargeResponse, but its outcome function takes a shop.v1.AuthorizeResponse"
+	var log bytes.Buffer
+	for want, r := range map[string]outbox.Relay{
+		mismatch:                  outbox.RelayFor(s.pool, s.conn, charge, wrong),
+		"no gRPC method":          outbox.RelayFor(s.pool, s.conn, "/shop.v1.No/Pe", wrong),
+		"outcome function is nil": outbox.RelayFor[*pb.Reply](s.pool, s.conn, charge, nil),
+	} {
+		r.Logger = slog.New(slog.NewTextHandler(&log, nil))
+		if err := r.Run(t.Context()); !strings.Contains(fmt.Sprint(err), want) || !strings.Contains(log.String(), want) {
+			t.Errorf("got %v and the log %q, want %q in both", err, log.String(), want)
+		}
+	}
+	s.order("a")
+	s.run(outbox.Relay{MaxTries: 1, Routes: map[string]outbox.Route{charge: outbox.Then(outbox.GRPC(s.conn), wrong)}})
+	if m := s.await(1, parked)[0]; !strings.Contains(m.LastError, mismatch) {
+		t.Errorf("it was parked with %q", m.LastError)
+	}
+	s.wantEffects()
+}
