@@ -18,6 +18,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
@@ -35,7 +37,12 @@ func (c *Client) guard() *guard.Guard { return (*guard.Guard)(c) }
 //
 // The target is an address, a DNS name with a port, or several addresses with
 // commas between them; calls go to whichever servers are healthy. Dial waits
-// for one until ctx ends, or for 10 seconds if ctx has no deadline.
+// for one until ctx ends, or for 10 seconds if ctx has no deadline. But see [WithAgreements].
+//
+// With an empty target, the address is $RETRYLEDGER_SERVER, and these variables
+// give what no option has: RETRYLEDGER_TOKEN or RETRYLEDGER_TOKEN_FILE; RETRYLEDGER_TLS=true,
+// RETRYLEDGER_TLS_CA, RETRYLEDGER_TLS_CERT and RETRYLEDGER_TLS_KEY; RETRYLEDGER_INSECURE=true;
+// and RETRYLEDGER_KEY_RING. One that is set but empty is an error.
 func Dial(ctx context.Context, target string, opts ...Option) (*Client, error) {
 	var s settings
 	s.guard.Logger = slog.Default()
@@ -49,18 +56,41 @@ func Dial(ctx context.Context, target string, opts ...Option) (*Client, error) {
 		return nil, fmt.Errorf("retryledger: sdk.AsService must name this service as its agreements do: %w", err)
 	}
 	err := ident.CheckText("the instance", s.guard.Instance)
+	if err == nil && target == "" {
+		target, err = s.fromEnvironment()
+	}
+	if err == nil {
+		s.link.Agreements, err = parseAgreements(s.agreements)
+	}
 	if err == nil && s.metrics != nil {
 		s.guard.Metrics, err = guard.NewMetrics(s.metrics)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("retryledger: %w", err)
 	}
-	s.link.Logger = s.guard.Logger
+	s.link.Service, s.link.Logger = s.guard.Service, s.guard.Logger
 	l, err := link.Dial(ctx, target, s.link)
 	if err != nil {
 		return nil, fmt.Errorf("retryledger: %w", err)
 	}
 	return (*Client)(guard.New(l, s.guard)), nil
+}
+
+func parseAgreements(files [][]byte) ([]*pb.Agreement, error) {
+	var all []*pb.Agreement
+	for _, text := range files {
+		agreements, err := registry.Parse("sdk.WithAgreements", text)
+		if err != nil {
+			return nil, err
+		}
+		for _, a := range agreements {
+			if slices.ContainsFunc(all, func(b *pb.Agreement) bool { return b.GetStep() == a.GetStep() }) {
+				return nil, fmt.Errorf("step %s is in two agreement files", a.GetStep())
+			}
+		}
+		all = append(all, agreements...)
+	}
+	return all, nil
 }
 
 // Close stops the verifiers and disconnects. Stop the servers that use the
@@ -69,8 +99,20 @@ func (c *Client) Close() error { return c.guard().Close() }
 
 // Ready returns an error while the ledger refuses the client's access token. Every
 // guarded request is refused then, observed ones too, so call it from a readiness check.
-// It does no I/O, and a ledger that is only out of reach leaves the client ready.
+// It does no I/O, and a ledger that is only out of reach leaves the client ready,
+// even one that has never answered: the routes that are not enforced still work.
 func (c *Client) Ready() error { return c.guard().Ready() }
+
+// ReadyHandler is [Client.Ready] as an HTTP probe. It answers 200, or 503 with the reason.
+func (c *Client) ReadyHandler() http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		if err := c.Ready(); err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(w, "ok")
+	})
+}
 
 // Option configures [Dial].
 type Option func(*settings)
@@ -79,10 +121,23 @@ type settings struct {
 	guard   guard.Config
 	link    link.Options
 	metrics prometheus.Registerer
+	agreements [][]byte
 }
 
 // AsService gives the name by which agreements know this service.
 func AsService(name string) Option { return func(s *settings) { s.guard.Service = name } }
+
+// WithAgreements lets the service start while the ledger is down. yaml is the text of
+// an agreement file, and the option may be repeated. It registers nothing.
+//
+// Dial then waits 2 seconds at most. Until the ledger answers, the steps that the file
+// enforces are refused, and all else runs, so the file must name every step that the
+// ledger enforces for this service. From then on the ledger's agreements rule, though a
+// step that only the file enforces stays refused. A ledger that refuses the token
+// fails Dial or, if it answers later, [Client.Ready].
+func WithAgreements[Text string | []byte](yaml Text) Option {
+	return func(s *settings) { s.agreements = append(s.agreements, []byte(yaml)) }
+}
 
 // WithInstance names this process in the log of each claim it holds. The default is the host name.
 func WithInstance(name string) Option { return func(s *settings) { s.guard.Instance = name } }

@@ -99,10 +99,7 @@ func (c *claim) refusal() (refusal Conclusion, refused bool) {
 	case c.unanswered():
 		c.reportBlind(c.report(pb.Outcome_OUTCOME_NOT_APPLIED, ""))
 	}
-	if refusal = failure(c.key, c.err); refusal.Unreachable() {
-		refusal.Outcome, refusal.Message = pb.Outcome_OUTCOME_NOT_APPLIED, "this request did not run: "+refusal.Message
-	}
-	return refusal, true
+	return failure(c.key, c.err).ofArrival(), true
 }
 
 // enforce does the work until its lease is lost or run_timeout has passed, and returns its report.

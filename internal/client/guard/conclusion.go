@@ -82,6 +82,14 @@ func failure(key *pb.OperationKey, err error) Conclusion {
 	return c
 }
 
+// ofArrival is a refusal as it applies to one arrival. If it is for want of the ledger, that arrival did not run.
+func (c Conclusion) ofArrival() Conclusion {
+	if c.Unreachable() {
+		c.Outcome, c.Message = pb.Outcome_OUTCOME_NOT_APPLIED, "this request did not run: "+c.Message
+	}
+	return c
+}
+
 // stored concludes with a settled operation's own outcome.
 func (g *Guard) stored(key *pb.OperationKey, answer *pb.Answer) Conclusion {
 	c := Conclusion{Key: key, Outcome: OutcomeOfState(answer.GetState())}

@@ -113,8 +113,8 @@ func (g *Guard) bind(ctx context.Context, call *Call, bound []protocol.Binding) 
 	}
 	call.Agreement = a
 	call.sharesRoute = !protocol.Open(a) && slices.ContainsFunc(bound, openAt(a.GetReceiver()))
-	if protocol.Observed(a) {
-		return g.Ready()
+	if refusal, barred := g.barred(a); barred {
+		return refusal.Err()
 	}
 	return nil
 }

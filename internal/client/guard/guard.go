@@ -16,6 +16,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/link"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/keyring"
 )
 
@@ -100,6 +101,30 @@ func (g *Guard) Ready() error {
 		return failure(nil, err).Err()
 	}
 	return nil
+}
+
+// CheckAccess asks the ledger once whether it lets the Guard act as its service.
+func (g *Guard) CheckAccess(ctx context.Context) error { return g.link.CheckAccess(ctx) }
+
+// barred refuses a request on step a before the ledger is asked. An enforced step that is known only
+// from a file is never acted on: the ledger's version might name the request's operation otherwise.
+func (g *Guard) barred(a *pb.Agreement) (refusal Conclusion, barred bool) {
+	onlyInFile := a != nil && !protocol.Registered(a)
+	if !onlyInFile && !protocol.Observed(a) {
+		return Conclusion{}, false
+	}
+	switch err := g.link.Refused(); {
+	case err != nil:
+		return failure(nil, err), true
+	case protocol.Observed(a):
+		return Conclusion{}, false
+	}
+	if steps := g.Steps(); steps.Loaded() && !protocol.Registered(steps.Current(a.GetStep())) {
+		return Refusal(pb.Reason_REASON_UNKNOWN_STEP, "step %s is in this service's agreement file, but not in the ledger: register it with `retryledger apply`", a.GetStep()), true
+	}
+	refusal = Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "step %s is enforced, and the ledger has not answered since this service started", a.GetStep())
+	refusal.RetryAfter = time.Second
+	return refusal, true
 }
 
 // Step is a step's current agreement, after one refresh if it is not known.

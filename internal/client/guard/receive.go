@@ -42,8 +42,8 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		// With no guard on the sender's side, this reply goes straight to the application.
 		defer showAs(in.Agreement, &c)
 	}
-	if err := g.Ready(); err != nil && protocol.Observed(in.Agreement) {
-		return failure(nil, err)
+	if refusal, barred := g.barred(in.Agreement); barred {
+		return refusal.ofArrival()
 	}
 
 	r := receiver{subject: g.subject(nil, in.Agreement, in.Digest), in: in}

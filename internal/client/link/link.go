@@ -32,8 +32,6 @@ import (
 )
 
 const (
-	// dialTimeout bounds a Dial whose context has no deadline.
-	dialTimeout = 10 * time.Second
 	// serviceConfig spreads calls over the healthy servers.
 	serviceConfig = `{"loadBalancingConfig":[{"round_robin":{}}],"healthCheckConfig":{"serviceName":""}}`
 	// window is large enough for any batch, which spares both ends the pings that tune it.
@@ -42,6 +40,11 @@ const (
 
 // Options says how to reach the ledger.
 type Options struct {
+	// Service is the name that the link's requests are made under.
+	Service string
+	// Agreements, if there are any, stand in for the ledger's until it has answered.
+	Agreements []*pb.Agreement
+
 	Token string
 	TLS   *tls.Config
 	// Insecure allows a token to cross a network without TLS.
@@ -67,6 +70,9 @@ type Link struct {
 	// retries paces the repeats of requests that an overloaded server refused.
 	retries *rate.Limiter
 
+	service string
+	// file is [Options.Agreements].
+	file    []*pb.Agreement
 	steps   atomic.Pointer[Steps]
 	refusal atomic.Pointer[error]
 	log     *slog.Logger
@@ -86,12 +92,9 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 	l := start(ctx, pb.NewLedgerClient(privateConn{conn}))
 	l.log = cmp.Or(opts.Logger, slog.Default())
 	l.conn, l.registry = conn, pb.NewRegistryClient(privateConn{conn})
-	if _, ok := ctx.Deadline(); !ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, dialTimeout)
-		defer cancel()
-	}
-	if err := l.repeat(ctx, func() error { return l.Refresh(ctx) }); err != nil {
+	l.service, l.file = opts.Service, opts.Agreements
+	l.steps.Store(fromFile(l.file))
+	if err := l.load(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("load the agreements from %s: %w", target, err), l.Close())
 	}
 	l.loops.Go(l.follow)
@@ -106,7 +109,6 @@ func start(ctx context.Context, ledger pb.LedgerClient) *Link {
 		gathering: semaphore.NewWeighted(1),
 		retries:   rate.NewLimiter(overloadRetries, overloadRetries),
 	}
-	l.steps.Store(&Steps{})
 	l.life, l.stop = context.WithCancel(context.WithoutCancel(ctx))
 	for range batchesInFlight {
 		l.loops.Go(l.sendBatches)

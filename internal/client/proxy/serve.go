@@ -57,7 +57,7 @@ func (p *Proxy) Serve(ctx context.Context, l, monitor net.Listener, metrics prom
 		mux := http.NewServeMux()
 		mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
 		mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
-		mux.HandleFunc("GET /readyz", p.ready)
+		mux.Handle("GET /readyz", p.client.ReadyHandler())
 		defer start(monitor, mux).Close()
 		attrs = append(attrs, "metrics", monitor.Addr().String())
 	}
@@ -75,14 +75,6 @@ func (p *Proxy) Serve(ctx context.Context, l, monitor net.Listener, metrics prom
 		log.Warn("requests were still under way, and were cut off; any that was guarded will be uncertain", "waited", p.config.StopTimeout)
 	}
 	return err
-}
-
-func (p *Proxy) ready(w http.ResponseWriter, _ *http.Request) {
-	if err := p.client.Ready(); err != nil {
-		http.Error(w, err.Error(), http.StatusServiceUnavailable)
-		return
-	}
-	fmt.Fprintln(w, "ok")
 }
 
 // impatientListener drops a client that takes nothing for a while. A deadline

@@ -109,11 +109,8 @@ func (f *clientFlags) readToken() (string, error) {
 			return "", wrongCall("give --token or --token-file, not both")
 		}
 		var err error
-		if token, err = textfile.Read(f.tokenFile); err != nil {
-			return "", fmt.Errorf("--token-file: %w", err)
-		}
-		if blank(token) {
-			return "", fmt.Errorf("--token-file: %s is empty", f.tokenFile)
+		if token, err = link.ReadToken(link.File{Setting: "--token-file", Path: f.tokenFile}); err != nil {
+			return "", err
 		}
 	}
 	token = strings.TrimSpace(token)
@@ -124,28 +121,10 @@ func (f *clientFlags) readToken() (string, error) {
 }
 
 func (f *clientFlags) tlsConfig() (*tls.Config, error) {
-	config := &tls.Config{MinVersion: tls.VersionTLS12}
 	if (f.cert == "") != (f.key == "") {
 		return nil, wrongCall("--tls-cert and --tls-key go together")
 	}
-	if f.cert != "" {
-		pair, err := tls.LoadX509KeyPair(f.cert, f.key)
-		if err != nil {
-			return nil, fmt.Errorf("--tls-cert and --tls-key: %w", err)
-		}
-		config.Certificates = []tls.Certificate{pair}
-	}
-	if f.ca != "" {
-		data, err := os.ReadFile(f.ca)
-		if err != nil {
-			return nil, fmt.Errorf("--tls-ca: %w", err)
-		}
-		config.RootCAs = x509.NewCertPool()
-		if !config.RootCAs.AppendCertsFromPEM(data) {
-			return nil, fmt.Errorf("--tls-ca: %s holds no PEM certificate", f.ca)
-		}
-	}
-	return config, nil
+	return link.ReadTLS(link.File{Setting: "--tls-ca", Path: f.ca}, link.File{Setting: "--tls-cert", Path: f.cert}, link.File{Setting: "--tls-key", Path: f.key})
 }
 
 // client is a connection to a server. The errors of its unary calls read as

@@ -17,7 +17,10 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/client/proxy"
+	"github.com/retryledger/retryledger/internal/protocol/keyring"
 	"github.com/retryledger/retryledger/internal/protocol/servemux"
 	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
@@ -35,6 +38,7 @@ type proxyFlags struct {
 	listen, metrics                string
 	upstream, service, scopeHeader string
 	outgoing                       bool
+	agreements []string
 	keyRing, maxBody               string
 	clientTimeout, stopTimeout     time.Duration
 	logFormat, logLevel            string
@@ -62,6 +66,7 @@ func newProxyCommand() *cobra.Command {
 	flags.StringVar(&f.service, "as", "", "the `SERVICE` to act for, as its agreements name it")
 	flags.StringVar(&f.scopeHeader, "scope-header", "", "the header `NAME` that holds the caller's stable identity, or \"none\" if all callers are one")
 	flags.BoolVar(&f.outgoing, "outgoing", false, "guard the service's outgoing calls, as their sender")
+	flags.StringSliceVar(&f.agreements, "agreements", nil, "start even while the server is down, refusing the routes that `FILE` enforces; may be repeated")
 	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies and key fingerprints with the keys in `FILE`")
 	flags.StringVar(&f.maxBody, "max-body", "4MiB", "the largest `SIZE` of a guarded request's body")
 	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics, /healthz and /readyz at `HOST:PORT`")
@@ -163,32 +168,39 @@ func (f *proxyFlags) dial(ctx context.Context, logger *slog.Logger, metrics prom
 		opts = append(opts, sdk.WithInsecure())
 	}
 	if f.keyRing != "" {
-		text, err := os.ReadFile(f.keyRing)
+		ring, err := keyring.Read(f.keyRing)
 		if err != nil {
 			return nil, fmt.Errorf("--key-ring: %w", err)
 		}
-		ring, err := sdk.ParseKeyRing(text)
-		if err != nil {
-			return nil, fmt.Errorf("--key-ring: %s: %w", f.keyRing, err)
+		opts = append(opts, sdk.WithKeyRing((*sdk.KeyRing)(ring)))
+	}
+	for _, file := range f.agreements {
+		text, err := os.ReadFile(file)
+		if err == nil {
+			// The SDK would find the same mistakes, but could not name the file.
+			_, err = registry.Parse(file, text)
 		}
-		opts = append(opts, sdk.WithKeyRing(ring))
+		if err != nil {
+			return nil, fmt.Errorf("--agreements: %w", err)
+		}
+		opts = append(opts, sdk.WithAgreements(text))
 	}
 
 	ctx, cancel := context.WithTimeout(ctx, f.server.timeout)
 	defer cancel()
 	client, err := sdk.Dial(ctx, f.server.address(), opts...)
-	if cause := errors.Unwrap(err); cause != nil {
-		// The SDK's own prefix would be printed twice.
-		return nil, cause
+	if err == nil && len(f.agreements) == 0 {
+		// With agreements, Dial has made this check.
+		if refusal := (*guard.Guard)(client).CheckAccess(ctx); link.RefusesAccess(refusal) {
+			err = errors.Join(refusal, client.Close())
+		}
 	}
-	if err != nil {
-		return nil, err
-	}
-	// Anybody may read the agreements, so only a question about an operation tries the token.
-	_, err = client.Status(ctx, "retryledger/proxy", "start", sdk.Scope(""))
-	if reason := sdk.Reason(err); reason == pb.Reason_REASON_UNAUTHENTICATED || reason == pb.Reason_REASON_FORBIDDEN {
-		client.Close()
+	switch {
+	case link.RefusesAccess(err):
 		return nil, fmt.Errorf("the server does not let the proxy act as %s: give that service's token with --token-file, --token or RETRYLEDGER_TOKEN", f.service)
+	case err != nil:
+		// The SDK's own prefix would be printed twice.
+		return nil, cmp.Or(errors.Unwrap(err), err)
 	}
 	return client, nil
 }

@@ -37,6 +37,19 @@ type Ring struct {
 	secrets map[string]*string
 }
 
+// Read parses the named file.
+func Read(name string) (*Ring, error) {
+	data, err := os.ReadFile(name)
+	if err != nil {
+		return nil, err
+	}
+	ring, err := Parse(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	return ring, nil
+}
+
 // Parse reads lines of the form NAME=BASE64. Blank lines are skipped, and #
 // starts a comment. Its errors never quote the text.
 func Parse(data []byte) (*Ring, error) {
