@@ -94,7 +94,8 @@ func parseAgreements(files [][]byte) ([]*pb.Agreement, error) {
 }
 
 // Close stops the verifiers and disconnects. Stop the servers that use the
-// client first: an outcome that cannot be reported leaves its operation uncertain.
+// client first: an outcome that the ledger does not take within 2 seconds is only
+// logged, and leaves its operation uncertain.
 func (c *Client) Close() error { return c.guard().Close() }
 
 // Ready returns an error while the ledger refuses the client's access token. Every

@@ -24,7 +24,7 @@ import (
 // It claims each request before the handler runs, records how the handler
 // ended before the reply leaves, and replays that for a known ID. The handler
 // is not cancelled when its caller leaves: its context ends at the step's
-// run_timeout, or when the claim's lease cannot be renewed.
+// run_timeout, or with the claim's lease if the step may run again.
 //
 // Put it last in the chain, after recovery, authentication, rate limits and
 // validation, so that their refusals claim nothing.

@@ -138,8 +138,8 @@ func TestLeaseIsRenewedUntilRunTimeout(t *testing.T) {
 	}
 }
 
-func TestHandlerIsCancelledWhenItsLeaseCannotBeRenewed(t *testing.T) {
-	w := newWorld(t, "lease: 2s", "run_timeout: 1h")
+func TestHandlerIsCancelledWhenItsLeaseCannotBeRenewedAndItMayRunAgain(t *testing.T) {
+	w := newWorld(t, "lease: 2s", "run_timeout: 1h", "repeatable: 24h", "max_attempts: 1")
 	rl := w.Client("payments", tapLedger(func(items []*pb.BatchItem, send func() error) error {
 		if items[0].GetRenew() != nil {
 			return errUnavailable

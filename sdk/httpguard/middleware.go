@@ -22,7 +22,7 @@ import (
 // It reads a request whole, claims it, runs the handler, and records the reply
 // before any of it leaves; a known ID gets that reply again. The handler is not
 // cancelled when its caller leaves: its context ends at the step's run_timeout,
-// or when the claim's lease cannot be renewed. As the reply is held back, Flush
+// or with its lease if the step may run again. As the reply is held back, Flush
 // does nothing, Hijack fails, and 1xx replies are dropped.
 //
 // Put it after recovery, authentication, rate limits and validation, so that

@@ -71,7 +71,7 @@ func (c *child) end(conclusion *Conclusion) {
 	c.run.mu.Unlock()
 	if c.call.Token != nil {
 		failed := &pb.Call{Key: c.call.Key, Attempt: c.call.Attempt, Token: c.call.Token, Failed: true}
-		c.run.guard.deliver(c.run.attachItem(&pb.AttachRequest{Call: failed}), reportTime)
+		c.run.guard.deliver(c.run.attachItem(&pb.AttachRequest{Call: failed}))
 	}
 }
 
@@ -84,7 +84,7 @@ func (c *child) noteReleased(ctx context.Context) {
 	released := &pb.Call{Key: c.call.Key, Attempt: c.call.Attempt, Token: c.call.Token, Released: true}
 	g, item := c.run.guard, c.run.attachItem(&pb.AttachRequest{Call: released})
 	if _, err := g.tryBriefly(ctx, item); err != nil {
-		g.deliver(item, reportTime)
+		g.deliver(item)
 	}
 }
 
@@ -96,7 +96,7 @@ func (c *child) admit() error {
 	}
 	c.run.mu.Lock()
 	defer c.run.mu.Unlock()
-	running := c.run.outcome == pb.Outcome_OUTCOME_UNSPECIFIED && !errors.Is(context.Cause(c.run.lease), errLeaseLost)
+	running := c.run.outcome == pb.Outcome_OUTCOME_UNSPECIFIED && c.run.lease.Err() == nil
 	if running || c.run.outcome == pb.Outcome_OUTCOME_COMPLETED {
 		return nil
 	}
@@ -120,7 +120,7 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 	if observed && c.run.allowUnlisted() {
 		// Nothing that the ledger says, or fails to say, stops an observed call.
 		if _, err := g.tryBriefly(ctx, item); err != nil {
-			g.deliver(item, reportTime)
+			g.deliver(item)
 		} else {
 			c.run.noteListed()
 		}
@@ -129,7 +129,7 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 	if err := c.admit(); err != nil {
 		return err
 	}
-	result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), item)
+	result, err := g.link.DoBy(ctx, patience(ctx), item)
 	switch {
 	case err != nil:
 		refused := failure(nil, err)

@@ -12,12 +12,8 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
-const (
-	// claimWait is how long an arrival waits for a ledger that does not answer.
-	claimWait = 5 * time.Second
-	// reportTime is the least time for which an unanswered Complete is repeated.
-	reportTime = time.Minute
-)
+// claimWait is how long an arrival waits for a ledger that does not answer.
+const claimWait = 5 * time.Second
 
 // work is a handler, or a send to a third party.
 type work func(context.Context) Return
@@ -102,12 +98,10 @@ func (c *claim) refusal() (refusal Conclusion, refused bool) {
 	return failure(c.key, c.err).ofArrival(), true
 }
 
-// enforce does the work until its lease is lost or run_timeout has passed, and returns its report.
+// enforce does the work for as long as its claim allows, and returns its report.
 func (c *claim) enforce(ctx context.Context, do work) *pb.CompleteRequest {
 	ctx, release := c.keepLease(ctx)
 	defer release()
-	ctx, cancel := context.WithDeadline(ctx, c.sent.Add(c.agreement.GetRunTimeout().AsDuration()))
-	defer cancel()
 	return c.perform(ctx, do, func() *durationpb.Duration { return nil })
 }
 

@@ -23,10 +23,7 @@ import (
 const (
 	// grace is how long a caller whose context has ended is kept, to seal its operation.
 	grace = time.Second
-	// maxBackground bounds the reports that outlive their calls. One that is
-	// dropped leaves its operation UNCERTAIN, which is safe.
-	maxBackground = 10_000
-	// drainTime is how long Close waits for those reports.
+	// drainTime is how long Close waits for the backlog.
 	drainTime = 2 * time.Second
 )
 
@@ -60,16 +57,27 @@ type Guard struct {
 	life  context.Context
 	stop  context.CancelFunc
 	loops sync.WaitGroup
-	// reports holds one slot for each report still being repeated.
-	reports *semaphore.Weighted
+	backlog *backlog
+	// shedLog paces the warnings of each kind of report that the backlog drops.
+	shedLog [worths]rate.Sometimes
 }
 
 // New returns a Guard, which owns the link from then on.
 func New(l *link.Link, config Config) *Guard {
-	g := &Guard{config: config, link: l, reports: semaphore.NewWeighted(maxBackground)}
+	g := &Guard{config: config, link: l}
 	g.unboundLog.First, g.unboundLog.Interval = 5, time.Minute
 	g.stopwatch.running = map[[16]byte]*runs{}
 	g.life, g.stop = context.WithCancel(context.Background())
+	for w := range g.shedLog {
+		g.shedLog[w].Interval = time.Minute
+	}
+	resized := func(int) {}
+	if m := config.Metrics; m != nil {
+		held := m.backlog.WithLabelValues(config.Service)
+		resized = func(by int) { held.Add(float64(by)) }
+	}
+	g.backlog = newBacklog(maxBacklog, g.shed, resized)
+	g.loops.Go(g.courier)
 	return g
 }
 
@@ -80,9 +88,10 @@ func (g *Guard) Close() error {
 	}
 	drained, cancel := context.WithTimeout(g.life, drainTime)
 	defer cancel()
-	_ = g.reports.Acquire(drained, maxBackground) // The reports that remain are given up.
+	g.backlog.drain(drained)
 	g.stop()
 	g.loops.Wait()
+	g.abandonBacklog()
 	return g.link.Close()
 }
 
@@ -139,19 +148,6 @@ func (g *Guard) Step(ctx context.Context, step string) (*pb.Agreement, error) {
 		return a, nil
 	}
 	return nil, Refusal(pb.Reason_REASON_UNKNOWN_STEP, "no step %.130q is registered", step).Err()
-}
-
-// background runs a report that its caller cannot wait for, for up to limit.
-func (g *Guard) background(limit time.Duration, report func(context.Context)) {
-	if !g.reports.TryAcquire(1) {
-		return
-	}
-	go func() {
-		defer g.reports.Release(1)
-		ctx, cancel := context.WithTimeout(g.life, limit)
-		defer cancel()
-		report(ctx)
-	}()
 }
 
 func newToken() []byte {

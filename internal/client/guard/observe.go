@@ -39,7 +39,7 @@ func (s *sender) observe(ctx context.Context, permit *pb.Answer) Conclusion {
 	s.deliver(&pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: &pb.RecordAttemptRequest{
 		Key: s.key, Service: s.Service(), Revision: s.agreement.GetRevision(), Token: newToken(),
 		Intent: pb.Intent_INTENT_WATCH, Ending: s.endingAtGuard(permit, *s.last),
-	}}}, s.agreement.GetBudget().AsDuration())
+	}}})
 	return unrecorded(s.key, s.agreement, s.last.Evidence)
 }
 
@@ -53,7 +53,7 @@ func (c *claim) observe(ctx context.Context, do work) Conclusion {
 		if outcome = report.Outcome; c.crashes(c.agreement) {
 			return broken(c.key)
 		}
-		c.deliver(completeItem(report), reportTime)
+		c.deliver(completeItem(report))
 	} else {
 		ret := do(ctx)
 		switch outcome, _ = c.run.end(c.agreement, ret.Evidence); {
@@ -95,5 +95,5 @@ func (g *Guard) WouldRefuse(a *pb.Agreement, key *pb.OperationKey, refusal error
 		key = protocol.Generate(a.GetStep(), "").Key
 	}
 	req := &pb.AttachRequest{Key: key, Service: g.Service(), WouldRefuse: kind, Token: newToken()}
-	g.deliver(&pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}}, claimWait)
+	g.deliver(&pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}})
 }

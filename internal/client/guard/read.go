@@ -50,7 +50,7 @@ func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb
 
 func (g *Guard) status(ctx context.Context, req *pb.StatusRequest) (*pb.StatusResponse, error) {
 	req.Service = g.Service()
-	result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
+	result, err := g.link.DoBy(ctx, patience(ctx), &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
 	return result.GetStatus(), err
 }
 

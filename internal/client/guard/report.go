@@ -35,44 +35,74 @@ func withheld(key *pb.OperationKey) Conclusion {
 	return refused
 }
 
-// complete repeats a report until the deadline, or briefly beyond the end of ctx,
-// and then in the background: however late, it is the best evidence there is.
-// It returns nil if there was no answer in time.
+// complete reports how the work ended, and waits for the answer until the deadline, or briefly beyond
+// the end of ctx. It returns nil if there was none by then. The report stays in the backlog in that
+// case: however late, it is the best evidence there is.
 func (c *claim) complete(ctx context.Context, deadline time.Time, req *pb.CompleteRequest) *pb.Answer {
-	item := completeItem(req)
-	result, err := c.link.DoBy(ctx, deadline, item)
-	if err != nil && ctx.Err() != nil {
-		result, err = c.link.DoBy(context.WithoutCancel(ctx), time.Now().Add(grace), item)
+	r := report{item: completeItem(req), worth: worthOutcome}
+	if req.Result != nil {
+		r.worth = worthResult
 	}
-	if err != nil {
-		c.config.Logger.Error("the ledger did not take an outcome", "step", c.key.GetStep(), "id", c.key.GetId(),
-			"outcome", FormatOutcome(req.Outcome), "error", err)
-		if link.Transient(err) {
-			c.deliver(item, max(reportTime, c.agreement.GetRunTimeout().AsDuration()))
+	g, key := c.Guard, c.key
+	heard := func(answer *pb.Answer) *pb.Answer {
+		if answer.GetState() == pb.State_STATE_UNCERTAIN {
+			g.wakeVerifier(key)
 		}
+		return answer
+	}
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	result, err := g.link.Try(ctx, r.item)
+	if err == nil {
+		return heard(answerOf(result))
+	}
+	if !link.Transient(err) && ctx.Err() == nil {
+		g.logLost("the ledger refused a report", r, "error", err)
 		return nil
 	}
-	if answerOf(result).GetState() == pb.State_STATE_UNCERTAIN {
-		c.wakeVerifier(c.key)
+
+	answered := make(chan *pb.Answer, 1)
+	r.delivered = func(answer *pb.Answer) { answered <- heard(answer) }
+	g.backlog.add(r)
+	patient, stop := context.WithDeadline(g.life, deadline)
+	defer stop()
+	defer context.AfterFunc(ctx, func() {
+		link.Sleep(patient, grace)
+		stop()
+	})()
+	select {
+	case answer := <-answered:
+		return answer
+	case <-patient.Done():
+		g.config.Logger.Warn("the ledger has yet to take an outcome, which is kept until it does", "step", key.GetStep(), "id", key.GetId(),
+			"outcome", FormatOutcome(req.Outcome), "error", err)
+		return nil
 	}
-	return answerOf(result)
 }
 
 // reportBlind reports, in the background, on a claim that may never have been granted.
 func (c *claim) reportBlind(req *pb.CompleteRequest) {
-	item := completeItem(req)
-	c.background(reportTime, func(ctx context.Context) {
-		// The report may overtake the Claim, so it is made a second time.
-		result, err := c.link.Do(ctx, item)
-		if err == nil && answerOf(result).GetDecision() == pb.Decision_DECISION_REFUSED && link.Sleep(ctx, grace) {
-			_, _ = c.link.Do(ctx, item)
+	g, again := c.Guard, report{item: completeItem(req), worth: worthRelease}
+	if c.observed() {
+		again.worth = worthNote
+	}
+	first := again
+	first.delivered = func(answer *pb.Answer) {
+		// The report may have overtaken the Claim, so it is made a second time.
+		if answer.GetDecision() == pb.Decision_DECISION_REFUSED {
+			time.AfterFunc(grace, func() { g.backlog.add(again) })
 		}
-	})
+	}
+	g.backlog.add(first)
 }
 
-// deliver repeats a request in the background, for up to limit.
-func (g *Guard) deliver(item *pb.BatchItem, limit time.Duration) {
-	g.background(limit, func(ctx context.Context) { _, _ = g.link.Do(ctx, item) })
+// reportDeadline is how long a sender waits for the ledger to take the report of an external
+// send: as long as its caller does or, if that has no deadline, for the rest of the budget.
+func (s *sender) reportDeadline(ctx context.Context) time.Time {
+	if deadline, set := ctx.Deadline(); set {
+		return later(deadline, time.Now()).Add(grace)
+	}
+	return later(s.deadline, time.Now().Add(claimWait))
 }
 
 func completeItem(req *pb.CompleteRequest) *pb.BatchItem {

@@ -151,7 +151,7 @@ func (g *Guard) sameRequest(e *earlierChild, digest Digester) bool {
 // readHistory reads the children on step a of the runs before r. No earlier run
 // can add one, as none holds the claim.
 func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*history, error) {
-	ctx, cancel := context.WithTimeout(ctx, claimWait)
+	ctx, cancel := context.WithDeadline(ctx, patience(ctx))
 	defer cancel()
 	status, err := r.guard.status(ctx, &pb.StatusRequest{Key: r.Key})
 	if err != nil {

@@ -32,7 +32,7 @@ type Run struct {
 	// ledger, so it is a semaphore, whose wait can end with a context.
 	matching  *semaphore.Weighted
 	histories map[string]*history
-	// lease ends with errLeaseLost if the claim is lost.
+	// lease ends when the handler must stop: see [claim.keepLease].
 	lease context.Context
 
 	mu sync.Mutex
@@ -94,7 +94,7 @@ func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
 	if r.Attempt == 0 {
 		return nil
 	}
-	result, err := r.guard.link.DoBy(ctx, time.Now().Add(claimWait), r.attachItem(&pb.AttachRequest{References: []*pb.Reference{ref}}))
+	result, err := r.guard.link.DoBy(ctx, patience(ctx), r.attachItem(&pb.AttachRequest{References: []*pb.Reference{ref}}))
 	if err != nil {
 		return fmt.Errorf("retryledger: attach a reference: %s", failure(r.Key, err).Message)
 	}

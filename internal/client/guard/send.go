@@ -163,7 +163,7 @@ func (s *sender) sendToThirdParty(ctx context.Context, permit *pb.Answer) (*Conc
 	c, refused := claim.refusal()
 	if !refused {
 		report := claim.enforce(ctx, func(ctx context.Context) Return { return s.transmitInTime(ctx, permit, claim.answer.GetSendKey()) })
-		c = claim.commit(ctx, time.Time{}, report)
+		c = claim.commit(ctx, s.reportDeadline(ctx), report)
 	}
 	if c.Settled() {
 		return &c, nil

@@ -24,6 +24,8 @@ type Metrics struct {
 	stops    *prometheus.CounterVec
 	outcomes *prometheus.CounterVec
 	unbound  *prometheus.CounterVec
+	backlog *prometheus.GaugeVec
+	shed *prometheus.CounterVec
 }
 
 // NewMetrics registers the SDK's metrics. Clients that share a registry share them.
@@ -46,6 +48,12 @@ func NewMetrics(reg prometheus.Registerer) (*Metrics, error) {
 		unbound: register(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
 			Namespace: "retryledger_sdk", Name: "unbound_requests_total", Help: "Requests that had a key, but fitted no step.",
 		}, []string{"layer", "side"}), &errs),
+		backlog: register(reg, prometheus.NewGaugeVec(prometheus.GaugeOpts{
+			Namespace: "retryledger_sdk", Name: "backlog_bytes", Help: "The size of the reports that wait for the ledger.",
+		}, []string{"layer"}), &errs),
+		shed: register(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
+			Namespace: "retryledger_sdk", Name: "reports_shed_total", Help: "Reports, or their results, that a full backlog dropped.",
+		}, []string{"layer", "kind"}), &errs),
 	}
 	return m, errors.Join(errs...)
 }

@@ -30,11 +30,21 @@ func Transient(err error) bool {
 	switch status.Code(err) {
 	case codes.Unavailable, codes.DeadlineExceeded:
 		return true
-	case codes.ResourceExhausted:
-		return rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED
+	case codes.OK:
+		return false
 	default:
-		return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+		return rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED || brokeOff(err) ||
+			errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
 	}
+}
+
+// brokeOff reports a call that something on the way ended before the ledger's status came. gRPC
+// gives such a call the code of a real failure, such as Internal, so only its text tells them apart.
+func brokeOff(err error) bool {
+	e := rpcerr.From(err)
+	says := func(text string) bool { return strings.Contains(e.Message, text) }
+	return e.Reason == pb.Reason_REASON_UNSPECIFIED &&
+		(says("terminated by RST_STREAM") || says("without sending trailers") || says("unexpected HTTP status code received from server: 5"))
 }
 
 // Do sends one request until the ledger answers it or ctx ends. Repeating is
@@ -79,11 +89,15 @@ func (l *Link) repeat(ctx context.Context, try func() error) error {
 		if cause == nil || ctx.Err() == nil {
 			cause = err
 		}
-		pause := backoff.Jitter(backoff.Doubled(firstPause, n, longestPause))
-		if !Sleep(ctx, rpcerr.From(err).RetryAfter+pause) || l.life.Err() != nil {
+		if !BackOff(ctx, n, err) || l.life.Err() != nil {
 			return cause
 		}
 	}
+}
+
+// BackOff pauses after a transient error that n others came before. It reports false if ctx ends first.
+func BackOff(ctx context.Context, n uint32, err error) bool {
+	return Sleep(ctx, rpcerr.From(err).RetryAfter+backoff.Jitter(backoff.Doubled(firstPause, n, longestPause)))
 }
 
 // Wait returns once the operation's version differs from version, or after d at most.

@@ -33,6 +33,8 @@ type Config struct {
 	// ScopeHeader names the caller. If it is empty, all callers share one scope.
 	ScopeHeader string
 	MaxBody     int64
+	// VerifyURL, if set, is asked what became of each uncertain operation that the proxy claimed.
+	VerifyURL *url.URL
 	// ClientTimeout is how long a client may stall, while sending or receiving.
 	ClientTimeout time.Duration
 	// StopTimeout is how long a stop waits for the requests under way.
@@ -48,6 +50,7 @@ type Proxy struct {
 	upstream  *http.Transport
 	forwarder http.Handler
 	status    http.Handler
+	private privatePath
 }
 
 // New returns a Proxy. The client must have been dialled with sdk.WithScope([Scope]).
@@ -77,6 +80,10 @@ func New(client *sdk.Client, config Config) *Proxy {
 		p.routes = httpwire.Receiving(g)
 		p.forwarder, p.status = httpguard.Middleware(client, limit)(forwarder), httpguard.StatusHandler(client)
 	}
+	if config.VerifyURL != nil {
+		p.private = privatePathOf(config.VerifyURL, config.Upstream)
+		g.VerifyEach(p.claims, p.look)
+	}
 	return p
 }
 
@@ -91,6 +98,10 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		}.Write(w)
 	case r.URL.Path == StatusPath:
 		p.status.ServeHTTP(w, r)
+	case p.private.asked(r):
+		httpwire.Problem{
+			Status: http.StatusNotFound, Reason: pb.Reason_REASON_BAD_REQUEST, Detail: "retryledger: the proxy does not forward this path",
+		}.Write(w)
 	default:
 		p.forwarder.ServeHTTP(w, r)
 	}

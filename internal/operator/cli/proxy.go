@@ -39,6 +39,7 @@ type proxyFlags struct {
 	upstream, service, scopeHeader string
 	outgoing                       bool
 	agreements []string
+	verifyURL string
 	keyRing, maxBody               string
 	clientTimeout, stopTimeout     time.Duration
 	logFormat, logLevel            string
@@ -67,6 +68,7 @@ func newProxyCommand() *cobra.Command {
 	flags.StringVar(&f.scopeHeader, "scope-header", "", "the header `NAME` that holds the caller's stable identity, or \"none\" if all callers are one")
 	flags.BoolVar(&f.outgoing, "outgoing", false, "guard the service's outgoing calls, as their sender")
 	flags.StringSliceVar(&f.agreements, "agreements", nil, "start even while the server is down, refusing the routes that `FILE` enforces; may be repeated")
+	flags.StringVar(&f.verifyURL, "verify-url", "", "ask this `URL` what became of each uncertain operation; clients cannot reach its path")
 	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies and key fingerprints with the keys in `FILE`")
 	flags.StringVar(&f.maxBody, "max-body", "4MiB", "the largest `SIZE` of a guarded request's body")
 	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics, /healthz and /readyz at `HOST:PORT`")
@@ -79,6 +81,12 @@ func newProxyCommand() *cobra.Command {
 }
 
 func (f *proxyFlags) run(cmd *cobra.Command) error {
+	for _, name := range []string{"agreements", "verify-url"} {
+		// A script's unset variable must not switch either off in silence.
+		if flag := cmd.Flag(name); flag.Changed && blank(strings.Trim(flag.Value.String(), "[]")) {
+			return wrongCall("--%s is empty: give it a value, or leave it out", name)
+		}
+	}
 	config, err := f.config()
 	if err != nil {
 		return err
@@ -138,15 +146,29 @@ func (f *proxyFlags) config() (config proxy.Config, err error) {
 	case f.clientTimeout <= 0 || f.stopTimeout <= 0 || f.server.timeout <= 0:
 		return config, wrongCall("--client-timeout, --stop-timeout and --timeout must be above zero")
 	}
+	if f.verifyURL != "" {
+		if config.VerifyURL = parseHTTPURL(f.verifyURL); config.VerifyURL == nil {
+			return config, wrongCall("--verify-url must be an http or https URL, such as http://127.0.0.1:3000/internal/verify")
+		}
+	}
 	config.Upstream, err = parseUpstream(f.upstream)
 	return config, err
 }
 
+// parseHTTPURL returns nil for anything else.
+func parseHTTPURL(text string) *url.URL {
+	u, err := url.Parse(text)
+	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" {
+		return nil
+	}
+	return u
+}
+
 // parseUpstream never quotes the URL, which may hold a password.
 func parseUpstream(text string) (*url.URL, error) {
-	u, err := url.Parse(text)
+	u := parseHTTPURL(text)
 	switch {
-	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "":
+	case u == nil:
 		return nil, wrongCall("--upstream must be an http or https URL, such as http://127.0.0.1:3000")
 	case u.User != nil || u.Path != "" && u.Path != "/" || u.RawQuery != "" || u.Fragment != "":
 		return nil, wrongCall("--upstream takes only a scheme, a host and a port: each request keeps its own path, query and login")

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/testkit/relay"
 )
 
 var proxyServing = regexp.MustCompile(`msg=serving listen=(\S+) .*?(?:metrics=(\S+))?\n`)
@@ -130,6 +131,10 @@ func TestProxyNamesWhatIsWrongWithItsFlags(t *testing.T) {
 		{"--client-timeout", "0s", exitWrongCall, "above zero"},
 		{"--metrics", "everywhere", exitWrongCall, "--metrics must be HOST:PORT"},
 		{"--key-ring", scratchFile(t, "keys", "one=short\n"), exitFailure, "--key-ring"},
+		{"--verify-url", "/verify", exitWrongCall, "--verify-url must be an http or https URL"},
+		{"--verify-url", "", exitWrongCall, "--verify-url is empty"},
+		{"--agreements", "", exitWrongCall, "--agreements is empty"},
+		{"--agreements", scratchFile(t, "shop.yaml", "workflow: shop\nstep: {}\n"), exitFailure, "shop.yaml:2"},
 		{"--token-file", scratchFile(t, "token", ""), exitFailure, "is empty"},
 	} {
 		f.run(slices.Concat(good, []string{c.flag, c.value})...).want(c.status, c.message)
@@ -163,5 +168,33 @@ func TestProxyStartsOnlyWithItsServicesToken(t *testing.T) {
 	listen, _, _ := f.runProxy(append(flags, "--token", create("orders", "--role", "service", "--token", operator))...)
 	if got := f.throughProxy("POST", listen+"/orders", "x"); got != "200 effect 1" {
 		t.Errorf("got %q", got)
+	}
+}
+
+func TestProxyWithAgreementsStartsWhileTheServerIsDown(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	network, upstream := relay.New(t, f.address), countingUpstream(t)
+	network.Cut()
+	listen, metrics, _ := f.runProxy("--server", network.Addr(), "--upstream", upstream, "--as", "orders", "--scope-header", "none",
+		"--agreements", scratchFile(t, "shop.yaml", shopAgreements), "--verify-url", upstream+"/verify", "--metrics", "127.0.0.1:0")
+	for _, c := range [][3]string{
+		{"POST", listen + "/orders", "503 "},
+		{"POST", listen + "/verify", "404 "},
+		{"POST", listen + "/searches", "200 effect 1"},
+		{"GET", metrics + "/readyz", "200 ok"},
+	} {
+		if got := f.throughProxy(c[0], c[1], ""); !strings.HasPrefix(got, c[2]) {
+			t.Errorf("%s %s: got %q, want %q", c[0], c[1], got, c[2])
+		}
+	}
+	network.Mend()
+	for deadline := time.Now().Add(30 * time.Second); f.throughProxy("POST", listen+"/orders", "") != "200 effect 2"; time.Sleep(20 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("the enforced route never opened")
+		}
+	}
+	if got := f.throughProxy("POST", listen+"/orders", ""); got != "200 effect 2" {
+		t.Errorf("a repeat got %q", got)
 	}
 }
