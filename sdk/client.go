@@ -13,17 +13,19 @@ import (
 	"crypto/tls"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"os"
+	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/keyring"
+	"github.com/retryledger/retryledger/registry"
 )
 
 // Client is one service's connection to the ledger. It is safe for concurrent
@@ -119,9 +121,9 @@ func (c *Client) ReadyHandler() http.Handler {
 type Option func(*settings)
 
 type settings struct {
-	guard   guard.Config
-	link    link.Options
-	metrics prometheus.Registerer
+	guard      guard.Config
+	link       link.Options
+	metrics    prometheus.Registerer
 	agreements [][]byte
 }
 

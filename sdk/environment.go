@@ -49,7 +49,9 @@ func (e *environment) text(name string) string {
 	return value
 }
 
-func (e *environment) file(name string) link.File { return link.File{Setting: name, Path: e.text(name)} }
+func (e *environment) file(name string) link.File {
+	return link.File{Setting: name, Path: e.text(name)}
+}
 
 func (e *environment) flag(name string) bool {
 	value := e.text(name)

@@ -1,7 +1,10 @@
 package client_test
 
 import (
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/base64"
+	"encoding/pem"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -9,9 +12,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"encoding/pem"
-	"crypto/tls"
-	"crypto/x509"
 
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -48,7 +48,9 @@ func (w *world) behindTLS() (addr, cert, key string) {
 	w.Cleanup(front.Close)
 	private, err := x509.MarshalPKCS8PrivateKey(front.TLS.Certificates[0].PrivateKey)
 	w.must(err)
-	file := func(kind string, der []byte) string { return w.file(string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))) }
+	file := func(kind string, der []byte) string {
+		return w.file(string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der})))
+	}
 	return front.Listener.Addr().String(), file("CERTIFICATE", front.Certificate().Raw), file("PRIVATE KEY", private)
 }
 
@@ -83,14 +85,14 @@ func TestDialNamesTheVariableThatIsWrong(t *testing.T) {
 	w := newWorld(t, kinds[0], otherStep)
 	missing, text := filepath.Join(t.TempDir(), "missing"), w.file("text")
 	cases := map[string]map[string]string{
-		"RETRYLEDGER_TOKEN_FILE: open":           {"TOKEN_FILE": missing},
-		"file is empty":                          {"TOKEN_FILE": w.file("\n")},
-		"not both":                               {"TOKEN": "t", "TOKEN_FILE": text},
-		"RETRYLEDGER_TLS must be true or false":  {"TLS": "please"},
-		"holds no PEM certificate":               {"TLS_CA": text},
-		"go together":                            {"TLS_KEY": text},
+		"RETRYLEDGER_TOKEN_FILE: open":                   {"TOKEN_FILE": missing},
+		"file is empty":                                  {"TOKEN_FILE": w.file("\n")},
+		"not both":                                       {"TOKEN": "t", "TOKEN_FILE": text},
+		"RETRYLEDGER_TLS must be true or false":          {"TLS": "please"},
+		"holds no PEM certificate":                       {"TLS_CA": text},
+		"go together":                                    {"TLS_KEY": text},
 		"RETRYLEDGER_TLS_CERT and RETRYLEDGER_TLS_KEY: ": {"TLS_CERT": text, "TLS_KEY": text},
-		"RETRYLEDGER_KEY_RING: " + text:          {"KEY_RING": text},
+		"RETRYLEDGER_KEY_RING: " + text:                  {"KEY_RING": text},
 	}
 	for _, name := range []string{"SERVER", "TOKEN", "TOKEN_FILE", "TLS", "TLS_CA", "TLS_CERT", "TLS_KEY", "INSECURE", "KEY_RING"} {
 		cases["RETRYLEDGER_"+name+" is set but empty"] = map[string]string{name: " "}

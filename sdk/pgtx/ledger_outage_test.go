@@ -3,7 +3,6 @@ package pgtx_test
 import (
 	"context"
 	"testing"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 

@@ -1,7 +1,6 @@
 package guard
 
 import (
-	"math"
 	"sync"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"

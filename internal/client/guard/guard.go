@@ -11,7 +11,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -54,9 +53,9 @@ type Guard struct {
 	// faults is nil outside users' tests.
 	faults Faults
 
-	life  context.Context
-	stop  context.CancelFunc
-	loops sync.WaitGroup
+	life    context.Context
+	stop    context.CancelFunc
+	loops   sync.WaitGroup
 	backlog *backlog
 	// shedLog paces the warnings of each kind of report that the backlog drops.
 	shedLog [worths]rate.Sometimes

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"iter"
-	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 

@@ -24,8 +24,8 @@ type Metrics struct {
 	stops    *prometheus.CounterVec
 	outcomes *prometheus.CounterVec
 	unbound  *prometheus.CounterVec
-	backlog *prometheus.GaugeVec
-	shed *prometheus.CounterVec
+	backlog  *prometheus.GaugeVec
+	shed     *prometheus.CounterVec
 }
 
 // NewMetrics registers the SDK's metrics. Clients that share a registry share them.

@@ -109,7 +109,9 @@ func (l *Link) awaitLedger() bool {
 			l.compareFile()
 			return true
 		case Transient(err):
-			reminder.Do(func() { l.log.Warn("the ledger has not answered since the start, so enforced requests are refused", "error", err) })
+			reminder.Do(func() {
+				l.log.Warn("the ledger has not answered since the start, so enforced requests are refused", "error", err)
+			})
 		default:
 			l.refuse("the ledger does not accept this service", err)
 		}

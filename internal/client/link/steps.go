@@ -1,24 +1,18 @@
 package link
 
 import (
-	"context"
 	"crypto/sha256"
-	"errors"
 	"maps"
 	"slices"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
 // Steps is every revision of every step, as of one moment. It never changes.
 type Steps struct {
 	// loaded is false until the ledger has answered.
-	loaded   bool
+	loaded bool
 	// replaced is closed when the link has newer steps.
 	replaced chan struct{}
 	position uint64
@@ -89,7 +83,7 @@ func fromFile(agreements []*pb.Agreement) *Steps {
 
 func (s *Steps) with(news *pb.FollowStepsResponse) *Steps {
 	next := &Steps{
-		loaded: true,
+		loaded:    true,
 		position:  news.GetPosition(),
 		history:   [sha256.Size]byte(news.GetHistory()),
 		forgotten: s.forgotten,

@@ -50,7 +50,7 @@ type Proxy struct {
 	upstream  *http.Transport
 	forwarder http.Handler
 	status    http.Handler
-	private privatePath
+	private   privatePath
 }
 
 // New returns a Proxy. The client must have been dialled with sdk.WithScope([Scope]).

@@ -105,7 +105,7 @@ func TestProxyWhoseTokenIsRevokedIsUnreadyAndObservesNoMore(t *testing.T) {
 	readiness := func(status int, part string) {
 		t.Helper()
 		reply := httptest.NewRecorder()
-		if p.ready(reply, nil); reply.Code != status || !strings.Contains(reply.Body.String(), part) {
+		if p.client.ReadyHandler().ServeHTTP(reply, nil); reply.Code != status || !strings.Contains(reply.Body.String(), part) {
 			t.Errorf("readiness is %d %q, want %d with %q", reply.Code, reply.Body, status, part)
 		}
 	}

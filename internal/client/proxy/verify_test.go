@@ -17,8 +17,8 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/registry"
 )
 
 func verifyAt(path string) func(*Config) {
@@ -110,11 +110,11 @@ func TestVerifyURLServesAStepThatIsRegisteredLater(t *testing.T) {
 
 func TestProxyVerifiesOnlyTheStepsThatPassThroughIt(t *testing.T) {
 	for step, want := range map[string][2]bool{
-		`sender: "*", receiver: payments, http: POST pay.example/charges`:             {true, false},
-		`sender: "*", receiver: payments, function: true`:                            {false, false},
-		`sender: payments, receiver: cards, external: true, http: POST /a`:            {false, true},
+		`sender: "*", receiver: payments, http: POST pay.example/charges`:               {true, false},
+		`sender: "*", receiver: payments, function: true`:                               {false, false},
+		`sender: payments, receiver: cards, external: true, http: POST /a`:              {false, true},
 		`sender: payments, receiver: cards, external: true, http: POST cards.example/a`: {false, true},
-		`sender: payments, receiver: bank, external: true, http: POST bank.example/a`:  {false, false},
+		`sender: payments, receiver: bank, external: true, http: POST bank.example/a`:   {false, false},
 	} {
 		steps, err := registry.Parse("test", []byte("workflow: shop\nsteps:\n  step: {"+step+"}"))
 		if err != nil {

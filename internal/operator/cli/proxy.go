@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"net"
 	"net/url"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -16,7 +18,6 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/net/http/httpguts"
 
-	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/client/proxy"
@@ -38,8 +39,8 @@ type proxyFlags struct {
 	listen, metrics                string
 	upstream, service, scopeHeader string
 	outgoing                       bool
-	agreements []string
-	verifyURL string
+	agreements                     []string
+	verifyURL                      string
 	keyRing, maxBody               string
 	clientTimeout, stopTimeout     time.Duration
 	logFormat, logLevel            string
