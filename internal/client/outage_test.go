@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"runtime"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -78,7 +77,15 @@ func TestOutcomeIsDeliveredAfterItsCallerHasGivenUp(t *testing.T) {
 func TestRequestThatAResetStreamLostIsRepeated(t *testing.T) {
 	eachKind(t, "lease: 30s", func(w *world) {
 		var next atomic.Pointer[func(*pb.BatchItem)]
-		charge := w.start(w, w.dial(tap(func(items []*pb.BatchItem) error {
+		// Only Dial reads the agreements, so that no other reply can meet the reset.
+		dialOnly := sdk.WithDialOptions(grpc.WithStreamInterceptor(
+			func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+				if _, dialing := ctx.Deadline(); !dialing {
+					return nil, status.Error(codes.Unavailable, "not now")
+				}
+				return open(ctx, desc, cc, method, opts...)
+			}))
+		charge := w.start(w, w.dial(dialOnly, tap(func(items []*pb.BatchItem) error {
 			(*next.Load())(items[0])
 			return nil
 		})))
@@ -196,12 +203,13 @@ func TestReportsOutlastAnyOutageAtTheCostOfOneRequestASecond(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			const handlers = 200
 			o, began := newOutage(t, "lease: 15s"), time.Now()
+			synctest.Wait()
+			idle := runtime.NumGoroutine()
 			if told := o.across(t, away, handlers, func(context.Context) error { return nil }); told > 0 {
 				t.Errorf("%d callers were told of an outcome that the ledger lacked", told)
 			}
 			synctest.Wait()
-			stacks := make([]byte, 1<<22)
-			if n := strings.Count(string(stacks[:runtime.Stack(stacks, true)]), "synctest bubble"); n >= handlers {
+			if n := runtime.NumGoroutine() - idle; n > handlers/2 {
 				t.Errorf("%d goroutines keep %d reports", n, handlers)
 			}
 			time.Sleep(time.Until(began.Add(away + 5*time.Second)))

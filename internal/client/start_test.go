@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -29,7 +30,7 @@ const (
 // startWithout dials while the ledger is down.
 func (w *world) startWithout(file string, opts ...sdk.Option) *sdk.Client {
 	w.network.Cut()
-	return w.dial(append(opts, sdk.WithAgreements(file))...)
+	return w.dialWithin(10*time.Millisecond, append(opts, sdk.WithAgreements(file))...)
 }
 
 func (w *world) ledgerReturns(rl *sdk.Client) {

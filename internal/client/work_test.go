@@ -86,7 +86,7 @@ func (k kind) agreements(fields string) string {
 		if strings.Contains(fields, "run_timeout: 3s") {
 			limit = "3s"
 		}
-		fields += fmt.Sprintf(", attempt_timeout: %s, budget: %[1]s", limit)
+		fields += fmt.Sprintf(", attempt_timeout: %s, budget: %[1]s, cooldown: 0s", limit)
 	}
 	return fmt.Sprintf("workflow: shop\nsteps:\n  charge: {%s, %s}\n", k.fields, fields)
 }
@@ -131,7 +131,14 @@ func (w *world) must(err error) {
 
 func (w *world) dial(opts ...sdk.Option) *sdk.Client {
 	w.Helper()
-	rl, err := sdk.Dial(w.Context(), w.network.Addr(), append(opts, sdk.AsService("payments"))...)
+	return w.dialWithin(time.Minute, opts...)
+}
+
+func (w *world) dialWithin(limit time.Duration, opts ...sdk.Option) *sdk.Client {
+	w.Helper()
+	ctx, cancel := context.WithTimeout(w.Context(), limit)
+	defer cancel()
+	rl, err := sdk.Dial(ctx, w.network.Addr(), append(opts, sdk.AsService("payments"))...)
 	w.must(err)
 	w.Cleanup(func() { w.must(rl.Close()) })
 	return rl
