@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol/searchpath"
 )
 
@@ -27,6 +28,8 @@ const (
 	hasIndexes = `to_regclass('retryledger_receipts_claims_by_id') IS NOT NULL`
 	// Each schema has its own lock. The first number is "rltx" in ASCII.
 	lockMigration = `SELECT pg_advisory_xact_lock(1919710328, hashtext(current_schema()))`
+
+	lockNotAvailable = "55P03"
 )
 
 var errSecondTable = errors.New("a second table of receipts would have committed work ruled not applied")
@@ -52,7 +55,7 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool) error {
 		err = migrate(ctx, pool, createTables)
 	}
 	if err == nil && !columns {
-		err = migrateIfAllowed(ctx, pool, addColumns)
+		err = alter(ctx, pool, addColumns)
 	}
 	if err == nil && !indexes {
 		err = migrateIfAllowed(ctx, pool, createIndexes)
@@ -61,6 +64,20 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool) error {
 		return fmt.Errorf("pgtx: create the tables: %w", err)
 	}
 	return nil
+}
+
+// alter runs statements that lock a table against everybody. All others queue behind a wait
+// for that lock, which could last as long as a backup, so it waits briefly and often.
+func alter(ctx context.Context, pool *pgxpool.Pool, sql string) error {
+	for {
+		err := migrateIfAllowed(ctx, pool, `SET LOCAL lock_timeout = '500ms';`+sql)
+		if e, ok := errors.AsType[*pgconn.PgError](err); !ok || e.Code != lockNotAvailable {
+			return err
+		}
+		if !link.Pause(ctx) {
+			return fmt.Errorf("another transaction keeps using the outbox: %w", err)
+		}
+	}
 }
 
 func migrateIfAllowed(ctx context.Context, pool *pgxpool.Pool, sql string) error {

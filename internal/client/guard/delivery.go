@@ -137,8 +137,11 @@ func (d *Delivery) receive(ctx context.Context, g *Guard, in Arrival) Conclusion
 	run := in.Run
 	in.Run = func(ctx context.Context, a *pb.Agreement) Return {
 		made.returned, made.observed = &Return{Evidence: protocol.Evidence{Status: protocol.Panic}}, protocol.Observed(a)
-		*made.returned = run(ctx, a)
-		return *made.returned
+		ret := run(ctx, a)
+		// The function may have made calls, so only its own word shows that it applied nothing.
+		*made.returned = ret
+		made.returned.Child = true
+		return ret
 	}
 	// This conclusion stands if the function panics.
 	c := Refusal(pb.Reason_REASON_UNCERTAIN, "the function panicked")

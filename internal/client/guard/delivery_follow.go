@@ -59,20 +59,22 @@ func (c *Delivered) AwaitsVerdict() bool {
 	return party && doubt && c.Key != nil && c.Outcome == pb.Outcome_OUTCOME_UNCERTAIN && !c.observed
 }
 
-// AwaitVerdict reports true once the call's operation is neither uncertain nor running, and false if ctx ends first.
+// AwaitVerdict reports true once the call's operation is no longer uncertain, or its
+// run has ended, so that another call may get further. It reports false if ctx ends first.
 func (c *Delivered) AwaitVerdict(ctx context.Context) bool {
 	g := c.guard
-	for ctx.Err() == nil && g.life.Err() == nil {
+	for running := false; ctx.Err() == nil && g.life.Err() == nil; {
 		status, err := g.status(ctx, &pb.StatusRequest{Key: c.Key})
 		switch op := status.GetOperation(); {
 		case err != nil && !link.Transient(err):
 			return false
 		case err != nil:
 			link.Pause(ctx)
-		case op.GetState() != pb.State_STATE_UNCERTAIN && op.GetState() != pb.State_STATE_PROCESSING:
-			return true
-		default:
+		case op.GetState() == pb.State_STATE_PROCESSING, op.GetState() == pb.State_STATE_UNCERTAIN && !running:
+			running = op.GetState() == pb.State_STATE_PROCESSING
 			g.link.Wait(ctx, c.Key, g.Service(), op.GetVersion(), link.MaxWait)
+		default:
+			return true
 		}
 	}
 	return false

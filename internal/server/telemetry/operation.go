@@ -140,6 +140,9 @@ func (t *Telemetry) logOperation(level slog.Level, event string, op *pb.Operatio
 	entry.AddAttrs(append(append(make([]slog.Attr, 0, 12),
 		slog.String("step", key.GetStep()), slog.String("scope", key.GetScope()), slog.String("id", key.GetId()),
 		slog.String("state", enum.Word(op.GetState()))), facts...)...)
+	if successor := op.GetSuccessor(); successor != "" {
+		entry.AddAttrs(slog.String("successor", successor))
+	}
 	_ = t.log.Handler().Handle(ctx, entry) // A Logger drops this error too.
 }
 

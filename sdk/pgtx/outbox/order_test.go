@@ -97,12 +97,18 @@ func TestMessageCannotOvertakeOneThatHasYetToCommit(t *testing.T) {
 	go func() {
 		second <- pgx.BeginFunc(t.Context(), b.pool, func(tx pgx.Tx) error { return b.publishIn(tx, "events", "order-1", "second") })
 	}()
-	for blocked := false; !blocked && len(second) == 0; time.Sleep(5 * time.Millisecond) {
-		b.must(first.QueryRow(t.Context(), `SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid)))`).Scan(&blocked))
-	}
+	b.awaitBlocked(first, second)
 	b.drain()
 	b.must(first.Commit(t.Context()))
 	b.must(<-second)
 	b.drain()
 	c.want(b, "first", "second")
+}
+
+// awaitBlocked returns once some statement waits for a lock of tx, or done has a result.
+func (b box) awaitBlocked(tx pgx.Tx, done chan error) {
+	const sql = `SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid)))`
+	for blocked := false; !blocked && len(done) == 0; time.Sleep(5 * time.Millisecond) {
+		b.must(tx.QueryRow(b.Context(), sql).Scan(&blocked))
+	}
 }

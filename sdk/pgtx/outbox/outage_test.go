@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -39,7 +38,6 @@ func TestVerdictWakesAMessageLongBeforeItsPauseEnds(t *testing.T) {
 			s := newShop(t, "")
 			// With a verifier, a caller that had no outbox would wait out its budget.
 			s.must(s.payments.Verify(chargeStep, func(context.Context, sdk.Operation) (sdk.Verdict, error) { return sdk.Verdict{}, nil }))
-			s.answer(errInternal)
 			s.order("a")
 			r := s.relay()
 			r.Interval = time.Hour
@@ -83,25 +81,23 @@ func TestUncertainMessageIsCalledAgainWhenARoundMayOpen(t *testing.T) {
 }
 
 func TestMessageWaitsWhileTheLedgerIsAway(t *testing.T) {
-	s := newShop(t, "")
+	s := newShop(t, "cooldown: 1ms")
 	mend := s.toLedger.cut()
 	s.order("a")
 	r := s.relay()
-	var patient atomic.Bool
-	route := r.Routes[charge]
-	r.Routes[charge] = func(ctx context.Context, m outbox.Message) error {
-		if !patient.Load() {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithTimeout(ctx, 50*time.Millisecond)
-			defer cancel()
-		}
-		return route(ctx, m)
-	}
 	r.MaxTries = 1
-	s.run(r)
+	route := r.Routes[charge]
+	impatient := r
+	impatient.Routes = map[string]outbox.Route{charge: func(ctx context.Context, m outbox.Message) error {
+		ctx, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
+		defer cancel()
+		return route(ctx, m)
+	}}
+	stop := s.run(impatient)
 	s.await(1, waited(2))
-	patient.Store(true)
+	stop()
 	mend()
+	s.run(r)
 	s.wantResults("a completed: charge of a")
 	s.wantEffects("a")
 }

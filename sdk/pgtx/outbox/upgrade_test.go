@@ -68,3 +68,24 @@ func TestTableThatWasNotMigratedDoesAllThatItDid(t *testing.T) {
 	s.wantResults("a completed: charge of a", "b completed: charge of b")
 	s.wantEffects("a", "b")
 }
+
+func TestMigrationThatWaitsForALongTransactionStallsNoWriter(t *testing.T) {
+	b := newBox(t)
+	b.useRelease1Tables()
+	backup, err := b.pool.Begin(t.Context())
+	b.must(err)
+	defer func() { _ = backup.Rollback(t.Context()) }()
+	_, err = backup.Exec(t.Context(), `LOCK retryledger_outbox IN ACCESS SHARE MODE`)
+	b.must(err)
+	migrated := make(chan error, 1)
+	go func() { migrated <- pgtx.Migrate(t.Context(), b.pool) }()
+	b.awaitBlocked(backup, migrated)
+
+	b.publish("events", "a")
+	b.must(backup.Commit(t.Context()))
+	b.must(<-migrated)
+	b.must(pgx.BeginFunc(t.Context(), b.pool, func(tx pgx.Tx) error { return b.publishIn(tx, "events", "k", "b") }))
+	if all := b.list(); len(all) != 2 {
+		t.Errorf("got %+v, want both messages", all)
+	}
+}
