@@ -123,6 +123,12 @@ func TestBadListingsAreRefused(t *testing.T) {
 		{Reference: &pb.Reference{Name: "invoice"}},
 		{Parent: &pb.OperationKey{}},
 		{CreatedFrom: &timestamppb.Timestamp{Nanos: -1}},
+		{Urgency: pb.Urgency_URGENCY_ANY, Inspectable: true},
+		{Urgency: pb.Urgency_URGENCY_ANY, Step: hook},
+		{Urgency: 99, Step: hook, Inspectable: true},
+		{Urgency: pb.Urgency_URGENCY_ANY, Step: hook, Inspectable: true, NewestFirst: true},
+		{Urgency: pb.Urgency_URGENCY_ANY, Step: hook, Inspectable: true, Erased: true},
+		{Urgency: pb.Urgency_URGENCY_ANY, Step: hook, Inspectable: true, PageToken: oldestFirst},
 		{PageToken: "junk"},
 		{PageToken: oldestFirst, NewestFirst: true},
 	} {

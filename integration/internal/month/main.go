@@ -109,9 +109,9 @@ func (w *world) row(c *call) store.Write {
 	row := store.Write{
 		Row: store.Row{
 			Key: ident.Hash(op.Key), Version: op.Version, CreatedAt: op.CreatedAt.AsTime(),
-			DueAt: ledger.Due(op, c.agreement), Record: must(proto.Marshal(op)),
+			DueAt: ledger.Due(op, c.agreement), InspectAt: ledger.InspectAt(op), Record: must(proto.Marshal(op)),
 		},
-		Step: op.Key.Step, State: int32(op.State), InspectAt: ledger.InspectAt(op),
+		Step: op.Key.Step, State: int32(op.State),
 	}
 	if record.Result != nil {
 		row.Result = must(proto.Marshal(record.Result))

@@ -7,20 +7,14 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 const (
-	// verifyWorkers is how many operations of a step one process examines at once.
-	verifyWorkers = 8
-	verifyPage    = 200
-	// maxExamined bounds the verifier calls that have not returned, hung ones included.
-	maxExamined = 1024
 	maxWhy      = 1024
 	// verifyTimeout is how long one look at the world may take.
 	verifyTimeout = 30 * time.Second
@@ -43,11 +37,13 @@ type verifier struct {
 	*Guard
 	step string
 	look Look
-	// queue hands an operation to an idle worker.
-	queue chan *pb.OperationKey
+	// high is the lane of the operations that have just become uncertain.
+	high *lane
+	// behind is set while the lane that takes every turn has some to take.
+	behind atomic.Bool
 
-	mu       sync.Mutex
-	examined map[[16]byte]bool
+	// examined holds the hash of each operation at which this process is taking a turn.
+	examined sync.Map
 }
 
 // Verify settles the step's uncertain operations with look, until the Guard is closed.
@@ -59,13 +55,12 @@ func (g *Guard) Verify(ctx context.Context, step string, look Look) error {
 	if claims := protocol.Claimant(a); claims != g.Service() {
 		return Refusal(pb.Reason_REASON_NOT_A_PARTY, "only %s, which claims for step %s, may verify it", claims, step).Err()
 	}
-	v := &verifier{Guard: g, step: step, look: look, queue: make(chan *pb.OperationKey), examined: map[[16]byte]bool{}}
+	v := &verifier{Guard: g, step: step, look: look, high: newLane(pb.Urgency_URGENCY_HIGH)}
 	if _, taken := g.verifiers.LoadOrStore(step, v); taken {
 		return Refusal(pb.Reason_REASON_BAD_REQUEST, "step %s already has a verifier", step).Err()
 	}
-	g.loops.Go(v.search)
-	for range verifyWorkers {
-		g.loops.Go(v.work)
+	for _, l := range []*lane{v.high, newLane(pb.Urgency_URGENCY_MEDIUM), newLane(pb.Urgency_URGENCY_ANY)} {
+		g.loops.Go(func() { v.serve(l) })
 	}
 	return nil
 }
@@ -79,67 +74,27 @@ func (g *Guard) hasVerifier(step string) bool {
 func (g *Guard) wakeVerifier(key *pb.OperationKey) {
 	if v, ok := g.verifiers.Load(key.GetStep()); ok {
 		select {
-		case v.(*verifier).queue <- key:
+		case v.(*verifier).high.wake <- struct{}{}:
 		default:
 		}
 	}
 }
 
-// search finds the operations whose turn has come. The ledger keeps their
-// backoff, so it survives a restart and holds across replicas.
-func (v *verifier) search() {
-	for page := ""; ; {
-		ctx, cancel := context.WithTimeout(v.life, claimWait)
-		resp, err := v.link.Ledger.ListOperations(ctx, &pb.ListOperationsRequest{
-			Service: v.Service(), Step: v.step, Inspectable: true, PageSize: verifyPage, PageToken: page,
-		})
-		cancel()
-		if err != nil && !link.Transient(err) && v.life.Err() == nil {
-			v.config.Logger.Error("the verifier cannot list its operations", "step", v.step, "error", err)
-		}
-		for _, op := range resp.GetOperations() {
-			select {
-			case v.queue <- op.GetKey():
-			case <-v.life.Done():
-				return
-			}
-		}
-		if page = resp.GetNextPageToken(); page == "" && !link.Pause(v.life) {
-			return
-		}
-	}
-}
-
-func (v *verifier) work() {
-	for {
-		select {
-		case key := <-v.queue:
-			if err := v.verify(key); err != nil && v.life.Err() == nil {
-				v.config.Logger.Warn("the verifier settled nothing", "step", v.step, "id", key.GetId(), "error", err)
-			}
-		case <-v.life.Done():
-			return
-		}
-	}
-}
-
-// verify takes a turn at one operation, if no other replica has it.
-func (v *verifier) verify(key *pb.OperationKey) error {
+// verify takes a turn at one operation, if no other replica has it. It calls
+// returned once the look has, which may be much later or never.
+func (v *verifier) verify(key *pb.OperationKey, returned func()) error {
 	ctx, cancel := context.WithTimeout(v.life, verifyTimeout)
 	defer cancel()
-	if !v.mark(key, true) {
-		return nil
-	}
 	turn := &pb.InspectRequest{Key: key, Service: v.Service(), Token: newToken()}
 	result, err := v.link.Do(ctx, &pb.BatchItem{Request: &pb.BatchItem_Inspect{Inspect: turn}})
 	op := result.GetInspect().GetOperation()
 	if op == nil {
-		v.mark(key, false)
+		returned()
 		return err
 	}
 	version, attempt := op.GetVersion(), protocol.AttemptInDoubt(op)
 	a := cmp.Or(v.Steps().Revision(v.step, op.GetRevision()), v.Steps().Current(v.step))
-	verdict, err := v.examine(ctx, op)
+	verdict, err := v.examine(ctx, op, returned)
 	if err != nil || verdict.Kind == pb.VerdictKind_VERDICT_KIND_UNSPECIFIED {
 		return err
 	}
@@ -168,16 +123,15 @@ func (v *verifier) verify(key *pb.OperationKey) error {
 }
 
 // examine calls the user's function, which may panic or never return.
-func (v *verifier) examine(ctx context.Context, op *pb.Operation) (Verdict, error) {
+func (v *verifier) examine(ctx context.Context, op *pb.Operation, returned func()) (Verdict, error) {
 	var (
 		verdict Verdict
 		err     = errors.New("the verifier exited without returning")
-		key     = op.GetKey()
 		done    = make(chan struct{})
 	)
 	go func() {
 		defer close(done)
-		defer v.mark(key, false)
+		defer returned()
 		defer func() {
 			if p := recover(); p != nil {
 				err = fmt.Errorf("the verifier panicked: %v", p)
@@ -192,21 +146,4 @@ func (v *verifier) examine(ctx context.Context, op *pb.Operation) (Verdict, erro
 	case <-ctx.Done():
 		return Verdict{}, fmt.Errorf("the verifier did not return: %w", ctx.Err())
 	}
-}
-
-// mark notes that an operation is being examined here, or no longer is. It
-// refuses a second look at one, so that a hung call is not joined by more.
-func (v *verifier) mark(key *pb.OperationKey, examined bool) bool {
-	hash := ident.Hash(key)
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	switch {
-	case !examined:
-		delete(v.examined, hash)
-	case v.examined[hash] || len(v.examined) >= maxExamined:
-		return false
-	default:
-		v.examined[hash] = true
-	}
-	return true
 }

@@ -23,6 +23,9 @@ import (
 	"github.com/retryledger/retryledger/ledger"
 )
 
+// urgentFor is the least time for which a turn that nobody takes stays urgent.
+const urgentFor = time.Minute
+
 var errBadPageToken = fault.BadRequest("page_token is not one that this listing returned")
 
 func pageSize(asked uint32, limit int) int {
@@ -53,6 +56,12 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 			return nil, err
 		}
 	}
+	if err := selectTurns(&query, req, s.catalog.Now().Current(req.GetStep()), now); err != nil {
+		return nil, err
+	}
+	if err := resume(&query, req.GetPageToken()); err != nil {
+		return nil, err
+	}
 	_, end, err := s.watches.Begin(0)
 	if err != nil {
 		return nil, err
@@ -74,7 +83,7 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 	bytes := 0
 	for i, row := range rows {
 		if i == size || bytes >= limits.PageBytes {
-			resp.NextPageToken = cursorToken(rows[i-1], query.Descending)
+			resp.NextPageToken = pageToken(query, rows[i-1])
 			break
 		}
 		record, err := database.Decode(row)
@@ -139,11 +148,33 @@ func listQuery(req *pb.ListOperationsRequest, now time.Time) (q store.Query, err
 	if q.From, err = bound("created_from", req.GetCreatedFrom()); err != nil {
 		return q, err
 	}
-	if q.Before, err = bound("created_before", req.GetCreatedBefore()); err != nil {
-		return q, err
-	}
-	q.After, err = parseCursor(req.GetPageToken(), q.Descending)
+	q.Before, err = bound("created_before", req.GetCreatedBefore())
 	return q, err
+}
+
+// selectTurns narrows a query to the turns that a verifier asks for. a is the step's agreement.
+func selectTurns(q *store.Query, req *pb.ListOperationsRequest, a *pb.Agreement, now time.Time) error {
+	switch req.GetUrgency() {
+	case pb.Urgency_URGENCY_UNSPECIFIED:
+		return nil
+	case pb.Urgency_URGENCY_ANY:
+		q.Urgencies = []store.Urgency{store.Low, store.Medium, store.High}
+	case pb.Urgency_URGENCY_MEDIUM:
+		q.Urgencies = []store.Urgency{store.Medium}
+	case pb.Urgency_URGENCY_HIGH:
+		q.Urgencies = []store.Urgency{store.High}
+	default:
+		return fault.BadRequest("urgency is %d, which is not an urgency", req.GetUrgency())
+	}
+	switch {
+	case q.Step == "" || !req.GetInspectable():
+		return fault.BadRequest("urgency needs step and inspectable")
+	case q.Descending || q.Term != nil:
+		return fault.BadRequest("urgency sets its own order, and does not go with newest_first, reference, parent or erased")
+	case req.GetUrgency() != pb.Urgency_URGENCY_ANY:
+		q.Descending, q.InspectFrom = true, now.Add(-max(a.GetBudget().AsDuration(), urgentFor))
+	}
+	return nil
 }
 
 // bound rounds up to the microsecond, which selects the same rows.
@@ -178,24 +209,38 @@ type cursor struct {
 	Key        store.Key
 }
 
-func cursorToken(last store.Row, descending bool) string {
-	data, _ := binary.Append(nil, binary.BigEndian, cursor{descending, last.CreatedAt.UnixMicro(), last.Key}) // a fixed size cannot fail
+// pageToken leads to the rows after last. For a listing of turns it also holds the time of
+// the first page: every turn taken makes a later one, so the listing might otherwise never end.
+func pageToken(q store.Query, last store.Row) string {
+	data, _ := binary.Append(nil, binary.BigEndian, cursor{q.Descending, q.CursorAt(last).Time.UnixMicro(), last.Key}) // a fixed size cannot fail
+	if len(q.Urgencies) > 0 {
+		data = binary.BigEndian.AppendUint64(data, uint64(q.InspectBy.UnixMicro()))
+	}
 	return base64.RawURLEncoding.EncodeToString(data)
 }
 
-func parseCursor(token string, descending bool) (*store.Cursor, error) {
+// resume moves a query to the place that a page token holds.
+func resume(q *store.Query, token string) error {
 	if token == "" {
-		return nil, nil
+		return nil
 	}
 	var c cursor
 	data, err := base64.RawURLEncoding.DecodeString(token)
 	if err != nil {
-		return nil, errBadPageToken
+		return errBadPageToken
 	}
 	n, err := binary.Decode(data, binary.BigEndian, &c)
-	created := time.UnixMicro(c.Micros).UTC()
-	if err != nil || n != len(data) || c.Descending != descending || !timestamppb.New(created).IsValid() {
-		return nil, errBadPageToken
+	q.After = &store.Cursor{Time: time.UnixMicro(c.Micros).UTC(), Key: c.Key}
+	if err != nil || c.Descending != q.Descending || !timestamppb.New(q.After.Time).IsValid() {
+		return errBadPageToken
 	}
-	return &store.Cursor{CreatedAt: created, Key: c.Key}, nil
+	switch rest := data[n:]; {
+	case len(q.Urgencies) == 0 && len(rest) == 0:
+		return nil
+	case len(q.Urgencies) > 0 && len(rest) == 8:
+		began := int64(binary.BigEndian.Uint64(rest))
+		q.InspectBy = time.UnixMicro(min(max(began, c.Micros), q.InspectBy.UnixMicro())).UTC()
+		return nil
+	}
+	return errBadPageToken
 }

@@ -48,7 +48,8 @@ func Encode(key store.Key, before, after ledger.Record, a *pb.Agreement) (w stor
 	}
 	w.Version, w.CreatedAt = op.GetVersion(), op.GetCreatedAt().AsTime()
 	w.Step, w.Scope, w.State = op.GetKey().GetStep(), ScopeHash(op.GetKey().GetScope()), int32(op.GetState())
-	w.InspectAt, w.Terms = ledger.InspectAt(op), terms(op)
+	w.InspectAt, w.Urgency = nextTurn(op, a)
+	w.Terms = terms(op)
 	w.DueAt = RoundUp(ledger.Due(op, a)) // so that no row is due before its record
 	for _, f := range op.GetFindings() {
 		w.Findings |= FindingBit(f.GetKind())

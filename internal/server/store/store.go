@@ -76,6 +76,8 @@ type Row struct {
 	CreatedAt time.Time
 	// DueAt is when the sweeper must look at the row. Zero: never.
 	DueAt time.Time
+	// InspectAt is when a verifier may next take a turn. Zero unless the row is uncertain.
+	InspectAt time.Time
 	// Record is the serialized operation.
 	Record []byte
 	// Result is the serialized result, or nil.
@@ -85,6 +87,16 @@ type Row struct {
 // Unattended marks an uncertain row that waits for no person. It is the bit of
 // Findings that no kind of finding has.
 const Unattended int32 = 1
+
+// Urgency sorts the verifiers' turns into queues, so that a backlog in one holds up no other.
+type Urgency int32
+
+// The urgencies. A row that is not uncertain has Low.
+const (
+	Low Urgency = iota
+	Medium
+	High
+)
 
 // Write creates, changes or deletes one row.
 type Write struct {
@@ -104,8 +116,8 @@ type Write struct {
 	State int32
 	// Findings has bit n set for each kind n of finding in the record.
 	Findings int32
-	// InspectAt is when a verifier may next take a turn. Zero unless the row is uncertain.
-	InspectAt time.Time
+	// Urgency is that of the turn at InspectAt.
+	Urgency Urgency
 	// Terms are the hashes by which the row can be searched. Most rows have none.
 	Terms []int64
 
@@ -129,6 +141,11 @@ type Query struct {
 	From, Before time.Time
 	// InspectBy matches uncertain rows whose InspectAt is not after it.
 	InspectBy time.Time
+	// Urgencies matches rows that have one of them, and orders by InspectAt in
+	// place of CreatedAt. It needs Step and InspectBy, and excludes Term.
+	Urgencies []Urgency
+	// InspectFrom matches rows whose InspectAt is not before it.
+	InspectFrom time.Time
 
 	Descending bool
 	// After is the last row of the previous page.
@@ -139,14 +156,22 @@ type Query struct {
 // Advance moves the query past a page that it returned, and reports whether another may follow.
 func (q *Query) Advance(page []Row) bool {
 	if n := len(page); n > 0 {
-		q.After = &Cursor{page[n-1].CreatedAt, page[n-1].Key}
+		q.After = new(q.CursorAt(page[n-1]))
 	}
 	return len(page) == q.Limit
 }
 
+// CursorAt is a row's place in the query's order.
+func (q *Query) CursorAt(row Row) Cursor {
+	if len(q.Urgencies) > 0 {
+		return Cursor{row.InspectAt, row.Key}
+	}
+	return Cursor{row.CreatedAt, row.Key}
+}
+
 // Cursor is a row's place in a listing.
 type Cursor struct {
-	CreatedAt time.Time
+	Time time.Time
 	Key       Key
 }
 

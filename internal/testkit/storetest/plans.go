@@ -1,7 +1,9 @@
 package storetest
 
 import (
+	"slices"
 	"testing"
+	"time"
 
 	"github.com/retryledger/retryledger/internal/server/store"
 )
@@ -43,6 +45,31 @@ func Fill(t *testing.T, s store.Store, rows int) {
 	}
 }
 
+// AllUrgencies selects every turn.
+var AllUrgencies = []store.Urgency{store.Low, store.Medium, store.High}
+
+// FillBacklog stores uncertain rows of one step and of every urgency, whose turns come a second apart from At(1).
+func FillBacklog(t *testing.T, s store.Store, rows int) {
+	t.Helper()
+	writes := make([]store.Write, rows)
+	for n := range writes {
+		w := Insert(n)
+		w.State, w.InspectAt, w.Urgency = Uncertain, At(rows-n), AllUrgencies[n%len(AllUrgencies)]
+		writes[n] = w
+	}
+	for batch := range slices.Chunk(writes, 1000) {
+		Apply(t, s, batch...)
+	}
+}
+
+// Turns are a verifier's searches at a time, for a page of ten.
+func Turns(now time.Time) map[string]store.Query {
+	return map[string]store.Query{
+		"every turn":   {Step: charge, InspectBy: now, Urgencies: AllUrgencies, Limit: 10},
+		"urgent turns": {Step: charge, InspectBy: now, InspectFrom: now.Add(-time.Hour), Urgencies: AllUrgencies[2:], Descending: true, Limit: 10},
+	}
+}
+
 // Listing is a query that somebody depends on, and how it must be answered.
 type Listing struct {
 	Query store.Query
@@ -57,7 +84,7 @@ type Listing struct {
 func Listings(rows int) map[string]Listing {
 	by := func(indexes ...string) []string { return indexes }
 	from, before := At(rows/10), At(rows*9/10)
-	middle := &store.Cursor{CreatedAt: At(rows / 2), Key: Key(rows / 2)}
+	middle := &store.Cursor{Time: At(rows / 2), Key: Key(rows / 2)}
 	listings := map[string]Listing{
 		"all":                  {Indexes: by("by_time")},
 		"step":                 {Query: store.Query{Step: charge}, Indexes: by("by_time")},
@@ -76,6 +103,7 @@ func Listings(rows int) map[string]Listing {
 		"term":                 {Query: store.Query{Term: new(int64(506))}, Indexes: by("by_term"), Sorts: true},
 		"term in a step":       {Query: store.Query{Term: new(int64(1)), Step: refund, From: from}, Indexes: by("by_term"), Sorts: true},
 		"verifier":             {Query: store.Query{Step: charge, InspectBy: before}, Indexes: by("by_inspection")},
+		"urgent turns":         {Query: store.Query{Step: charge, InspectFrom: from, InspectBy: before, Urgencies: AllUrgencies[2:]}, Indexes: by("by_turn")},
 		"inspectable anywhere": {Query: store.Query{InspectBy: before}, Indexes: by("by_inspection"), Sorts: true},
 	}
 	pages := map[string]Listing{}

@@ -18,13 +18,13 @@ import (
 const (
 	changingArrays = `unnest($1::uuid[]), unnest($2::bigint[]), unnest($3::timestamptz[]), unnest($4::timestamptz[]),
 		unnest($5::integer[]), unnest($6::integer[]), unnest($7::integer[]), unnest($8::boolean[]),
-		unnest($9::text[]), unnest($10::bytea[]), unnest($11::bytea[])`
-	changingNames = `key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, record, result`
+		unnest($9::text[]), unnest($10::bytea[]), unnest($11::bytea[]), unnest($12::integer[])`
+	changingNames = `key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, record, result, urgency`
 
 	insertRows = `INSERT INTO retryledger_operations (` + changingNames + `, created_at, step, scope)
 		SELECT key, version, due_at, inspect_at, findings, state, rare_state, in_flight,
-			string_to_array(terms, ','), record, result, created_at, step, scope
-		FROM (SELECT ` + changingArrays + `, unnest($12::timestamptz[]), unnest($13::bytea[]), unnest($14::bigint[]))
+			string_to_array(terms, ','), record, result, urgency, created_at, step, scope
+		FROM (SELECT ` + changingArrays + `, unnest($13::timestamptz[]), unnest($14::bytea[]), unnest($15::bigint[]))
 			AS w (` + changingNames + `, created_at, step, scope)
 		ON CONFLICT (key) DO NOTHING
 		RETURNING key`
@@ -32,9 +32,9 @@ const (
 	updateRows = `UPDATE retryledger_operations AS o
 		SET version = w.version, due_at = w.due_at, inspect_at = w.inspect_at, findings = w.findings,
 			state = w.state, rare_state = w.rare_state, in_flight = w.in_flight,
-			terms = string_to_array(w.terms, ','), record = w.record,
+			terms = string_to_array(w.terms, ','), record = w.record, urgency = w.urgency,
 			result = CASE WHEN w.keep_result THEN o.result ELSE w.result END
-		FROM (SELECT ` + changingArrays + `, unnest($12::boolean[]), unnest($13::bigint[]))
+		FROM (SELECT ` + changingArrays + `, unnest($13::boolean[]), unnest($14::bigint[]))
 			AS w (` + changingNames + `, keep_result, expected)
 		WHERE o.key = ANY ($1) AND o.key = w.key AND o.version = w.expected
 		RETURNING o.key`
@@ -80,6 +80,7 @@ func changingArgs(writes []*store.Write) []any {
 		texts.of(writes, termsOf),
 		byteas.of(writes, func(w *store.Write) []byte { return statement.NotNull(w.Record) }),
 		byteas.of(writes, resultOf),
+		int4s.of(writes, func(w *store.Write) pgtype.Int4 { return pgtype.Int4{Int32: int32(w.Urgency), Valid: true} }),
 	}
 }
 

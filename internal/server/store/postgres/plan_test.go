@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -47,12 +48,17 @@ func (n node) reads() (indexes []string, rows float64) {
 	return slices.Compact(indexes), rows
 }
 
-// checkPlan runs a statement after its prelude, as the store does.
-func checkPlan(t *testing.T, s *Store, name string, first prelude, sql string, args []any, want ...string) {
+// explain runs a statement after its prelude, as the store does.
+func explain(t *testing.T, s *Store, first prelude, sql string, args []any) node {
 	t.Helper()
 	plans, err := query(t.Context(), s, first, "EXPLAIN (ANALYZE, FORMAT JSON) "+sql, args, pgx.RowTo[[]struct{ Plan node }])
 	must(t, err)
-	plan := plans[0][0].Plan
+	return plans[0][0].Plan
+}
+
+func checkPlan(t *testing.T, s *Store, name string, first prelude, sql string, args []any, want ...string) {
+	t.Helper()
+	plan := explain(t, s, first, sql, args)
 	if indexes, rows := plan.reads(); !slices.Equal(indexes, want) || rows > largeTable/100 {
 		t.Errorf("%s read %v rows through %v, want few through %v:\n%+v", name, rows, indexes, want, plan)
 	}
@@ -106,7 +112,7 @@ func TestNoQueryScansALargeTable(t *testing.T) {
 		}
 		var name string
 		must(t, s.pool.QueryRow(t.Context(), `SELECT name FROM pg_prepared_statements WHERE statement = $1`, updateRow).Scan(&name))
-		explain := fmt.Sprintf("EXPLAIN EXECUTE %s (gen_random_uuid()%s, 1)", name, strings.Repeat(", NULL", 11))
+		explain := fmt.Sprintf("EXPLAIN EXECUTE %s (gen_random_uuid()%s, 1)", name, strings.Repeat(", NULL", 12))
 		lines, err := query(t.Context(), s, forKey, explain, nil, pgx.RowTo[string])
 		if plan := strings.Join(lines, "\n"); err != nil || !strings.Contains(plan, "retryledger_operations_pkey") {
 			t.Errorf("a lone update should look up its key: %v\n%s", err, plan)
@@ -129,6 +135,30 @@ func TestNoQueryScansALargeTable(t *testing.T) {
 			checkPlan(t, s, "Settlements", forRanges, statement.Settlements, []any{[]byte("a"), 0, 10}, "retryledger_settlements_pkey")
 			checkPlan(t, s, "Last", forRanges, statement.Last, []any{[]byte("a")}, "retryledger_journals_pkey")
 		})
+	}
+}
+
+func TestSearchForTurnsReadsOnlyThoseThatItReturns(t *testing.T) {
+	t.Parallel()
+	const backlog = 10_000
+	dsn := pgtest.PlainDSN(t)
+	s := openAt(t, dsn)
+	pgtest.Exec(t, dsn, `ALTER TABLE retryledger_operations SET (autovacuum_enabled = false); ANALYZE retryledger_operations`)
+	check := func(when string, now time.Time, most float64) {
+		for name, q := range storetest.Turns(now) {
+			sql, args := dialect.List(q)
+			plan := explain(t, s, forRanges, sql, args)
+			if _, rows := plan.reads(); rows > most {
+				t.Errorf("%s, with %s, read %v rows:\n%+v", name, when, rows, plan)
+			}
+		}
+	}
+	check("no backlog", storetest.At(backlog), 0)
+	storetest.FillBacklog(t, s, backlog)
+	for _, statistics := range []string{"stale", "fresh"} {
+		check("none due and "+statistics+" statistics", storetest.At(0), 0)
+		check("all due and "+statistics+" statistics", storetest.At(backlog), 30)
+		pgtest.Exec(t, dsn, "ANALYZE retryledger_operations")
 	}
 }
 

@@ -114,7 +114,7 @@ func (s *Store) entries(ctx context.Context, sql, journal string, rest ...any) (
 
 // rowFields are the destinations of statement.RowColumns.
 func rowFields(row *store.Row) []any {
-	return []any{(*keyColumn)(&row.Key), &row.Version, (*timeColumn)(&row.CreatedAt), (*timeColumn)(&row.DueAt), &row.Record}
+	return []any{(*keyColumn)(&row.Key), &row.Version, (*timeColumn)(&row.CreatedAt), (*timeColumn)(&row.DueAt), (*timeColumn)(&row.InspectAt), &row.Record}
 }
 
 type keyColumn store.Key

@@ -16,20 +16,20 @@ const (
 	forKey prelude = selectStandby + `, ` + durable + `, set_config('enable_seqscan', 'off', true)`
 
 	insertRow = `INSERT INTO retryledger_operations (` + changingNames + `, created_at, step, scope)
-		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, string_to_array($9, ','), $10, $11, $12, $13, $14)
+		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, string_to_array($9, ','), $10, $11, $12, $13, $14, $15)
 		ON CONFLICT (key) DO NOTHING`
 
 	updateRow = `UPDATE retryledger_operations
 		SET version = $2, due_at = $3, inspect_at = $4, findings = $5, state = $6, rare_state = $7, in_flight = $8,
-			terms = string_to_array($9, ','), record = $10, result = CASE WHEN $12 THEN result ELSE $11 END
-		WHERE key = $1 AND version = $13`
+			terms = string_to_array($9, ','), record = $10, result = CASE WHEN $13 THEN result ELSE $11 END, urgency = $12
+		WHERE key = $1 AND version = $14`
 )
 
 // commitOne inserts or updates one row that has no settlements.
 func (s *Store) commitOne(ctx context.Context, w *store.Write) ([]bool, error) {
-	args := append(make([]any, 0, 14), uuid(w.Key), w.Version, nullTime(w.DueAt), nullTime(w.InspectAt), w.Findings, w.State,
+	args := append(make([]any, 0, 15), uuid(w.Key), w.Version, nullTime(w.DueAt), nullTime(w.InspectAt), w.Findings, w.State,
 		rareStateOf(w), statement.InFlight(w.State), pgtype.Text{String: termsOf(w), Valid: len(w.Terms) > 0},
-		statement.NotNull(w.Record), resultOf(w))
+		statement.NotNull(w.Record), resultOf(w), int32(w.Urgency))
 	sql := updateRow
 	if w.Expected == 0 {
 		sql, args = insertRow, append(args, w.CreatedAt, []byte(w.Step), w.Scope)

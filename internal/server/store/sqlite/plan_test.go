@@ -70,3 +70,18 @@ func TestNoQueryScansTheTable(t *testing.T) {
 		}
 	}
 }
+
+func TestSearchForTurnsSeeksThoseThatAreDue(t *testing.T) {
+	t.Parallel()
+	s := openAt(t, newPath(t), Options{})
+	seek := regexp.MustCompile(`SEARCH retryledger_operations USING INDEX retryledger_operations_by_turn \(step=\? AND urgency=\? AND .*inspect_at<\?\)\n?(.*)`)
+	for name, q := range storetest.Turns(storetest.At(0)) {
+		text, args := dialect.List(q)
+		plan, _ := explain(t, s, text, args...)
+		seeks := seek.FindAllStringSubmatch(plan, -1)
+		sorts := slices.ContainsFunc(seeks, func(match []string) bool { return strings.Contains(match[1], "TEMP B-TREE") })
+		if len(seeks) != len(q.Urgencies) || sorts {
+			t.Errorf("%s:\n%s", name, plan)
+		}
+	}
+}

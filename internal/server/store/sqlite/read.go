@@ -82,7 +82,7 @@ func keyList(keys []store.Key) string {
 
 // rowFields are the destinations of statement.RowColumns.
 func rowFields(row *store.Row) []any {
-	return []any{(*keyColumn)(&row.Key), &row.Version, (*timeColumn)(&row.CreatedAt), (*timeColumn)(&row.DueAt), &row.Record}
+	return []any{(*keyColumn)(&row.Key), &row.Version, (*timeColumn)(&row.CreatedAt), (*timeColumn)(&row.DueAt), (*timeColumn)(&row.InspectAt), &row.Record}
 }
 
 // presenceColumn reads whether the blob before it is there, as the driver reads an empty one as nil.

@@ -16,16 +16,16 @@ import (
 const insertSettlement = `INSERT INTO retryledger_settlements (step, position, key, data)
 	SELECT step, position, $2, $3 FROM retryledger_feeds WHERE step = $1`
 
-// The first eleven arguments of an insert and of an update are the same.
+// The first twelve arguments of an insert and of an update are the same.
 const (
 	insertRow = `INSERT INTO retryledger_operations
-		(key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, record, result, created_at, step, scope)
-		VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)
+		(key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, record, result, urgency, created_at, step, scope)
+		VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
 		ON CONFLICT (key) DO NOTHING`
 	updateRow = `UPDATE retryledger_operations
 		SET version = ?2, due_at = ?3, inspect_at = ?4, findings = ?5, state = ?6, rare_state = ?7,
-			in_flight = ?8, terms = ?9, record = ?10, result = CASE WHEN ?12 THEN result ELSE ?11 END
-		WHERE key = ?1 AND version = ?13`
+			in_flight = ?8, terms = ?9, record = ?10, result = CASE WHEN ?13 THEN result ELSE ?11 END, urgency = ?12
+		WHERE key = ?1 AND version = ?14`
 	deleteRow = `DELETE FROM retryledger_operations WHERE key = ?1 AND version = ?2`
 )
 
@@ -89,7 +89,7 @@ func changingColumns(w *store.Write) ([]any, error) {
 	return []any{
 		w.Key[:], w.Version, nullTime(w.DueAt), nullTime(w.InspectAt), w.Findings, w.State,
 		sql.NullInt32{Int32: w.State, Valid: statement.Rare(w.State)}, statement.InFlight(w.State), terms,
-		statement.NotNull(w.Record), sql.Null[[]byte]{V: w.Result, Valid: w.Result != nil && !w.KeepResult},
+		statement.NotNull(w.Record), sql.Null[[]byte]{V: w.Result, Valid: w.Result != nil && !w.KeepResult}, int32(w.Urgency),
 	}, nil
 }
 

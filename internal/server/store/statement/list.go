@@ -40,9 +40,9 @@ type Dialect struct {
 func (d Dialect) List(q store.Query) (string, []any) {
 	l := listing{Dialect: d, query: q}
 	filter := l.filter()
-	tail := " ORDER BY created_at, key"
+	tail := " ORDER BY " + l.order() + ", key"
 	if q.Descending {
-		tail = " ORDER BY created_at DESC, key DESC"
+		tail = " ORDER BY " + l.order() + " DESC, key DESC"
 	}
 	tail += " LIMIT " + l.bind(Limit(q.Limit))
 
@@ -72,6 +72,14 @@ func (l *listing) bind(arg any) string {
 	return "$" + strconv.Itoa(len(l.args))
 }
 
+// order is the column that orders the listing.
+func (l *listing) order() string {
+	if len(l.query.Urgencies) > 0 {
+		return "inspect_at"
+	}
+	return "created_at"
+}
+
 // paths picks the indexes that hold the fewest rows beside the wanted ones.
 // No row is on two of the paths.
 func (l *listing) paths() []Path {
@@ -82,6 +90,12 @@ func (l *listing) paths() []Path {
 	switch {
 	case q.Term != nil:
 		return []Path{{Index: TermIndex, Where: fmt.Sprintf(l.HasTerm, l.bind(l.Term(*q.Term)))}}
+	case len(q.Urgencies) > 0:
+		var paths []Path
+		for _, urgency := range q.Urgencies {
+			paths = append(paths, Path{Index: "by_turn", Where: fmt.Sprintf("inspect_at IS NOT NULL AND urgency = %d", urgency), Ordered: true})
+		}
+		return paths
 	case !q.InspectBy.IsZero():
 		return []Path{{Index: "by_inspection", Where: "inspect_at IS NOT NULL", Ordered: q.Step != ""}}
 	case q.Findings != 0:
@@ -141,35 +155,39 @@ func (l *listing) filter() []string {
 	if q.Attended {
 		where = append(where, attended)
 	}
-	if !q.InspectBy.IsZero() {
-		where = append(where, "inspect_at <= "+l.bind(l.Time(q.InspectBy)))
-	}
 	return append(where, l.bounds()...)
 }
 
-// bounds limits the creation time. The cursor replaces the bound that it has
+// bounds limits the times. The cursor replaces the bound that it has
 // passed, or an engine might begin every page at that bound.
 func (l *listing) bounds() []string {
 	q := l.query
+	lower, upper := &q.From, &q.Before
+	if len(q.Urgencies) > 0 {
+		lower, upper = &q.InspectFrom, &q.InspectBy
+	}
 	var where []string
 	if q.After != nil {
-		at, beyond := q.After.CreatedAt, ">"
+		at, beyond := q.After.Time, ">"
 		switch {
 		case q.Descending:
 			beyond = "<"
-			if at.Before(q.Before.Truncate(time.Microsecond)) {
-				q.Before = time.Time{}
+			if at.Before(upper.Truncate(time.Microsecond)) {
+				*upper = time.Time{}
 			}
-		case !at.Before(q.From):
-			q.From = time.Time{}
+		case !at.Before(*lower):
+			*lower = time.Time{}
 		}
-		where = append(where, fmt.Sprintf("(created_at, key) %s (%s, %s)", beyond, l.bind(l.Time(at)), l.bind(l.Key(q.After.Key))))
+		where = append(where, fmt.Sprintf("(%s, key) %s (%s, %s)", l.order(), beyond, l.bind(l.Time(at)), l.bind(l.Key(q.After.Key))))
 	}
-	if !q.From.IsZero() {
-		where = append(where, "created_at >= "+l.bind(l.Time(q.From)))
+	bound := func(comparison string, t time.Time) {
+		if !t.IsZero() {
+			where = append(where, comparison+l.bind(l.Time(t)))
+		}
 	}
-	if !q.Before.IsZero() {
-		where = append(where, "created_at < "+l.bind(l.Time(q.Before)))
-	}
+	bound("created_at >= ", q.From)
+	bound("created_at < ", q.Before)
+	bound("inspect_at >= ", q.InspectFrom)
+	bound("inspect_at <= ", q.InspectBy)
 	return where
 }

@@ -14,7 +14,7 @@ import (
 )
 
 // RowColumns are the columns of a store.Row, but for its result.
-const RowColumns = `key, version, created_at, due_at, record`
+const RowColumns = `key, version, created_at, due_at, inspect_at, record`
 
 const (
 	// Due takes a time and a limit. Its index has two halves, each in order.
