@@ -18,7 +18,7 @@ import (
 	"github.com/retryledger/retryledger/sdk/httpguard"
 )
 
-const resendingNginx = `
+const nginxFrame = `
 daemon off;
 master_process off;
 pid nginx.pid;
@@ -30,42 +30,53 @@ http {
   fastcgi_temp_path temp;
   uwsgi_temp_path temp;
   scgi_temp_path temp;
+  %s
+}`
+
+const resendingNginx = `
   upstream payments {
-    server %s;
-    server %s backup;
+    server %[2]s;
+    server %[3]s backup;
   }
   server {
-    listen unix:%s;
+    listen unix:%[1]s;
     location / {
       proxy_pass http://payments;
       proxy_next_upstream error timeout non_idempotent;
     }
-  }
-}`
+  }`
 
-// behindNginx starts an nginx whose first way to handler loses the reply, so
-// that it resends by its second. It returns the transport that reaches nginx.
-func behindNginx(t *testing.T, handler http.Handler) http.RoundTripper {
+type dialer func(context.Context) (net.Conn, error)
+
+func (d dialer) forHTTP(ctx context.Context, _, _ string) (net.Conn, error) { return d(ctx) }
+
+// startNginx runs nginx with servers in its http block. That is a format, of the socket to listen on and then args.
+func startNginx(t *testing.T, servers string, args ...any) dialer {
 	t.Helper()
-	nginx := pgtest.Need(t, "nginx")
-	direct := serveLocally(t, handler)
-	lossy := serveLocally(t, &lossyHop{to: direct, lose: 1})
-	folder := harness.Folder(t)
+	nginx, folder := pgtest.Need(t, "nginx"), harness.Folder(t)
 	socket := filepath.Join(folder, "socket")
-	config := fmt.Sprintf(resendingNginx, strings.TrimPrefix(lossy, "http://"), strings.TrimPrefix(direct, "http://"), socket)
+	config := fmt.Sprintf(nginxFrame, fmt.Sprintf(servers, append([]any{socket}, args...)...))
 	harness.Start(t, nginx, "-p", folder, "-e", "stderr", "-c", harness.File(t, "nginx.conf", config))
 
-	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", socket)
-	}
+	dial := func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", socket) }
 	harness.Eventually(t, func() error {
-		conn, err := dial(t.Context(), "", "")
+		conn, err := dial(t.Context())
 		if err != nil {
 			return err
 		}
 		return conn.Close()
 	})
-	return &http.Transport{DialContext: dial, DisableKeepAlives: true}
+	return dial
+}
+
+// behindNginx starts an nginx whose first way to handler loses the reply, so
+// that it resends by its second. It returns the transport that reaches nginx.
+func behindNginx(t *testing.T, handler http.Handler) http.RoundTripper {
+	t.Helper()
+	direct := serveLocally(t, handler)
+	lossy := serveLocally(t, &lossyHop{to: direct, lose: 1})
+	dial := startNginx(t, resendingNginx, strings.TrimPrefix(lossy, "http://"), strings.TrimPrefix(direct, "http://"))
+	return &http.Transport{DialContext: dial.forHTTP, DisableKeepAlives: true}
 }
 
 func postCharge(ctx context.Context, t *testing.T, transport http.RoundTripper) (id string, outcome sdk.Outcome) {

@@ -58,10 +58,21 @@ func (c grpcCall) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 	case ticket.Observed && (ticket.External || ticket.Watched):
 		trailer, unsent, err = c.watch(ctx, opts)
 	case ticket.External:
-		trailer, unsent, err = c.sendOnce(ctx, opts)
-	default:
-		// A guarded receiver refuses a resend itself, and logs who made it.
+		guard.Resend(ctx, func() (unprocessed bool) {
+			trailer, unsent, unprocessed, err = c.sendOnce(ctx, opts)
+			unsent = unsent || unprocessed
+			return unprocessed
+		})
+	case ticket.Observed:
 		err = c.invoke(ctx, append(opts, grpc.Trailer(&trailer)))
+	default:
+		// A guarded receiver refuses any other resend itself, and logs who made it.
+		guard.Resend(ctx, func() bool {
+			s := newStream()
+			err = c.invoke(ctx, s.options(opts))
+			trailer = s.trailer
+			return s.declined(err)
+		})
 	}
 
 	ret := returnOf(func() *pb.Reply { return messageReply(c.response) }, err)

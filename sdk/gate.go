@@ -19,9 +19,6 @@ import (
 var errResend = status.Error(codes.Unknown,
 	"retryledger: an interceptor after the guard tried to send the request again, and was stopped; the first send may have applied")
 
-// noStream is in a gate's trailer until gRPC replaces that, as it does for every call that had a stream.
-const noStream = "retryledger: no stream"
-
 // gate lets one call through to a third party, however often the interceptors
 // after the guard make it. Each such call is a try.
 //
@@ -31,8 +28,8 @@ const noStream = "retryledger: no stream"
 type gate struct {
 	method string
 	cancel context.CancelFunc
-	// trailer is written by gRPC without the lock, before the try finishes.
-	trailer metadata.MD
+	// stream is written by gRPC without the lock, before the try finishes.
+	*stream
 
 	mu sync.Mutex
 	// passed is closed once the try that got through is over. It is nil until one has.
@@ -49,10 +46,10 @@ type gate struct {
 
 type gateKey struct{}
 
-// sendOnce makes a call behind a gate, and returns the result of the one send.
-// unsent means that there provably was none.
-func (c grpcCall) sendOnce(ctx context.Context, opts []grpc.CallOption) (trailer metadata.MD, unsent bool, err error) {
-	g := &gate{method: c.method, trailer: metadata.MD{noStream: nil}}
+// sendOnce makes a call behind a gate, and returns the result of the one send. unsent means that there provably
+// was none, and unprocessed that a connection was there but the receiver provably did not take the request.
+func (c grpcCall) sendOnce(ctx context.Context, opts []grpc.CallOption) (trailer metadata.MD, unsent, unprocessed bool, err error) {
+	g := &gate{method: c.method, stream: newStream()}
 	ctx, g.cancel = context.WithCancel(context.WithValue(ctx, gateKey{}, g))
 	defer g.cancel()
 	creds := callGate{gate: g}
@@ -62,14 +59,15 @@ func (c grpcCall) sendOnce(ctx context.Context, opts []grpc.CallOption) (trailer
 			creds.own = own.Creds
 		}
 	}
-	err = c.invoke(ctx, append(opts, grpc.PerRPCCredentials(creds), grpc.Trailer(&g.trailer), grpc.OnFinish(g.finish)))
-	return g.close(err, c.response)
+	returned := c.invoke(ctx, append(g.options(opts), grpc.PerRPCCredentials(creds), grpc.OnFinish(g.finish)))
+	trailer, unsent, err = g.close(returned, c.response)
+	return trailer, unsent, g.unprocessed(returned), err
 }
 
 // watch makes a call as it would be made without the guard, and says whether it provably never left.
 func (c grpcCall) watch(ctx context.Context, opts []grpc.CallOption) (trailer metadata.MD, unsent bool, err error) {
-	g := &gate{cancel: func() {}, trailer: metadata.MD{noStream: nil}}
-	err = c.invoke(ctx, append(opts, grpc.Trailer(&g.trailer), grpc.OnFinish(g.finish)))
+	g := &gate{cancel: func() {}, stream: newStream()}
+	err = c.invoke(ctx, append(g.options(opts), grpc.OnFinish(g.finish)))
 	trailer, unsent, _ = g.close(err, c.response)
 	return trailer, unsent, err
 }
@@ -137,7 +135,7 @@ func (g *gate) finish(err error) {
 		return
 	}
 	if g.passed == nil {
-		if _, none := g.trailer[noStream]; none {
+		if !g.opened() {
 			g.early = append(g.early, err)
 			return
 		}
@@ -157,7 +155,8 @@ func (g *gate) close(returned error, response proto.Message) (trailer metadata.M
 		// Any other error may be that of a send which the gate never saw.
 		quoted := func(early error) bool { return strings.Contains(returned.Error(), status.Convert(early).Message()) }
 		code := status.Code(returned)
-		return nil, (code == codes.Unavailable || code == codes.DeadlineExceeded) && slices.ContainsFunc(g.early, quoted), returned
+		unsent = (code == codes.Unavailable || code == codes.DeadlineExceeded) && slices.ContainsFunc(g.early, quoted)
+		return nil, unsent || slices.ContainsFunc(g.early, func(early error) bool { return sameStatus(returned, early) }), returned
 	}
 	if len(g.results) == 0 || g.underWay() {
 		// The send's own result is not known, and another try's error says nothing of it.
@@ -180,6 +179,23 @@ func (g *gate) close(returned error, response proto.Message) (trailer metadata.M
 		return nil, false, errResend
 	}
 	return g.trailer, false, first
+}
+
+// unprocessed reports, of a closed gate, that the try which got through was not processed. The interceptors must have
+// returned its error or the gate's: any other may be that of a send which the gate never saw.
+func (g *gate) unprocessed(returned error) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !g.unbuffered || g.bypassed || len(g.results) == 0 || g.underWay() {
+		return false
+	}
+	own := g.results[0]
+	if slices.ContainsFunc(g.results, func(err error) bool { return !sameStatus(err, own) }) ||
+		!sameStatus(returned, own) && !sameStatus(returned, errResend) {
+		return false
+	}
+	// With no stream, the connection ended just as the try got through, and gRPC found no other.
+	return g.declined(own) || !g.opened() && status.Code(own) == codes.Unavailable
 }
 
 // interrupted reports whether err comes from the gate's own cancellation.

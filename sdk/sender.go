@@ -32,6 +32,7 @@ func (c *Client) DialOptions() []grpc.DialOption {
 // the step's retries. For a guarded call it switches off the retries of the
 // gRPC service config and of go-grpc-middleware. Interceptors after it run
 // once for each attempt, and on an external step only their first send leaves.
+// They run again if the receiver provably did not process the call, as after GOAWAY.
 func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 	g := c.guard()
 	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {

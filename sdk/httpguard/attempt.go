@@ -89,7 +89,7 @@ func label(h http.Header, ticket guard.Ticket) {
 func (a *attempts) exchange(out *http.Request, ticket guard.Ticket) (*httpwire.Spool, error) {
 	ctx, cancel := context.WithCancel(out.Context())
 	defer cancel()
-	out.ContentLength = int64(len(a.body))
+	out.ContentLength, out.GetBody = int64(len(a.body)), func() (io.ReadCloser, error) { return bodyOf(a.body), nil }
 	if len(out.Trailer) > 0 && len(a.body) > 0 {
 		out.ContentLength = -1
 	}

@@ -16,10 +16,10 @@ import (
 )
 
 // Transport guards the requests whose steps this service sends or forwards. A
-// nil base is [http.DefaultTransport]; base runs once for each attempt. It
-// should neither retry nor follow redirects: a second send is stopped, and the
-// first one's reply is lost with it. Like [Middleware], Transport panics under
-// GODEBUG httpmuxgo121=1.
+// nil base is [http.DefaultTransport]; base runs once for each attempt, and
+// again if the request provably was not processed. It should neither retry nor
+// follow redirects: a second send is stopped, and the first one's reply is lost
+// with it. Like [Middleware], Transport panics under GODEBUG httpmuxgo121=1.
 //
 // It asks the ledger before every send, and retries only if this service owns
 // the step's retries. The ID comes from [NewContext], the request's

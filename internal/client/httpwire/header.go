@@ -126,26 +126,6 @@ func DeleteOutcome(h http.Header) {
 	h.Del(GuardHeader)
 }
 
-// RetryAfter is the longest pause that a reply asks for. A value that cannot be read asks for none.
-func RetryAfter(h http.Header, now time.Time) time.Duration {
-	var longest time.Duration
-	for _, value := range h.Values("Retry-After") {
-		value = strings.Trim(value, " \t")
-		if value != "" && strings.Trim(value, "0123456789") == "" {
-			// On overflow this is the largest number, which is what is wanted.
-			seconds, _ := strconv.ParseUint(value, 10, 32)
-			longest = max(longest, time.Duration(seconds)*time.Second)
-		} else if date, err := http.ParseTime(value); err == nil {
-			// The date is by the receiver's clock, which may differ from ours.
-			if sent, err := http.ParseTime(h.Get("Date")); err == nil {
-				now = sent
-			}
-			longest = max(longest, date.Sub(now))
-		}
-	}
-	return min(longest, longestDelay)
-}
-
 // Elements are the members of a header that holds a list.
 func Elements(h http.Header, name string) []string {
 	var list []string

@@ -16,7 +16,15 @@ var pauses = map[string]time.Duration{
 	"2": 2 * time.Second, " 002 ": 2 * time.Second, "3600": time.Hour, "99999999999999999999": longestDelay,
 	"Sun, 01 Mar 2026 06:00:02 GMT": 2 * time.Second, "Sunday, 01-Mar-26 06:00:02 GMT": 2 * time.Second, "Sun Mar  1 06:00:02 2026": 2 * time.Second,
 	"Fri, 31 Dec 9999 23:59:59 GMT": longestDelay, "Sun, 01 Mar 2026 05:00:00 GMT": 0,
-	"": 0, "0": 0, "-1": 0, "+1": 0, "1.5": 0, "1e3": 0, "1 2": 0, "soon": 0,
+	"": 0, "0": 0, "-1": 0, "-1.5": 0, "1 2": 0, "soon": 0, "NaN": 0, "Inf": 0, "0x10": 0, "1.2.3": 0, "Sun, 99 Mar 2026 06:00:02 GMT": 0,
+
+	// What providers write, though HTTP does not allow it.
+	"2.0": 2 * time.Second, "1.5": 1500 * time.Millisecond, ".3": 300 * time.Millisecond, "+1": time.Second, "1.0E3": 1000 * time.Second, "1e999": longestDelay,
+	`"2"`: 2 * time.Second, "2, 3": 3 * time.Second, "2 Seconds": 2 * time.Second, "2s": 2 * time.Second, "500ms": time.Second / 2, "1m30s": 90 * time.Second,
+	"1772344802": 2 * time.Second, "1772344802500": 2500 * time.Millisecond, "1772344000": 0, "999999999": longestDelay,
+	"Sun, 1 Mar 2026 06:00:02 GMT": 2 * time.Second, "Sun, 01 Mar 2026 06:00:02 UTC": 2 * time.Second, "Sun, 01 Mar 2026 07:00:02 +0100": 2 * time.Second,
+	"2026-03-01T06:00:02Z": 2 * time.Second, "2026-03-01T07:00:02.500+01:00": 2500 * time.Millisecond, "2026-03-01T06:01Z": time.Minute,
+	"2026-03-01T06:00:02.000+0000": 2 * time.Second, "2026-03-01 06:00:02": 2 * time.Second, "2026-03-01 06:00:02 UTC": 2 * time.Second,
 }
 
 func TestRetryAfterReadsEveryForm(t *testing.T) {
@@ -27,6 +35,11 @@ func TestRetryAfterReadsEveryForm(t *testing.T) {
 	}
 	if got := RetryAfter(http.Header{"Retry-After": {"1", "soon", "5", "2"}}, now); got != 5*time.Second {
 		t.Errorf("of several values, got %v", got)
+	}
+	for _, name := range []string{"Retry-After-Ms", "X-Ms-Retry-After-Ms"} {
+		if got := RetryAfter(http.Header{name: {"1500"}, "Retry-After": {"1"}}, now); got != 1500*time.Millisecond {
+			t.Errorf("with %s, got %v", name, got)
+		}
 	}
 }
 
@@ -40,7 +53,8 @@ func FuzzRetryAfterIsNeverNegativeNorEarly(f *testing.F) {
 			t.Fatalf("got %v", got)
 		}
 		seconds, ok := new(big.Int).SetString(value, 10)
-		if ok && value[0] != '+' && value[0] != '-' && got != longestDelay && seconds.Cmp(big.NewInt(int64(got/time.Second))) != 0 {
+		// A longer number may be a Unix time.
+		if ok && value[0] != '-' && len(value) < 10 && got != longestDelay && seconds.Cmp(big.NewInt(int64(got/time.Second))) != 0 {
 			t.Fatalf("got %v for %s seconds", got, value)
 		}
 	})

@@ -47,7 +47,7 @@ type Proxy struct {
 	config    Config
 	client    *sdk.Client
 	routes    *httpwire.Router
-	upstream  *http.Transport
+	upstream  httpwire.Upstream
 	forwarder http.Handler
 	status    http.Handler
 	private   privatePath
@@ -55,19 +55,10 @@ type Proxy struct {
 
 // New returns a Proxy. The client must have been dialled with sdk.WithScope([Scope]).
 func New(client *sdk.Client, config Config) *Proxy {
-	p := &Proxy{config: config, client: client, upstream: &http.Transport{
-		DialContext:         (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
-		TLSHandshakeTimeout: 10 * time.Second,
-		ForceAttemptHTTP2:   true,
-		DisableCompression:  true,
-		MaxIdleConnsPerHost: 256,
-		// A request that meets the upstream's own idle timeout ends uncertain, so
-		// this is shorter than any common server's.
-		IdleConnTimeout: time.Second,
-	}}
+	p := &Proxy{config: config, client: client, upstream: httpwire.NewUpstream()}
 	forwarder := &httputil.ReverseProxy{
 		Rewrite:      p.rewrite,
-		Transport:    roundTripper(p.send),
+		Transport:    p.upstream,
 		ErrorHandler: p.fail,
 		ErrorLog:     slog.NewLogLogger(config.Logger.Handler(), slog.LevelWarn),
 	}
@@ -148,14 +139,6 @@ func (p *Proxy) rewrite(r *httputil.ProxyRequest) {
 type roundTripper func(*http.Request) (*http.Response, error)
 
 func (f roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
-
-// send lets net/http resend a request only if its method is safe and it is not guarded.
-func (p *Proxy) send(req *http.Request) (*http.Response, error) {
-	if httpwire.Safe(req.Method) && guard.RunFrom(req.Context()) == nil {
-		return p.upstream.RoundTrip(req)
-	}
-	return httpwire.SendOnce(p.upstream, req, httpwire.KeyHeader)
-}
 
 // detached lets a call that has a budget go on when its client leaves: cutting
 // it off would only manufacture uncertainty.

@@ -1,0 +1,54 @@
+package sdk
+
+import (
+	"errors"
+	"slices"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+)
+
+// noStream is in a stream's metadata until gRPC replaces that, as it does for every call that had a stream.
+const noStream = "retryledger: no stream"
+
+// declinedErrors are gRPC's own for a stream above a GOAWAY's last, and for a refused stream. It exports none of them.
+var declinedErrors = []error{
+	status.Error(codes.Unavailable, "the connection is draining"),
+	status.Error(codes.Unavailable, "the stream is rejected because server is draining the connection"),
+	status.Error(codes.Unavailable, "stream terminated by RST_STREAM with error code: REFUSED_STREAM"),
+}
+
+// stream is the metadata that came back on a call's stream.
+type stream struct{ header, trailer metadata.MD }
+
+func newStream() *stream {
+	return &stream{header: metadata.MD{noStream: nil}, trailer: metadata.MD{noStream: nil}}
+}
+
+// options adds to a call's options those that fill s.
+func (s *stream) options(opts []grpc.CallOption) []grpc.CallOption {
+	return append(slices.Clip(opts), grpc.Header(&s.header), grpc.Trailer(&s.trailer))
+}
+
+func (s *stream) opened() bool {
+	_, none := s.trailer[noStream]
+	return !none
+}
+
+// declined reports whether err proves that the receiver did not process the call. The text alone does not,
+// as a handler may pass on such an error of its own call. But whatever a handler returns has a content-type.
+func (s *stream) declined(err error) bool {
+	return slices.ContainsFunc(declinedErrors, func(declined error) bool { return sameStatus(err, declined) }) &&
+		len(s.header) == 0 && len(s.trailer) == 0
+}
+
+// sameStatus is errors.Is for a status, but false for joined errors, which may be of several sends.
+func sameStatus(err, target error) bool {
+	for errors.Unwrap(err) != nil {
+		err = errors.Unwrap(err)
+	}
+	got, want := status.Convert(err), status.Convert(target)
+	return got.Code() == want.Code() && got.Message() == want.Message()
+}
