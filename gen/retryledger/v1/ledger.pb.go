@@ -85,6 +85,66 @@ func (Intent) EnumDescriptor() ([]byte, []int) {
 	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{0}
 }
 
+// Urgency selects a verifier's turns. Two things make a turn urgent: nobody has
+// looked since the operation became uncertain or passed run_timeout, and it comes
+// within the budget of becoming uncertain, so that a caller may be waiting. A turn
+// that nobody takes stays urgent for the budget, and at least for a minute.
+type Urgency int32
+
+const (
+	// Not given.
+	Urgency_URGENCY_UNSPECIFIED Urgency = 0
+	// Every turn, the longest due first.
+	Urgency_URGENCY_ANY Urgency = 1
+	// Those with just one of the two, the latest first.
+	Urgency_URGENCY_MEDIUM Urgency = 2
+	// Those with both, the latest first.
+	Urgency_URGENCY_HIGH Urgency = 3
+)
+
+// Enum value maps for Urgency.
+var (
+	Urgency_name = map[int32]string{
+		0: "URGENCY_UNSPECIFIED",
+		1: "URGENCY_ANY",
+		2: "URGENCY_MEDIUM",
+		3: "URGENCY_HIGH",
+	}
+	Urgency_value = map[string]int32{
+		"URGENCY_UNSPECIFIED": 0,
+		"URGENCY_ANY":         1,
+		"URGENCY_MEDIUM":      2,
+		"URGENCY_HIGH":        3,
+	}
+)
+
+func (x Urgency) Enum() *Urgency {
+	p := new(Urgency)
+	*p = x
+	return p
+}
+
+func (x Urgency) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Urgency) Descriptor() protoreflect.EnumDescriptor {
+	return file_retryledger_v1_ledger_proto_enumTypes[1].Descriptor()
+}
+
+func (Urgency) Type() protoreflect.EnumType {
+	return &file_retryledger_v1_ledger_proto_enumTypes[1]
+}
+
+func (x Urgency) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Urgency.Descriptor instead.
+func (Urgency) EnumDescriptor() ([]byte, []int) {
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{1}
+}
+
 // RecordAttemptRequest ends an attempt, asks for the next, or both.
 type RecordAttemptRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2330,8 +2390,12 @@ type ListOperationsRequest struct {
 	Erased bool `protobuf:"varint,14,opt,name=erased,proto3" json:"erased,omitempty"`
 	// Leave out those that are uncertain but only observed, which wait for nobody.
 	SkipObservedDoubt bool `protobuf:"varint,15,opt,name=skip_observed_doubt,json=skipObservedDoubt,proto3" json:"skip_observed_doubt,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// With step and inspectable: only turns of this urgency, in its order. This
+	// reads no operation whose turn has not come. The pages after the first hold
+	// no turn that came later than the first was read.
+	Urgency       Urgency `protobuf:"varint,16,opt,name=urgency,proto3,enum=retryledger.v1.Urgency" json:"urgency,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListOperationsRequest) Reset() {
@@ -2469,10 +2533,17 @@ func (x *ListOperationsRequest) GetSkipObservedDoubt() bool {
 	return false
 }
 
+func (x *ListOperationsRequest) GetUrgency() Urgency {
+	if x != nil {
+		return x.Urgency
+	}
+	return Urgency_URGENCY_UNSPECIFIED
+}
+
 // ListOperationsResponse is a page of operations.
 type ListOperationsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// In the order they were made.
+	// In the order they were made, or in that of the urgency.
 	Operations []*Operation `protobuf:"bytes,1,rep,name=operations,proto3" json:"operations,omitempty"`
 	// Empty on the last page.
 	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
@@ -2957,7 +3028,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12.\n" +
 	"\x06reason\x18\x03 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12:\n" +
 	"\vretry_after\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter\"\x8c\x05\n" +
+	"retryAfter\"\xbf\x05\n" +
 	"\x15ListOperationsRequest\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\tR\x04step\x12-\n" +
@@ -2975,7 +3046,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
 	"page_token\x18\r \x01(\tR\tpageToken\x12\x16\n" +
 	"\x06erased\x18\x0e \x01(\bR\x06erased\x12.\n" +
-	"\x13skip_observed_doubt\x18\x0f \x01(\bR\x11skipObservedDoubtB\b\n" +
+	"\x13skip_observed_doubt\x18\x0f \x01(\bR\x11skipObservedDoubt\x121\n" +
+	"\aurgency\x18\x10 \x01(\x0e2\x17.retryledger.v1.UrgencyR\aurgencyB\b\n" +
 	"\x06_scope\"\xa9\x01\n" +
 	"\x16ListOperationsResponse\x129\n" +
 	"\n" +
@@ -3008,7 +3080,12 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\vINTENT_SEND\x10\x01\x12\x10\n" +
 	"\fINTENT_WATCH\x10\x02\x12\x12\n" +
 	"\x0eINTENT_GIVE_UP\x10\x03\x12\x14\n" +
-	"\x10INTENT_SUPERSEDE\x10\x042\xbc\a\n" +
+	"\x10INTENT_SUPERSEDE\x10\x04*Y\n" +
+	"\aUrgency\x12\x17\n" +
+	"\x13URGENCY_UNSPECIFIED\x10\x00\x12\x0f\n" +
+	"\vURGENCY_ANY\x10\x01\x12\x12\n" +
+	"\x0eURGENCY_MEDIUM\x10\x02\x12\x10\n" +
+	"\fURGENCY_HIGH\x10\x032\xbc\a\n" +
 	"\x06Ledger\x12\\\n" +
 	"\rRecordAttempt\x12$.retryledger.v1.RecordAttemptRequest\x1a%.retryledger.v1.RecordAttemptResponse\x12D\n" +
 	"\x05Claim\x12\x1c.retryledger.v1.ClaimRequest\x1a\x1d.retryledger.v1.ClaimResponse\x12D\n" +
@@ -3035,168 +3112,170 @@ func file_retryledger_v1_ledger_proto_rawDescGZIP() []byte {
 	return file_retryledger_v1_ledger_proto_rawDescData
 }
 
-var file_retryledger_v1_ledger_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_retryledger_v1_ledger_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_retryledger_v1_ledger_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
 var file_retryledger_v1_ledger_proto_goTypes = []any{
 	(Intent)(0),                     // 0: retryledger.v1.Intent
-	(*RecordAttemptRequest)(nil),    // 1: retryledger.v1.RecordAttemptRequest
-	(*Ending)(nil),                  // 2: retryledger.v1.Ending
-	(*RecordAttemptResponse)(nil),   // 3: retryledger.v1.RecordAttemptResponse
-	(*ClaimRequest)(nil),            // 4: retryledger.v1.ClaimRequest
-	(*ClaimResponse)(nil),           // 5: retryledger.v1.ClaimResponse
-	(*RenewRequest)(nil),            // 6: retryledger.v1.RenewRequest
-	(*RenewResponse)(nil),           // 7: retryledger.v1.RenewResponse
-	(*CompleteRequest)(nil),         // 8: retryledger.v1.CompleteRequest
-	(*CompleteResponse)(nil),        // 9: retryledger.v1.CompleteResponse
-	(*ResolveRequest)(nil),          // 10: retryledger.v1.ResolveRequest
-	(*ResolveResponse)(nil),         // 11: retryledger.v1.ResolveResponse
-	(*InspectRequest)(nil),          // 12: retryledger.v1.InspectRequest
-	(*InspectResponse)(nil),         // 13: retryledger.v1.InspectResponse
-	(*AttachRequest)(nil),           // 14: retryledger.v1.AttachRequest
-	(*AttachResponse)(nil),          // 15: retryledger.v1.AttachResponse
-	(*EraseRequest)(nil),            // 16: retryledger.v1.EraseRequest
-	(*EraseResponse)(nil),           // 17: retryledger.v1.EraseResponse
-	(*StatusRequest)(nil),           // 18: retryledger.v1.StatusRequest
-	(*StatusResponse)(nil),          // 19: retryledger.v1.StatusResponse
-	(*BatchRequest)(nil),            // 20: retryledger.v1.BatchRequest
-	(*BatchItem)(nil),               // 21: retryledger.v1.BatchItem
-	(*BatchResponse)(nil),           // 22: retryledger.v1.BatchResponse
-	(*BatchResult)(nil),             // 23: retryledger.v1.BatchResult
-	(*BatchError)(nil),              // 24: retryledger.v1.BatchError
-	(*ListOperationsRequest)(nil),   // 25: retryledger.v1.ListOperationsRequest
-	(*ListOperationsResponse)(nil),  // 26: retryledger.v1.ListOperationsResponse
-	(*ListSettlementsRequest)(nil),  // 27: retryledger.v1.ListSettlementsRequest
-	(*ListSettlementsResponse)(nil), // 28: retryledger.v1.ListSettlementsResponse
-	(*Settlement)(nil),              // 29: retryledger.v1.Settlement
-	(*OperationKey)(nil),            // 30: retryledger.v1.OperationKey
-	(*Fingerprint)(nil),             // 31: retryledger.v1.Fingerprint
-	(*durationpb.Duration)(nil),     // 32: google.protobuf.Duration
-	(*Reference)(nil),               // 33: retryledger.v1.Reference
-	(IdSource)(0),                   // 34: retryledger.v1.IdSource
-	(*Result)(nil),                  // 35: retryledger.v1.Result
-	(*Answer)(nil),                  // 36: retryledger.v1.Answer
-	(Outcome)(0),                    // 37: retryledger.v1.Outcome
-	(VerdictKind)(0),                // 38: retryledger.v1.VerdictKind
-	(*Operation)(nil),               // 39: retryledger.v1.Operation
-	(*Call)(nil),                    // 40: retryledger.v1.Call
-	(FindingKind)(0),                // 41: retryledger.v1.FindingKind
-	(*timestamppb.Timestamp)(nil),   // 42: google.protobuf.Timestamp
-	(Reason)(0),                     // 43: retryledger.v1.Reason
-	(State)(0),                      // 44: retryledger.v1.State
-	(*Verdict)(nil),                 // 45: retryledger.v1.Verdict
+	(Urgency)(0),                    // 1: retryledger.v1.Urgency
+	(*RecordAttemptRequest)(nil),    // 2: retryledger.v1.RecordAttemptRequest
+	(*Ending)(nil),                  // 3: retryledger.v1.Ending
+	(*RecordAttemptResponse)(nil),   // 4: retryledger.v1.RecordAttemptResponse
+	(*ClaimRequest)(nil),            // 5: retryledger.v1.ClaimRequest
+	(*ClaimResponse)(nil),           // 6: retryledger.v1.ClaimResponse
+	(*RenewRequest)(nil),            // 7: retryledger.v1.RenewRequest
+	(*RenewResponse)(nil),           // 8: retryledger.v1.RenewResponse
+	(*CompleteRequest)(nil),         // 9: retryledger.v1.CompleteRequest
+	(*CompleteResponse)(nil),        // 10: retryledger.v1.CompleteResponse
+	(*ResolveRequest)(nil),          // 11: retryledger.v1.ResolveRequest
+	(*ResolveResponse)(nil),         // 12: retryledger.v1.ResolveResponse
+	(*InspectRequest)(nil),          // 13: retryledger.v1.InspectRequest
+	(*InspectResponse)(nil),         // 14: retryledger.v1.InspectResponse
+	(*AttachRequest)(nil),           // 15: retryledger.v1.AttachRequest
+	(*AttachResponse)(nil),          // 16: retryledger.v1.AttachResponse
+	(*EraseRequest)(nil),            // 17: retryledger.v1.EraseRequest
+	(*EraseResponse)(nil),           // 18: retryledger.v1.EraseResponse
+	(*StatusRequest)(nil),           // 19: retryledger.v1.StatusRequest
+	(*StatusResponse)(nil),          // 20: retryledger.v1.StatusResponse
+	(*BatchRequest)(nil),            // 21: retryledger.v1.BatchRequest
+	(*BatchItem)(nil),               // 22: retryledger.v1.BatchItem
+	(*BatchResponse)(nil),           // 23: retryledger.v1.BatchResponse
+	(*BatchResult)(nil),             // 24: retryledger.v1.BatchResult
+	(*BatchError)(nil),              // 25: retryledger.v1.BatchError
+	(*ListOperationsRequest)(nil),   // 26: retryledger.v1.ListOperationsRequest
+	(*ListOperationsResponse)(nil),  // 27: retryledger.v1.ListOperationsResponse
+	(*ListSettlementsRequest)(nil),  // 28: retryledger.v1.ListSettlementsRequest
+	(*ListSettlementsResponse)(nil), // 29: retryledger.v1.ListSettlementsResponse
+	(*Settlement)(nil),              // 30: retryledger.v1.Settlement
+	(*OperationKey)(nil),            // 31: retryledger.v1.OperationKey
+	(*Fingerprint)(nil),             // 32: retryledger.v1.Fingerprint
+	(*durationpb.Duration)(nil),     // 33: google.protobuf.Duration
+	(*Reference)(nil),               // 34: retryledger.v1.Reference
+	(IdSource)(0),                   // 35: retryledger.v1.IdSource
+	(*Result)(nil),                  // 36: retryledger.v1.Result
+	(*Answer)(nil),                  // 37: retryledger.v1.Answer
+	(Outcome)(0),                    // 38: retryledger.v1.Outcome
+	(VerdictKind)(0),                // 39: retryledger.v1.VerdictKind
+	(*Operation)(nil),               // 40: retryledger.v1.Operation
+	(*Call)(nil),                    // 41: retryledger.v1.Call
+	(FindingKind)(0),                // 42: retryledger.v1.FindingKind
+	(*timestamppb.Timestamp)(nil),   // 43: google.protobuf.Timestamp
+	(Reason)(0),                     // 44: retryledger.v1.Reason
+	(State)(0),                      // 45: retryledger.v1.State
+	(*Verdict)(nil),                 // 46: retryledger.v1.Verdict
 }
 var file_retryledger_v1_ledger_proto_depIdxs = []int32{
-	30, // 0: retryledger.v1.RecordAttemptRequest.key:type_name -> retryledger.v1.OperationKey
+	31, // 0: retryledger.v1.RecordAttemptRequest.key:type_name -> retryledger.v1.OperationKey
 	0,  // 1: retryledger.v1.RecordAttemptRequest.intent:type_name -> retryledger.v1.Intent
-	31, // 2: retryledger.v1.RecordAttemptRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
-	2,  // 3: retryledger.v1.RecordAttemptRequest.ending:type_name -> retryledger.v1.Ending
-	32, // 4: retryledger.v1.RecordAttemptRequest.time_left:type_name -> google.protobuf.Duration
-	33, // 5: retryledger.v1.RecordAttemptRequest.references:type_name -> retryledger.v1.Reference
-	30, // 6: retryledger.v1.RecordAttemptRequest.parent:type_name -> retryledger.v1.OperationKey
-	34, // 7: retryledger.v1.RecordAttemptRequest.id_source:type_name -> retryledger.v1.IdSource
-	32, // 8: retryledger.v1.Ending.retry_after:type_name -> google.protobuf.Duration
-	35, // 9: retryledger.v1.Ending.result:type_name -> retryledger.v1.Result
-	36, // 10: retryledger.v1.RecordAttemptResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 11: retryledger.v1.ClaimRequest.key:type_name -> retryledger.v1.OperationKey
-	31, // 12: retryledger.v1.ClaimRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
-	33, // 13: retryledger.v1.ClaimRequest.references:type_name -> retryledger.v1.Reference
-	36, // 14: retryledger.v1.ClaimResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 15: retryledger.v1.ClaimResponse.key:type_name -> retryledger.v1.OperationKey
-	30, // 16: retryledger.v1.RenewRequest.key:type_name -> retryledger.v1.OperationKey
-	36, // 17: retryledger.v1.RenewResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 18: retryledger.v1.CompleteRequest.key:type_name -> retryledger.v1.OperationKey
-	37, // 19: retryledger.v1.CompleteRequest.outcome:type_name -> retryledger.v1.Outcome
-	32, // 20: retryledger.v1.CompleteRequest.retry_after:type_name -> google.protobuf.Duration
-	35, // 21: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
-	33, // 22: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
-	32, // 23: retryledger.v1.CompleteRequest.elapsed:type_name -> google.protobuf.Duration
-	36, // 24: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 25: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
-	38, // 26: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
-	35, // 27: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
-	36, // 28: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 29: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
-	36, // 30: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
-	39, // 31: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
-	30, // 32: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
-	33, // 33: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
-	40, // 34: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
-	32, // 35: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
-	41, // 36: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
-	36, // 37: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 38: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
-	36, // 39: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
-	30, // 40: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
-	32, // 41: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
-	39, // 42: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
-	35, // 43: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
-	42, // 44: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
-	21, // 45: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
-	1,  // 46: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
-	4,  // 47: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
-	6,  // 48: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
-	8,  // 49: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
-	10, // 50: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
-	12, // 51: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
-	14, // 52: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
-	16, // 53: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
-	18, // 54: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
-	23, // 55: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
-	3,  // 56: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
-	5,  // 57: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
-	7,  // 58: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
-	9,  // 59: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
-	11, // 60: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
-	13, // 61: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
-	15, // 62: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
-	17, // 63: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
-	19, // 64: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
-	24, // 65: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
-	43, // 66: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
-	32, // 67: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
-	44, // 68: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
-	42, // 69: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
-	42, // 70: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
-	41, // 71: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
-	33, // 72: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
-	30, // 73: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
-	39, // 74: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
-	42, // 75: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
-	32, // 76: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
-	29, // 77: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
-	30, // 78: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
-	44, // 79: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
-	42, // 80: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
-	45, // 81: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
-	1,  // 82: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
-	4,  // 83: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
-	6,  // 84: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
-	8,  // 85: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
-	10, // 86: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
-	12, // 87: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
-	14, // 88: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
-	16, // 89: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
-	18, // 90: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
-	20, // 91: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
-	25, // 92: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	27, // 93: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	3,  // 94: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	5,  // 95: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	7,  // 96: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	9,  // 97: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	11, // 98: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	13, // 99: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	15, // 100: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	17, // 101: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	19, // 102: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	22, // 103: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	26, // 104: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	28, // 105: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	94, // [94:106] is the sub-list for method output_type
-	82, // [82:94] is the sub-list for method input_type
-	82, // [82:82] is the sub-list for extension type_name
-	82, // [82:82] is the sub-list for extension extendee
-	0,  // [0:82] is the sub-list for field type_name
+	32, // 2: retryledger.v1.RecordAttemptRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
+	3,  // 3: retryledger.v1.RecordAttemptRequest.ending:type_name -> retryledger.v1.Ending
+	33, // 4: retryledger.v1.RecordAttemptRequest.time_left:type_name -> google.protobuf.Duration
+	34, // 5: retryledger.v1.RecordAttemptRequest.references:type_name -> retryledger.v1.Reference
+	31, // 6: retryledger.v1.RecordAttemptRequest.parent:type_name -> retryledger.v1.OperationKey
+	35, // 7: retryledger.v1.RecordAttemptRequest.id_source:type_name -> retryledger.v1.IdSource
+	33, // 8: retryledger.v1.Ending.retry_after:type_name -> google.protobuf.Duration
+	36, // 9: retryledger.v1.Ending.result:type_name -> retryledger.v1.Result
+	37, // 10: retryledger.v1.RecordAttemptResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 11: retryledger.v1.ClaimRequest.key:type_name -> retryledger.v1.OperationKey
+	32, // 12: retryledger.v1.ClaimRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
+	34, // 13: retryledger.v1.ClaimRequest.references:type_name -> retryledger.v1.Reference
+	37, // 14: retryledger.v1.ClaimResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 15: retryledger.v1.ClaimResponse.key:type_name -> retryledger.v1.OperationKey
+	31, // 16: retryledger.v1.RenewRequest.key:type_name -> retryledger.v1.OperationKey
+	37, // 17: retryledger.v1.RenewResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 18: retryledger.v1.CompleteRequest.key:type_name -> retryledger.v1.OperationKey
+	38, // 19: retryledger.v1.CompleteRequest.outcome:type_name -> retryledger.v1.Outcome
+	33, // 20: retryledger.v1.CompleteRequest.retry_after:type_name -> google.protobuf.Duration
+	36, // 21: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
+	34, // 22: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
+	33, // 23: retryledger.v1.CompleteRequest.elapsed:type_name -> google.protobuf.Duration
+	37, // 24: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 25: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
+	39, // 26: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
+	36, // 27: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
+	37, // 28: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 29: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
+	37, // 30: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
+	40, // 31: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
+	31, // 32: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
+	34, // 33: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
+	41, // 34: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
+	33, // 35: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
+	42, // 36: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
+	37, // 37: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 38: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
+	37, // 39: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 40: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
+	33, // 41: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
+	40, // 42: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
+	36, // 43: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
+	43, // 44: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
+	22, // 45: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
+	2,  // 46: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
+	5,  // 47: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
+	7,  // 48: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
+	9,  // 49: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
+	11, // 50: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
+	13, // 51: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
+	15, // 52: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
+	17, // 53: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
+	19, // 54: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
+	24, // 55: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
+	4,  // 56: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
+	6,  // 57: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
+	8,  // 58: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
+	10, // 59: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
+	12, // 60: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
+	14, // 61: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
+	16, // 62: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
+	18, // 63: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
+	20, // 64: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
+	25, // 65: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
+	44, // 66: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
+	33, // 67: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
+	45, // 68: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
+	43, // 69: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
+	43, // 70: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
+	42, // 71: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
+	34, // 72: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
+	31, // 73: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
+	1,  // 74: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
+	40, // 75: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
+	43, // 76: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
+	33, // 77: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
+	30, // 78: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
+	31, // 79: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
+	45, // 80: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
+	43, // 81: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
+	46, // 82: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
+	2,  // 83: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
+	5,  // 84: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
+	7,  // 85: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
+	9,  // 86: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
+	11, // 87: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
+	13, // 88: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
+	15, // 89: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
+	17, // 90: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
+	19, // 91: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
+	21, // 92: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
+	26, // 93: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
+	28, // 94: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	4,  // 95: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	6,  // 96: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	8,  // 97: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	10, // 98: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	12, // 99: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	14, // 100: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	16, // 101: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	18, // 102: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	20, // 103: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	23, // 104: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	27, // 105: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	29, // 106: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	95, // [95:107] is the sub-list for method output_type
+	83, // [83:95] is the sub-list for method input_type
+	83, // [83:83] is the sub-list for extension type_name
+	83, // [83:83] is the sub-list for extension extendee
+	0,  // [0:83] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_ledger_proto_init() }
@@ -3236,7 +3315,7 @@ func file_retryledger_v1_ledger_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_ledger_proto_rawDesc), len(file_retryledger_v1_ledger_proto_rawDesc)),
-			NumEnums:      1,
+			NumEnums:      2,
 			NumMessages:   29,
 			NumExtensions: 0,
 			NumServices:   1,

@@ -15,7 +15,7 @@ func TestVerdictThatComesTooLateIsDropped(t *testing.T) {
 	for name, late := range map[string]time.Duration{"at the deadline": 0, "long after": time.Hour} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				v := &verifier{examined: map[[16]byte]bool{}, look: func(ctx context.Context, _ *pb.Operation) (Verdict, error) {
+				v := &verifier{look: func(ctx context.Context, _ *pb.Operation) (Verdict, error) {
 					<-ctx.Done()
 					time.Sleep(late)
 					return Verdict{Kind: pb.VerdictKind_VERDICT_KIND_NOT_APPLIED}, nil
@@ -23,7 +23,7 @@ func TestVerdictThatComesTooLateIsDropped(t *testing.T) {
 				ctx, cancel := context.WithTimeout(t.Context(), verifyTimeout)
 				defer cancel()
 				start := time.Now()
-				if _, err := v.examine(ctx, &pb.Operation{}); !errors.Is(err, context.DeadlineExceeded) || time.Since(start) != verifyTimeout {
+				if _, err := v.examine(ctx, &pb.Operation{}, func() {}); !errors.Is(err, context.DeadlineExceeded) || time.Since(start) != verifyTimeout {
 					t.Errorf("got %v after %s", err, time.Since(start))
 				}
 				time.Sleep(late)

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	maxWhy      = 1024
+	maxWhy = 1024
 	// verifyTimeout is how long one look at the world may take.
 	verifyTimeout = 30 * time.Second
 )

@@ -67,12 +67,12 @@ func sendGated(base http.RoundTripper, req *http.Request, keyHeader string) (_ *
 	_, standard := base.(*http.Transport)
 	gate, dials, witness := newGate(req, keyHeader, standard, cancel), newDials(req), new(witness)
 	req = req.Clone(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
-		GetConn:              dials.ask,
-		DNSStart:             func(httptrace.DNSStartInfo) { dials.begin() },
-		ConnectStart:         func(string, string) { dials.begin() },
-		ConnectDone:          dials.end,
-		TLSHandshakeStart:    dials.begin,
-		TLSHandshakeDone:     dials.shookHands,
+		GetConn:           dials.ask,
+		DNSStart:          func(httptrace.DNSStartInfo) { dials.begin() },
+		ConnectStart:      func(string, string) { dials.begin() },
+		ConnectDone:       dials.end,
+		TLSHandshakeStart: dials.begin,
+		TLSHandshakeDone:  dials.shookHands,
 		GotConn: func(info httptrace.GotConnInfo) {
 			witness.connect(info)
 			gate.connect(ctx, dials.connect(), info.Conn)

@@ -172,7 +172,7 @@ func (q *Query) CursorAt(row Row) Cursor {
 // Cursor is a row's place in a listing.
 type Cursor struct {
 	Time time.Time
-	Key       Key
+	Key  Key
 }
 
 // Backlog is one step's uncertain operations.
