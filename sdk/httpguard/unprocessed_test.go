@@ -119,7 +119,11 @@ func TestRefusalOfAnotherRequestProvesNothing(t *testing.T) {
 		}
 		return err
 	}
-	refused := func(r *http.Request) error { return fetchToken(r.Context(), w.http2(), refusing) }
+	refused := func(r *http.Request) error {
+		token := w.request(refusing+"/token", "", "grant_type=client_credentials").WithContext(r.Context())
+		token.GetBody = nil
+		return send(w.http2(), token)
+	}
 	for name, base := range map[string]func(*http.Request) error{
 		"a later token's":           func(r *http.Request) error { _ = send(up, r); return refused(r) },
 		"an earlier token's":        func(r *http.Request) error { err := refused(r); _ = send(up, r); return err },

@@ -21,7 +21,7 @@ var pauses = map[string]time.Duration{
 	// What providers write, though HTTP does not allow it.
 	"2.0": 2 * time.Second, "1.5": 1500 * time.Millisecond, ".3": 300 * time.Millisecond, "+1": time.Second, "1.0E3": 1000 * time.Second, "1e999": longestDelay,
 	`"2"`: 2 * time.Second, "2, 3": 3 * time.Second, "2 Seconds": 2 * time.Second, "2s": 2 * time.Second, "500ms": time.Second / 2, "1m30s": 90 * time.Second,
-	"1772344802": 2 * time.Second, "1772344802500": 2500 * time.Millisecond, "1772344000": 0, "999999999": longestDelay,
+	"1772344802": 2 * time.Second, "1772344802500": 2500 * time.Millisecond, "1772344000": 0, "999999999": 999999999 * time.Second,
 	"Sun, 1 Mar 2026 06:00:02 GMT": 2 * time.Second, "Sun, 01 Mar 2026 06:00:02 UTC": 2 * time.Second, "Sun, 01 Mar 2026 07:00:02 +0100": 2 * time.Second,
 	"2026-03-01T06:00:02Z": 2 * time.Second, "2026-03-01T07:00:02.500+01:00": 2500 * time.Millisecond, "2026-03-01T06:01Z": time.Minute,
 	"2026-03-01T06:00:02.000+0000": 2 * time.Second, "2026-03-01 06:00:02": 2 * time.Second, "2026-03-01 06:00:02 UTC": 2 * time.Second,

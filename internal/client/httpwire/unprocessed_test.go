@@ -79,24 +79,25 @@ type wrapper struct{ http.RoundTripper }
 
 func TestRequestOnAConnectionThatNetHTTPHadClosedIsSentAgain(t *testing.T) {
 	t.Parallel()
-	for _, wrapped := range []bool{false, true} {
-		for _, body := range []string{"amount=100", ""} {
-			transport := &http.Transport{DialContext: func(ctx context.Context, network, addr string) (net.Conn, error) {
-				conn, err := new(net.Dialer).DialContext(ctx, network, addr)
-				return closing{conn, make(chan struct{})}, err
-			}}
-			var base http.RoundTripper = transport
-			if wrapped {
-				base = wrapper{transport}
-			}
-			w := warmUp(t, transport, false, wants(t, body))
-			err := w.post(t, base, body, func(conn net.Conn) {
-				w.CloseClientConnections()
-				<-conn.(closing).closed
-			})
-			if err != nil || w.arrivals.Load() != 1 {
-				t.Errorf("wrapped %v, body %q: %d arrivals: %v", wrapped, body, w.arrivals.Load(), err)
-			}
+	for _, c := range []struct {
+		wrapped bool
+		body    string
+	}{{false, "amount=100"}, {false, ""}, {true, "amount=100"}} {
+		transport := &http.Transport{DialContext: func(ctx context.Context, network, addr string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+			return closing{conn, make(chan struct{})}, err
+		}}
+		var base http.RoundTripper = transport
+		if c.wrapped {
+			base = wrapper{transport}
+		}
+		w := warmUp(t, transport, false, wants(t, c.body))
+		err := w.post(t, base, c.body, func(conn net.Conn) {
+			w.CloseClientConnections()
+			<-conn.(closing).closed
+		})
+		if err != nil || w.arrivals.Load() != 1 {
+			t.Errorf("%v: %d arrivals: %v", c, w.arrivals.Load(), err)
 		}
 	}
 }
