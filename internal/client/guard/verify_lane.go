@@ -20,8 +20,8 @@ const (
 	// maxUnreturned bounds a lane's looks that have not returned, hung ones included.
 	maxUnreturned = 1024
 	searchPause   = time.Second
-	// patience is how long an urgent lane lets a look hold its place, or works from one search.
-	patience = time.Second
+	// lanePatience is how long an urgent lane lets a look hold its place, or works from one search.
+	lanePatience = time.Second
 )
 
 // lane takes a verifier's turns of one urgency. Lanes share no limit, so
@@ -74,7 +74,7 @@ func (v *verifier) search(l *lane) (finished bool) {
 				return false
 			}
 			v.start(l, op.GetKey())
-			if l.urgent() && time.Since(began) >= patience {
+			if l.urgent() && time.Since(began) >= lanePatience {
 				return false
 			}
 		}
@@ -110,7 +110,7 @@ func (v *verifier) start(l *lane, key *pb.OperationKey) {
 	v.loops.Go(func() {
 		defer leave()
 		if l.urgent() {
-			defer time.AfterFunc(patience, leave).Stop()
+			defer time.AfterFunc(lanePatience, leave).Stop()
 		}
 		err := v.verify(key, func() {
 			v.examined.Delete(hash)
