@@ -82,7 +82,7 @@ func (p *Proxy) ask(ctx context.Context, q question) (found answer, err error) {
 		return found, err
 	}
 	req.Header.Set("Content-Type", "application/json")
-	client := http.Client{Transport: p.upstream, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+	client := http.Client{Transport: p.upstream.Transport, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 	resp, err := client.Do(req)
 	if err != nil {
 		return found, err

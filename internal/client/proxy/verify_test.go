@@ -18,6 +18,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/httpwire"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -176,7 +177,7 @@ func TestVerifyURLThatIsSlowDownOrTalksNonsenseSettlesNothing(t *testing.T) {
 			patience = 50 * time.Millisecond
 		}
 		ctx, cancel := context.WithTimeout(t.Context(), patience)
-		p := Proxy{upstream: &http.Transport{DisableKeepAlives: true}}
+		p := Proxy{upstream: httpwire.Upstream{Transport: &http.Transport{DisableKeepAlives: true}}}
 		p.config.VerifyURL = &url.URL{Scheme: "http", Host: server.Listener.Addr().String(), Path: "/verify", RawQuery: "secret"}
 		verdict, err := p.look(ctx, &pb.Operation{})
 		if verdict.Kind != pb.VerdictKind_VERDICT_KIND_UNSPECIFIED || strings.Contains(fmt.Sprint(err), "secret") {
