@@ -57,7 +57,8 @@ func Clean(ctx context.Context, rl *sdk.Client, pool *pgxpool.Pool) (removed int
 	c := cleaner{guard: (*guard.Guard)(rl), pool: pool, steps: map[string]*pb.Agreement{}}
 	var names []string
 	for _, a := range c.guard.Steps().All() {
-		if a.GetReceiver() == c.guard.Service() {
+		// A file may be out of date, so only the ledger says how long to keep.
+		if a.GetReceiver() == c.guard.Service() && protocol.Registered(a) {
 			c.steps[a.GetStep()], names = a, append(names, a.GetStep())
 		}
 	}

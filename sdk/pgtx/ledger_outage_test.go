@@ -2,6 +2,7 @@ package pgtx_test
 
 import (
 	"context"
+	"sync"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -9,6 +10,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/testkit/relay"
 	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/pgtx"
 )
 
 func TestHandlerThatHasBegunCommitsThroughAnOutageOfTheLedger(t *testing.T) {
@@ -20,8 +22,15 @@ func TestHandlerThatHasBegunCommitsThroughAnOutageOfTheLedger(t *testing.T) {
 			rl, err := sdk.Dial(t.Context(), network.Addr(), sdk.AsService("payments"))
 			w.must(err)
 			defer rl.Close()
+			w.must(pgtx.Setup(t.Context(), rl, w.pool, "shop/brief"))
+			record := func() *pb.Operation {
+				op, _ := w.rl.Status(t.Context(), "shop/brief", "a")
+				return op.Record
+			}
 
-			lapsed, done := make(chan struct{}), make(chan error, 1)
+			resume, done := make(chan struct{}), make(chan error, 1)
+			wake := sync.OnceFunc(func() { close(resume) })
+			defer wake()
 			go func() {
 				_, err := rl.Do(t.Context(), "shop/brief", "a", nil, func(ctx context.Context) ([]byte, error) {
 					if !inTransaction {
@@ -30,21 +39,38 @@ func TestHandlerThatHasBegunCommitsThroughAnOutageOfTheLedger(t *testing.T) {
 					}
 					return w.book(ctx, func(pgx.Tx) error {
 						network.Cut()
-						<-lapsed
+						<-resume
 						return nil
 					})
 				})
 				done <- err
 			}()
 			// The lease is longer than an arrival would wait for the ledger.
-			w.eventually("the lease lapses", func() bool {
-				op, _ := w.rl.Status(t.Context(), "shop/brief", "a")
-				return op.Record.GetState() == pb.State_STATE_UNCERTAIN
-			})
-			close(lapsed)
+			w.eventually("the lease lapses", func() bool { return record().GetState() == pb.State_STATE_UNCERTAIN })
 			network.Mend()
+			if inTransaction {
+				w.eventually("the verifier takes a second turn", func() bool { return record().GetInspection().GetCount() > 1 })
+			}
+			wake()
 			w.must(<-done)
 			w.wantCount("bookings", 1)
 		})
 	}
+}
+
+func TestSetupNeedsNoLedgerAndCleansNothingByAFile(t *testing.T) {
+	w := newWorld(t, "")
+	w.wantReply("a", "booked by 1")
+	w.exec(`UPDATE retryledger_receipts SET written_at = written_at - interval '3 hours'`)
+	rows := w.count("retryledger_receipts")
+
+	network := relay.New(t, w.ledger.Addr())
+	network.Cut()
+	rl, err := sdk.Dial(t.Context(), network.Addr(), sdk.AsService("payments"), sdk.WithAgreements(agreements("keep_result: 1h")))
+	w.must(err)
+	defer rl.Close()
+	w.must(pgtx.Setup(t.Context(), rl, w.pool, step))
+	_, err = pgtx.Clean(t.Context(), rl, w.pool)
+	w.must(err)
+	w.wantCount("retryledger_receipts", rows)
 }

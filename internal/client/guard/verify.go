@@ -48,6 +48,7 @@ type verifier struct {
 
 // Verify settles the step's uncertain operations with look, until the Guard is closed.
 func (g *Guard) Verify(ctx context.Context, step string, look Look) error {
+	look = g.sparingLiveWork(look)
 	a, err := g.Step(ctx, step)
 	if err != nil {
 		return err

@@ -70,6 +70,8 @@ type Link struct {
 	// retries paces the repeats of requests that an overloaded server refused.
 	retries *rate.Limiter
 
+	outages *outages
+
 	service string
 	// file is [Options.Agreements].
 	file    []*pb.Agreement
@@ -85,6 +87,8 @@ type Link struct {
 // Dial connects to target, which is a gRPC target or several addresses with
 // commas between them. It loads the agreements, and follows them until Close.
 func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
+	outages := new(outages)
+	opts.Dial = append([]grpc.DialOption{grpc.WithChainUnaryInterceptor(outages.note)}, opts.Dial...)
 	conn, err := connect(target, opts)
 	if err != nil {
 		return nil, err
@@ -92,7 +96,7 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 	l := start(ctx, pb.NewLedgerClient(privateConn{conn}))
 	l.log = cmp.Or(opts.Logger, slog.Default())
 	l.conn, l.registry = conn, pb.NewRegistryClient(privateConn{conn})
-	l.service, l.file = opts.Service, opts.Agreements
+	l.service, l.file, l.outages = opts.Service, opts.Agreements, outages
 	l.steps.Store(fromFile(l.file))
 	if err := l.load(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("load the agreements from %s: %w", target, err), l.Close())
