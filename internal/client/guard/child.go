@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -127,7 +128,12 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 	if err := c.admit(); err != nil {
 		return err
 	}
-	result, err := g.link.DoBy(ctx, patience(ctx), item)
+	deadline := patience(ctx)
+	if observed {
+		// Observing must not hold a call up for long.
+		deadline = time.Now().Add(claimWait)
+	}
+	result, err := g.link.DoBy(ctx, deadline, item)
 	switch {
 	case err != nil:
 		refused := failure(nil, err)
