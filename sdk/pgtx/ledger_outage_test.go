@@ -66,7 +66,7 @@ func TestSetupNeedsNoLedgerAndCleansNothingByAFile(t *testing.T) {
 
 	network := relay.New(t, w.ledger.Addr())
 	network.Cut()
-	rl, err := sdk.Dial(t.Context(), network.Addr(), sdk.AsService("payments"), sdk.WithAgreements(agreements("keep_result: 1h")))
+	rl, err := sdk.Dial(t.Context(), network.Addr(), sdk.AsService("payments"), sdk.WithAgreements(agreements("keep_result: 2h")))
 	w.must(err)
 	defer rl.Close()
 	w.must(pgtx.Setup(t.Context(), rl, w.pool, step))
