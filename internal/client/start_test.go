@@ -18,6 +18,7 @@ import (
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
 )
 
 const (
@@ -94,6 +95,16 @@ func TestObservedWorkRunsWithoutTheLedgerWhoseAgreementsThenRule(t *testing.T) {
 		w.wantReply("charge 2")(charge("b"))
 		w.eventually("a warning", log.says("the agreement file is out of date"))
 	})
+}
+
+// A permit shows that the sender has reached the ledger, where the step may be enforced by now.
+func TestFileThatObservesDoesNotLetAPermitRunUnclaimed(t *testing.T) {
+	t.Parallel()
+	k := kind{fields: "sender: orders, receiver: payments, attempt_timeout: 20s, budget: 30s, max_attempts: 1, " + onHTTP}
+	w := newWorld(t, k, k.agreements(enforced))
+	receiver := httpguard.Middleware(w.startWithout(k.agreements(observed)))(w)
+	w.wantRefusal("not applied")(w.overHTTP(receiver, httpguard.Transport(w.ledger.Client("orders"), w.transport()))("a"))
+	w.wantEffects(0)
 }
 
 func TestUnguardedRoutesWorkWithoutTheLedger(t *testing.T) {
@@ -194,7 +205,7 @@ func TestDialNamesTheMistakeInItsAgreements(t *testing.T) {
 	w := newWorld(t, kinds[0], otherStep)
 	for want, files := range map[string][]string{
 		"the file is empty":                         {""},
-		"sdk.WithAgreements:3":                      {strings.Replace(otherStep, "function", "funtion", 1)},
+		"sdk.WithAgreements:3":                      {strings.Replace(otherStep, "function", "routine", 1)},
 		"step shop/other is in two agreement files": {otherStep, otherStep},
 	} {
 		opts := []sdk.Option{sdk.AsService("payments")}
