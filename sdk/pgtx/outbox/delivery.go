@@ -41,6 +41,10 @@ func (r *relay) handle(stop context.Context, m *row) {
 		m.progress.Final = next.final
 		if err := r.finish(ctx, d); err != nil {
 			next = plan{fate: retried, cause: fmt.Errorf("the outcome function failed: %w", err)}
+			if !m.migrated && d.unrepeatable() {
+				// The outcome cannot be stored, so another try would call the route again.
+				next.fate = parked
+			}
 		}
 	}
 	if next.fate == waiting && m.migrated {
@@ -72,6 +76,11 @@ func (r *row) doubt(step string) {
 	if !slices.Contains(r.progress.Doubts, step) {
 		r.progress.Doubts = append(r.progress.Doubts, step)
 	}
+}
+
+// unrepeatable reports whether another delivery could do some of this one's work twice.
+func (d *delivery) unrepeatable() bool {
+	return slices.ContainsFunc(d.guarded.Calls(), (*guard.Delivered).Unrepeatable)
 }
 
 // deliver calls the message's route, and says what is to become of the message.

@@ -47,8 +47,7 @@ func (r *relay) plan(ctx context.Context, d *delivery, err error) plan {
 	if d.outcome != nil && d.progress.Final != nil {
 		return plan{fate: finished, final: d.progress.Final}
 	}
-	calls := d.guarded.Calls()
-	call := decidingCall(calls, err)
+	call := decidingCall(d.guarded.Calls(), err)
 	outcome := sdk.OutcomeOf(err)
 	// An HTTP client returns no error for a 402 or a 503, and a route may reword one. An
 	// outcome function must hear the truth, so there the call outranks the route.
@@ -69,12 +68,12 @@ func (r *relay) plan(ctx context.Context, d *delivery, err error) plan {
 		return d.finished(pb.Outcome_OUTCOME_FAILED, call, err)
 	case errors.Is(err, errUnrepeatable):
 		return plan{fate: parked, cause: err}
-	case slices.ContainsFunc(calls, (*guard.Delivered).Unrepeatable):
+	case d.unrepeatable():
 		return plan{fate: parked, cause: fmt.Errorf("the step is observed or its ID is generated, so %w: %w", errUnrepeatable, err)}
 	case overruled:
 		return r.planAfter(ctx, d, call, err)
-	case call == nil && errors.Is(err, sdk.ErrLedgerUnavailable):
-		// The guard could not even learn the call's step.
+	case errors.Is(err, sdk.ErrLedgerUnavailable):
+		// No call is on record for this, as when the guard could not even learn the step.
 		return plan{fate: waiting, cause: err, pause: min(r.pause(d.Tries), maxLedgerPause)}
 	case hopeless(sdk.Reason(err)):
 		return plan{fate: parked, cause: err}

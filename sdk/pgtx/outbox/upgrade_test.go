@@ -1,6 +1,8 @@
 package outbox_test
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"os"
 	"reflect"
@@ -9,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/sdk/pgtx"
 	"github.com/retryledger/retryledger/sdk/pgtx/outbox"
 )
@@ -88,4 +91,13 @@ func TestMigrationThatWaitsForALongTransactionStallsNoWriter(t *testing.T) {
 	if all := b.list(); len(all) != 2 {
 		t.Errorf("got %+v, want both messages", all)
 	}
+}
+
+func TestTableThatWasNotMigratedNeverRepeatsAnObservedCallForItsOutcome(t *testing.T) {
+	s := newShop(t, "mode: observe")
+	s.useRelease1Tables()
+	s.order("a")
+	s.run(outbox.RelayFor(s.pool, s.conn, charge, func(context.Context, pgx.Tx, outbox.Result[*pb.Reply]) error { return errors.New("no such order") }))
+	s.await(1, parked)
+	s.wantEffects("a")
 }
