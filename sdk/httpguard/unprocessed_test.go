@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/net/http2"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/testkit/h2fault"
 	"github.com/retryledger/retryledger/sdk"
@@ -105,6 +107,51 @@ func TestOtherEndsOfAStreamProveNothing(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestSafeRequestIsSentAgainThoughItHasNoBody(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, `charge: {sender: orders, receiver: payments, http: GET /charges, external: true, max_attempts: 1, attempt_timeout: 20s, budget: 30s`)
+	for name, fault := range h2fault.Unprocessed {
+		_, url := w.faulty(fault, 1, counted(&w.effects, http.HandlerFunc(echoBody)))
+		req := w.request(url+"/charges", name, "")
+		req.Method = http.MethodGet
+		w.do(w.through(w.http2()), req).ends(sdk.Completed, 200)
+	}
+	w.counts(0, 2)
+}
+
+// net/http resends such a request after PROTOCOL_ERROR too, and does not say which it was.
+func TestPostWithoutABodyStaysUncertainAfterGOAWAYAndHarmsNoOtherCall(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, external)
+	draining, slowBegun, slowEnds := make(chan struct{}), make(chan struct{}), make(chan struct{})
+	_, url := w.faulty(func(f *http2.Framer, stream uint32) error {
+		// The answer to the ping shows that the client has read the GOAWAY.
+		err := errors.Join(f.WriteGoAway(stream, http2.ErrCodeNo, nil), f.WritePing(false, [8]byte{}))
+		for answered := false; !answered && err == nil; {
+			var frame http2.Frame
+			frame, err = f.ReadFrame()
+			_, answered = frame.(*http2.PingFrame)
+		}
+		close(draining)
+		<-slowBegun
+		return errors.Join(err, f.WriteGoAway(0, http2.ErrCodeNo, nil))
+	}, 1, counted(&w.arrivals, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/slow" {
+			close(slowBegun)
+			<-slowEnds
+		}
+	})))
+	base, other := w.http2(), make(chan result)
+	go func() {
+		<-draining
+		other <- w.do(&http.Client{Transport: base}, w.request(url+"/slow", "", ""))
+	}()
+	w.do(w.through(roundTripper(base.RoundTrip)), w.request(url+"/charges", "k", "")).ends(sdk.Uncertain, 0)
+	close(slowEnds)
+	(<-other).is(200, "", "")
+	w.counts(1, 0)
 }
 
 func TestRefusalOfAnotherRequestProvesNothing(t *testing.T) {

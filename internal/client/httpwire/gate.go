@@ -25,8 +25,10 @@ type gate struct {
 	keys         []string
 	host, length string
 	// alone means that every request after the first copy counts as another.
-	alone  bool
-	cancel context.CancelCauseFunc
+	alone bool
+	// rewindable means that the request has no body, so that HTTP/2 itself may resend it before any reply.
+	rewindable bool
+	cancel     context.CancelCauseFunc
 	// stopCopies is the request's Cancel channel.
 	stopCopies chan struct{}
 
@@ -55,7 +57,8 @@ func newGate(req *http.Request, keyHeader string, standard bool, cancel context.
 	keys := Values(req.Header, keyHeader)
 	return &gate{
 		keyHeader: keyHeader, keys: keys, alone: standard || len(keys) == 0 && req.ContentLength <= 0,
-		host: cmp.Or(req.Host, req.URL.Host), length: strconv.FormatInt(req.ContentLength, 10),
+		rewindable: !Safe(req.Method) && (req.Body == nil || req.Body == http.NoBody),
+		host:       cmp.Or(req.Host, req.URL.Host), length: strconv.FormatInt(req.ContentLength, 10),
 		cancel: cancel, stopCopies: make(chan struct{}),
 	}
 }
@@ -69,7 +72,7 @@ func (g *gate) connect(ctx context.Context, addr string, conn net.Conn) {
 		g.resent = true
 		g.cancel(errResend)
 	}
-	suspect := g.answered && !g.stopped && !g.closed && addr == g.shared
+	suspect := (g.answered || g.rewindable && g.shared != "") && !g.stopped && !g.closed && addr == g.shared
 	g.stopped = g.stopped || suspect
 	g.mu.Unlock()
 
