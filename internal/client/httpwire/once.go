@@ -118,11 +118,11 @@ func sendGated(base http.RoundTripper, req *http.Request, keyHeader string) (_ *
 		return nil, false, errors.New("the transport returned a reply that is not the one to the request as it was first sent")
 	case err == nil:
 		return resp, false, nil
-	case !seen.sent && !seen.resent && dials.failed(err, standard):
-		return nil, false, UnsentError{err}
 	case standard && caller.Err() == nil && witness.nothingLeft():
 		// Had the context ended, net/http might have returned while it was still writing.
 		return nil, true, err
+	case !seen.sent && !seen.resent && dials.failed(err, standard):
+		return nil, false, UnsentError{err}
 	case seen.resent && !errors.Is(err, errResend):
 		return nil, false, fmt.Errorf("%w: %w", errResend, err)
 	case seen.resent || seen.answered:
