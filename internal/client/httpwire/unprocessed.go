@@ -76,13 +76,10 @@ func (w *witness) alone() bool {
 	return w.unanswered == 1
 }
 
-// rootCause is the text of the error that err wraps. Joined errors have none, as they may be of several sends.
+// rootCause is the text of the error that err wraps. It does not look into joined errors, which may be of several sends.
 func rootCause(err error) string {
 	for errors.Unwrap(err) != nil {
 		err = errors.Unwrap(err)
-	}
-	if _, joined := err.(interface{ Unwrap() []error }); joined { //nolint:errorlint // It has been unwrapped.
-		return ""
 	}
 	return err.Error()
 }
