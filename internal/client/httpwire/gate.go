@@ -167,6 +167,12 @@ func (g *gate) answer() {
 	g.answered = g.sent
 }
 
+func (g *gate) stopping() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.resent
+}
+
 // close refuses all later copies.
 func (g *gate) close() sighting {
 	g.mu.Lock()

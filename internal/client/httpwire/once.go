@@ -78,7 +78,10 @@ func sendGated(base http.RoundTripper, req *http.Request, keyHeader string) (_ *
 			gate.connect(ctx, dials.connect(), info.Conn)
 		},
 		WroteHeaderField: func(name string, values []string) {
-			witness.field(name)
+			// A copy that the gate is stopping will not leave.
+			if !gate.stopping() {
+				witness.field(name)
+			}
 			gate.field(name, values)
 		},
 		WroteHeaders: gate.endHeaders,

@@ -66,6 +66,8 @@ type watchedConn struct {
 	*net.TCPConn
 	// unwritten is there while the next write is the start of a request, on a connection that was idle.
 	unwritten atomic.Pointer[atomic.Bool]
+	// ending means that a read returned before that write, as it does with TLS's closing alert.
+	ending atomic.Bool
 }
 
 // watchedConnOf returns nil if conn is not an Upstream's.
@@ -77,13 +79,21 @@ func watchedConnOf(conn net.Conn) *watchedConn {
 	return watched
 }
 
+func (c *watchedConn) Read(p []byte) (int, error) {
+	n, err := c.TCPConn.Read(p)
+	if c.unwritten.Load() != nil {
+		c.ending.Store(true)
+	}
+	return n, err
+}
+
 func (c *watchedConn) Write(p []byte) (n int, err error) {
 	unwritten := c.unwritten.Swap(nil)
 	if unwritten == nil {
 		return c.TCPConn.Write(p)
 	}
 	// On a busy machine, net/http may not yet have noticed that the upstream hung up.
-	if err = errHungUp; silent(c.TCPConn) {
+	if err = errHungUp; silent(c.TCPConn) && !c.ending.Load() {
 		n, err = c.TCPConn.Write(p)
 	}
 	if n == 0 && err != nil {
