@@ -46,7 +46,7 @@ func TestBinaryRunsTheDemoOutsideTheCheckout(t *testing.T) {
 		Unguarded: demo.Tally{RepliesLost: 30, Charges: 120, ChargedTwice: 30, OriginalReplies: 60},
 		Guarded:   demo.Tally{RepliesLost: 30, Charges: 90, OriginalReplies: 90},
 	}
-	if !got.Held || got.LostReplies != want || got.Crash.Charges != 1 || got.Escalated.Operation.State != "STATE_UNCERTAIN" {
+	if !got.Held || got.LostReplies != want || got.Outage.PaidOnce != 30 || got.Crash.Charges != 1 || got.Escalated.Operation.State != "STATE_UNCERTAIN" {
 		t.Errorf("the report is %+v", got)
 	}
 }
@@ -74,7 +74,7 @@ func TestDemoCanLeaveItsServerUp(t *testing.T) {
 func TestInterruptedDemoCleansUpAndFails(t *testing.T) {
 	t.Parallel()
 	process, wantClean := startDemo(t)
-	// The fourth scene cannot end before a lease has lapsed.
+	// The last scene cannot end before a lease has lapsed.
 	process.Await(`\n1\. `)
 	if result := process.Terminate(); result.Status != 1 || !strings.Contains(result.Stderr, "interrupted") {
 		t.Errorf("the demo ended as %+v", result)

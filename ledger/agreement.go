@@ -24,9 +24,12 @@ func retryable(a *pb.Agreement, status string) bool {
 func (d *decision) checkUnderstood(service string, understands []string, token []byte) error {
 	for _, field := range protocol.Needs(d.agreement) {
 		switch {
-		case slices.Contains(understands, field):
+		case slices.Contains(understands, field), field == protocol.EffectsField && service != protocol.Claimant(d.agreement):
 		case protocol.Observed(d.agreement):
 			d.logFinding(pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD, service, 0, token)
+		case field == protocol.EffectsField:
+			return errorf(pb.Reason_REASON_CLIENT_TOO_OLD, "step %s sets effects, but %s cannot vouch for what its handler does: "+
+				"its SDK is too old, or it is behind the proxy, which does not see its calls", d.agreement.GetStep(), service)
 		default:
 			return errorf(pb.Reason_REASON_CLIENT_TOO_OLD,
 				"step %s sets %s, which the SDK or proxy of %s does not understand: upgrade it, or remove the field", d.agreement.GetStep(), field, service)

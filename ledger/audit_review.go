@@ -153,7 +153,8 @@ func (r *review) checkEffects() {
 		if !protocol.Applied(c) {
 			continue
 		}
-		if effects++; effects == 1 {
+		// Two runs of a handler with effects: guarded share their calls and their receipt.
+		if effects++; effects == 1 || protocol.GuardedEffects(r.agreement) && !c.Denied {
 			continue
 		}
 		kind := pb.AuditKind_AUDIT_KIND_APPLIED_TWICE
@@ -167,7 +168,7 @@ func (r *review) checkEffects() {
 // couldRepeat reports whether a claim was granted inside the repeatable window.
 func (r *review) couldRepeat(c *pb.Claim) bool {
 	at := decision{op: r.op, agreement: r.agreement, now: c.GetGrantedAt().AsTime()}
-	return at.canRepeat()
+	return at.withinWindow()
 }
 
 // checkOwner allows the sender its first send, and every other only to the owner.

@@ -26,9 +26,14 @@ const maxCalls = 256
 
 // attachCall lists a call, and says whether it may leave.
 func (d *decision) attachCall(call *pb.Call, keepLog *durationpb.Duration) *pb.Answer {
-	stands := protocol.Observed(d.agreement) || d.claimStands(call.Attempt)
-	// A call with no record of its own may be on an observed step, where it leaves even if refused. So it is listed anyway.
-	if call.Key != nil && d.op.State != pb.State_STATE_COMPLETED && (stands || call.CreatedAt == nil) {
+	stands, guarded := protocol.Observed(d.agreement) || d.claimStands(call.Attempt), protocol.GuardedEffects(d.agreement)
+	if guarded && d.wouldRepeat(call) {
+		return d.refuse(pb.Reason_REASON_UNCERTAIN)
+	}
+	// A call with no record of its own may be on an observed step, where it leaves even if refused. So it is
+	// listed anyway. Under effects: guarded no call leaves if refused, and this may only be the news of its end.
+	listed := call.CreatedAt == nil && (!guarded || call.Failed || call.Released)
+	if call.Key != nil && d.op.State != pb.State_STATE_COMPLETED && (stands || listed) {
 		d.listCall(call)
 		d.noteKept(call, keepLog)
 	}
@@ -38,12 +43,14 @@ func (d *decision) attachCall(call *pb.Call, keepLog *durationpb.Duration) *pb.A
 	return d.answer(pb.Decision_DECISION_RECORDED)
 }
 
-// claimStands reports whether an attempt's handler may still start work. One
-// that has succeeded may, in the background. Number 0 stands for any attempt.
+// claimStands reports whether an attempt's handler may still start work. Number 0 stands for any attempt.
 func (d *decision) claimStands(number uint32) bool {
 	for attempt, c := range claims(d.op) {
-		succeeded := d.op.State == pb.State_STATE_COMPLETED && protocol.InDoubt(c)
-		if (number == 0 || number == attempt.Number) && (succeeded || running(c) && !settled(d.op)) {
+		// A handler that has succeeded may go on in the background, but not one that a later run has overtaken.
+		succeeded := d.op.State == pb.State_STATE_COMPLETED && (protocol.Applied(c) || protocol.InDoubt(c) && c == lastClaim(d.op))
+		// Where no second run can start, a handler outlasts its lease, as in an outage of the ledger.
+		outlasts := !protocol.MayRunAgain(d.agreement) && firstReport(c) == nil && !c.Denied && !c.Overdue
+		if (number == 0 || number == attempt.Number) && (succeeded || (running(c) || outlasts) && !settled(d.op)) {
 			return true
 		}
 	}
@@ -51,20 +58,28 @@ func (d *decision) claimStands(number uint32) bool {
 }
 
 func (d *decision) listCall(call *pb.Call) {
+	if call = proto.CloneOf(call); protocol.GuardedEffects(d.agreement) {
+		call.ResultSince = cmp.Or(call.ResultSince, d.stamp)
+	} else {
+		call.KeepResult, call.ResultSince = nil, nil
+	}
 	i := slices.IndexFunc(d.op.Calls, func(listed *pb.Call) bool {
 		return ident.SameKey(listed.Key, call.Key) && proto.Equal(listed.CreatedAt, call.CreatedAt) && bytes.Equal(listed.Token, call.Token)
 	})
 	switch {
 	case i < 0 && len(d.op.Calls) < maxCalls:
 		d.outdate()
-		d.op.Calls = append(d.op.Calls, proto.CloneOf(call))
+		d.op.Calls = append(d.op.Calls, call)
 	case i < 0 && !d.op.UnlistedCalls:
 		d.outdate()
 		d.op.UnlistedCalls = true
 	case i < 0:
 	case call.ChildAttempt > d.op.Calls[i].ChildAttempt:
 		d.outdate()
-		d.op.Calls[i].Attempt, d.op.Calls[i].ChildAttempt = call.Attempt, call.ChildAttempt
+		d.op.Calls[i].Attempt, d.op.Calls[i].ChildAttempt, d.op.Calls[i].ResultSince = call.Attempt, call.ChildAttempt, call.ResultSince
+	case call.Repeats && !d.op.Calls[i].Repeats:
+		d.touch()
+		d.op.Calls[i].Repeats = true
 	case call.Failed && !d.op.Calls[i].Failed:
 		d.touch()
 		d.op.Calls[i].Failed = true
@@ -102,10 +117,12 @@ func (d *decision) checkMatches(req *pb.ClaimRequest) error {
 }
 
 // Denies reports whether the command rests on nothing having applied, and so needs [Command.WithChildren].
-func (c Command) Denies() bool { return denies(c.item.GetResolve()) || c.supersedes() }
+func (c Command) Denies() bool {
+	return denies(c.item.GetResolve()) || c.supersedes() || c.item.GetComplete().GetUnlessCalled() != pb.Outcome_OUTCOME_UNSPECIFIED
+}
 
-// WithChildren gives a verdict the records that the operation's calls name, and
-// those that name it as their parent. They must be read after the verdict has
+// WithChildren gives a command the records that the operation's calls name, and
+// those that name it as their parent. They must be read after the command has
 // arrived. A listed child that is missing from them may have applied.
 func (c Command) WithChildren(children []*pb.Operation) Command {
 	c.children = children
@@ -123,15 +140,22 @@ func (d *decision) checkCalls(children []*pb.Operation) *pb.Answer {
 		return refuse(children[i].Key, children[i].State)
 	}
 	for _, call := range d.op.Calls {
-		found := slices.ContainsFunc(children, func(child *pb.Operation) bool {
-			return ident.SameKey(child.Key, call.Key) && proto.Equal(child.CreatedAt, call.CreatedAt)
-		})
-		if !found && !call.Failed {
+		if childOf(call, children) == nil && !call.Failed {
 			return refuse(call.Key, pb.State_STATE_UNSPECIFIED)
 		}
 	}
 	if d.op.UnlistedCalls || protocol.AnnouncedByReference(d.op, "untraced") {
 		return refuse(nil, pb.State_STATE_UNSPECIFIED)
+	}
+	return nil
+}
+
+// childOf finds a call's record, unless that was read before the call's latest permit was issued.
+func childOf(call *pb.Call, children []*pb.Operation) *pb.Operation {
+	for _, child := range children {
+		if ident.SameKey(child.Key, call.Key) && proto.Equal(child.CreatedAt, call.CreatedAt) && lastAttempt(child).GetNumber() >= call.ChildAttempt {
+			return child
+		}
 	}
 	return nil
 }

@@ -143,6 +143,8 @@ func (d *decision) grant(req *pb.ClaimRequest, attempt *pb.Attempt) *pb.Answer {
 	attempt.Claim = &pb.Claim{
 		Token: req.Token, Instance: req.Instance, GrantedAt: d.stamp,
 		Verifier: req.Verifier, AnnouncesCalls: req.AnnouncesCalls, MatchesChildren: req.MatchesChildren,
+		// The verifier may be that of the receipts, and can then fence the claim.
+		MayCommit: req.Verifier && protocol.GuardedEffects(d.agreement),
 	}
 	d.extend(attempt.Claim)
 	if !settled(d.op) {

@@ -130,7 +130,8 @@ func (c Command) checkParty(a *pb.Agreement) error {
 		}
 		allowed = c.service == "" || c.service == asker && protocol.Party(a, asker)
 	case *pb.BatchItem_Attach:
-		allowed = c.service == protocol.Claimant(a) || req.Attach.GetCall() == nil && protocol.Party(a, c.service) && !protocol.Hop(a, c.service)
+		allowed = c.service == protocol.Claimant(a) ||
+			req.Attach.GetCall() == nil && req.Attach.GetCommittingAttempt() == 0 && protocol.Party(a, c.service) && !protocol.Hop(a, c.service)
 	case *pb.BatchItem_Status, *pb.BatchItem_Erase:
 		allowed = c.service == "" || protocol.Party(a, c.service)
 	default:
@@ -174,6 +175,11 @@ func checkComplete(r *pb.CompleteRequest) error {
 	if !enum.Known(r.GetOutcome()) {
 		return badRequest("outcome must be COMPLETED, FAILED, NOT_APPLIED or UNCERTAIN")
 	}
+	switch unless := r.GetUnlessCalled(); {
+	case unless == pb.Outcome_OUTCOME_UNSPECIFIED:
+	case r.GetOutcome() != pb.Outcome_OUTCOME_UNCERTAIN || r.GetExplicit() || unless != pb.Outcome_OUTCOME_FAILED && unless != pb.Outcome_OUTCOME_NOT_APPLIED:
+		return badRequest("unless_called must be FAILED or NOT_APPLIED, and goes only with an outcome of UNCERTAIN that is not explicit")
+	}
 	return cmp.Or(checkToken("claim_token", r.GetClaimToken()), checkLabel("status", r.GetStatus()), checkDuration("elapsed", r.GetElapsed()),
 		checkDuration("retry_after", r.GetRetryAfter()), checkResult(r.GetResult()), checkReferences(r.GetReferences()))
 }
@@ -200,7 +206,8 @@ func checkCall(call *pb.Call) error {
 	if err := cmp.Or(ident.CheckStep(key.GetStep()), ident.CheckText("the scope", key.GetScope()), ident.CheckText("the ID", key.GetId())); err != nil {
 		return badRequest("call.key: %v", err)
 	}
-	err := cmp.Or(checkUnknown("call", call), checkUnknown("call.key", key), checkUnknown("call.created_at", call.GetCreatedAt()))
+	err := cmp.Or(checkUnknown("call", call), checkUnknown("call.key", key), checkUnknown("call.created_at", call.GetCreatedAt()),
+		checkDuration("call.keep_result", call.GetKeepResult()), checkUnknown("call.result_since", call.GetResultSince()))
 	if call.GetFingerprint() != nil {
 		err = cmp.Or(err, checkFingerprint(call.GetFingerprint()))
 	}

@@ -6,22 +6,30 @@ import (
 )
 
 // complete logs a claim's report, and acts on it as far as the other claims allow.
-func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
+func (d *decision) complete(req *pb.CompleteRequest, children []*pb.Operation) *pb.Answer {
 	attempt := claimedWith(d.op, req.ClaimToken)
 	if attempt == nil {
 		return d.refuse(pb.Reason_REASON_CLAIM_LOST)
 	}
 	c := attempt.Claim
-	outcome := req.Outcome
-	if !req.Explicit && protocol.Overstated(d.agreement, outcome, req.Status) {
+	d.noteFenced(req.FencedAttempts)
+	stated, outcome := req.Outcome, req.Outcome
+	switch {
+	case req.UnlessCalled != pb.Outcome_OUTCOME_UNSPECIFIED && protocol.GuardedEffects(d.agreement):
+		stated, outcome = req.UnlessCalled, d.weigh(c, req.UnlessCalled, children)
+	case !req.Explicit && protocol.Overstated(d.agreement, outcome, req.Status):
 		outcome = pb.Outcome_OUTCOME_UNCERTAIN
+	case outcome == pb.Outcome_OUTCOME_COMPLETED && d.cannotHaveApplied(c):
+		outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 	}
 	r := report(c, outcome)
 	if r == nil {
 		first := firstReport(c) == nil
 		denied := c.Denied || protocol.Released(c) || report(c, pb.Outcome_OUTCOME_FAILED) != nil
 		r = &pb.Report{Time: d.stamp, Outcome: outcome, Status: req.Status, Explicit: req.Explicit, RetryAfter: req.RetryAfter, Elapsed: req.Elapsed}
-		if outcome != req.Outcome {
+		if stated != req.Outcome {
+			r.UnlessCalled = stated
+		} else if outcome != stated {
 			r.Corrected = req.Outcome
 		}
 		c.Reports = append(c.Reports, r)
@@ -45,10 +53,10 @@ func (d *decision) complete(req *pb.CompleteRequest) *pb.Answer {
 		answer = d.answer(pb.Decision_DECISION_RECORDED)
 	case settled(d.op):
 		answer = d.stored()
-	case outcome != req.Outcome:
-		// The report claimed more than its status proves. Told RECORDED, the claimant would tell its caller the same.
+	case outcome != stated:
+		// The report claimed more than the evidence proves. Told RECORDED, the claimant would tell its caller the same.
 		answer = d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
-	case req.Outcome == pb.Outcome_OUTCOME_UNCERTAIN, req.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED && nothingApplied:
+	case outcome == pb.Outcome_OUTCOME_UNCERTAIN, outcome == pb.Outcome_OUTCOME_NOT_APPLIED && nothingApplied:
 		answer = d.answer(pb.Decision_DECISION_RECORDED)
 	default:
 		answer = d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
@@ -86,7 +94,7 @@ func (d *decision) reportOther(c *pb.Claim, r *pb.Report, req *pb.CompleteReques
 	// A rejection such as "already paid" may be caused by an earlier claim's effect. So it settles
 	// the operation only if no other claim is in doubt, or the handler declared it for all of them.
 	alone := !d.otherInDoubt(c)
-	forAll := req.Explicit && repeatable(d.agreement) && c == lastClaim(d.op) && findClaim(d.op, protocol.Applied) == nil
+	forAll := req.Explicit && (repeatable(d.agreement) || d.othersFenced(c)) && c == lastClaim(d.op) && findClaim(d.op, protocol.Applied) == nil
 	switch {
 	case r.Outcome == pb.Outcome_OUTCOME_FAILED && (alone || forAll):
 		d.denyClaims(c)

@@ -92,6 +92,7 @@ func copyClaim(c *pb.Claim) *pb.Claim {
 		OverdueVersion:  c.OverdueVersion,
 		AnnouncesCalls:  copyOf(c.AnnouncesCalls),
 		MatchesChildren: c.MatchesChildren,
+		MayCommit:       c.MayCommit,
 	})
 }
 

@@ -86,8 +86,7 @@ func cameFromGuard(op *pb.Operation, attempt *pb.Attempt) bool {
 	return attempt.Arrivals > 0 && (settled(op) || attempt.Claim != nil && protocol.InDoubt(attempt.Claim))
 }
 
-// running reports whether a claim still holds its lease.
-func running(c *pb.Claim) bool { return c != nil && len(c.Reports) == 0 && !c.Lapsed }
+func running(c *pb.Claim) bool { return protocol.Running(c) }
 
 // firstReport is the report that counts for a claim. Only a later COMPLETED overrides it.
 func firstReport(c *pb.Claim) *pb.Report {
@@ -136,8 +135,11 @@ func runDeadline(c *pb.Claim, a *pb.Agreement) time.Time {
 	return c.GetGrantedAt().AsTime().Add(a.GetRunTimeout().AsDuration())
 }
 
-// canRepeat reports whether a claim granted now would end inside the repeatable window.
-func (d *decision) canRepeat() bool {
+// canRepeat reports whether work that may have applied can be run again now.
+func (d *decision) canRepeat() bool { return d.withinWindow() || d.canResume() }
+
+// withinWindow reports whether a claim granted now would end inside the repeatable window.
+func (d *decision) withinWindow() bool {
 	window := d.agreement.GetRepeatable()
 	// A provider that was sent no key has nothing to deduplicate on.
 	keyless := d.op.SentKey != nil && d.op.GetSentKey() == "" && !protocol.Observed(d.agreement)

@@ -140,7 +140,7 @@ func TestDenialIsWeighedAgainstEveryChild(t *testing.T) {
 			s.complete(claim, "UNCERTAIN")
 			s.erase()
 			if row.child != nil {
-				row.child.Key, s.children = childKey, []*pb.Operation{row.child}
+				row.child.Key, row.child.Attempts, s.children = childKey, []*pb.Attempt{{Number: 1}}, []*pb.Operation{row.child}
 			}
 			if row.stands {
 				refusal := s.resolve(s.look(), "FAILED").is("REFUSED CHILD_STANDS").writesNothing()

@@ -108,7 +108,7 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 		resp := &pb.RenewResponse{Answer: d.renew(req.Renew)}
 		result.Response = &pb.BatchResult_Renew{Renew: resp}
 	case *pb.BatchItem_Complete:
-		resp := &pb.CompleteResponse{Answer: d.complete(req.Complete)}
+		resp := &pb.CompleteResponse{Answer: d.complete(req.Complete, c.children)}
 		result.Response = &pb.BatchResult_Complete{Complete: resp}
 	case *pb.BatchItem_Resolve:
 		resp := &pb.ResolveResponse{}

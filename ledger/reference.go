@@ -36,6 +36,8 @@ func (d *decision) attach(req *pb.AttachRequest) (*pb.Answer, error) {
 		return nil, unknown(d.op.Key)
 	case req.Call != nil:
 		return d.attachCall(req.Call, req.KeepLog), nil
+	case req.CommittingAttempt != 0:
+		return d.noteCommitting(req.CommittingAttempt), nil
 	case d.op.Erasure != nil:
 		return d.refuse(pb.Reason_REASON_WRONG_STATE), nil
 	case len(d.withReferences(req.References)) > ident.MaxReferences:

@@ -38,10 +38,12 @@ func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*p
 	}
 	var forced bool
 	if denies(req) {
+		d.noteResults(children)
 		refusal := d.checkCalls(children)
 		if forced = refusal != nil; forced && !req.Force {
 			return refusal, nil
 		}
+		d.noteFenced(req.FencedAttempts)
 	} else if forced = recovers(req) && d.op.State != pb.State_STATE_UNCERTAIN; forced {
 		d.recoverEffect(req)
 	}
@@ -128,7 +130,7 @@ func (d *decision) checkVerdict(req *pb.ResolveRequest) *pb.Answer {
 // mayAct reports whether an attempt's claim could still apply when the verdict's author looked.
 func (d *decision) mayAct(attempt *pb.Attempt, req *pb.ResolveRequest) bool {
 	c, person := attempt.Claim, req.Service == ""
-	if slices.Contains(req.FencedAttempts, attempt.Number) || person && handlerReturned(c, d.agreement) {
+	if slices.Contains(req.FencedAttempts, attempt.Number) || d.fenced(c) || person && handlerReturned(c, d.agreement) {
 		return false
 	}
 	return !workEnded(c) || req.ExaminedVersion < c.OverdueVersion

@@ -230,6 +230,10 @@ func whenInDoubt(a *pb.Agreement) string {
 	case window != nil:
 		text = fmt.Sprintf("Running twice is declared harmless for %s from the first attempt. After that, work that may have applied %s", showPeriod(window), escalated)
 	}
+	if a.GetEffects() == pb.Effects_EFFECTS_GUARDED {
+		text = "The handler's only effects are its guarded calls and its receipt. If none of those has applied, or still may, an error or a crash " +
+			"means that nothing applied. Otherwise the work is reported as uncertain, and the handler may run again while the results of its calls are kept."
+	}
 	if statuses := a.GetNotAppliedOn().GetNames(); len(statuses) > 0 {
 		text += fmt.Sprintf(" A status of %s means that the attempt applied nothing.", english.WordSeries(statuses, "or"))
 	}

@@ -52,6 +52,7 @@ var fields = []field{
 	textField("note", (*pb.Agreement).GetNote, func(a *pb.Agreement, v string) { a.Note = v }),
 	choiceField("owner", (*pb.Agreement).GetOwner, func(a *pb.Agreement, v pb.Owner) { a.Owner = v }),
 	choiceField("mode", (*pb.Agreement).GetMode, func(a *pb.Agreement, v pb.Mode) { a.Mode = v }),
+	choiceField("effects", (*pb.Agreement).GetEffects, func(a *pb.Agreement, v pb.Effects) { a.Effects = v }),
 	switchField("generate_id", (*pb.Agreement).GetGenerateId, func(a *pb.Agreement, on bool) { a.GenerateId = on }),
 	{
 		name: "repeatable",

@@ -228,6 +228,8 @@ func TestEachMistakeIsOneProblemWithItsLineAndField(t *testing.T) {
 		{grpcStep + "owner: receiver; external: true", 7, "owner", "external step"},
 		{grpcStep + "owner: receiver; max_rounds: 2", 8, "max_rounds", "must be 1"},
 		{openStep + "owner: receiver", 7, "owner", `sender is "*"`},
+		{grpcStep + "effects: guarded; external: true", 7, "effects", "external step"},
+		{grpcStep + "effects: true", 7, "effects", "any and guarded"},
 		{openStep + "external: true", 7, "external", "neither side"},
 		{parties + "function: true", 6, "function", `needs sender "*"`},
 		{functionStep + "id_field: id", 7, "id_field", "a function has none"},

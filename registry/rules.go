@@ -4,8 +4,10 @@ import (
 	"fmt"
 	"strings"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // clash reports fields that cannot work together, unless one of them has been
@@ -48,6 +50,11 @@ func (c *candidate) checkRoles() {
 		`external cannot go with sender "*": neither side would call the ledger`)
 	c.clash(!anyone && a.GetFunction(), "function sender",
 		`function needs sender "*": no permit travels with a call to a plain function`)
+
+	c.clash(a.GetEffects() != pb.Effects_EFFECTS_UNSPECIFIED && !enum.Known(a.GetEffects()), "effects",
+		"effects: %d is not known; it must be any or guarded", a.GetEffects())
+	c.clash(a.GetEffects() == pb.Effects_EFFECTS_GUARDED && a.GetExternal(), "effects external",
+		"effects cannot be guarded on an external step: what a third party does is not known to the ledger")
 
 	attempts := uint64(a.GetMaxAttempts()) * uint64(a.GetMaxRounds())
 	c.clash(attempts > maxLoggedAttempts, "max_attempts max_rounds owner",

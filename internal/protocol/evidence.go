@@ -59,6 +59,8 @@ type Evidence struct {
 	// Child means that the handler made a guarded call that did not fail.
 	Child       bool
 	Transaction Transaction
+	// NoOwnEffect means that the handler can change nothing but through its calls and its transaction.
+	NoOwnEffect bool
 }
 
 // Proves is the outcome that the evidence proves on step a. The first row that fits decides.
@@ -77,7 +79,7 @@ func (e Evidence) Proves(a *pb.Agreement) pb.Outcome {
 		outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 	case e.rejection():
 		outcome = pb.Outcome_OUTCOME_FAILED
-	case e.Transaction == RolledBack:
+	case e.Transaction == RolledBack, e.NoOwnEffect:
 		outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 	}
 	if e.Transaction == MayHaveCommitted && outcome != pb.Outcome_OUTCOME_COMPLETED {

@@ -2,6 +2,9 @@ package protocol
 
 import pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 
+// EffectsField is the one field that only a step's claimant must understand.
+const EffectsField = "effects"
+
 // laterFields are the agreement's fields that release 1 lacked, and that change
 // what a client must send or read. A client that ignored one would be unsafe.
 var laterFields = []struct {
@@ -14,6 +17,7 @@ var laterFields = []struct {
 	{"id_header", func(a *pb.Agreement) bool { return a.GetIdHeader() != "" }},
 	{"match_headers", func(a *pb.Agreement) bool { return len(a.GetMatchHeaders()) > 0 }},
 	{"send_key", func(a *pb.Agreement) bool { return a.GetSendKey() == pb.SendKey_SEND_KEY_AS_IS }},
+	{EffectsField, func(a *pb.Agreement) bool { return a.GetEffects() == pb.Effects_EFFECTS_GUARDED }},
 	// Release 1 had these three, but not on such steps.
 	{"id_field", func(a *pb.Agreement) bool { return a.GetHttp() != "" && a.GetIdField() != "" }},
 	{"ignore_fields", func(a *pb.Agreement) bool { return a.GetHttp() != "" && len(a.GetIgnoreFields()) > 0 }},

@@ -25,6 +25,16 @@ func Released(c *pb.Claim) bool {
 // lease is not evidence: its holder may only be paused.
 func InDoubt(c *pb.Claim) bool { return c != nil && (Applied(c) || !Released(c) && !c.GetDenied()) }
 
+// Running reports a claim that still holds its lease.
+func Running(c *pb.Claim) bool { return c != nil && len(c.GetReports()) == 0 && !c.GetLapsed() }
+
+// Fenced reports a claim on step a that can change nothing more, and has changed
+// nothing but through the calls on record. Its handler may only be paused, but
+// gets no permit for another call, and cannot commit a receipt.
+func Fenced(a *pb.Agreement, c *pb.Claim) bool {
+	return GuardedEffects(a) && c.GetAnnouncesCalls() && !Running(c) && !c.GetMayCommit() && !Applied(c)
+}
+
 // AttemptInDoubt is the number of the latest attempt whose claim is in doubt, or 0.
 func AttemptInDoubt(op *pb.Operation) uint32 {
 	for _, attempt := range slices.Backward(op.GetAttempts()) {

@@ -25,10 +25,15 @@ func ReceiverOwns(a *pb.Agreement) bool { return a.GetOwner() == pb.Owner_OWNER_
 
 // MayRunAgain reports a step on which another claim can be granted while one is in
 // doubt. Only there must a handler stop when its lease ends.
-func MayRunAgain(a *pb.Agreement) bool { return a.GetRepeatable() != nil }
+func MayRunAgain(a *pb.Agreement) bool { return a.GetRepeatable() != nil || GuardedEffects(a) }
 
 // Registered reports an agreement that came from the ledger. One that a client read from a file has no revision.
 func Registered(a *pb.Agreement) bool { return a.GetRevision() > 0 }
+
+// GuardedEffects reports an enforced step whose handler changes nothing but through its guarded calls and its receipt.
+func GuardedEffects(a *pb.Agreement) bool {
+	return a.GetEffects() == pb.Effects_EFFECTS_GUARDED && !Observed(a)
+}
 
 // Owner is the one service that may retry.
 func Owner(a *pb.Agreement) string {

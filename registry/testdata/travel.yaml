@@ -10,6 +10,7 @@ steps:
     receiver: trips
     http: POST /trips/{traveller}
     mode: observe
+    effects: guarded
 
   hold-seat:
     <<: *patient

@@ -3,6 +3,7 @@ package pgtx
 import (
 	"fmt"
 
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -14,6 +15,8 @@ func (o operation) notApplied() (sdk.Verdict, error) {
 	for _, attempt := range o.record.GetAttempts() {
 		switch c := attempt.GetClaim(); {
 		case c == nil || !mayCommit(c) || c.GetDenied():
+		case protocol.GuardedEffects(o.agreement) && c.GetAnnouncesCalls():
+			// A handler that writes no receipt there has no effect but its calls.
 		case !c.GetVerifier():
 			// During a roll-out, such a claim may have been run by a release that writes no receipts.
 			return sdk.Verdict{}, fmt.Errorf("pgtx: there is no receipt, but attempt %d ran in a process with no verifier, which may write none", attempt.GetNumber())

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -55,6 +56,26 @@ func (c *claim) readRecord(ctx context.Context) (*pb.Operation, error) {
 		return nil, failure("read the operation from the ledger", err)
 	}
 	return record, nil
+}
+
+// takeOver does what effects: guarded needs before a transaction. The ledger must know that this
+// claim may commit. And an earlier claim that still may is fenced, or no error of this one could be certain.
+func (c *claim) takeOver(ctx context.Context, pool *pgxpool.Pool) error {
+	if err := c.run.MayCommit(ctx); err != nil {
+		return failure("tell the ledger of the transaction", err)
+	}
+	earlier := slices.DeleteFunc(attempts(c.record, (*pb.Claim).GetMayCommit), func(n uint32) bool { return n >= c.run.Attempt })
+	if len(earlier) == 0 {
+		return nil
+	}
+	r, err := c.fence(ctx, pool, earlier)
+	if err != nil {
+		return failure("fence an earlier attempt", err)
+	}
+	if r == nil {
+		c.run.Fenced(earlier)
+	}
+	return nil
 }
 
 // earlierReceipt is the receipt of a claim before this one, or nil. A later

@@ -86,6 +86,10 @@ func once(ctx context.Context, pool *pgxpool.Pool, w work) (earlier *pb.Reply, e
 	}
 	enforced := c != nil && !c.observed()
 	if enforced {
+		if err := c.takeOver(ctx, pool); err != nil {
+			run.RolledBack()
+			return nil, err
+		}
 		switch r, err := c.earlierReceipt(ctx, pool); {
 		case err != nil:
 			run.RolledBack()

@@ -211,11 +211,11 @@ func grantedAt(record *pb.Operation, attempt int64) *timestamppb.Timestamp {
 }
 
 // attempts numbers the record's claims that match.
-func attempts(record *pb.Operation, match func(*pb.Claim) bool) []int64 {
-	var numbers []int64
+func attempts(record *pb.Operation, match func(*pb.Claim) bool) []uint32 {
+	var numbers []uint32
 	for _, attempt := range record.GetAttempts() {
 		if c := attempt.GetClaim(); c != nil && match(c) {
-			numbers = append(numbers, int64(attempt.GetNumber()))
+			numbers = append(numbers, attempt.GetNumber())
 		}
 	}
 	return numbers

@@ -41,7 +41,11 @@ func Verifier(rl *sdk.Client, pool *pgxpool.Pool) sdk.Verifier {
 		if o.agreement, err = o.guard.AgreementOf(ctx, op.Record); err != nil {
 			return sdk.Verdict{}, fmt.Errorf("pgtx: %w", err)
 		}
-		r, err := o.fence(ctx, pool)
+		var open []uint32
+		if !o.observed() {
+			open = attempts(o.record, mayCommit)
+		}
+		r, err := o.fence(ctx, pool, open)
 		switch {
 		case err != nil:
 			return sdk.Verdict{}, failure("fence the claim", err)
@@ -54,13 +58,9 @@ func Verifier(rl *sdk.Client, pool *pgxpool.Pool) sdk.Verifier {
 	}
 }
 
-// fence makes sure that no claim so far commits from now on, and then returns
+// fence makes sure that none of those attempts commits from now on, and then returns
 // the receipt, or nil. A commit under way holds up its marker until it is over.
-func (o operation) fence(ctx context.Context, pool *pgxpool.Pool) (r *receipt, err error) {
-	var fenced []int64
-	if !o.observed() {
-		fenced = attempts(o.record, mayCommit)
-	}
+func (o operation) fence(ctx context.Context, pool *pgxpool.Pool, fenced []uint32) (r *receipt, err error) {
 	var rows []row
 	err = pipeline.CommitDurably(ctx, pool, func(batch *pgx.Batch) {
 		batch.Queue(limitLockWait)

@@ -23,6 +23,60 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Effects says what a step's handler may change.
+type Effects int32
+
+const (
+	// Not stated, which works as ANY.
+	Effects_EFFECTS_UNSPECIFIED Effects = 0
+	// Anything, so only the handler or a verifier can say that nothing applied.
+	Effects_EFFECTS_ANY Effects = 1
+	// Only what its guarded calls and its receipt's transaction change. The ledger
+	// can then tell what applied, and may let the handler run again.
+	Effects_EFFECTS_GUARDED Effects = 2
+)
+
+// Enum value maps for Effects.
+var (
+	Effects_name = map[int32]string{
+		0: "EFFECTS_UNSPECIFIED",
+		1: "EFFECTS_ANY",
+		2: "EFFECTS_GUARDED",
+	}
+	Effects_value = map[string]int32{
+		"EFFECTS_UNSPECIFIED": 0,
+		"EFFECTS_ANY":         1,
+		"EFFECTS_GUARDED":     2,
+	}
+)
+
+func (x Effects) Enum() *Effects {
+	p := new(Effects)
+	*p = x
+	return p
+}
+
+func (x Effects) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Effects) Descriptor() protoreflect.EnumDescriptor {
+	return file_retryledger_v1_agreement_proto_enumTypes[0].Descriptor()
+}
+
+func (Effects) Type() protoreflect.EnumType {
+	return &file_retryledger_v1_agreement_proto_enumTypes[0]
+}
+
+func (x Effects) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Effects.Descriptor instead.
+func (Effects) EnumDescriptor() ([]byte, []int) {
+	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{0}
+}
+
 // SendKey says which idempotency key an external receiver gets.
 type SendKey int32
 
@@ -60,11 +114,11 @@ func (x SendKey) String() string {
 }
 
 func (SendKey) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_agreement_proto_enumTypes[0].Descriptor()
+	return file_retryledger_v1_agreement_proto_enumTypes[1].Descriptor()
 }
 
 func (SendKey) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_agreement_proto_enumTypes[0]
+	return &file_retryledger_v1_agreement_proto_enumTypes[1]
 }
 
 func (x SendKey) Number() protoreflect.EnumNumber {
@@ -73,7 +127,7 @@ func (x SendKey) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use SendKey.Descriptor instead.
 func (SendKey) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{0}
+	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{1}
 }
 
 // Owner is the one side of a step that may retry.
@@ -113,11 +167,11 @@ func (x Owner) String() string {
 }
 
 func (Owner) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_agreement_proto_enumTypes[1].Descriptor()
+	return file_retryledger_v1_agreement_proto_enumTypes[2].Descriptor()
 }
 
 func (Owner) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_agreement_proto_enumTypes[1]
+	return &file_retryledger_v1_agreement_proto_enumTypes[2]
 }
 
 func (x Owner) Number() protoreflect.EnumNumber {
@@ -126,7 +180,7 @@ func (x Owner) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Owner.Descriptor instead.
 func (Owner) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{1}
+	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{2}
 }
 
 // Mode says whether breaches are refused or only logged.
@@ -166,11 +220,11 @@ func (x Mode) String() string {
 }
 
 func (Mode) Descriptor() protoreflect.EnumDescriptor {
-	return file_retryledger_v1_agreement_proto_enumTypes[2].Descriptor()
+	return file_retryledger_v1_agreement_proto_enumTypes[3].Descriptor()
 }
 
 func (Mode) Type() protoreflect.EnumType {
-	return &file_retryledger_v1_agreement_proto_enumTypes[2]
+	return &file_retryledger_v1_agreement_proto_enumTypes[3]
 }
 
 func (x Mode) Number() protoreflect.EnumNumber {
@@ -179,7 +233,7 @@ func (x Mode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Mode.Descriptor instead.
 func (Mode) EnumDescriptor() ([]byte, []int) {
-	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{2}
+	return file_retryledger_v1_agreement_proto_rawDescGZIP(), []int{3}
 }
 
 // Agreement is one revision of a step's rules. It never changes once stored.
@@ -278,7 +332,9 @@ type Agreement struct {
 	SendKey SendKey `protobuf:"varint,39,opt,name=send_key,json=sendKey,proto3,enum=retryledger.v1.SendKey" json:"send_key,omitempty"`
 	// The step is retired and binds no calls, under this revision or an earlier
 	// one. Set by the server.
-	Unguarded     bool `protobuf:"varint,40,opt,name=unguarded,proto3" json:"unguarded,omitempty"`
+	Unguarded bool `protobuf:"varint,40,opt,name=unguarded,proto3" json:"unguarded,omitempty"`
+	// What the receiver's handler may change. Unset: anything.
+	Effects       Effects `protobuf:"varint,41,opt,name=effects,proto3,enum=retryledger.v1.Effects" json:"effects,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -606,6 +662,13 @@ func (x *Agreement) GetUnguarded() bool {
 	return false
 }
 
+func (x *Agreement) GetEffects() Effects {
+	if x != nil {
+		return x.Effects
+	}
+	return Effects_EFFECTS_UNSPECIFIED
+}
+
 type isAgreement_Binding interface {
 	isAgreement_Binding()
 }
@@ -823,7 +886,7 @@ var File_retryledger_v1_agreement_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\n" +
-	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\f\n" +
+	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\r\n" +
 	"\tAgreement\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x16\n" +
@@ -872,7 +935,8 @@ const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\tid_header\x18% \x01(\tR\bidHeader\x12#\n" +
 	"\rmatch_headers\x18& \x03(\tR\fmatchHeaders\x122\n" +
 	"\bsend_key\x18' \x01(\x0e2\x17.retryledger.v1.SendKeyR\asendKey\x12\x1c\n" +
-	"\tunguarded\x18( \x01(\bR\tunguardedB\t\n" +
+	"\tunguarded\x18( \x01(\bR\tunguarded\x121\n" +
+	"\aeffects\x18) \x01(\x0e2\x17.retryledger.v1.EffectsR\aeffectsB\t\n" +
 	"\abindingB\x0f\n" +
 	"\r_store_result\" \n" +
 	"\bStatuses\x12\x14\n" +
@@ -883,7 +947,11 @@ const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\x06Period\x127\n" +
 	"\bduration\x18\x01 \x01(\v2\x19.google.protobuf.DurationH\x00R\bduration\x12\x1a\n" +
 	"\aforever\x18\x02 \x01(\bH\x00R\aforeverB\b\n" +
-	"\x06length*M\n" +
+	"\x06length*H\n" +
+	"\aEffects\x12\x17\n" +
+	"\x13EFFECTS_UNSPECIFIED\x10\x00\x12\x0f\n" +
+	"\vEFFECTS_ANY\x10\x01\x12\x13\n" +
+	"\x0fEFFECTS_GUARDED\x10\x02*M\n" +
 	"\aSendKey\x12\x18\n" +
 	"\x14SEND_KEY_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10SEND_KEY_DERIVED\x10\x01\x12\x12\n" +
@@ -909,44 +977,46 @@ func file_retryledger_v1_agreement_proto_rawDescGZIP() []byte {
 	return file_retryledger_v1_agreement_proto_rawDescData
 }
 
-var file_retryledger_v1_agreement_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_retryledger_v1_agreement_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
 var file_retryledger_v1_agreement_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_retryledger_v1_agreement_proto_goTypes = []any{
-	(SendKey)(0),                  // 0: retryledger.v1.SendKey
-	(Owner)(0),                    // 1: retryledger.v1.Owner
-	(Mode)(0),                     // 2: retryledger.v1.Mode
-	(*Agreement)(nil),             // 3: retryledger.v1.Agreement
-	(*Statuses)(nil),              // 4: retryledger.v1.Statuses
-	(*Backoff)(nil),               // 5: retryledger.v1.Backoff
-	(*Period)(nil),                // 6: retryledger.v1.Period
-	(*durationpb.Duration)(nil),   // 7: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	(Effects)(0),                  // 0: retryledger.v1.Effects
+	(SendKey)(0),                  // 1: retryledger.v1.SendKey
+	(Owner)(0),                    // 2: retryledger.v1.Owner
+	(Mode)(0),                     // 3: retryledger.v1.Mode
+	(*Agreement)(nil),             // 4: retryledger.v1.Agreement
+	(*Statuses)(nil),              // 5: retryledger.v1.Statuses
+	(*Backoff)(nil),               // 6: retryledger.v1.Backoff
+	(*Period)(nil),                // 7: retryledger.v1.Period
+	(*durationpb.Duration)(nil),   // 8: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
 }
 var file_retryledger_v1_agreement_proto_depIdxs = []int32{
-	1,  // 0: retryledger.v1.Agreement.owner:type_name -> retryledger.v1.Owner
-	2,  // 1: retryledger.v1.Agreement.mode:type_name -> retryledger.v1.Mode
-	4,  // 2: retryledger.v1.Agreement.retry_on:type_name -> retryledger.v1.Statuses
-	4,  // 3: retryledger.v1.Agreement.not_applied_on:type_name -> retryledger.v1.Statuses
-	7,  // 4: retryledger.v1.Agreement.attempt_timeout:type_name -> google.protobuf.Duration
-	5,  // 5: retryledger.v1.Agreement.backoff:type_name -> retryledger.v1.Backoff
-	7,  // 6: retryledger.v1.Agreement.budget:type_name -> google.protobuf.Duration
-	7,  // 7: retryledger.v1.Agreement.cooldown:type_name -> google.protobuf.Duration
-	7,  // 8: retryledger.v1.Agreement.lease:type_name -> google.protobuf.Duration
-	7,  // 9: retryledger.v1.Agreement.run_timeout:type_name -> google.protobuf.Duration
-	7,  // 10: retryledger.v1.Agreement.keep_result:type_name -> google.protobuf.Duration
-	6,  // 11: retryledger.v1.Agreement.keep_log:type_name -> retryledger.v1.Period
-	6,  // 12: retryledger.v1.Agreement.repeatable:type_name -> retryledger.v1.Period
-	8,  // 13: retryledger.v1.Agreement.created_at:type_name -> google.protobuf.Timestamp
-	4,  // 14: retryledger.v1.Agreement.uncertain_on:type_name -> retryledger.v1.Statuses
-	0,  // 15: retryledger.v1.Agreement.send_key:type_name -> retryledger.v1.SendKey
-	7,  // 16: retryledger.v1.Backoff.initial:type_name -> google.protobuf.Duration
-	7,  // 17: retryledger.v1.Backoff.max:type_name -> google.protobuf.Duration
-	7,  // 18: retryledger.v1.Period.duration:type_name -> google.protobuf.Duration
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	2,  // 0: retryledger.v1.Agreement.owner:type_name -> retryledger.v1.Owner
+	3,  // 1: retryledger.v1.Agreement.mode:type_name -> retryledger.v1.Mode
+	5,  // 2: retryledger.v1.Agreement.retry_on:type_name -> retryledger.v1.Statuses
+	5,  // 3: retryledger.v1.Agreement.not_applied_on:type_name -> retryledger.v1.Statuses
+	8,  // 4: retryledger.v1.Agreement.attempt_timeout:type_name -> google.protobuf.Duration
+	6,  // 5: retryledger.v1.Agreement.backoff:type_name -> retryledger.v1.Backoff
+	8,  // 6: retryledger.v1.Agreement.budget:type_name -> google.protobuf.Duration
+	8,  // 7: retryledger.v1.Agreement.cooldown:type_name -> google.protobuf.Duration
+	8,  // 8: retryledger.v1.Agreement.lease:type_name -> google.protobuf.Duration
+	8,  // 9: retryledger.v1.Agreement.run_timeout:type_name -> google.protobuf.Duration
+	8,  // 10: retryledger.v1.Agreement.keep_result:type_name -> google.protobuf.Duration
+	7,  // 11: retryledger.v1.Agreement.keep_log:type_name -> retryledger.v1.Period
+	7,  // 12: retryledger.v1.Agreement.repeatable:type_name -> retryledger.v1.Period
+	9,  // 13: retryledger.v1.Agreement.created_at:type_name -> google.protobuf.Timestamp
+	5,  // 14: retryledger.v1.Agreement.uncertain_on:type_name -> retryledger.v1.Statuses
+	1,  // 15: retryledger.v1.Agreement.send_key:type_name -> retryledger.v1.SendKey
+	0,  // 16: retryledger.v1.Agreement.effects:type_name -> retryledger.v1.Effects
+	8,  // 17: retryledger.v1.Backoff.initial:type_name -> google.protobuf.Duration
+	8,  // 18: retryledger.v1.Backoff.max:type_name -> google.protobuf.Duration
+	8,  // 19: retryledger.v1.Period.duration:type_name -> google.protobuf.Duration
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_agreement_proto_init() }
@@ -968,7 +1038,7 @@ func file_retryledger_v1_agreement_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_agreement_proto_rawDesc), len(file_retryledger_v1_agreement_proto_rawDesc)),
-			NumEnums:      3,
+			NumEnums:      4,
 			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,

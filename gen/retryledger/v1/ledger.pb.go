@@ -875,9 +875,16 @@ type CompleteRequest struct {
 	AnnouncedCalls bool `protobuf:"varint,11,opt,name=announced_calls,json=announcedCalls,proto3" json:"announced_calls,omitempty"`
 	// How long the work ran, from the Claim's answer. Observed work reports after
 	// its reply has left, so the time of the report would make it look longer.
-	Elapsed       *durationpb.Duration `protobuf:"bytes,12,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Elapsed *durationpb.Duration `protobuf:"bytes,12,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
+	// Under effects: guarded, with outcome UNCERTAIN: FAILED or NOT_APPLIED, to be
+	// recorded in its place unless a call of any run has applied or still may. It
+	// promises that this claim has committed no receipt, and never will.
+	UnlessCalled Outcome `protobuf:"varint,13,opt,name=unless_called,json=unlessCalled,proto3,enum=retryledger.v1.Outcome" json:"unless_called,omitempty"`
+	// Under effects: guarded: earlier attempts that have no receipt, and that a
+	// marker now keeps from committing one.
+	FencedAttempts []uint32 `protobuf:"varint,14,rep,packed,name=fenced_attempts,json=fencedAttempts,proto3" json:"fenced_attempts,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *CompleteRequest) Reset() {
@@ -990,6 +997,20 @@ func (x *CompleteRequest) GetAnnouncedCalls() bool {
 func (x *CompleteRequest) GetElapsed() *durationpb.Duration {
 	if x != nil {
 		return x.Elapsed
+	}
+	return nil
+}
+
+func (x *CompleteRequest) GetUnlessCalled() Outcome {
+	if x != nil {
+		return x.UnlessCalled
+	}
+	return Outcome_OUTCOME_UNSPECIFIED
+}
+
+func (x *CompleteRequest) GetFencedAttempts() []uint32 {
+	if x != nil {
+		return x.FencedAttempts
 	}
 	return nil
 }
@@ -1375,9 +1396,13 @@ type AttachRequest struct {
 	// PASSIVE_RETRY. With no record, one is made to hold the finding.
 	WouldRefuse FindingKind `protobuf:"varint,6,opt,name=would_refuse,json=wouldRefuse,proto3,enum=retryledger.v1.FindingKind" json:"would_refuse,omitempty"`
 	// With would_refuse: made by the caller, anew for each such request.
-	Token         []byte `protobuf:"bytes,7,opt,name=token,proto3" json:"token,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Token []byte `protobuf:"bytes,7,opt,name=token,proto3" json:"token,omitempty"`
+	// Under effects: guarded, from the claiming side, in place of references: the
+	// attempt whose handler is about to begin its receipt's transaction. A claim
+	// that was made with a verifier need not say so.
+	CommittingAttempt uint32 `protobuf:"varint,8,opt,name=committing_attempt,json=committingAttempt,proto3" json:"committing_attempt,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *AttachRequest) Reset() {
@@ -1457,6 +1482,13 @@ func (x *AttachRequest) GetToken() []byte {
 		return x.Token
 	}
 	return nil
+}
+
+func (x *AttachRequest) GetCommittingAttempt() uint32 {
+	if x != nil {
+		return x.CommittingAttempt
+	}
+	return 0
 }
 
 // AttachResponse holds the ledger's answer.
@@ -2921,7 +2953,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"claimToken\x12\x14\n" +
 	"\x05token\x18\x04 \x01(\fR\x05token\"?\n" +
 	"\rRenewResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\x92\x04\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xf9\x04\n" +
 	"\x0fCompleteRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1f\n" +
@@ -2939,7 +2971,9 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	" \x03(\v2\x19.retryledger.v1.ReferenceR\n" +
 	"references\x12'\n" +
 	"\x0fannounced_calls\x18\v \x01(\bR\x0eannouncedCalls\x123\n" +
-	"\aelapsed\x18\f \x01(\v2\x19.google.protobuf.DurationR\aelapsed\"B\n" +
+	"\aelapsed\x18\f \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x12<\n" +
+	"\runless_called\x18\r \x01(\x0e2\x17.retryledger.v1.OutcomeR\funlessCalled\x12'\n" +
+	"\x0ffenced_attempts\x18\x0e \x03(\rR\x0efencedAttempts\"B\n" +
 	"\x10CompleteResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xa0\x03\n" +
 	"\x0eResolveRequest\x12.\n" +
@@ -2964,7 +2998,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x05token\x18\x03 \x01(\fR\x05token\"z\n" +
 	"\x0fInspectResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\x127\n" +
-	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\xca\x02\n" +
+	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\xf9\x02\n" +
 	"\rAttachRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x129\n" +
@@ -2974,7 +3008,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x04call\x18\x04 \x01(\v2\x14.retryledger.v1.CallR\x04call\x124\n" +
 	"\bkeep_log\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\akeepLog\x12>\n" +
 	"\fwould_refuse\x18\x06 \x01(\x0e2\x1b.retryledger.v1.FindingKindR\vwouldRefuse\x12\x14\n" +
-	"\x05token\x18\a \x01(\fR\x05token\"@\n" +
+	"\x05token\x18\a \x01(\fR\x05token\x12-\n" +
+	"\x12committing_attempt\x18\b \x01(\rR\x11committingAttempt\"@\n" +
 	"\x0eAttachResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"`\n" +
 	"\fEraseRequest\x12.\n" +
@@ -3188,94 +3223,95 @@ var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	36, // 21: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
 	34, // 22: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
 	33, // 23: retryledger.v1.CompleteRequest.elapsed:type_name -> google.protobuf.Duration
-	37, // 24: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 25: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
-	39, // 26: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
-	36, // 27: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
-	37, // 28: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 29: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
-	37, // 30: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
-	40, // 31: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
-	31, // 32: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
-	34, // 33: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
-	41, // 34: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
-	33, // 35: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
-	42, // 36: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
-	37, // 37: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 38: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
-	37, // 39: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 40: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
-	33, // 41: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
-	40, // 42: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
-	36, // 43: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
-	43, // 44: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
-	22, // 45: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
-	2,  // 46: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
-	5,  // 47: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
-	7,  // 48: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
-	9,  // 49: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
-	11, // 50: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
-	13, // 51: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
-	15, // 52: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
-	17, // 53: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
-	19, // 54: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
-	24, // 55: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
-	4,  // 56: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
-	6,  // 57: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
-	8,  // 58: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
-	10, // 59: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
-	12, // 60: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
-	14, // 61: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
-	16, // 62: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
-	18, // 63: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
-	20, // 64: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
-	25, // 65: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
-	44, // 66: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
-	33, // 67: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
-	45, // 68: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
-	43, // 69: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
-	43, // 70: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
-	42, // 71: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
-	34, // 72: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
-	31, // 73: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
-	1,  // 74: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
-	40, // 75: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
-	43, // 76: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
-	33, // 77: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
-	30, // 78: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
-	31, // 79: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
-	45, // 80: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
-	43, // 81: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
-	46, // 82: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
-	2,  // 83: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
-	5,  // 84: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
-	7,  // 85: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
-	9,  // 86: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
-	11, // 87: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
-	13, // 88: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
-	15, // 89: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
-	17, // 90: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
-	19, // 91: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
-	21, // 92: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
-	26, // 93: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	28, // 94: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	4,  // 95: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	6,  // 96: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	8,  // 97: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	10, // 98: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	12, // 99: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	14, // 100: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	16, // 101: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	18, // 102: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	20, // 103: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	23, // 104: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	27, // 105: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	29, // 106: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	95, // [95:107] is the sub-list for method output_type
-	83, // [83:95] is the sub-list for method input_type
-	83, // [83:83] is the sub-list for extension type_name
-	83, // [83:83] is the sub-list for extension extendee
-	0,  // [0:83] is the sub-list for field type_name
+	38, // 24: retryledger.v1.CompleteRequest.unless_called:type_name -> retryledger.v1.Outcome
+	37, // 25: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 26: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
+	39, // 27: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
+	36, // 28: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
+	37, // 29: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 30: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
+	37, // 31: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
+	40, // 32: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
+	31, // 33: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
+	34, // 34: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
+	41, // 35: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
+	33, // 36: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
+	42, // 37: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
+	37, // 38: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 39: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
+	37, // 40: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 41: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
+	33, // 42: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
+	40, // 43: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
+	36, // 44: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
+	43, // 45: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
+	22, // 46: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
+	2,  // 47: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
+	5,  // 48: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
+	7,  // 49: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
+	9,  // 50: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
+	11, // 51: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
+	13, // 52: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
+	15, // 53: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
+	17, // 54: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
+	19, // 55: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
+	24, // 56: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
+	4,  // 57: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
+	6,  // 58: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
+	8,  // 59: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
+	10, // 60: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
+	12, // 61: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
+	14, // 62: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
+	16, // 63: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
+	18, // 64: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
+	20, // 65: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
+	25, // 66: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
+	44, // 67: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
+	33, // 68: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
+	45, // 69: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
+	43, // 70: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
+	43, // 71: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
+	42, // 72: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
+	34, // 73: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
+	31, // 74: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
+	1,  // 75: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
+	40, // 76: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
+	43, // 77: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
+	33, // 78: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
+	30, // 79: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
+	31, // 80: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
+	45, // 81: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
+	43, // 82: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
+	46, // 83: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
+	2,  // 84: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
+	5,  // 85: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
+	7,  // 86: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
+	9,  // 87: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
+	11, // 88: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
+	13, // 89: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
+	15, // 90: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
+	17, // 91: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
+	19, // 92: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
+	21, // 93: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
+	26, // 94: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
+	28, // 95: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	4,  // 96: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	6,  // 97: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	8,  // 98: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	10, // 99: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	12, // 100: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	14, // 101: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	16, // 102: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	18, // 103: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	20, // 104: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	23, // 105: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	27, // 106: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	29, // 107: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	96, // [96:108] is the sub-list for method output_type
+	84, // [84:96] is the sub-list for method input_type
+	84, // [84:84] is the sub-list for extension type_name
+	84, // [84:84] is the sub-list for extension extendee
+	0,  // [0:84] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_ledger_proto_init() }

@@ -951,7 +951,7 @@ type Call struct {
 	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
 	// The child's latest attempt that was permitted under this operation.
 	ChildAttempt uint32 `protobuf:"varint,4,opt,name=child_attempt,json=childAttempt,proto3" json:"child_attempt,omitempty"`
-	// Without created_at: the call ended FAILED.
+	// Without created_at: the call ended FAILED, or never left.
 	Failed bool `protobuf:"varint,5,opt,name=failed,proto3" json:"failed,omitempty"`
 	// Without created_at: made by the handler's guard. Never sent to readers.
 	Token []byte `protobuf:"bytes,6,opt,name=token,proto3" json:"token,omitempty"`
@@ -964,7 +964,14 @@ type Call struct {
 	// Only a claimant with matches_children is sure to reach this child again.
 	NeedsMatching bool `protobuf:"varint,10,opt,name=needs_matching,json=needsMatching,proto3" json:"needs_matching,omitempty"`
 	// Without created_at: the receiver said that this one send applied nothing.
-	Released      bool `protobuf:"varint,11,opt,name=released,proto3" json:"released,omitempty"`
+	Released bool `protobuf:"varint,11,opt,name=released,proto3" json:"released,omitempty"`
+	// Without created_at: nothing would keep a rerun from making the call again,
+	// as on an observed step.
+	Repeats bool `protobuf:"varint,12,opt,name=repeats,proto3" json:"repeats,omitempty"`
+	// Under effects: guarded: how long the child's result is kept once it is settled.
+	KeepResult *durationpb.Duration `protobuf:"bytes,13,opt,name=keep_result,json=keepResult,proto3" json:"keep_result,omitempty"`
+	// With keep_result: the child was settled no earlier than this.
+	ResultSince   *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=result_since,json=resultSince,proto3" json:"result_since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1074,6 +1081,27 @@ func (x *Call) GetReleased() bool {
 		return x.Released
 	}
 	return false
+}
+
+func (x *Call) GetRepeats() bool {
+	if x != nil {
+		return x.Repeats
+	}
+	return false
+}
+
+func (x *Call) GetKeepResult() *durationpb.Duration {
+	if x != nil {
+		return x.KeepResult
+	}
+	return nil
+}
+
+func (x *Call) GetResultSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ResultSince
+	}
+	return nil
 }
 
 // Round is the attempts that share one budget.
@@ -1529,8 +1557,10 @@ type Claim struct {
 	AnnouncesCalls *bool `protobuf:"varint,13,opt,name=announces_calls,json=announcesCalls,proto3,oneof" json:"announces_calls,omitempty"`
 	// The claimant matches its handler's calls to those of earlier runs.
 	MatchesChildren bool `protobuf:"varint,14,opt,name=matches_children,json=matchesChildren,proto3" json:"matches_children,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Under effects: guarded: the handler may have committed a receipt, or still may.
+	MayCommit     bool `protobuf:"varint,15,opt,name=may_commit,json=mayCommit,proto3" json:"may_commit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Claim) Reset() {
@@ -1661,6 +1691,13 @@ func (x *Claim) GetMatchesChildren() bool {
 	return false
 }
 
+func (x *Claim) GetMayCommit() bool {
+	if x != nil {
+		return x.MayCommit
+	}
+	return false
+}
+
 // Report is a claim's word on its own work.
 type Report struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1677,10 +1714,12 @@ type Report struct {
 	// This report settled the operation.
 	Decisive bool `protobuf:"varint,6,opt,name=decisive,proto3" json:"decisive,omitempty"`
 	// What the claimant inferred from a status that does not prove it. The ledger
-	// recorded UNCERTAIN in its place.
+	// recorded outcome in its place.
 	Corrected Outcome `protobuf:"varint,7,opt,name=corrected,proto3,enum=retryledger.v1.Outcome" json:"corrected,omitempty"`
 	// How long the work ran, if the claimant said.
-	Elapsed       *durationpb.Duration `protobuf:"bytes,8,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
+	Elapsed *durationpb.Duration `protobuf:"bytes,8,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
+	// As in CompleteRequest. The outcome is UNCERTAIN if a call stood in its way.
+	UnlessCalled  Outcome `protobuf:"varint,9,opt,name=unless_called,json=unlessCalled,proto3,enum=retryledger.v1.Outcome" json:"unless_called,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1769,6 +1808,13 @@ func (x *Report) GetElapsed() *durationpb.Duration {
 		return x.Elapsed
 	}
 	return nil
+}
+
+func (x *Report) GetUnlessCalled() Outcome {
+	if x != nil {
+		return x.UnlessCalled
+	}
+	return Outcome_OUTCOME_UNSPECIFIED
 }
 
 // Finding is a logged breach. Repeats are counted, not appended.
@@ -2359,7 +2405,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\tid_source\x18\x1b \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12D\n" +
 	"\x10calls_kept_until\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\x0ecallsKeptUntil\x12\x1c\n" +
 	"\tsuccessor\x18\x1d \x01(\tR\tsuccessorB\v\n" +
-	"\t_sent_key\"\xb3\x03\n" +
+	"\t_sent_key\"\xc8\x04\n" +
 	"\x04Call\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x129\n" +
@@ -2373,7 +2419,11 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\brevision\x18\t \x01(\rR\brevision\x12%\n" +
 	"\x0eneeds_matching\x18\n" +
 	" \x01(\bR\rneedsMatching\x12\x1a\n" +
-	"\breleased\x18\v \x01(\bR\breleased\"\xb6\x01\n" +
+	"\breleased\x18\v \x01(\bR\breleased\x12\x18\n" +
+	"\arepeats\x18\f \x01(\bR\arepeats\x12:\n" +
+	"\vkeep_result\x18\r \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"keepResult\x12=\n" +
+	"\fresult_since\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\vresultSince\"\xb6\x01\n" +
 	"\x05Round\x129\n" +
 	"\n" +
 	"started_at\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
@@ -2414,7 +2464,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\aForward\x12\x14\n" +
 	"\x05layer\x18\x01 \x01(\tR\x05layer\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x14\n" +
-	"\x05token\x18\x03 \x01(\fR\x05token\"\xa9\x04\n" +
+	"\x05token\x18\x03 \x01(\fR\x05token\"\xc8\x04\n" +
 	"\x05Claim\x12\x1a\n" +
 	"\binstance\x18\x01 \x01(\tR\binstance\x129\n" +
 	"\n" +
@@ -2432,8 +2482,10 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\rrenewal_token\x18\v \x01(\fR\frenewalToken\x12'\n" +
 	"\x0foverdue_version\x18\f \x01(\x03R\x0eoverdueVersion\x12,\n" +
 	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01\x12)\n" +
-	"\x10matches_children\x18\x0e \x01(\bR\x0fmatchesChildrenB\x12\n" +
-	"\x10_announces_calls\"\xe3\x02\n" +
+	"\x10matches_children\x18\x0e \x01(\bR\x0fmatchesChildren\x12\x1d\n" +
+	"\n" +
+	"may_commit\x18\x0f \x01(\bR\tmayCommitB\x12\n" +
+	"\x10_announces_calls\"\xa1\x03\n" +
 	"\x06Report\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x121\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x17.retryledger.v1.OutcomeR\aoutcome\x12\x16\n" +
@@ -2443,7 +2495,8 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"retryAfter\x12\x1a\n" +
 	"\bdecisive\x18\x06 \x01(\bR\bdecisive\x125\n" +
 	"\tcorrected\x18\a \x01(\x0e2\x17.retryledger.v1.OutcomeR\tcorrected\x123\n" +
-	"\aelapsed\x18\b \x01(\v2\x19.google.protobuf.DurationR\aelapsed\"\x84\x02\n" +
+	"\aelapsed\x18\b \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x12<\n" +
+	"\runless_called\x18\t \x01(\x0e2\x17.retryledger.v1.OutcomeR\funlessCalled\"\x84\x02\n" +
 	"\aFinding\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.retryledger.v1.FindingKindR\x04kind\x12\x14\n" +
 	"\x05layer\x18\x02 \x01(\tR\x05layer\x12\x18\n" +
@@ -2615,43 +2668,46 @@ var file_retryledger_v1_operation_proto_depIdxs = []int32{
 	24, // 20: retryledger.v1.Call.created_at:type_name -> google.protobuf.Timestamp
 	2,  // 21: retryledger.v1.Call.id_source:type_name -> retryledger.v1.IdSource
 	22, // 22: retryledger.v1.Call.fingerprint:type_name -> retryledger.v1.Fingerprint
-	24, // 23: retryledger.v1.Round.started_at:type_name -> google.protobuf.Timestamp
-	24, // 24: retryledger.v1.Round.ended_at:type_name -> google.protobuf.Timestamp
-	3,  // 25: retryledger.v1.Round.stop_reason:type_name -> retryledger.v1.StopReason
-	24, // 26: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
-	24, // 27: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
-	22, // 28: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
-	13, // 29: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
-	14, // 30: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
-	24, // 31: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
-	15, // 32: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
-	24, // 33: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
-	25, // 34: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
-	25, // 35: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
-	25, // 36: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
-	4,  // 37: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
-	3,  // 38: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
-	24, // 39: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
-	24, // 40: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
-	24, // 41: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
-	16, // 42: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
-	24, // 43: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
-	1,  // 44: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
-	25, // 45: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
-	1,  // 46: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
-	25, // 47: retryledger.v1.Report.elapsed:type_name -> google.protobuf.Duration
-	5,  // 48: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
-	24, // 49: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
-	24, // 50: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
-	24, // 51: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
-	6,  // 52: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
-	24, // 53: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
-	24, // 54: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
-	55, // [55:55] is the sub-list for method output_type
-	55, // [55:55] is the sub-list for method input_type
-	55, // [55:55] is the sub-list for extension type_name
-	55, // [55:55] is the sub-list for extension extendee
-	0,  // [0:55] is the sub-list for field type_name
+	25, // 23: retryledger.v1.Call.keep_result:type_name -> google.protobuf.Duration
+	24, // 24: retryledger.v1.Call.result_since:type_name -> google.protobuf.Timestamp
+	24, // 25: retryledger.v1.Round.started_at:type_name -> google.protobuf.Timestamp
+	24, // 26: retryledger.v1.Round.ended_at:type_name -> google.protobuf.Timestamp
+	3,  // 27: retryledger.v1.Round.stop_reason:type_name -> retryledger.v1.StopReason
+	24, // 28: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
+	24, // 29: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
+	22, // 30: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
+	13, // 31: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
+	14, // 32: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
+	24, // 33: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
+	15, // 34: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
+	24, // 35: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
+	25, // 36: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
+	25, // 37: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
+	25, // 38: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
+	4,  // 39: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
+	3,  // 40: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
+	24, // 41: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
+	24, // 42: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
+	24, // 43: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
+	16, // 44: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
+	24, // 45: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
+	1,  // 46: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
+	25, // 47: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
+	1,  // 48: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
+	25, // 49: retryledger.v1.Report.elapsed:type_name -> google.protobuf.Duration
+	1,  // 50: retryledger.v1.Report.unless_called:type_name -> retryledger.v1.Outcome
+	5,  // 51: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
+	24, // 52: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
+	24, // 53: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
+	24, // 54: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
+	6,  // 55: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
+	24, // 56: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
+	24, // 57: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
+	58, // [58:58] is the sub-list for method output_type
+	58, // [58:58] is the sub-list for method input_type
+	58, // [58:58] is the sub-list for extension type_name
+	58, // [58:58] is the sub-list for extension extendee
+	0,  // [0:58] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_operation_proto_init() }

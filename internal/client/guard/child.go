@@ -1,6 +1,7 @@
 package guard
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -33,6 +34,7 @@ func (r *Run) beginChild(step string) *child {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.children++
+	r.underWay++
 	return &child{run: r, call: &pb.Call{Key: &pb.OperationKey{Step: step}, Attempt: r.Attempt}}
 }
 
@@ -51,7 +53,7 @@ func (c *child) identify(ctx context.Context, g *Guard, a *pb.Agreement, name pr
 	_, carried, _ := protocol.Clues{Keys: r.Keys}.Key(protocol.IDHeader(a))
 	c.call.NeedsMatching = name.Source == pb.IdSource_ID_SOURCE_CARRIED || carried && r.Name != "" && r.ID == nil ||
 		name.Inherited && (!protocol.Open(a) || a.GetFunction())
-	c.keepLog = a.GetKeepLog().GetDuration()
+	c.keepLog, c.call.KeepResult = a.GetKeepLog().GetDuration(), a.GetKeepResult()
 	if protocol.Open(a) && name.Source != pb.IdSource_ID_SOURCE_GIVEN {
 		// The sender has no record of its own on such a step, so the parent's keeps the request.
 		c.call.Revision = a.GetRevision()
@@ -62,16 +64,33 @@ func (c *child) identify(ctx context.Context, g *Guard, a *pb.Agreement, name pr
 
 // end takes the call's conclusion. A call that failed stands in the way of nothing.
 func (c *child) end(conclusion *Conclusion) {
-	if c == nil || conclusion.Outcome != pb.Outcome_OUTCOME_FAILED {
+	if c == nil {
 		return
 	}
-	c.run.mu.Lock()
-	c.run.children--
-	c.run.mu.Unlock()
-	if c.call.Token != nil {
-		failed := &pb.Call{Key: c.call.Key, Attempt: c.call.Attempt, Token: c.call.Token, Failed: true}
-		c.run.guard.deliver(c.run.attachItem(&pb.AttachRequest{Call: failed}))
+	failed := conclusion.Outcome == pb.Outcome_OUTCOME_FAILED
+	if failed && c.call.Token != nil {
+		// Under effects: guarded the ledger judges the handler's report by this, so it must arrive first.
+		if g := c.run.guard; !protocol.GuardedEffects(c.run.Agreement) || !g.deliverNow(c.failedItem()) {
+			g.deliver(c.failedItem())
+		}
 	}
+	c.run.mu.Lock()
+	defer c.run.mu.Unlock()
+	if c.run.underWay--; failed {
+		c.run.children--
+	}
+	c.run.refusal = cmp.Or(conclusion.Reason, c.run.refusal)
+}
+
+// failedItem lists that an announced call has applied nothing, and never will.
+func (c *child) failedItem() *pb.BatchItem {
+	return c.run.attachItem(&pb.AttachRequest{Call: &pb.Call{Key: c.call.Key, Attempt: c.call.Attempt, Token: c.call.Token, Failed: true}})
+}
+
+// deliverNow reports whether the ledger took a request within claimWait.
+func (g *Guard) deliverNow(item *pb.BatchItem) bool {
+	_, err := g.link.DoBy(g.life, time.Now().Add(claimWait), item)
+	return err == nil
 }
 
 // noteReleased lists that a send with no permit applied nothing. The handler may now
@@ -115,6 +134,8 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 	if c.call.Token == nil {
 		c.call.Token = newToken()
 	}
+	// A call that was given no operation, as one that a hop forwards, has no keep_result.
+	c.call.Repeats = observed || c.call.KeepResult == nil
 	g, item := c.run.guard, c.run.attachItem(&pb.AttachRequest{Call: c.call, KeepLog: c.keepLog})
 	if observed && c.run.allowUnlisted() {
 		// Nothing that the ledger says, or fails to say, stops an observed call.
@@ -136,9 +157,13 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 	result, err := g.link.DoBy(ctx, deadline, item)
 	switch {
 	case err != nil:
+		// The ledger may have listed it all the same.
+		g.deliver(c.failedItem())
 		refused := failure(nil, err)
 		refused.Message = fmt.Sprintf("the call on %s was not made: %s", c.call.Key.GetStep(), refused.Message)
 		return refused.Err()
+	case result.GetAttach().GetAnswer().GetReason() == pb.Reason_REASON_UNCERTAIN:
+		return Refusal(pb.Reason_REASON_UNCERTAIN, "the call on %s was not made: an earlier run's may have applied, and this one would not be deduplicated", c.call.Key.GetStep()).Err()
 	case result.GetAttach().GetAnswer().GetDecision() != pb.Decision_DECISION_RECORDED:
 		return c.claimLost()
 	}

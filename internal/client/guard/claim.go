@@ -1,7 +1,9 @@
 package guard
 
 import (
+	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -39,11 +41,13 @@ type claim struct {
 // claim asks the ledger. own has the fields that differ between a receiver and a sender.
 func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
 	c := &claim{subject: s, token: newToken(), sent: time.Now(), run: &Run{Key: s.key, guard: s.Guard}}
-	var promise *bool
-	if s.hasVerifier(s.key.GetStep()) {
-		promise = new(s.announcesCalls(s.key.GetStep()))
-	}
+	verifier := s.hasVerifier(s.key.GetStep())
 	c.answer, c.err = s.ask(ctx, c.sent.Add(claimWait), func() *pb.BatchItem {
+		var promise *bool
+		if guarded := protocol.GuardedEffects(s.agreement); guarded || verifier {
+			c.run.announcesCalls = guarded || s.announcesCalls(s.key.GetStep())
+			promise = new(c.run.announcesCalls)
+		}
 		return &pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: &pb.ClaimRequest{
 			Key:             s.key,
 			Service:         s.Service(),
@@ -51,11 +55,11 @@ func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
 			Token:           c.token,
 			Fingerprint:     s.fingerprint,
 			Instance:        s.config.Instance,
-			Verifier:        promise != nil,
+			Verifier:        verifier,
 			AnnouncesCalls:  promise,
 			TraceId:         traceID(ctx),
 			References:      s.references,
-			Understands:     protocol.Needs(s.agreement),
+			Understands:     understood(ctx, s.agreement),
 			EnforcedRoute:   s.enforcedRoute,
 			Permit:          own.Permit,
 			ResentBy:        own.ResentBy,
@@ -64,12 +68,24 @@ func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
 		}}}
 	})
 	if c.granted() {
-		c.run.Attempt, c.run.Agreement, c.run.announcesCalls = c.answer.GetAttempt(), s.agreement, promise != nil && *promise
+		c.run.Attempt, c.run.Agreement, c.run.verified = c.answer.GetAttempt(), s.agreement, verifier
 	}
 	if c.run.Attempt > 1 {
 		c.run.matching, c.run.histories = semaphore.NewWeighted(1), map[string]*history{}
 	}
 	return c
+}
+
+type remoteKey struct{}
+
+// WithRemoteHandler marks an arrival whose handler is another process, as behind the proxy.
+func WithRemoteHandler(ctx context.Context) context.Context {
+	return context.WithValue(ctx, remoteKey{}, true)
+}
+
+// understood is the fields of step a that this claimant can honour. It does not see a remote handler's calls.
+func understood(ctx context.Context, a *pb.Agreement) []string {
+	return slices.DeleteFunc(protocol.Needs(a), func(field string) bool { return field == protocol.EffectsField && ctx.Value(remoteKey{}) != nil })
 }
 
 func (c *claim) granted() bool { return c.answer.GetDecision() == pb.Decision_DECISION_GRANTED }
@@ -112,21 +128,21 @@ func (c *claim) perform(ctx context.Context, do work, elapsed func() *durationpb
 		if panicked {
 			// The panic goes on to whatever recovers it, once the ledger knows.
 			req := c.report(pb.Outcome_OUTCOME_UNCERTAIN, protocol.Panic)
-			req.Elapsed = elapsed()
-			_, req.AnnouncedCalls = c.run.end(c.agreement, protocol.Evidence{Declared: req.Outcome})
+			c.run.end(c.agreement, protocol.Evidence{Declared: req.Outcome}, req)
+			req.Elapsed, req.Explicit = elapsed(), false
 			c.complete(context.WithoutCancel(ctx), time.Now().Add(grace), req)
 		}
 	}()
 	ret := do(ctx)
 	c.returned, panicked = ret, false
 
-	outcome, announcedCalls := c.run.end(c.agreement, ret.Evidence)
-	req := c.report(outcome, ret.Status)
-	req.Elapsed, req.RetryAfter, req.AnnouncedCalls = elapsed(), pause(ret.RetryAfter), announcedCalls
-	req.Explicit = ret.Declared != pb.Outcome_OUTCOME_UNSPECIFIED || ret.Unsent
+	req := c.report(pb.Outcome_OUTCOME_UNCERTAIN, ret.Status)
+	c.run.end(c.agreement, ret.Evidence, req)
+	req.Elapsed, req.RetryAfter = elapsed(), pause(ret.RetryAfter)
+	outcome := cmp.Or(req.UnlessCalled, req.Outcome)
 	// A handler that rebuilt the reply of completed work keeps it.
 	if over := c.run.concluded.Load(); over != nil && (!over.Settled() || over.Outcome != outcome) {
-		c.overruled, req.Outcome, req.Explicit = over, over.Outcome, true
+		c.overruled, req.Outcome, req.UnlessCalled, req.Explicit = over, over.Outcome, pb.Outcome_OUTCOME_UNSPECIFIED, true
 	} else if settles(outcome) {
 		req.Result, req.ResultTooLarge = c.encode(c.key, c.agreement, ret.Reply)
 	}

@@ -56,7 +56,8 @@ func (c *claim) observe(ctx context.Context, do work) Conclusion {
 		c.deliver(completeItem(report))
 	} else {
 		ret := do(ctx)
-		switch outcome, _ = c.run.end(c.agreement, ret.Evidence); {
+		c.run.end(c.agreement, ret.Evidence, new(pb.CompleteRequest))
+		switch outcome = c.run.outcome; {
 		case c.unanswered():
 			c.reportBlind(c.report(outcome, ret.Status))
 		case c.answer.GetDecision() == pb.Decision_DECISION_REFUSED:

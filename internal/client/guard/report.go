@@ -19,13 +19,25 @@ func (c *claim) commit(ctx context.Context, deadline time.Time, req *pb.Complete
 	}
 	switch c.reported = c.complete(ctx, deadline, req); {
 	case c.reported.GetDecision() == pb.Decision_DECISION_RECORDED:
-		return c.live(req.Outcome)
+		return c.live(recorded(req, c.reported.GetState()))
 	case c.reported.GetDecision() == pb.Decision_DECISION_STORED:
 		return c.stored(c.key, c.reported)
-	case settles(req.Outcome):
+	case settles(req.Outcome), c.reported == nil && settles(req.UnlessCalled):
 		return withheld(c.key)
 	}
 	return c.live(pb.Outcome_OUTCOME_UNCERTAIN)
+}
+
+// recorded is the outcome of a report that the ledger took. The state shows whether it
+// weighed the handler's calls, which a server of release 1 does not.
+func recorded(req *pb.CompleteRequest, state pb.State) pb.Outcome {
+	if state == pb.State_STATE_PENDING {
+		state = pb.State_STATE_NOT_APPLIED
+	}
+	if OutcomeOfState(state) == req.UnlessCalled {
+		return req.UnlessCalled
+	}
+	return req.Outcome
 }
 
 // withheld takes the place of a reply that the ledger has not committed.

@@ -1,9 +1,11 @@
 package guard
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -33,14 +35,20 @@ type Run struct {
 	histories map[string]*history
 	// lease ends when the handler must stop: see [claim.keepLease].
 	lease context.Context
+	// verified means that the claim was made with a verifier.
+	verified bool
 
 	mu sync.Mutex
-	// children counts the handler's guarded calls that have not ended FAILED, and
-	// unlisted those that left before the ledger had them on record.
-	children, unlisted int
+	// children counts the handler's guarded calls that have not ended FAILED, underWay those that
+	// have not ended at all, and unlisted those that left before the ledger had them on record.
+	children, underWay, unlisted int
+	// refusal is why a guard last refused or stopped one of those calls.
+	refusal pb.Reason
 	// announcesCalls means that the ledger was promised that no call leaves unlisted.
 	announcesCalls bool
 	transaction    protocol.Transaction
+	// fenced are the earlier attempts that the run has kept from committing one.
+	fenced []uint32
 	// outcome is set once the handler has returned.
 	outcome pb.Outcome
 }
@@ -48,16 +56,26 @@ type Run struct {
 // enforced reports whether the run depends on its claim.
 func (r *Run) enforced() bool { return r.Attempt > 0 && !protocol.Observed(r.Agreement) }
 
-// end says what the handler's return proves on step a, and whether all its calls
-// are on record. A goroutine that it left behind can change neither from now on.
-func (r *Run) end(a *pb.Agreement, e protocol.Evidence) (outcome pb.Outcome, announcedCalls bool) {
+// end fills in the report with what the handler's return proves on step a.
+// A goroutine that it left behind can change none of that from now on.
+func (r *Run) end(a *pb.Agreement, e protocol.Evidence, report *pb.CompleteRequest) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.outcome = r.proves(a, e)
 	if r.outcome == pb.Outcome_OUTCOME_UNCERTAIN && r.unlisted == 0 && r.guard.hasVerifier(a.GetStep()) {
 		r.announcesCalls = true
 	}
-	return r.outcome, r.announcesCalls
+	report.Outcome, report.AnnouncedCalls, report.FencedAttempts = r.outcome, r.announcesCalls, r.fenced
+	report.Explicit = e.Declared != pb.Outcome_OUTCOME_UNSPECIFIED || e.Unsent
+	if protocol.GuardedEffects(a) && !report.Explicit && denies(r.outcome) {
+		// Only the ledger knows what became of the calls, of this run and of earlier ones.
+		report.Outcome, report.UnlessCalled = pb.Outcome_OUTCOME_UNCERTAIN, r.outcome
+	}
+}
+
+// denies reports an outcome that says that nothing applied.
+func denies(outcome pb.Outcome) bool {
+	return outcome == pb.Outcome_OUTCOME_FAILED || outcome == pb.Outcome_OUTCOME_NOT_APPLIED
 }
 
 // Proves is what a reply would prove on step a, if the handler returned with it now.
@@ -68,9 +86,21 @@ func (r *Run) Proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
 }
 
 func (r *Run) proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
-	e.Child, e.Transaction = e.Child || r.children > 0, r.transaction
+	e.Transaction = r.transaction
+	if !protocol.GuardedEffects(a) {
+		e.Child = e.Child || r.children > 0
+		return e.Proves(a)
+	}
+	e.NoOwnEffect, e.Child = true, r.underWay > 0
+	if slices.Contains(refusalStatuses, e.Status) {
+		// A handler may pass on a refusal's status, and drop the rest of it.
+		e.Reason = cmp.Or(e.Reason, r.refusal)
+	}
 	return e.Proves(a)
 }
+
+// refusalStatuses are those with which a guard stops a sound request. They read as rejections.
+var refusalStatuses = []string{"FAILED_PRECONDITION", "409", "412"}
 
 type runKey struct{}
 

@@ -3,6 +3,7 @@ package guard
 import (
 	"context"
 	"fmt"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -16,12 +17,34 @@ import (
 func (r *Run) Begin() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	denied := r.enforced() && (r.outcome == pb.Outcome_OUTCOME_NOT_APPLIED || r.outcome == pb.Outcome_OUTCOME_FAILED)
-	if denied || r.transaction == protocol.MayHaveCommitted {
+	if r.enforced() && denies(r.outcome) || r.transaction == protocol.MayHaveCommitted {
 		return false
 	}
 	r.transaction = protocol.MayHaveCommitted
 	return true
+}
+
+// MayCommit follows Begin, and returns once the ledger knows that only a marker can fence the
+// run. That takes a request only under effects: guarded, in a process with no verifier for the step.
+func (r *Run) MayCommit(ctx context.Context) error {
+	if r.verified || !protocol.GuardedEffects(r.Agreement) {
+		return nil
+	}
+	result, err := r.guard.link.DoBy(ctx, time.Now().Add(claimWait), r.attachItem(&pb.AttachRequest{CommittingAttempt: r.Attempt}))
+	if err != nil {
+		return failure(r.Key, err).Err()
+	}
+	if answer := result.GetAttach().GetAnswer(); answer.GetDecision() != pb.Decision_DECISION_RECORDED {
+		return denied(r.Key, answer).Err()
+	}
+	return nil
+}
+
+// Fenced notes earlier attempts that have no receipt, and that a marker keeps from committing one.
+func (r *Run) Fenced(attempts []uint32) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.fenced = attempts
 }
 
 // RolledBack notes that the transaction certainly did not commit.

@@ -78,7 +78,7 @@ func New(client *sdk.Client, config Config) *Proxy {
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	r = r.WithContext(withCaller(r, p.config.ScopeHeader))
+	r = r.WithContext(guard.WithRemoteHandler(withCaller(r, p.config.ScopeHeader)))
 	defer limitStalls(w, r, p.config.ClientTimeout)()
 	switch {
 	case r.Method == http.MethodConnect:

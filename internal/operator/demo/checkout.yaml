@@ -13,3 +13,21 @@ steps:
     receiver: receipts
     grpc: /shop.v1.Receipts/SendReceipt
     owner: receiver
+  pay:
+    sender: orders
+    receiver: billing
+    http: POST /payments
+    effects: guarded
+    # The times of these two steps are short, so that the outage can be.
+    attempt_timeout: 4s
+    cooldown: 500ms
+  capture:
+    sender: billing
+    receiver: provider
+    http: POST /captures
+    external: true
+    attempt_timeout: 1s
+    budget: 3s
+    lease: 1s
+    run_timeout: 1s
+    cooldown: 250ms

@@ -115,6 +115,7 @@ func (d *Demo) Play(ctx context.Context, w io.Writer) (Report, error) {
 		{s.loseReplies, &r.LostReplies},
 		{s.retryPassively, &r.PassiveRetry},
 		{s.changePayload, &r.ChangedPayload},
+		{s.outlastOutage, &r.Outage},
 		{s.crash, &r.Crash},
 	} {
 		if err := errors.Join(scene.play(ctx, &r), ctx.Err()); err != nil {

@@ -71,10 +71,11 @@ func TestEveryWrongResultBreaksTheReport(t *testing.T) {
 			LostReplies:    LostReplies{3, Tally{1, 4, 1, 2}, Tally{1, 3, 0, 3}},
 			PassiveRetry:   PassiveRetry{"PASSIVE_RETRY", "orders", 1, 1},
 			ChangedPayload: ChangedPayload{"order-1", "PAYLOAD_CHANGED", 1, price},
+			Outage:         Outage{3, 3, 3, 3, 0},
 			Crash:          Crash{chargeStep, "order-4", "uncertain", "UNCERTAIN", 1},
 		}
 		spoil(&r)
-		return slices.Concat(r.LostReplies.broken(), r.PassiveRetry.broken(), r.ChangedPayload.broken(), r.Crash.broken())
+		return slices.Concat(r.LostReplies.broken(), r.PassiveRetry.broken(), r.ChangedPayload.broken(), r.Outage.broken(), r.Crash.broken())
 	}
 	if got := broken(func(*Report) {}); got != nil {
 		t.Fatalf("a right report breaks %q", got)
@@ -89,6 +90,10 @@ func TestEveryWrongResultBreaksTheReport(t *testing.T) {
 		"no receipt":           func(r *Report) { r.PassiveRetry.Receipts = 0 },
 		"a change replayed":    func(r *Report) { r.ChangedPayload.Answer = "completed" },
 		"a change charged":     func(r *Report) { r.ChangedPayload.Cents *= 10 },
+		"no outage":            func(r *Report) { r.Outage.Errors = 0 },
+		"an order left unpaid": func(r *Report) { r.Outage.PaidOnce-- },
+		"a second capture":     func(r *Report) { r.Outage.Charges++ },
+		"work for a person":    func(r *Report) { r.Outage.Uncertain++ },
 		"a false not applied":  func(r *Report) { r.Crash.Answer = "not applied" },
 		"no escalation":        func(r *Report) { r.Crash.State = "PROCESSING" },
 	} {

@@ -18,6 +18,7 @@ type Report struct {
 	LostReplies    LostReplies    `json:"lostReplies"`
 	PassiveRetry   PassiveRetry   `json:"passiveRetry"`
 	ChangedPayload ChangedPayload `json:"changedPayload"`
+	Outage         Outage         `json:"outage"`
 	Crash          Crash          `json:"crash"`
 	// Held means that every guarantee held. Broken lists those that did not.
 	Held   bool     `json:"held"`
@@ -131,6 +132,33 @@ func (r *ChangedPayload) broken() []string {
 	return failing(
 		expectation{r.Answer == enum.Name(pb.Reason_REASON_PAYLOAD_CHANGED), "a changed payload was not rejected"},
 		expectation{r.Charges == 1 && r.Cents == price, "a changed payload altered what was charged"},
+	)
+}
+
+// Outage is what came of orders that were placed while the card provider was down.
+type Outage struct {
+	Orders int `json:"orders"`
+	// Errors counts the provider's answers of 503.
+	Errors  int `json:"errors"`
+	Charges int `json:"charges"`
+	// PaidOnce counts the orders that were charged once, and whose caller was told so.
+	PaidOnce  int `json:"paidOnce"`
+	Uncertain int `json:"uncertain"`
+}
+
+func (r *Outage) story() string {
+	return fmt.Sprintf("The provider is down. It answers 503 to %d orders, and takes the money of some\n   all the same. Orders keeps calling, and a verifier asks the provider.\n", r.Orders) +
+		row("answers of 503", r.Errors) +
+		row("charges made", r.Charges) +
+		row("orders paid once", r.PaidOnce) +
+		row("left for a person", r.Uncertain)
+}
+
+func (r *Outage) broken() []string {
+	return failing(
+		expectation{r.Errors > 0, "no order met the outage, so the scene shows nothing"},
+		expectation{r.PaidOnce == r.Orders && r.Charges == r.Orders, "after the outage an order was not paid exactly once"},
+		expectation{r.Uncertain == 0, "the outage left work for a person"},
 	)
 }
 

@@ -95,7 +95,7 @@ func (ad *adviser) uncertain() {
 		ad.say("The claimant has a verifier, which may settle this by itself.")
 	}
 	if when, ok := ad.nextRound(); ok {
-		ad.say("The step is repeatable, so a new call from %s with the same ID may also settle it, %s.", ad.agreement.GetSender(), when)
+		ad.say("The work may be run again, so a new call from %s with the same ID may also settle it, %s.", ad.agreement.GetSender(), when)
 	}
 
 	ad.offerVerdict("If it applied (add --reply JSON to give callers a reply)", pb.VerdictKind_VERDICT_KIND_COMPLETED, "found at "+receiver)

@@ -110,7 +110,7 @@ func TestAdviceOffersOnlyVerdictsThatTheLedgerAccepts(t *testing.T) {
 		"lapsed":     {newStory(t, "").send().claim().pass(15500 * time.Millisecond), "after 2026-03-01 06:01:00 UTC (in 45s)", "completed"},
 		"overdue":    {newStory(t, "").send().claim().pass(time.Minute), "records of payments", "completed not-applied failed"},
 		"returned":   {newStory(t, "").send().claim().report(0, uncertain), "may or may not", "completed not-applied failed"},
-		"repeatable": {newStory(t, "repeatable: 24h").send().claim().report(0, uncertain).pass(10 * time.Second), "repeatable, so a new call from orders", "completed"},
+		"repeatable": {newStory(t, "repeatable: 24h").send().claim().report(0, uncertain).pass(10 * time.Second), "run again, so a new call from orders", "completed"},
 		"sealed":     {newStory(t, "").send().pass(10 * time.Second), "another round, from 2026-03-01 06:00:32 UTC (in 22s)", "cancelled"},
 		"cooled":     {newStory(t, "").send().pass(time.Hour), "another round, from now on", "cancelled"},
 		"spent":      {newStory(t, "max_rounds: 1").send().pass(time.Hour), "safe to send it under a new ID", "cancelled"},

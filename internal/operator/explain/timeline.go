@@ -162,9 +162,14 @@ func (t *timeline) claim(name string, c *pb.Claim) {
 		if r.GetExplicit() {
 			text += ", which it did not infer from the status"
 		}
-		if r.GetCorrected() != pb.Outcome_OUTCOME_UNSPECIFIED {
+		switch uncertain := r.GetOutcome() == pb.Outcome_OUTCOME_UNCERTAIN; {
+		case r.GetUnlessCalled() != pb.Outcome_OUTCOME_UNSPECIFIED && uncertain:
+			text = fmt.Sprintf("the handler of %s ended in an error after a call that has applied, or still may, so UNCERTAIN was recorded", name)
+		case r.GetCorrected() != pb.Outcome_OUTCOME_UNSPECIFIED && uncertain:
 			text = fmt.Sprintf("the claim of %s reported %s, which its status does not prove, so UNCERTAIN was recorded",
 				name, enum.Name(r.GetCorrected()))
+		case r.GetCorrected() != pb.Outcome_OUTCOME_UNSPECIFIED:
+			text = fmt.Sprintf("the handler of %s returned a success after it was fenced, with no call or receipt that applied, so NOT_APPLIED was recorded", name)
 		}
 		t.add(r.GetTime(), KindClaim, text, Fact{"status", r.GetStatus()})
 	}

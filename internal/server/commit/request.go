@@ -65,7 +65,7 @@ const childSearchLimit = 8
 
 // Run decides and commits jobs. Unless it returns an error, each has its result or its own error.
 //
-// A verdict that an operation did not apply is first checked against its children, and a child's
+// A verdict or a report that an operation did not apply is first checked against its children, and a child's
 // permit is announced on its parent. The ledger package says why this order of reads and writes is enough.
 func (c *Committer) Run(ctx context.Context, jobs []Job) error {
 	var calls []*Job
@@ -100,10 +100,14 @@ func (c *Committer) Run(ctx context.Context, jobs []Job) error {
 			return nil
 		}
 		req := j.item.GetRecordAttempt()
-		return &pb.Call{
+		call := &pb.Call{
 			Key: j.Command.Key(), CreatedAt: j.operation.GetCreatedAt(), ChildAttempt: answer.GetAttempt(),
-			IdSource: req.GetIdSource(), NeedsMatching: req.GetNeedsMatching(),
+			IdSource: req.GetIdSource(), NeedsMatching: req.GetNeedsMatching(), KeepResult: j.agreement.GetKeepResult(),
 		}
+		if protocol.Settled(answer.GetState()) {
+			call.ResultSince = j.operation.GetStateSince()
+		}
+		return call
 	})
 }
 

@@ -228,4 +228,32 @@ var mutations = []mutation{
 		new:     `(protocol.Opens(item) || item.GetRecordAttempt().GetForwardPermit() != "")`,
 		killers: []test{simulation},
 	},
+	{
+		name:    "effects: an error is certain over a child that applied",
+		file:    "ledger/effects.go",
+		old:     "d.checkCalls(children) != nil",
+		new:     "false",
+		killers: []test{simulation},
+	},
+	{
+		name:    "effects: a paused run that may commit counts as fenced",
+		file:    "internal/protocol/record.go",
+		old:     " && !c.GetMayCommit()",
+		new:     "",
+		killers: []test{simulation},
+	},
+	{
+		name:    "effects: a handler runs again over an observed call",
+		file:    "ledger/effects.go",
+		old:     "(call.Repeats || end.After(kept))",
+		new:     "!call.Repeats && end.After(kept)",
+		killers: []test{simulation},
+	},
+	{
+		name:    "effects: a handler never runs again",
+		file:    "ledger/evidence.go",
+		old:     "d.withinWindow() || d.canResume()",
+		new:     "d.withinWindow()",
+		killers: []test{simulation},
+	},
 }

@@ -25,6 +25,8 @@ type effect struct {
 	key        string
 	attempt    int
 	idempotent bool
+	// own marks what a handler with effects: guarded commits with its receipt, beside its child's effect.
+	own bool
 
 	at      time.Duration
 	receipt string
@@ -61,6 +63,10 @@ func (b *books) find(fits func(effect) bool) []effect {
 	return slices.DeleteFunc(slices.Clone(b.effects), func(e effect) bool { return !fits(e) })
 }
 
+func (w *world) effectsOf(o *order) []effect {
+	return w.books.find(func(e effect) bool { return e.call.order == o })
+}
+
 func (b *books) fence(key string, attempt int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -73,6 +79,9 @@ func operationName(op sdk.Operation) string {
 
 func (w *world) startVerifiers() {
 	for _, s := range w.plan.steps() {
+		if s == w.plan.charge && w.plan.guarded && !w.plan.receipts {
+			continue
+		}
 		claimant := w.payments
 		if s == w.plan.authorize && !s.external {
 			claimant = w.cards
@@ -91,6 +100,9 @@ func (r *replica) verify(s *step, op sdk.Operation) sdk.Verdict {
 	}
 	if slices.ContainsFunc(op.Record.GetFindings(), func(f *pb.Finding) bool { return f.GetKind() == pb.FindingKind_FINDING_KIND_CONTRADICTION }) {
 		r.reach("a contradiction")
+	}
+	if s == r.plan.charge && r.plan.guarded {
+		return r.verifyReceipt(op)
 	}
 	key, verdict := operationName(op), sdk.Verdict{Outcome: sdk.NotApplied}
 	fits := func(e effect) bool { return e.key == key }

@@ -49,18 +49,19 @@ var (
 	busy        = &ending{name: "too many requests", truth: nothing, code: codes.ResourceExhausted, status: 429}
 	serverError = &ending{name: "server error", truth: anything, code: codes.Internal, status: 500}
 	notApplied  = &ending{name: "declared not applied", truth: nothing, code: codes.Unavailable, status: 503, declared: new(sdk.NotApplied), from: ownHandler}
+	unavailable = &ending{name: "unavailable", truth: anything, code: codes.Unavailable, status: 503}
+	timeout     = &ending{name: "timeout", truth: anything, code: codes.DeadlineExceeded, status: 408}
+	crash       = &ending{name: "panic", truth: anything, status: 500, panics: true}
 )
 
 // endings has every row of the table of what a reply proves.
 var endings = []*ending{
-	success, rejection, busy, serverError, notApplied,
+	success, rejection, busy, serverError, notApplied, unavailable, timeout, crash,
 	{name: "see other", truth: applied, code: none, status: 303, header: map[string]string{"Location": "/receipt"}},
 	{name: "found", truth: applied, code: none, status: 302, header: map[string]string{"Location": "/receipt"}, from: ownHandler},
 	{name: "login page", truth: nothing, code: none, status: 302, header: map[string]string{"Location": "/login"}, from: thirdParty},
 	{name: "moved", truth: anything, code: none, status: 307, header: map[string]string{"Location": "http://elsewhere{path}"}},
 	{name: "slash redirect", truth: nothing, code: none, status: 308, header: map[string]string{"Location": "{path}/"}},
-	{name: "unavailable", truth: anything, code: codes.Unavailable, status: 503},
-	{name: "timeout", truth: anything, code: codes.DeadlineExceeded, status: 408},
 	{name: "cancelled", truth: anything, code: codes.Canceled, status: 499},
 	{name: "status in uncertain_on", truth: anything, code: codes.OutOfRange, status: 400},
 	{name: "key in use", truth: anything, code: codes.Aborted, status: 409, from: thirdParty},
@@ -68,7 +69,6 @@ var endings = []*ending{
 	{name: "broken off", truth: anything, code: none, status: 200, header: map[string]string{"Content-Length": "999"}, from: thirdParty},
 	{name: "declared failed", truth: nothing, code: codes.Internal, status: 500, declared: new(sdk.Failed), from: ownHandler},
 	{name: "declared uncertain", truth: anything, code: codes.InvalidArgument, status: 422, declared: new(sdk.Uncertain), from: ownHandler},
-	{name: "panic", truth: anything, status: 500, panics: true},
 	{name: "silence", truth: anything, status: 200, silent: true, from: ownHandler},
 	{name: "rejection after a commit", truth: anything, code: codes.AlreadyExists, status: 409, transaction: protocol.MayHaveCommitted, from: ownHandler},
 	{name: "error after a rollback", truth: nothing, code: codes.Unavailable, status: 503, transaction: protocol.RolledBack, from: ownHandler},

@@ -107,7 +107,10 @@ func (r *replica) forward(ctx context.Context, req request) reply {
 
 // pay is the handler of the charge.
 func (r *replica) pay(ctx context.Context, req request) reply {
-	if r.plan.authorize == nil {
+	switch {
+	case r.plan.guarded:
+		return r.payWithGuardedEffects(ctx, req)
+	case r.plan.authorize == nil:
 		return r.work(ctx, r.plan.charge, req)
 	}
 	d := r.dice(r.name + req.call.name())

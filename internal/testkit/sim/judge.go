@@ -10,10 +10,10 @@ import (
 // judge compares the books with what the callers were told.
 func (w *world) judge() {
 	for _, o := range w.orders {
-		effects := w.books.find(func(e effect) bool { return e.call.order == o })
+		effects := w.effectsOf(o)
 		// Observe mode deduplicates nothing, and a false fence breaks an assumption.
-		protected := !o.observed && !w.plan.falseFence
-		if protected && len(effects) > 1 {
+		protected := (!o.observed || w.shieldsObservedChild()) && !w.plan.falseFence
+		if own := countOwn(effects); protected && max(own, len(effects)-own) > 1 {
 			w.violate("%s had %d effects", o, len(effects))
 		}
 		for _, c := range w.calls {
@@ -30,6 +30,16 @@ func (w *world) judge() {
 	}
 }
 
+// shieldsObservedChild reports a system whose only doubt is a provider's call in observe
+// mode. Its parent has effects: guarded, and so may neither deny that call nor make it again.
+func (w *world) shieldsObservedChild() bool {
+	return w.plan.guarded && !w.changed && !w.plan.charge.observed && w.plan.authorize != nil && w.plan.authorize.external
+}
+
+func countOwn(effects []effect) int {
+	return len(slices.DeleteFunc(slices.Clone(effects), func(e effect) bool { return !e.own }))
+}
+
 func (w *world) judgeSuccess(c *call, effects []effect) {
 	if c.told.outcome != sdk.Completed {
 		return
@@ -38,6 +48,8 @@ func (w *world) judgeSuccess(c *call, effects []effect) {
 	switch {
 	case len(effects) == 0:
 		w.violate("%s was told completed, with %q, but the order had no effect", c.name(), c.told.receipt)
+	case w.plan.receipts && w.plan.authorize != nil && (countOwn(effects) == 0 || countOwn(effects) == len(effects)):
+		w.violate("%s was told completed, but only a part of its work applied", c.name())
 	case own < 0:
 		w.violate("%s was told completed with %q, which is no receipt of its order", c.name(), c.told.receipt)
 	case effects[own].amount != c.amount && !c.order.observed && !w.plan.falseFence:

@@ -14,6 +14,8 @@ const (
 	longestWork  = 4 * time.Second
 	longestDelay = 2500 * time.Millisecond
 	runTimeout   = 9 * time.Second
+	// longestCooldown follows the fourth round, and an order has at most four calls before its last.
+	longestCooldown = 8 * time.Second
 )
 
 // naming is how a handler tells the guard which child it is calling.
@@ -38,6 +40,8 @@ type plan struct {
 	hop bool
 	// verifiers gives each step one. It fences if fences is set, and with falseFence only says that it does.
 	verifiers, fences, falseFence bool
+	// guarded makes the charge's handler one for effects: guarded. With receipts it also commits work of its own.
+	guarded, receipts bool
 	// overload has the ledger shed the gateway's requests for a while.
 	overload bool
 
@@ -75,6 +79,10 @@ func newPlan(d dice) plan {
 		p.verifiers, p.falseFence, p.slowWork, p.pathFaults = true, true, 100, 0
 		p.charge.observed, p.charge.repeatable = false, false
 	}
+	if !p.falseFence && d.percent(35) {
+		p.guarded, p.receipts = true, p.authorize == nil || d.percent(50)
+		p.charge.guarded, p.charge.repeatable, p.charge.idempotent = true, false, false
+	}
 	return p
 }
 
@@ -92,7 +100,7 @@ type step struct {
 	// version is in the method or route.
 	version, attempts int
 	anyone, external, asIs,
-	receiverOwns, observed, repeatable, uncertainAs bool
+	receiverOwns, observed, repeatable, guarded, uncertainAs bool
 	// idempotent means that the receiver deduplicates by itself, so that the step may be repeatable.
 	idempotent bool
 }
@@ -148,6 +156,7 @@ func (s *step) fields() []string {
 	add(s.receiverOwns, "owner: receiver")
 	add(s.observed, "mode: observe")
 	add(s.repeatable, "repeatable: 1h")
+	add(s.guarded, "effects: guarded")
 	return fields
 }
 
@@ -162,6 +171,7 @@ var changes = []change{
 	{"owner", func(_ plan, s *step) bool { s.receiverOwns = !s.receiverOwns; return !s.external && !s.anyone }},
 	{"max_attempts", func(_ plan, s *step) bool { s.attempts++; return !s.anyone }},
 	{"repeatable", func(_ plan, s *step) bool { s.repeatable = !s.repeatable; return s.idempotent }},
+	{"effects", func(p plan, s *step) bool { s.guarded = !s.guarded; return p.guarded && s.name == "charge" }},
 	{"route", func(p plan, s *step) bool { s.version = 2; return s.name == "charge" && !s.anyone && !p.hop }},
 	{"sender", func(p plan, s *step) bool {
 		s.anyone = !s.anyone

@@ -84,6 +84,7 @@ func Situations() []string {
 		"told completed", "told failed", "told not applied", "told uncertain", "told of a conflict",
 		"verdict completed", "verdict not applied", "an effect after its handler returned", "a rerun with a made-up key",
 		"a child left behind", "a forward under overload", "an observed call", "a contradiction",
+		"a paused handler", "a rerun after an effect", "a receipt that a marker blocked",
 	}
 	for _, e := range endings {
 		for _, kind := range e.transports() {

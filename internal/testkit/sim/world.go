@@ -154,27 +154,36 @@ func (w *world) play() {
 		w.at(w.gateway.replicas[0].overloaded.from, w.crowdGateway)
 	}
 	w.at(stormy, func() {})
-	w.settle()
+	// Only another run can finish a handler with effects: guarded that did a part of its work.
+	w.settle(func(o *order) bool { return w.plan.guarded && len(w.effectsOf(o)) > 0 })
+	if w.plan.guarded {
+		time.Sleep(longestCooldown)
+	}
 	// What a caller learns at the end must be true as well.
 	for _, o := range w.orders {
 		w.charge(o)
 	}
-	w.tasks.Wait()
+	w.settle(func(o *order) bool { return w.plan.guarded && (o.varied || w.plan.charge.receiverOwns) })
 	w.judge()
 }
 
-// settle waits for the work under way, and then for the verifiers to end all doubt.
-func (w *world) settle() {
+// settle waits for the work under way, and then for the verifiers to end all doubt but over the orders that are excused.
+func (w *world) settle(excused func(*order) bool) {
 	w.tasks.Wait()
-	if !w.plan.verifiers || w.everObserved {
+	if !w.plan.verifiers || w.everObserved || w.plan.guarded && w.changed {
 		return
 	}
 	request := &pb.ListOperationsRequest{States: []pb.State{pb.State_STATE_PROCESSING, pb.State_STATE_UNCERTAIN}}
 	for deadline := w.now() + 5*time.Minute; ; time.Sleep(2 * time.Second) {
 		open, err := pb.NewLedgerClient(w.operator).ListOperations(w.t.Context(), request)
 		w.must(err)
-		// The noise has no verifier.
-		i := slices.IndexFunc(open.GetOperations(), func(op *pb.Operation) bool { return op.GetKey().GetStep() != "shop/noise" })
+		i := slices.IndexFunc(open.GetOperations(), func(op *pb.Operation) bool {
+			key := op.GetKey()
+			// The noise has no verifier.
+			return key.GetStep() != "shop/noise" && !slices.ContainsFunc(w.orders, func(o *order) bool {
+				return key.GetStep() == "shop/charge" && o.tenant == key.GetScope() && o.id == key.GetId() && excused(o)
+			})
+		})
 		if i < 0 {
 			return
 		}
