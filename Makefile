@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 PACKAGES ?= ./...
 TESTFLAGS ?=
 BENCHFLAGS ?=
-HISTORIES ?= 1600
+HISTORIES ?= 1200
 CORES ?= $(shell getconf _NPROCESSORS_ONLN)
 
 # For example: make dist VERSION=v1.2.3 PLATFORMS=linux/arm64

@@ -135,7 +135,7 @@ func (c checkout) play(stop, start func()) {
 	if left := c.ledger.MustRun("ops", "list", "--state", "uncertain"); strings.Contains(left, "checkout/") {
 		c.Errorf("left for a person:\n%s", left)
 	}
-	c.ledger.MustRun("audit", "checkout")
+	c.ledger.MustRun("audit")
 }
 
 func TestCheckoutPaysEveryOrderOnceThroughEachOutage(t *testing.T) {

@@ -115,11 +115,14 @@ func TestGuardedEffectsFailOverARejectedCallThatHasNoPermit(t *testing.T) {
 
 func TestGuardedEffectsAreNotAppliedAfterACrashWithNoVerifier(t *testing.T) {
 	w := newWorld(t, guardedEffects, "max_attempts: 1", "attempt_timeout: 1s", "budget: 1s")
-	started, wake, woken := make(chan struct{}), make(chan struct{}), make(chan error)
+	started, wake, woken := make(chan struct{}), make(chan struct{}), make(chan error, 1)
 	client := w.chain(func(next shop.PaymentsClient) handler {
 		return func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
 			close(started)
-			<-wake
+			select {
+			case <-wake:
+			case <-w.Context().Done():
+			}
 			_, err := next.Charge(context.WithoutCancel(ctx), req)
 			woken <- err
 			return nil, err

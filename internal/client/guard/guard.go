@@ -77,6 +77,7 @@ func New(l *link.Link, config Config) *Guard {
 	}
 	g.backlog = newBacklog(maxBacklog, g.shed, resized)
 	g.loops.Go(g.courier)
+	g.verifyGuardedEffects()
 	return g
 }
 

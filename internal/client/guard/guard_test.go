@@ -15,11 +15,12 @@ func TestVerdictThatComesTooLateIsDropped(t *testing.T) {
 	for name, late := range map[string]time.Duration{"at the deadline": 0, "long after": time.Hour} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				v := &verifier{look: func(ctx context.Context, _ *pb.Operation) (Verdict, error) {
+				v := &verifier{}
+				v.look.Store(new(Look(func(ctx context.Context, _ *pb.Operation) (Verdict, error) {
 					<-ctx.Done()
 					time.Sleep(late)
 					return Verdict{Kind: pb.VerdictKind_VERDICT_KIND_NOT_APPLIED}, nil
-				}}
+				})))
 				ctx, cancel := context.WithTimeout(t.Context(), verifyTimeout)
 				defer cancel()
 				start := time.Now()

@@ -36,7 +36,8 @@ type Look func(context.Context, *pb.Operation) (Verdict, error)
 type verifier struct {
 	*Guard
 	step string
-	look Look
+	// look is the application's. Until there is one, the verifier only releases guarded effects.
+	look atomic.Pointer[Look]
 	// high is the lane of the operations that have just become uncertain.
 	high *lane
 	// behind is set while the lane that takes every turn has some to take.
@@ -56,19 +57,29 @@ func (g *Guard) Verify(ctx context.Context, step string, look Look) error {
 	if claims := protocol.Claimant(a); claims != g.Service() {
 		return Refusal(pb.Reason_REASON_NOT_A_PARTY, "only %s, which claims for step %s, may verify it", claims, step).Err()
 	}
-	v := &verifier{Guard: g, step: step, look: look, high: newLane(pb.Urgency_URGENCY_HIGH)}
-	if _, taken := g.verifiers.LoadOrStore(step, v); taken {
+	if v := g.startVerifier(step, &look); v.look.Load() != &look && !v.look.CompareAndSwap(nil, &look) {
 		return Refusal(pb.Reason_REASON_BAD_REQUEST, "step %s already has a verifier", step).Err()
-	}
-	for _, l := range []*lane{v.high, newLane(pb.Urgency_URGENCY_MEDIUM), newLane(pb.Urgency_URGENCY_ANY)} {
-		g.loops.Go(func() { v.serve(l) })
 	}
 	return nil
 }
 
+// startVerifier returns the step's verifier. If that is a new one, it has the look, which may be nil.
+func (g *Guard) startVerifier(step string, look *Look) *verifier {
+	v := &verifier{Guard: g, step: step, high: newLane(pb.Urgency_URGENCY_HIGH)}
+	v.look.Store(look)
+	if running, taken := g.verifiers.LoadOrStore(step, v); taken {
+		return running.(*verifier)
+	}
+	for _, l := range []*lane{v.high, newLane(pb.Urgency_URGENCY_MEDIUM), newLane(pb.Urgency_URGENCY_ANY)} {
+		g.loops.Go(func() { v.serve(l) })
+	}
+	return v
+}
+
+// hasVerifier reports whether the application has given the step one.
 func (g *Guard) hasVerifier(step string) bool {
-	_, ok := g.verifiers.Load(step)
-	return ok
+	v, ok := g.verifiers.Load(step)
+	return ok && v.(*verifier).look.Load() != nil
 }
 
 // wakeVerifier spares an operation that this process left uncertain the wait for the next search.
@@ -117,7 +128,8 @@ func (v *verifier) verify(key *pb.OperationKey, returned func()) error {
 	defer cancel()
 	// After a refusal the operation gets another turn. Only a child can keep it uncertain for good.
 	result, err = v.link.Do(ctx, &pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}})
-	if answer := result.GetResolve().GetAnswer(); answer.GetReason() == pb.Reason_REASON_CHILD_STANDS {
+	// Under effects: guarded that is no cause for a warning, as another run will go on from the child.
+	if answer := result.GetResolve().GetAnswer(); answer.GetReason() == pb.Reason_REASON_CHILD_STANDS && !protocol.GuardedEffects(a) {
 		return fmt.Errorf("nothing was found, but the handler's call %s %q may have applied", answer.GetChild().GetStep(), answer.GetChild().GetId())
 	}
 	return err
@@ -138,7 +150,11 @@ func (v *verifier) examine(ctx context.Context, op *pb.Operation, returned func(
 				err = fmt.Errorf("the verifier panicked: %v", p)
 			}
 		}()
-		verdict, err = v.look(ctx, op)
+		look := v.releaseFenced
+		if own := v.look.Load(); own != nil {
+			look = *own
+		}
+		verdict, err = look(ctx, op)
 	}()
 	select {
 	case <-done:
