@@ -20,7 +20,7 @@ func (s *script) supersede(opts ...option) reply {
 }
 
 func TestOnlyAnOperationThatCanNeverApplyGetsASuccessor(t *testing.T) {
-	inEveryState(t, func(s *script, state string, _, _ reply) {
+	inEveryState(t, func(s *script, _ string, _, _ reply) {
 		s.supersede().is("REFUSED WRONG_STATE").writesNothing()
 	})
 	inEveryState(t, func(s *script, state string, _, _ reply) {
