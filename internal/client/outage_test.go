@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/http"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -20,6 +21,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
 	"github.com/retryledger/retryledger/server"
 )
 
@@ -35,6 +37,27 @@ func TestWorkThatOutlastsItsLeaseInAnOutageCompletes(t *testing.T) {
 		w.wantReply("charge 1")(charge("a"))
 		w.wantEffects(1)
 	})
+}
+
+func TestHandlerWhoseLeaseLapsedInAnOutageStillMakesItsCalls(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, kinds[0], kinds[0].agreements("lease: 2s")+"  authorize: {"+sends+onHTTP+", attempt_timeout: 20s, budget: 30s}\n")
+	rl, provider := w.dial(), w.serve(w)
+	client := http.Client{Transport: httpguard.Transport(rl, w.transport())}
+	_, err := rl.Do(t.Context(), step, "a", nil, func(ctx context.Context) ([]byte, error) {
+		w.network.Cut()
+		w.await("a", pb.State_STATE_UNCERTAIN)
+		w.network.Mend()
+		req, err := http.NewRequestWithContext(ctx, http.MethodPost, provider+"/charges", nil)
+		w.must(err)
+		resp, err := client.Do(req)
+		if err != nil {
+			return nil, err
+		}
+		return []byte("paid"), resp.Body.Close()
+	})
+	w.must(err)
+	w.wantEffects(1)
 }
 
 func TestWorkThatMayRunAgainStopsWithItsLease(t *testing.T) {
