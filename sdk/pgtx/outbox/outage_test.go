@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -302,4 +303,24 @@ func TestCallThatFitsNoStepIsParkedUnsent(t *testing.T) {
 	if m := s.await(1, parked)[0]; m.Tries != 2 || !strings.Contains(m.LastError, "no step has service orders sending") {
 		t.Errorf("got %+v", m)
 	}
+}
+
+func TestHandlerWithGuardedEffectsIsCalledUntilItFinishes(t *testing.T) {
+	s := newShop(t, "effects: guarded, max_attempts: 1, cooldown: 1ms", `reserve: {sender: "*", receiver: payments, function: true}`)
+	var runs atomic.Int32
+	s.handleWith(func(ctx context.Context) error {
+		_, err := s.payments.Do(ctx, "shop/reserve", "seat", nil, func(context.Context) ([]byte, error) {
+			s.effect("reserved")
+			return []byte("12A"), nil
+		})
+		if runs.Add(1) < 4 {
+			return errInternal
+		}
+		return err
+	})
+	s.order("a")
+	s.run(s.relay())
+	s.wantResults("a completed: charge of a")
+	// The shop counts each run of its handler, of which only the reservation is an effect here.
+	s.wantEffects("reserved", "a", "a", "a", "a")
 }
