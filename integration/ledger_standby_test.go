@@ -58,10 +58,20 @@ func TestClaimThatTheLedgersStandbyLacksStartsNoWork(t *testing.T) {
 		caller := harness.Conn(t, payments.Serve(t, harness.Target(servers...)))
 		pool := applicationPool(t, pair.DSN())
 
-		pair.Cut()
+		// A server that is without the standby soon stops deciding, so the Claim's write is held up until then.
+		lock, err := pool.Begin(t.Context())
+		harness.Must(t, err)
+		defer lock.Rollback(t.Context())
+		_, err = lock.Exec(t.Context(), "LOCK retryledger_operations IN SHARE MODE")
+		harness.Must(t, err)
 		var first sync.WaitGroup
 		first.Go(func() { _, _ = shop.Charge(t.Context(), caller, "a") })
 		t.Cleanup(first.Wait)
+		harness.Eventually(t, func() error {
+			return pool.QueryRow(t.Context(), `SELECT FROM pg_locks WHERE relation = 'retryledger_operations'::regclass AND NOT granted`).Scan()
+		})
+		pair.Cut()
+		harness.Must(t, lock.Rollback(t.Context()))
 		// The servers' own reads wait for the standby too, and it is the Claim's wait that must end.
 		harness.Eventually(t, func() error {
 			return pool.QueryRow(t.Context(), `SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)

@@ -2,7 +2,6 @@ package sim
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"math"
@@ -96,9 +95,6 @@ func (r *replica) askLedger(ctx context.Context, method string, req, reply any, 
 		fault = oneOf(d, "request lost", "request late", "request repeated", "reply lost", "reply late")
 	}
 	switch {
-	case r.crashed() && r.now() > 2*time.Minute:
-		// A call with no deadline repeats its report until it is answered, so the history would never end.
-		return errors.New("the replica has crashed")
 	case !r.reachesLedger(), fault == "request lost":
 		return errNoRoute
 	case r.faulty() && r.overloaded.has(r.now()):
