@@ -48,6 +48,9 @@ func TestReleasedProgramsNeitherMakeNorHideASuccessor(t *testing.T) {
 	if got := releasedSend(t, current, provider.URL+"/pay", "k"); got.Stdout != "uncertain\n" || requests.Load() != 1 {
 		t.Errorf("the old sender got %+v, after %d requests in all", got, requests.Load())
 	}
+	if got := harness.Start(t, harness.Released(t, "reader"), current.Addr, "shop/pay", "k").Wait(); got.Stdout != "uncertain\nSTATE_UNCERTAIN\n" {
+		t.Errorf("the old SDK reads %+v", got)
+	}
 	if got := harness.Start(t, released, "ops", "show", "--server="+old, "shop/pay", "k").Wait(); !strings.Contains(got.Stdout, successor) {
 		t.Errorf("the old command shows %+v", got)
 	}

@@ -6,6 +6,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // View is op as readers see it: without tokens and permits, and with the end
@@ -77,6 +78,9 @@ func status(r Record, a *pb.Agreement, req *pb.StatusRequest, now time.Time) (*p
 		return nil, unknown(req.Key)
 	}
 	resp := &pb.StatusResponse{Operation: View(r.Operation, a, now), Now: timestamppb.New(now)}
+	if protocol.Superseded(r.Operation) && protocol.MissesSuccessor(req) {
+		resp.Operation.State = pb.State_STATE_UNCERTAIN
+	}
 	if req.WithResult {
 		resp.Result = r.Result
 	}

@@ -14,3 +14,12 @@ func SuccessorKey(op *pb.Operation) *pb.OperationKey {
 	}
 	return &pb.OperationKey{Step: op.GetKey().GetStep(), Scope: op.GetKey().GetScope(), Id: op.GetSuccessor()}
 }
+
+// MissesSuccessor reports the request of a service that would take a superseded operation
+// for one that is not applied. An operator sees the successor in the operation's log.
+func MissesSuccessor(req interface {
+	GetService() string
+	GetReadsSuccessor() bool
+}) bool {
+	return req.GetService() != "" && !req.GetReadsSuccessor()
+}

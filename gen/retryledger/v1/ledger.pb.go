@@ -7,13 +7,14 @@
 package retryledgerv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -1661,9 +1662,12 @@ type StatusRequest struct {
 	// For how long at most, up to 30s. Then the operation is returned as it is.
 	Wait *durationpb.Duration `protobuf:"bytes,4,opt,name=wait,proto3" json:"wait,omitempty"`
 	// Return the stored result too.
-	WithResult    bool `protobuf:"varint,5,opt,name=with_result,json=withResult,proto3" json:"with_result,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	WithResult bool `protobuf:"varint,5,opt,name=with_result,json=withResult,proto3" json:"with_result,omitempty"`
+	// The asker reads Operation.successor. A service that does not is shown a
+	// superseded operation as UNCERTAIN, since its work may have applied.
+	ReadsSuccessor bool `protobuf:"varint,6,opt,name=reads_successor,json=readsSuccessor,proto3" json:"reads_successor,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *StatusRequest) Reset() {
@@ -1727,6 +1731,13 @@ func (x *StatusRequest) GetWait() *durationpb.Duration {
 func (x *StatusRequest) GetWithResult() bool {
 	if x != nil {
 		return x.WithResult
+	}
+	return false
+}
+
+func (x *StatusRequest) GetReadsSuccessor() bool {
+	if x != nil {
+		return x.ReadsSuccessor
 	}
 	return false
 }
@@ -2650,9 +2661,11 @@ type ListSettlementsRequest struct {
 	// If there is nothing new, wait this long for it, up to 30s.
 	Wait *durationpb.Duration `protobuf:"bytes,5,opt,name=wait,proto3" json:"wait,omitempty"`
 	// The last_digest that came with that position, if the reader has it.
-	AfterDigest   []byte `protobuf:"bytes,6,opt,name=after_digest,json=afterDigest,proto3" json:"after_digest,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	AfterDigest []byte `protobuf:"bytes,6,opt,name=after_digest,json=afterDigest,proto3" json:"after_digest,omitempty"`
+	// As in StatusRequest.
+	ReadsSuccessor bool `protobuf:"varint,7,opt,name=reads_successor,json=readsSuccessor,proto3" json:"reads_successor,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ListSettlementsRequest) Reset() {
@@ -2725,6 +2738,13 @@ func (x *ListSettlementsRequest) GetAfterDigest() []byte {
 		return x.AfterDigest
 	}
 	return nil
+}
+
+func (x *ListSettlementsRequest) GetReadsSuccessor() bool {
+	if x != nil {
+		return x.ReadsSuccessor
+	}
+	return false
 }
 
 // ListSettlementsResponse is a page of the feed.
@@ -2800,7 +2820,7 @@ type Settlement struct {
 	Position uint64 `protobuf:"varint,1,opt,name=position,proto3" json:"position,omitempty"`
 	// The operation.
 	Key *OperationKey `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	// COMPLETED, FAILED or NOT_APPLIED.
+	// COMPLETED, FAILED or NOT_APPLIED. Without reads_successor it may be UNCERTAIN.
 	State State `protobuf:"varint,3,opt,name=state,proto3,enum=retryledger.v1.State" json:"state,omitempty"`
 	// When.
 	Time *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=time,proto3" json:"time,omitempty"`
@@ -3017,14 +3037,15 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x02by\x18\x02 \x01(\tR\x02by\x12\x10\n" +
 	"\x03why\x18\x03 \x01(\tR\x03why\"?\n" +
 	"\rEraseResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xce\x01\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xf7\x01\n" +
 	"\rStatusRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12#\n" +
 	"\rknown_version\x18\x03 \x01(\x03R\fknownVersion\x12-\n" +
 	"\x04wait\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12\x1f\n" +
 	"\vwith_result\x18\x05 \x01(\bR\n" +
-	"withResult\"\xa7\x01\n" +
+	"withResult\x12'\n" +
+	"\x0freads_successor\x18\x06 \x01(\bR\x0ereadsSuccessor\"\xa7\x01\n" +
 	"\x0eStatusResponse\x127\n" +
 	"\toperation\x18\x01 \x01(\v2\x19.retryledger.v1.OperationR\toperation\x12.\n" +
 	"\x06result\x18\x02 \x01(\v2\x16.retryledger.v1.ResultR\x06result\x12,\n" +
@@ -3089,14 +3110,15 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"operations\x18\x01 \x03(\v2\x19.retryledger.v1.OperationR\n" +
 	"operations\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x12,\n" +
-	"\x03now\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x03now\"\xcb\x01\n" +
+	"\x03now\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x03now\"\xf4\x01\n" +
 	"\x16ListSettlementsRequest\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\tR\x04step\x12\x14\n" +
 	"\x05after\x18\x03 \x01(\x04R\x05after\x12\x1b\n" +
 	"\tpage_size\x18\x04 \x01(\rR\bpageSize\x12-\n" +
 	"\x04wait\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12!\n" +
-	"\fafter_digest\x18\x06 \x01(\fR\vafterDigest\"\x96\x01\n" +
+	"\fafter_digest\x18\x06 \x01(\fR\vafterDigest\x12'\n" +
+	"\x0freads_successor\x18\a \x01(\bR\x0ereadsSuccessor\"\x96\x01\n" +
 	"\x17ListSettlementsResponse\x12<\n" +
 	"\vsettlements\x18\x01 \x03(\v2\x1a.retryledger.v1.SettlementR\vsettlements\x12\x1c\n" +
 	"\trestarted\x18\x02 \x01(\bR\trestarted\x12\x1f\n" +

@@ -48,7 +48,7 @@ func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb
 }
 
 func (g *Guard) status(ctx context.Context, req *pb.StatusRequest) (*pb.StatusResponse, error) {
-	req.Service = g.Service()
+	req.Service, req.ReadsSuccessor = g.Service(), true
 	result, err := g.link.DoBy(ctx, patience(ctx), &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
 	return result.GetStatus(), err
 }
@@ -78,7 +78,7 @@ func (g *Guard) Erased(ctx context.Context, step, page string) (keys []*pb.Opera
 func (g *Guard) Settlements(ctx context.Context, step string, after uint64) iter.Seq2[*pb.Settlement, error] {
 	return func(yield func(*pb.Settlement, error) bool) {
 		// The first read does not wait, so that the reader soon has its position's digest.
-		req := &pb.ListSettlementsRequest{Service: g.Service(), Step: step, After: after}
+		req := &pb.ListSettlementsRequest{Service: g.Service(), Step: step, After: after, ReadsSuccessor: true}
 		for {
 			call, cancel := context.WithTimeout(ctx, link.MaxWait+claimWait)
 			page, err := g.link.Ledger.ListSettlements(call, req)

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/internal/server/catalog"
@@ -166,7 +167,15 @@ func (s *ledgerService) ListSettlements(ctx context.Context, req *pb.ListSettlem
 	if err := s.checkReader(ctx, req.GetStep(), req.GetService(), 1); err != nil {
 		return nil, err
 	}
-	return s.watches.Settlements(ctx, req, pageSize(req.GetPageSize(), limits.OperationsPage))
+	page, err := s.watches.Settlements(ctx, req, pageSize(req.GetPageSize(), limits.OperationsPage))
+	for i, settled := range page.GetSettlements() {
+		if settled.GetSuccessor() != "" && settled.GetState() == pb.State_STATE_NOT_APPLIED && protocol.MissesSuccessor(req) {
+			page.Settlements[i] = &pb.Settlement{
+				Position: settled.Position, Key: settled.Key, State: pb.State_STATE_UNCERTAIN, Time: settled.Time, Successor: settled.Successor,
+			}
+		}
+	}
+	return page, err
 }
 
 // mayRead takes the empty service for an operator.
