@@ -91,8 +91,11 @@ func (c *Client) Status(ctx context.Context, step, id string, opts ...CallOption
 }
 
 // Cancel keeps an operation that this service sends from ever running, whether or not
-// it has been called yet. If the work has gone to a successor, it cancels that. Of the
-// options it uses [Scope]. Calling it again is harmless.
+// it has been called yet. If the work has gone to a successor, it cancels that. Calling
+// it again is harmless.
+//
+// Of the options it uses [Scope], and by default the scope that a call would have. If that
+// comes from the hook or a handler, it refuses an operation that has not been called there.
 //
 // After nil, the work has not applied and never will, and calls under the ID get
 // [ErrCancelled]. The error is [ErrNotCancellable] if the work has run or may have, and

@@ -22,6 +22,10 @@ import (
 // DialOptions guards the calls made on a connection. Prefer it to the bare
 // interceptor: on an external step it also stops the resends of a later
 // interceptor that drops the call's options.
+//
+// Put [grpc.WithPerRPCCredentials] before these options, so that a token that cannot be fetched
+// causes no doubt. An interceptor that makes a call of its own must not give it the guarded
+// call's options: on an external step that would count as the one send.
 func (c *Client) DialOptions() []grpc.DialOption {
 	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(c.UnaryClientInterceptor()), grpc.WithPerRPCCredentials(connectionGate{})}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"testing"
 
 	"google.golang.org/grpc"
@@ -13,6 +14,7 @@ import (
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/testkit/example"
 	"github.com/retryledger/retryledger/internal/testkit/h2fault"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -178,3 +180,22 @@ func TestCallWhoseTokenCannotBeFetchedIsNotApplied(t *testing.T) {
 }
 
 func errOf(_ *shop.ChargeResponse, err error) error { return err }
+
+// Another method with the call's options may be the call itself, renamed. So it is gated too.
+func TestCallThatAnInterceptorRenamesIsSentOnce(t *testing.T) {
+	w := newWorld(t, "external: true")
+	var arrivals atomic.Int32
+	rename := grpc.WithChainUnaryInterceptor(
+		func(ctx context.Context, _ string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			return invoke(ctx, "/shop.v2.Payments/Charge", req, reply, cc, opts...)
+		})
+	srv := grpc.NewServer(grpc.UnknownServiceHandler(func(any, grpc.ServerStream) error {
+		arrivals.Add(1)
+		return errUnavailable
+	}))
+	defer srv.Stop()
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(chain{}.dial(w, example.Serve(srv), thrice, rename), "a"))
+	if arrivals.Load() != 1 {
+		t.Errorf("%d requests arrived", arrivals.Load())
+	}
+}

@@ -1,16 +1,21 @@
 package guard
 
 import (
+	"cmp"
 	"context"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
 // Cancel keeps an operation from ever running, or else the last of its successors.
 func (g *Guard) Cancel(ctx context.Context, step, id string, scope *string) error {
 	key, err := g.keyOf(ctx, step, id, scope)
+	if err == nil && scope == nil {
+		err = g.implyScope(ctx, key)
+	}
 	if err != nil {
 		return err
 	}
@@ -30,6 +35,26 @@ func (g *Guard) Cancel(ctx context.Context, step, id string, scope *string) erro
 			return notCancelled(key, answer.GetState())
 		}
 	}
+}
+
+// implyScope gives key the scope that a call made with ctx would have. Cancelling a name that has no record always
+// succeeds, so a wrong scope would leave the work to run. A scope that is only implied must therefore have the record.
+func (g *Guard) implyScope(ctx context.Context, key *pb.OperationKey) error {
+	if parent := RunFrom(ctx); parent != nil {
+		key.Scope = cmp.Or(key.Scope, parent.Key.GetScope())
+	}
+	if key.Scope == "" {
+		return nil
+	}
+	switch _, err := g.status(ctx, &pb.StatusRequest{Key: key}); {
+	case rpcerr.Reason(err) == pb.Reason_REASON_UNKNOWN_OPERATION:
+		c := Refusal(pb.Reason_REASON_BAD_REQUEST, "it has not been called in this context's scope: to cancel it beforehand, name its scope with sdk.Scope")
+		c.Key = key
+		return c.Err()
+	case err != nil:
+		return failure(key, err).Err()
+	}
+	return nil
 }
 
 func notCancelled(key *pb.OperationKey, state pb.State) error {

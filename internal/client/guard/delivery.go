@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -49,6 +50,8 @@ type Delivery struct {
 	References []*pb.Reference
 	// Repeat means that this is not the message's first delivery.
 	Repeat bool
+	// Written is when the message was.
+	Written time.Time
 
 	mu    sync.Mutex
 	calls []*Delivered
@@ -92,6 +95,9 @@ func (d *Delivery) send(ctx context.Context, g *Guard, call Call) Conclusion {
 	ctx, a := WithDelivery(ctx, nil), call.Agreement
 	made := &Delivered{guard: g, agreement: a}
 	call.References, call.delivered = d.withReferences(call.References), made
+	if d.mayRepeatObserved(g, a) {
+		return d.note(made, made.holdBack())
+	}
 	call.inDoubt = d.doubts(a)
 	if d.Repeat || len(d.History.Successors) > 0 {
 		d.resume(ctx, g, &call)
@@ -130,7 +136,7 @@ func (d *Delivery) resume(ctx context.Context, g *Guard, call *Call) {
 // receive is [Guard.Receive] within a delivery, where the route calls a guarded function.
 func (d *Delivery) receive(ctx context.Context, g *Guard, in Arrival) Conclusion {
 	made := &Delivered{guard: g, agreement: in.Agreement}
-	if protocol.Observed(in.Agreement) && d.doubts(in.Agreement) {
+	if d.mayRepeatObserved(g, in.Agreement) {
 		return d.note(made, made.holdBack())
 	}
 	in.References = d.withReferences(in.References)
@@ -152,6 +158,15 @@ func (d *Delivery) receive(ctx context.Context, g *Guard, in Arrival) Conclusion
 
 func (d *Delivery) doubts(a *pb.Agreement) bool {
 	return slices.Contains(d.History.Doubts, a.GetStep()) || slices.Contains(d.History.Doubts, EveryStep)
+}
+
+// mayRepeatObserved reports a call that an earlier delivery may have made, while nothing deduplicates or did then.
+func (d *Delivery) mayRepeatObserved(g *Guard, a *pb.Agreement) bool {
+	if slices.Contains(d.History.Doubts, EveryStep) {
+		// Observed work may have no record at all, so enforcing the step afterwards does not protect it.
+		return slices.ContainsFunc(g.revisionsSince(a, d.Written), protocol.Observed)
+	}
+	return protocol.Observed(a) && d.doubts(a)
 }
 
 // withReferences adds the message's references to a call's own, as far as there is room.
@@ -201,7 +216,9 @@ func (c *Delivered) generated() bool {
 
 // OwnReply is the reply or error of a settled call, or nil if that is not kept.
 func (c *Delivered) OwnReply() *pb.Reply {
-	if c.Live && c.returned != nil && c.returned.Reply != nil {
+	// On a step with sender "*", the receiver's guard sends its own error in the place of a reply that it lacks.
+	lacking := c.Reason == pb.Reason_REASON_NO_RESULT || c.Reason == pb.Reason_REASON_MISSING_KEY
+	if c.Live && !lacking && c.returned != nil && c.returned.Reply != nil {
 		return c.returned.Reply()
 	}
 	return c.Reply

@@ -188,15 +188,20 @@ func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*hist
 // mayBePurged reports whether a record made on a's step since the given time can
 // be gone by now. Each keeps the keep_log of the revision that it was made under.
 func (g *Guard) mayBePurged(a *pb.Agreement, since, now time.Time) bool {
+	return slices.ContainsFunc(g.revisionsSince(a, since), func(a *pb.Agreement) bool {
+		keep := a.GetKeepLog().GetDuration()
+		return keep != nil && now.Sub(since) >= keep.AsDuration()
+	})
+}
+
+// revisionsSince is a, and each revision before it that may have been the current one since the given time.
+func (g *Guard) revisionsSince(a *pb.Agreement, since time.Time) (revisions []*pb.Agreement) {
 	for ; a != nil; a = g.Steps().Revision(a.GetStep(), a.GetRevision()-1) {
-		if keep := a.GetKeepLog().GetDuration(); keep != nil && now.Sub(since) >= keep.AsDuration() {
-			return true
-		}
-		if a.GetCreatedAt().AsTime().Before(since.Add(-clockSlack)) {
+		if revisions = append(revisions, a); a.GetCreatedAt().AsTime().Before(since.Add(-clockSlack)) {
 			break
 		}
 	}
-	return false
+	return revisions
 }
 
 func ranUnderRelease1(op *pb.Operation) bool {

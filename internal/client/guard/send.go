@@ -46,9 +46,6 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 		return d.send(ctx, g, call)
 	}
 	a := call.Agreement
-	if call.inDoubt && protocol.Observed(a) {
-		return call.delivered.holdBack()
-	}
 	defer g.noteConclusion(a, "sender", &c)
 	child := RunFrom(ctx).beginChild(a.GetStep())
 	defer child.end(&c)

@@ -69,7 +69,9 @@ func begin(m *row) *delivery {
 		// Nobody knows how far the last try came.
 		m.doubt(guard.EveryStep)
 	}
-	return &delivery{row: m, guarded: guard.Delivery{History: p.History, References: m.References, Repeat: m.Tries > 1 || m.LastError != ""}}
+	return &delivery{row: m, guarded: guard.Delivery{
+		History: p.History, References: m.References, Repeat: m.Tries > 1 || m.LastError != "", Written: m.WrittenAt,
+	}}
 }
 
 func (r *row) doubt(step string) {

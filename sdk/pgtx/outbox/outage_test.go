@@ -4,14 +4,19 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
 	"github.com/retryledger/retryledger/sdk/pgtx/outbox"
 )
 
@@ -323,4 +328,71 @@ func TestHandlerWithGuardedEffectsIsCalledUntilItFinishes(t *testing.T) {
 	s.wantResults("a completed: charge of a")
 	// The shop counts each run of its handler, of which only the reservation is an effect here.
 	s.wantEffects("reserved", "a", "a", "a", "a")
+}
+
+func TestCancelFindsAMessageInItsScopeOrRefuses(t *testing.T) {
+	s := newShop(t, "max_attempts: 1, cooldown: 1h", `handle: {sender: "*", receiver: orders, function: true}`)
+	write := func(ctx context.Context, id string) error {
+		return pgx.BeginFunc(ctx, s.pool, func(tx pgx.Tx) error {
+			return outbox.Call(ctx, tx, charge, &shopv1.ChargeRequest{RequestId: id}, sdk.OperationID(id))
+		})
+	}
+	inHandler := func(id string, f func(context.Context)) {
+		_, err := s.orders.Do(t.Context(), "shop/handle", id, nil, func(ctx context.Context) ([]byte, error) {
+			f(ctx)
+			return []byte{}, nil
+		}, sdk.Scope("tenant"))
+		s.must(err)
+	}
+	wantRefusal := func(err error) {
+		t.Helper()
+		if sdk.Reason(err) != pb.Reason_REASON_BAD_REQUEST || !strings.Contains(err.Error(), "sdk.Scope") {
+			t.Errorf("Cancel = %v, though the message may be in another scope", err)
+		}
+	}
+
+	// The outbox does not ask the scope hook.
+	hooked := s.ledger.Client("orders", sdk.WithScope(func(context.Context) (string, error) { return "tenant", nil }))
+	s.must(write(t.Context(), "a"))
+	wantRefusal(hooked.Cancel(t.Context(), chargeStep, "a"))
+	s.must(hooked.Cancel(t.Context(), chargeStep, "a", sdk.Scope("")))
+
+	// A handler's message has the handler's scope.
+	inHandler("order", func(ctx context.Context) {
+		s.must(write(ctx, "b"))
+		wantRefusal(s.orders.Cancel(ctx, chargeStep, "b"))
+	})
+	s.answer(errDown)
+	s.run(s.relay())
+	s.await(1, waited(1))
+	s.answer(nil)
+	inHandler("withdrawal", func(ctx context.Context) { s.must(s.orders.Cancel(ctx, chargeStep, "b")) })
+	s.ledger.Advance(time.Hour)
+	s.makeDue()
+	s.wantResults("a not applied, cancelled", "b not applied, cancelled")
+	s.wantEffects()
+}
+
+func TestStatusRouteAndFeedNameTheSuccessor(t *testing.T) {
+	s := newShop(t, "", "pay: {sender: orders, receiver: payments, http: POST /pay, max_attempts: 1, max_rounds: 1, cooldown: 1h}")
+	bank := httptest.NewServer(httpguard.Middleware(s.payments)(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		httpguard.SetOutcome(w, sdk.NotApplied)
+		w.WriteHeader(http.StatusServiceUnavailable)
+	})))
+	defer bank.Close()
+	s.run(outbox.Relay{Routes: map[string]outbox.Route{"bank": outbox.Then(s.post(bank.URL+"/pay"), note[*pb.Reply])}})
+	s.publish("bank", "a")
+	successor := s.await(1, func(m outbox.Message) bool { return m.Successor != "" })[0].Successor
+
+	reply := httptest.NewRecorder()
+	httpguard.StatusHandler(s.payments).ServeHTTP(reply, httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/?step=shop/pay&id=a", nil))
+	if want := `"state":"not_applied","outcome":"uncertain","successor":"` + successor + `"`; !strings.Contains(reply.Body.String(), want) {
+		t.Errorf("the status route says %s, want %s", reply.Body, want)
+	}
+	for got, err := range s.orders.Settlements(t.Context(), "shop/pay", 0) {
+		if err != nil || got.GetState() != pb.State_STATE_NOT_APPLIED || got.GetSuccessor() != successor {
+			t.Errorf("the feed has %v, %v", got, err)
+		}
+		break
+	}
 }

@@ -100,6 +100,22 @@ func TestOutcomeCommitsOnceWhenRelaysRace(t *testing.T) {
 	s.wantEffects("a")
 }
 
+// post is a route that sends a message's ID, and never looks at the status.
+func (s *shop) post(url string) outbox.Route {
+	client := &http.Client{Transport: httpguard.Transport(s.orders, nil)}
+	return func(ctx context.Context, m outbox.Message) error {
+		req, err := http.NewRequestWithContext(httpguard.NewContext(ctx, sdk.OperationID(m.ID)), http.MethodPost, url, strings.NewReader(m.ID))
+		if err != nil {
+			return err
+		}
+		resp, err := client.Do(req)
+		if err != nil {
+			return err
+		}
+		return resp.Body.Close()
+	}
+}
+
 func TestOwnHTTPRouteHasOutcomesAndSuccessors(t *testing.T) {
 	s := newShop(t, "", "pay: {sender: orders, receiver: bank, external: true, http: POST /pay, not_applied_on: [503], "+brief+"}")
 	var down atomic.Bool
@@ -116,20 +132,7 @@ func TestOwnHTTPRouteHasOutcomesAndSuccessors(t *testing.T) {
 		}
 	}))
 	defer bank.Close()
-	client := &http.Client{Transport: httpguard.Transport(s.orders, nil)}
-	// It never looks at the status.
-	pay := func(ctx context.Context, m outbox.Message) error {
-		req, err := http.NewRequestWithContext(httpguard.NewContext(ctx, sdk.OperationID(m.ID)), http.MethodPost, bank.URL+"/pay", strings.NewReader(m.ID))
-		if err != nil {
-			return err
-		}
-		resp, err := client.Do(req)
-		if err != nil {
-			return err
-		}
-		return resp.Body.Close()
-	}
-	s.run(outbox.Relay{MaxTries: 2, Routes: map[string]outbox.Route{"bank": outbox.Then(pay, note[*pb.Reply])}})
+	s.run(outbox.Relay{MaxTries: 2, Routes: map[string]outbox.Route{"bank": outbox.Then(s.post(bank.URL+"/pay"), note[*pb.Reply])}})
 	s.publish("bank", "stolen")
 	s.drain()
 	down.Store(true)
@@ -182,4 +185,19 @@ func TestOutcomeFunctionOfTheWrongTypeIsNamedAndSendsNothing(t *testing.T) {
 		t.Errorf("it was parked with %q", m.LastError)
 	}
 	s.wantEffects()
+}
+
+func TestGuardsOwnErrorIsNoReplyToAnOutcomeFunction(t *testing.T) {
+	s := newShop(t, "", `pay: {sender: "*", receiver: payments, http: POST /pay}`)
+	bank := httptest.NewServer(httpguard.Middleware(s.payments)(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		s.effect("a")
+		w.WriteHeader(http.StatusInternalServerError)
+	})))
+	defer bank.Close()
+	s.run(outbox.Relay{Routes: map[string]outbox.Route{"bank": outbox.Then(s.post(bank.URL+"/pay"), note[*pb.Reply])}})
+	s.publish("bank", "a")
+	s.await(1, waited(1))
+	s.rule("shop/pay", "a", pb.VerdictKind_VERDICT_KIND_COMPLETED)
+	s.wantResults("a completed: ")
+	s.wantEffects("a")
 }
