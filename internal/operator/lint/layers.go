@@ -26,23 +26,34 @@ const (
 	places
 )
 
-var placeNames = [places]string{"gRPC client", "Istio gateway", "Istio sidecar"}
+// uncounted stands for a number of sends that has no limit, or none that lint knows.
+const uncounted = 0
 
 // resend is one setting that makes several sends of one.
 type resend struct {
 	place place
-	sends uint64
+	// by names the layer in the sums.
+	by string
+	// sends is what this setting makes of one, and together what its route does,
+	// which is more if the route both retries and mirrors.
+	sends, together uint64
 	// Finding's message ends with the cause; the step and the sums are not filled in.
 	Finding
 }
 
 func checkLayers(s *step, layers []layer) []Finding {
 	var resends []resend
-	var most [places]uint64
+	var most [places]resend
+	var more string
 	for _, l := range layers {
 		for _, r := range l.resends(s) {
 			resends = append(resends, r)
-			most[r.place] = max(most[r.place], r.sends)
+			if r.together > most[r.place].together {
+				most[r.place] = r
+			}
+			if r.sends == uncounted {
+				more = ", and more by a setting with no known count"
+			}
 		}
 	}
 
@@ -55,18 +66,22 @@ func checkLayers(s *step, layers []layer) []Finding {
 		owner, first = "the caller", "caller"
 	}
 	factors := []string{fmt.Sprintf("%d (%s)", worst, first)}
-	for at, sends := range most {
-		if sends > 0 {
-			factors = append(factors, fmt.Sprintf("%d (%s)", sends, placeNames[at]))
-			worst = product(worst, sends)
+	for _, r := range most {
+		if r.together > 0 {
+			factors = append(factors, fmt.Sprintf("%d (%s)", r.together, r.by))
+			worst = product(worst, r.together)
 		}
 	}
 
 	findings := make([]Finding, len(resends))
 	for i, r := range resends {
 		f := r.Finding
-		f.Step, f.Multiplication, f.WorstCase = s.GetStep(), r.sends, worst
-		f.Message += fmt.Sprintf(", though only %s may retry; at worst %s = %d sends %s", owner, strings.Join(factors, " x "), worst, per)
+		f.Step = s.GetStep()
+		f.Message += fmt.Sprintf(", though only %s may retry", owner)
+		if r.sends != uncounted {
+			f.Multiplication, f.WorstCase = r.sends, worst
+			f.Message += fmt.Sprintf("; at worst %s = %d sends %s%s", strings.Join(factors, " x "), worst, per, more)
+		}
 		findings[i] = f
 	}
 	return findings

@@ -23,16 +23,21 @@ func TestTheMostSpecificMethodConfigDecides(t *testing.T) {
 		config string
 		want   []string
 	}{
-		"method":         {serviceConfig(method + "," + retry), []string{`up to 4 times.*= 12 sends.*fix: remove retryPolicy`}},
-		"default":        {serviceConfig(`{"name": [{}],` + retry), []string{`= 12 sends.*fix: give .*` + strings.ReplaceAll(method, "[", `\[`)}},
-		"the fix works":  {serviceConfig(service + "," + retry + "," + method + "}"), nil},
-		"service is off": {serviceConfig(`{"name": [{}],` + retry + "," + service + "}"), nil},
-		"another method": {serviceConfig(`{"name": [{"service": "shop.Payments", "method": "Quote"}],` + retry), nil},
-		"no names":       {serviceConfig(`{` + retry), nil},
-		"no methods":     {`{"loadBalancingPolicy": "round_robin"}`, nil},
-		"hedging":        {serviceConfig(service + `, "hedgingPolicy": {"maxAttempts": 2}}`), []string{`hedgingPolicy .* = 6 sends`}},
-		"capped":         {serviceConfig(service + `, "retry_policy": {"MaxAttempts": "9"}}`), []string{`up to 5 times \(gRPC's cap on the 9.* = 15 sends`}},
-		"DNS record":     {`[{"percentage": 50, "serviceConfig": ` + serviceConfig(service+","+retry) + `}]`, []string{`grpc-retry`}},
+		"method":                    {serviceConfig(method + "," + retry), []string{`up to 4 times.*= 12 sends.*fix: remove retryPolicy`}},
+		"default":                   {serviceConfig(`{"name": [{}],` + retry), []string{`= 12 sends.*fix: give .*` + strings.ReplaceAll(method, "[", `\[`)}},
+		"the fix works":             {serviceConfig(service + "," + retry + "," + method + "}"), nil},
+		"service is off":            {serviceConfig(`{"name": [{}],` + retry + "," + service + "}"), nil},
+		"another method":            {serviceConfig(`{"name": [{"service": "shop.Payments", "method": "Quote"}],` + retry), nil},
+		"no names":                  {serviceConfig(`{` + retry), nil},
+		"no methods":                {`{"loadBalancingPolicy": "round_robin"}`, nil},
+		"hedging":                   {serviceConfig(service + `, "hedgingPolicy": {"maxAttempts": 2}}`), []string{`hedgingPolicy .* = 6 sends`}},
+		"capped":                    {serviceConfig(service + `, "retry_policy": {"MaxAttempts": "9"}}`), []string{`up to 5 times \(gRPC's cap on the 9.* = 15 sends`}},
+		"no maxAttempts":            {serviceConfig(service + `, "retryPolicy": {"retryableStatusCodes": ["UNAVAILABLE"]}}`), []string{`step shop/pay: .*no maxAttempts.* until its deadline, though only orders may retry \[grpc-retry`}},
+		"no maxAttempts for others": {serviceConfig(`{"name": [{"service": "shop.Stock"}], "retryPolicy": {}}`), nil},
+		"no statuses":               {serviceConfig(service + `, "retryPolicy": {"retryableStatusCodes": []}}`), nil},
+		"named twice":               {serviceConfig(method + "}," + method + "," + retry + "," + method + "}"), []string{`up to 4 times`}},
+		"in a variable":             {"kind: Pod\nspec: {env: [{value: '" + serviceConfig(service+","+retry) + "'}]}", []string{`^b:2: step shop/pay: .*grpc-retry`}},
+		"DNS record":                {`[{"percentage": 50, "serviceConfig": ` + serviceConfig(service+","+retry) + `}]`, []string{`grpc-retry`}},
 	} {
 		t.Run(name, func(t *testing.T) { wantFindings(t, files(chain("", ""), c.config), c.want...) })
 	}

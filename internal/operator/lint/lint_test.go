@@ -24,6 +24,15 @@ func files(texts ...string) []lint.File {
 	return fs
 }
 
+// inFolder is files for texts that were found in a folder.
+func inFolder(texts ...string) []lint.File {
+	fs := files(texts...)
+	for i := range fs {
+		fs[i].InFolder = true
+	}
+	return fs
+}
+
 func testdata(t testing.TB, name string) string {
 	t.Helper()
 	data, err := os.ReadFile("testdata/" + name)
@@ -36,10 +45,11 @@ func testdata(t testing.TB, name string) string {
 // wantFindings checks that the findings, in order, match the patterns.
 func wantFindings(t *testing.T, fs []lint.File, patterns ...string) {
 	t.Helper()
-	findings, err := lint.Run(fs)
+	report, err := lint.Run(fs)
 	if err != nil {
 		t.Fatal(err)
 	}
+	findings := report.Findings
 	if len(findings) != len(patterns) {
 		t.Fatalf("got %v, want %q", findings, patterns)
 	}
@@ -105,10 +115,11 @@ func TestAParentMayBeInAnotherFile(t *testing.T) {
 func TestLayersInDifferentPlacesMultiply(t *testing.T) {
 	config, mesh := testdata(t, "service-config.json"), testdata(t, "mesh.yaml")
 	// The same config twice is two clients, not one behind the other.
-	got, err := lint.Run(files(mesh, config, testdata(t, "agreements.yaml"), "\ufeff"+strings.ReplaceAll(config, "\n", "\r\n")))
+	report, err := lint.Run(files(mesh, config, testdata(t, "agreements.yaml"), "\ufeff"+strings.ReplaceAll(config, "\n", "\r\n")))
 	if err != nil {
 		t.Fatal(err)
 	}
+	got := report.Findings
 	if want := "3 (trips) x 4 (gRPC client) x 3 (Istio sidecar) = 36 sends in a round"; !strings.Contains(got[0].Message, want) {
 		t.Errorf("want %q in %v", want, got[0])
 	}
@@ -128,27 +139,27 @@ func TestLayersInDifferentPlacesMultiply(t *testing.T) {
 func TestFilesThatCannotBeUnderstoodAreErrorsNotClean(t *testing.T) {
 	ok := chain("", "")
 	for want, fs := range map[string][]lint.File{
-		`^none of the files holds an agreement`:      files(virtualService("[payments]", "")),
-		`^b: the file holds no agreement`:            files(ok, "kind: Deployment"),
-		`^b: .* or Istio VirtualService$`:            files(ok, "kind: VirtualService\napiVersion: gateway.solo.io/v1\nspec: {}"),
-		`^b:1: this is not an agreement`:             files(ok, `{"methodConfigs": []}`),
-		`^a:3: .*no unit.*\nb:1: not valid JSON`:     files(chain("lease: 5", ""), `{"methodConfig": [`),
-		`^b:3: step order: .*twice, first at a:3`:    files(ok, ok),
-		`\nb:4: step pay: grpc .* by step shop/pay;`: files(ok, strings.Replace(ok, "shop", "shop2", 1)),
-		`^b:1: retryPolicy needs maxAttempts$`:       files(ok, serviceConfig(`{"name": [{}], "retryPolicy": {}}`)),
-		`^b:1: name: .* given twice`:                 files(ok, serviceConfig(`{"name": [{}, {}]}`)),
-		`^b:1: name: method "Pay" needs its service`: files(ok, serviceConfig(`{"name": [{"method": "Pay"}]}`)),
-		`^b:1: the VirtualService has no spec$`:      files(ok, "kind: VirtualService"),
-		`^b:5: attempts: "many" is not a whole`:      files(ok, virtualService("[x]", "{retries: {attempts: many}}")),
-		`^b:5: expected a mapping`:                   files(ok, virtualService("[x]", "{retries: 3}")),
-		`^b:5: "retries" is given twice`:             files(ok, virtualService("[x]", "{retries: {}, retries: {attempts: 3}}")),
-		`^b:5: uri needs exact, prefix or regex$`:    files(ok, virtualService("[x]", "{match: [{uri: {prefx: /}}]}")),
-		`^b:5: regex: "\(" is not`:                   files(ok, virtualService("[x]", `{match: [{uri: {regex: "("}}]}`)),
+		`^none of the files holds an agreement`:       files(virtualService("[payments]", "")),
+		`^b: the file holds no agreement`:             files(ok, ""),
+		`^b: .* service config or manifest$`:          files(ok, "connection refused"),
+		`^b:4: hosts: "{{ .Host }}" is not filled in`: files(ok, virtualService(`["{{ .Host }}"]`, "")),
+		`^b:1: .* an alias holds itself$`:             files(ok, "&a {kind: List, items: [*a, *a]}"),
+		`^b:5: type: a path needs Exact`:              files(ok, httpRoute("{matches: [{path: {type: Prefix}}]}")),
+		`^a:3: .*no unit.*\nb:1: not valid JSON`:      files(chain("lease: 5", ""), `{"methodConfig": [`),
+		`^b:3: step order: .*twice, first at a:3`:     files(ok, ok),
+		`\nb:4: step pay: grpc .* by step shop/pay;`:  files(ok, strings.Replace(ok, "shop", "shop2", 1)),
+		`^b:1: name: method "Pay" needs its service`:  files(ok, serviceConfig(`{"name": [{"method": "Pay"}]}`)),
+		`^b:1: the VirtualService has no spec$`:       files(ok, "kind: VirtualService"),
+		`^b:5: attempts: "many" is not a whole`:       files(ok, virtualService("[x]", "{retries: {attempts: many}}")),
+		`^b:5: expected a mapping`:                    files(ok, virtualService("[x]", "{retries: 3}")),
+		`^b:5: "retries" is given twice`:              files(ok, virtualService("[x]", "{retries: {}, retries: {attempts: 3}}")),
+		`^b:5: uri needs exact, prefix or regex$`:     files(ok, virtualService("[x]", "{match: [{uri: {prefx: /}}]}")),
+		`^b:5: regex: "\(" is not`:                    files(ok, virtualService("[x]", `{match: [{uri: {regex: "("}}]}`)),
 	} {
 		t.Run(want, func(t *testing.T) {
-			findings, err := lint.Run(fs)
-			if _, ok := errors.AsType[registry.Problems](err); !ok || findings != nil || !regexp.MustCompile(want).MatchString(err.Error()) {
-				t.Errorf("got %v, %v", findings, err)
+			report, err := lint.Run(fs)
+			if _, ok := errors.AsType[registry.Problems](err); !ok || report.Findings != nil || !regexp.MustCompile(want).MatchString(err.Error()) {
+				t.Errorf("got %v, %v", report, err)
 			}
 		})
 	}
@@ -160,10 +171,13 @@ func FuzzRun(f *testing.F) {
 	}
 	f.Add("&a {kind: List, items: [*a]}")
 	f.Add(virtualService("[payments]", `{match: [{uri: {regex: "/s.*y"}, method: {exact: POST}}], route: [{destination: {host: orders}}]}`))
+	f.Add(httpRoute("{retry: {attempts: 2}, matches: [{path: {value: /shop.Payments}}], backendRefs: [{name: payments}]}"))
+	f.Add("kind: ConfigMap\ndata: {a: '{route: {retry_policy: {num_retries: 2}}}', a: &x {retry: [*x]}}")
+	f.Add(virtualService("[payments]", "{delegate: {name: v}, mirror: {host: a}}") + "---\n" + virtualService("[]", "{route: [{destination: {host: b}}]}"))
 	f.Fuzz(func(t *testing.T, text string) {
-		findings, _ := lint.Run(files(chain("", ""), text))
-		for _, f := range findings {
-			if f.Line < 1 || f.Step == "" || f.Fix == "" || strings.Count(f.String(), "\n") != 1 {
+		report, _ := lint.Run(inFolder(chain("", ""), text))
+		for _, f := range report.Findings {
+			if f.Line < 1 || f.Fix == "" || strings.Count(f.String(), "\n") != 1 {
 				t.Errorf("malformed finding %#v", f)
 			}
 		}
@@ -171,12 +185,11 @@ func FuzzRun(f *testing.F) {
 }
 
 func TestEveryExampleIsClean(t *testing.T) {
-	shallow, _ := filepath.Glob("../../../examples/*/agreements.yaml")
-	deep, _ := filepath.Glob("../../../examples/*/*/agreements.yaml")
-	if len(shallow) == 0 || len(deep) == 0 {
-		t.Fatalf("found only %q and %q", shallow, deep)
+	names, _ := filepath.Glob("../../../examples/*/agreements.yaml")
+	if len(names) == 0 {
+		t.Fatal("found no example")
 	}
-	for _, name := range append(shallow, deep...) {
+	for _, name := range names {
 		t.Run(name, func(t *testing.T) { wantFindings(t, files(testdata(t, "../"+name))) })
 	}
 }

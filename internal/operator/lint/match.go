@@ -51,6 +51,8 @@ type match struct {
 	ignoreCase  bool
 	// others are conditions, such as headers, that an agreement says nothing about.
 	others bool
+	// gateways limits an Istio match to those gateways, of which "mesh" is the sidecars.
+	gateways []string
 }
 
 // stringMatch is an exact text, a prefix, or a regular expression.
@@ -59,6 +61,8 @@ type stringMatch struct {
 	text  string
 	exact bool
 	regex *regexp.Regexp
+	// fromRegex is also set for a regular expression that amounts to a prefix.
+	fromRegex bool
 }
 
 func readMatch(r *reader, node *yaml.Node) match {
@@ -67,8 +71,9 @@ func readMatch(r *reader, node *yaml.Node) match {
 		uri:        readStringMatch(r, fields.get("uri")),
 		method:     readStringMatch(r, fields.get("method")),
 		ignoreCase: strings.EqualFold(r.text(fields.get("ignoreUriCase")), "true"),
+		gateways:   r.texts(fields.get("gateways")),
 		others: slices.ContainsFunc(fields, func(e yamldoc.Entry) bool {
-			return !isKey(e, "uri", "method", "ignoreUriCase", "name", "statPrefix")
+			return !isKey(e, "uri", "method", "ignoreUriCase", "name", "statPrefix", "gateways")
 		}),
 	}
 }
@@ -84,43 +89,38 @@ func readStringMatch(r *reader, e yamldoc.Entry) *stringMatch {
 	case fields.has("prefix"):
 		return &stringMatch{text: r.text(fields.get("prefix"))}
 	case fields.has("regex"):
-		return readRegex(r, fields.get("regex"))
+		source := r.text(fields.get("regex"))
+		m := regexMatch(source)
+		if m == nil {
+			r.refuse(fields.get("regex").Line, "regex: %.200q is not a regular expression in RE2's syntax", source)
+		}
+		return m
 	case len(fields) > 0:
 		r.refuse(e.Line, "%s needs exact, prefix or regex", e.Key)
 	}
 	return nil
 }
 
-func readRegex(r *reader, e yamldoc.Entry) *stringMatch {
-	source := strings.TrimPrefix(r.text(e), "^")
+// regexMatch returns nil if source is not in RE2's syntax.
+func regexMatch(source string) *stringMatch {
+	source = strings.TrimPrefix(source, "^")
 	regex, err := regexp.Compile(source)
 	if err != nil {
-		r.refuse(e.Line, "regex: %.200q is not a regular expression in RE2's syntax", source)
 		return nil
 	}
 	start, _ := regex.LiteralPrefix()
 	if rest := strings.TrimSuffix(source, "$"); rest == start+".*" || rest == regexp.QuoteMeta(start)+".*" {
-		return &stringMatch{text: start}
+		return &stringMatch{text: start, fromRegex: true}
 	}
 	regex.Longest()
-	return &stringMatch{text: start, regex: regex}
+	return &stringMatch{text: start, regex: regex, fromRegex: true}
 }
 
-func (rt route) share(c calls) share {
-	most := allIf(len(rt.matches) == 0)
-	for _, m := range rt.matches {
-		most = max(most, m.share(c))
-	}
-	return most
-}
-
-// spellsOut reports whether the route names the gRPC service in a path, which
+// spellsOut reports whether the match names the gRPC service in a path, which
 // ties it to the step whatever the hosts are called.
-func (rt route) spellsOut(c calls) bool {
-	return c.service != "" && slices.ContainsFunc(rt.matches, func(m match) bool {
-		return m.uri != nil && m.share(c) != none &&
-			(strings.HasPrefix(m.uri.text, c.service) || m.uri.regex != nil && strings.Contains(strings.ReplaceAll(m.uri.regex.String(), `\`, ""), c.service))
-	})
+func (m match) spellsOut(c calls) bool {
+	return c.service != "" && m.uri != nil && m.share(c) != none &&
+		(strings.HasPrefix(m.uri.text, c.service) || m.uri.regex != nil && strings.Contains(strings.ReplaceAll(m.uri.regex.String(), `\`, ""), c.service))
 }
 
 func (m match) share(c calls) share {

@@ -16,8 +16,9 @@ import (
 // that it does not know, but reports a value of the wrong shape, since skipping
 // one could hide a retry.
 type reader struct {
-	file     string
-	problems *registry.Problems
+	file string
+	contents
+	problems registry.Problems
 	visited  int
 }
 
@@ -25,7 +26,7 @@ type reader struct {
 const maxVisits = 2_000_000
 
 func (r *reader) refuse(line int, format string, args ...any) {
-	*r.problems = append(*r.problems, registry.Problem{File: r.file, Line: line, Message: fmt.Sprintf(format, args...)})
+	r.problems = append(r.problems, registry.Problem{File: r.file, Line: line, Message: fmt.Sprintf(format, args...)})
 }
 
 // visit counts n more values, and reports whether there was room for them.
@@ -56,9 +57,22 @@ func (m mapping) get(key string) yamldoc.Entry {
 
 func (m mapping) has(key string) bool { return m.get(key).Value != nil }
 
-func hasKey(node *yaml.Node, keys ...string) bool {
+// scalar returns "" for a key that is absent or has more than a single value.
+func (m mapping) scalar(key string) string {
+	if value := m.get(key).Value; value != nil {
+		return strings.TrimSpace(value.Value)
+	}
+	return ""
+}
+
+// pairs returns the entries of a node that may belong to any tool, so it refuses nothing.
+func pairs(node *yaml.Node) mapping {
 	entries, _ := yamldoc.Entries(node)
-	return slices.ContainsFunc(entries, func(e yamldoc.Entry) bool { return isKey(e, keys...) })
+	return entries
+}
+
+func hasKey(node *yaml.Node, keys ...string) bool {
+	return slices.ContainsFunc(pairs(node), func(e yamldoc.Entry) bool { return isKey(e, keys...) })
 }
 
 func (r *reader) mapping(node *yaml.Node) mapping {
@@ -90,6 +104,9 @@ func (r *reader) text(e yamldoc.Entry) string {
 	if e.Value.Kind != yaml.ScalarNode {
 		r.refuse(e.Line, "%s: expected a single value", e.Key)
 	}
+	if placeholder.MatchString(e.Value.Value) {
+		r.refuse(e.Line, "%s: %.80q is not filled in; render the template first", e.Key, e.Value.Value)
+	}
 	return strings.TrimSpace(e.Value.Value)
 }
 
@@ -111,4 +128,10 @@ func (r *reader) count(e yamldoc.Entry) uint64 {
 		r.refuse(e.Line, "%s: %.40q is not a whole number of 0 or more", e.Key, e.Value.Value)
 	}
 	return n
+}
+
+// isZero reports whether a percentage is given as 0.
+func (r *reader) isZero(e yamldoc.Entry) bool {
+	n, err := strconv.ParseFloat(r.text(e), 64)
+	return err == nil && n == 0
 }

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
 
 // grpcMaxAttempts is where gRPC clients cap maxAttempts, unless told otherwise.
@@ -20,14 +22,14 @@ type serviceConfig struct {
 // methodName has no method for a whole service, and is empty for the default.
 type methodName struct{ service, method string }
 
-// policy is the zero value for an entry that neither retries nor hedges.
+// policy has one attempt for an entry that neither retries nor hedges.
 type policy struct {
 	key      string
 	line     int
 	attempts uint64
 }
 
-func readServiceConfig(r *reader, doc *yaml.Node) layer {
+func readServiceConfig(r *reader, doc *yaml.Node) serviceConfig {
 	config := serviceConfig{file: r.file, policies: map[methodName]policy{}}
 	for _, item := range r.items(r.mapping(doc).get("methodConfig")) {
 		entry := r.mapping(item)
@@ -35,13 +37,13 @@ func readServiceConfig(r *reader, doc *yaml.Node) layer {
 		for _, node := range r.items(entry.get("name")) {
 			fields := r.mapping(node)
 			name := methodName{r.text(fields.get("service")), r.text(fields.get("method"))}
-			if _, repeated := config.policies[name]; repeated {
-				r.refuse(node.Line, "name: service %.200q with method %.200q is given twice, which makes gRPC reject the config", name.service, name.method)
-			}
 			if name.service == "" && name.method != "" {
 				r.refuse(node.Line, "name: method %.200q needs its service", name.method)
 			}
-			config.policies[name] = p
+			// gRPC rejects a name that is given twice, but Google's generators take one of the entries.
+			if earlier, repeated := config.policies[name]; !repeated || p.exceeds(earlier) {
+				config.policies[name] = p
+			}
 		}
 	}
 	return config
@@ -50,13 +52,21 @@ func readServiceConfig(r *reader, doc *yaml.Node) layer {
 func readPolicy(r *reader, entry mapping) policy {
 	e := cmp.Or(entry.get("retryPolicy"), entry.get("hedgingPolicy"))
 	if e.Value == nil {
-		return policy{}
+		return policy{attempts: 1}
 	}
-	attempts := r.mapping(e.Value).get("maxAttempts")
-	if attempts.Value == nil {
-		r.refuse(e.Line, "%s needs maxAttempts", e.Key)
+	fields := r.mapping(e.Value)
+	p := policy{key: e.Key, line: e.Line, attempts: uncounted}
+	if attempts := fields.get("maxAttempts"); attempts.Value != nil {
+		p.attempts = max(r.count(attempts), 1)
 	}
-	return policy{key: e.Key, line: e.Line, attempts: r.count(attempts)}
+	if codes := fields.get("retryableStatusCodes"); codes.Value != nil && len(yamldoc.Items(codes.Value)) == 0 {
+		p.attempts = 1
+	}
+	return p
+}
+
+func (p policy) exceeds(other policy) bool {
+	return other.attempts != uncounted && (p.attempts == uncounted || p.attempts > other.attempts)
 }
 
 func (c serviceConfig) resends(s *step) []resend {
@@ -72,8 +82,8 @@ func (c serviceConfig) resends(s *step) []resend {
 			name = wider
 		}
 	}
-	p := c.policies[name]
-	if p.attempts < 2 {
+	p, ok := c.policies[name]
+	if !ok || p.attempts == 1 {
 		return nil
 	}
 
@@ -82,10 +92,13 @@ func (c serviceConfig) resends(s *step) []resend {
 	if p.attempts > sends {
 		message += fmt.Sprintf(" (gRPC's cap on the %d asked for)", p.attempts)
 	}
+	if p.attempts == uncounted {
+		message = fmt.Sprintf("this %s has no maxAttempts, so a client made by Google's generators sends %s until its deadline", p.key, s.GetGrpc())
+	}
 	own := fmt.Sprintf(`a methodConfig entry of its own with no policy: {"name": [{"service": %q, "method": %q}]}`, service, method)
 	fix := "give the method " + own
 	if name.method != "" {
 		fix = fmt.Sprintf("remove %s, or move the method to %s", p.key, own)
 	}
-	return []resend{{client, sends, Finding{File: c.file, Line: p.line, Rule: "grpc-retry", Message: message, Fix: fix}}}
+	return []resend{{client, "gRPC client", sends, sends, Finding{File: c.file, Line: p.line, Rule: "grpc-retry", Message: message, Fix: fix}}}
 }
