@@ -66,6 +66,9 @@ func (d *decision) listCall(call *pb.Call) {
 	i := slices.IndexFunc(d.op.Calls, func(listed *pb.Call) bool {
 		return ident.SameKey(listed.Key, call.Key) && proto.Equal(listed.CreatedAt, call.CreatedAt) && bytes.Equal(listed.Token, call.Token)
 	})
+	if i < 0 && len(d.op.Calls) == maxCalls {
+		d.mergeSends(call.Attempt)
+	}
 	switch {
 	case i < 0 && len(d.op.Calls) < maxCalls:
 		d.outdate()
@@ -82,7 +85,10 @@ func (d *decision) listCall(call *pb.Call) {
 		d.op.Calls[i].Repeats = true
 	case call.Failed && !d.op.Calls[i].Failed:
 		d.touch()
-		d.op.Calls[i].Failed = true
+		d.op.Calls[i].Failed, d.op.Calls[i].Released = true, d.op.Calls[i].Released || call.Released
+		if !call.Released {
+			d.failSends(d.op.Calls[i])
+		}
 	case call.Released && !d.op.Calls[i].Released:
 		d.touch()
 		d.op.Calls[i].Released = true

@@ -33,7 +33,8 @@ func (d *decision) complete(req *pb.CompleteRequest, children []*pb.Operation) *
 			r.Corrected = req.Outcome
 		}
 		c.Reports = append(c.Reports, r)
-		if req.AnnouncedCalls {
+		// Under effects: guarded a claim says so itself, unless a server of release 1 granted it and noted no may_commit.
+		if req.AnnouncedCalls && !protocol.GuardedEffects(d.agreement) {
 			c.AnnouncesCalls = new(true)
 		}
 		d.touch()

@@ -5,6 +5,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // This file has the rules of effects: guarded. Such a handler changes nothing but
@@ -102,7 +103,42 @@ func (d *decision) noteResults(children []*pb.Operation) {
 // have applied. That happens if the step is put in observe mode between two runs.
 func (d *decision) wouldRepeat(call *pb.Call) bool {
 	return call.Repeats && slices.ContainsFunc(d.op.Calls, func(earlier *pb.Call) bool {
-		return earlier.Attempt != call.Attempt && !earlier.Failed && earlier.GetKey().GetStep() == call.GetKey().GetStep() &&
-			slices.ContainsFunc(d.op.Attempts, func(a *pb.Attempt) bool { return a.Number == earlier.Attempt && protocol.InDoubt(a.Claim) })
-	})
+		return earlier.Attempt != call.Attempt && !earlier.Failed && earlier.GetKey().GetStep() == call.GetKey().GetStep()
+	}) && slices.ContainsFunc(d.op.Attempts, func(a *pb.Attempt) bool { return a.Number != call.Attempt && protocol.InDoubt(a.Claim) })
+}
+
+// sameChild reports two sends without a permit that the receiver deduplicates. Each run lists its own.
+func sameChild(a, b *pb.Call) bool {
+	deduplicated := func(call *pb.Call) bool { return call.CreatedAt == nil && call.KeepResult != nil && !call.Repeats }
+	return deduplicated(a) && deduplicated(b) && ident.SameKey(a.Key, b.Key)
+}
+
+// failSends ends the doubt over the other sends to a child that is FAILED, which is final.
+func (d *decision) failSends(failed *pb.Call) {
+	for _, send := range d.op.Calls {
+		send.Failed = send.Failed || sameChild(send, failed)
+	}
+}
+
+// mergeSends makes room on a full list, if two sends of runs before the attempt are to one child.
+func (d *decision) mergeSends(attempt uint32) {
+	stands := func(send *pb.Call) bool { return !send.Failed && send.Attempt != attempt }
+	for i, later := range d.op.Calls {
+		j := slices.IndexFunc(d.op.Calls[:i], func(first *pb.Call) bool { return stands(first) && stands(later) && sameChild(first, later) })
+		if j >= 0 {
+			// The entry now stands for both, so it loses the token by which the news of one would find it.
+			first := d.op.Calls[j]
+			first.Token, first.Released = nil, first.Released && later.Released
+			d.op.Calls = slices.Delete(d.op.Calls, i, i+1)
+			return
+		}
+	}
+}
+
+// redundant reports a claim that a full log can do without. All that a fenced one did is on the list
+// of calls, and any doubt over those stays with another claim, which can no longer release itself.
+func (d *decision) redundant(c *pb.Claim) bool {
+	return d.fenced(c) && (c.Denied || findClaim(d.op, func(other *pb.Claim) bool {
+		return other != c && protocol.InDoubt(other) && firstReport(other) != nil
+	}) != nil)
 }

@@ -215,3 +215,55 @@ func TestHandlerOutlastsItsLeaseOnlyWhereNoOtherRunCanStart(t *testing.T) {
 	s.sweep(lease)
 	call(s, claim).is("REFUSED CLAIM_LOST")
 }
+
+func TestFailureOfAChildEndsTheDoubtOverItsOtherSends(t *testing.T) {
+	for name, c := range map[string]struct {
+		end  *pb.Call
+		want string
+	}{
+		"it failed":           {&pb.Call{Failed: true}, "FAILED"},
+		"one send never left": {&pb.Call{Failed: true, Released: true}, "UNCERTAIN"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := begin(t, anyone, guardedEffects)
+			send := func(claim reply) []byte {
+				token := s.token()
+				s.call(claim.Attempt, &pb.Call{Key: childKey, Token: token, KeepResult: durationpb.New(keepResult)}).is("RECORDED")
+				return token
+			}
+			send(s.arrive())
+			s.pass(lease)
+			claim := s.arrive()
+			c.end.Key, c.end.Token = childKey, send(claim)
+			s.call(claim.Attempt, c.end).repeat().writesNothing()
+			s.fail(claim, "FAILED")
+			s.in(c.want)
+		})
+	}
+}
+
+func TestFullLogForgetsFencedRunsButNotTheirDoubt(t *testing.T) {
+	s := begin(t, anyone, guardedEffects)
+	s.fail(s.arrive(), "NOT_APPLIED").is("RECORDED")
+	claim := s.arrive()
+	s.callChild(claim, "COMPLETED")
+	s.fail(claim, "NOT_APPLIED")
+	s.times(110, func() { s.fail(s.arrive().is("GRANTED"), "NOT_APPLIED") })
+	s.times(110, func() { s.complete(s.arrive().is("GRANTED"), "NOT_APPLIED", explicit).is("UNCERTAIN") })
+	equal(t, "attempts listed", len(s.attempts()), 100)
+	s.call(s.arrive().Attempt, &pb.Call{Key: childKey, Token: s.token(), Repeats: true}).is("REFUSED UNCERTAIN")
+
+	// Only a marker ends the doubt over a receipt.
+	s = begin(t, anyone, guardedEffects)
+	s.times(100, func() { s.complete(s.arrive(verifier).is("GRANTED"), "UNCERTAIN") })
+	s.arrive().is("REFUSED STOPPED")
+}
+
+func TestClaimThatAServerOfRelease1GrantedIsNeverFenced(t *testing.T) {
+	s := begin(t, anyone, guardedEffects)
+	claim := s.arrive(verifier)
+	granted := s.attempts()[0].Claim
+	granted.AnnouncesCalls, granted.MayCommit = nil, false
+	s.complete(claim, "UNCERTAIN", with("announced_calls", true))
+	s.resolve(s.look(), "NOT_APPLIED", from("payments")).is("REFUSED CLAIM_NOT_OVER")
+}

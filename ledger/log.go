@@ -86,7 +86,9 @@ func (d *decision) makeRoom() bool {
 		return true
 	}
 	// The first attempt starts the repeatable window, and the last numbers the next.
-	i := 1 + slices.IndexFunc(attempts[1:len(attempts)-1], func(a *pb.Attempt) bool { return a.Claim == nil || protocol.Released(a.Claim) })
+	i := 1 + slices.IndexFunc(attempts[1:len(attempts)-1], func(a *pb.Attempt) bool {
+		return a.Claim == nil || protocol.Released(a.Claim) || d.redundant(a.Claim)
+	})
 	if i == 0 && !protocol.Observed(d.agreement) {
 		return false
 	}

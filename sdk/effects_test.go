@@ -2,12 +2,14 @@ package sdk_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
@@ -135,4 +137,81 @@ func TestGuardedEffectsAreNotAppliedAfterACrashWithNoVerifier(t *testing.T) {
 	close(wake)
 	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_CLAIM_LOST)(nil, <-woken)
 	w.wantCounts(0, 0)
+}
+
+func TestGuardedEffectsFailOverACallWithNoPermitThatARerunFindsRejected(t *testing.T) {
+	w := newWorld(t, guardedEffects)
+	client := w.chain(func(next shop.PaymentsClient) handler {
+		return func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+			return next.Charge(ctx, req)
+		}
+	}, func(context.Context, *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		if w.runs.Load() == 1 {
+			return nil, errReleased
+		}
+		return nil, status.Error(codes.InvalidArgument, "no")
+	}, `sender: "*"`)
+	if _, err := w.call(client, "a"); sdk.OutcomeOf(err) != sdk.Failed {
+		t.Errorf("got %v (%v), want failed", sdk.OutcomeOf(err), err)
+	}
+	w.wantCounts(2, 2)
+}
+
+// A library makes up a key for each call, and tries it again if it fails.
+func TestRerunFindsACallWhoseFirstSendTheLedgerKeptFromLeaving(t *testing.T) {
+	w := newWorld(t, guardedEffects)
+	w.register(stepText("child", `sender: "*"`, "receiver: last"))
+	var (
+		down atomic.Bool
+		runs atomic.Int32
+	)
+	rl := w.Client("payments", ledgerDown(&down))
+	next := w.dial(w.receive(w.Client("last"), w.charge), rl.DialOptions()...)
+	parent := func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		run := runs.Add(1)
+		ctx = metadata.AppendToOutgoingContext(ctx, "idempotency-key", fmt.Sprint("made-up-", run))
+		if run > 1 {
+			return next.Charge(ctx, req)
+		}
+		brief, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
+		defer cancel()
+		down.Store(true)
+		_, _ = next.Charge(brief, req)
+		down.Store(false)
+		w.await("a", func(op *pb.Operation) bool { return len(op.GetCalls()) == 1 })
+		_, _ = next.Charge(ctx, req)
+		return nil, errUnavailable
+	}
+	w.wantReply("ch_1")(w.call(w.dial(w.serve(parent, rl.UnaryServerInterceptor()), w.Client("orders").DialOptions()...), "a"))
+	w.wantCounts(2, 1)
+}
+
+func TestGuardedEffectsOutlastAnyNumberOfRedeliveries(t *testing.T) {
+	const function, deliveries, calls = `sender: "*"`, 120, 3
+	w := newWorld(t, guardedEffects, function, "grpc: ", "function: true", "attempt_timeout: ", "budget: ", "backoff: ", "cooldown: ")
+	w.register(stepText("child", function, "grpc: ", "function: true", "attempt_timeout: ", "budget: ", "backoff: ", "cooldown: "))
+	rl := w.Client("payments")
+	deliver := func(end error) error {
+		_, err := rl.Do(t.Context(), step, "a", nil, func(ctx context.Context) ([]byte, error) {
+			for i := range calls {
+				if _, err := rl.Do(ctx, "shop/child", fmt.Sprint(i), nil, func(context.Context) ([]byte, error) {
+					w.runs.Add(1)
+					return []byte("done"), nil
+				}); err != nil {
+					return nil, err
+				}
+			}
+			return []byte("done"), end
+		})
+		return err
+	}
+	for i := range deliveries {
+		if err := deliver(errUnavailable); !errors.Is(err, errUnavailable) || sdk.OutcomeOf(err) != sdk.Uncertain {
+			t.Fatalf("delivery %d: got %v (%v), want the handler's own error, uncertain", i+1, sdk.OutcomeOf(err), err)
+		}
+	}
+	if err := deliver(nil); err != nil {
+		t.Error(err)
+	}
+	w.wantCounts(0, calls)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -52,4 +53,29 @@ func TestVerifierReleasesPausedGuardedEffects(t *testing.T) {
 	}
 	w.wantReply("a", "booked by 2")
 	w.wantCount("bookings", 1)
+}
+
+// The verifier takes a receipt for the whole work, so a crash before such a call would lose it unnoticed.
+func TestGuardedEffectsRefuseACallAfterTheReceipt(t *testing.T) {
+	w := newWorld(t, guardedEffects+"\n  pay: {sender: '*', receiver: payments, function: true}")
+	paid := 0
+	pay := func(ctx context.Context, id string) error {
+		_, err := w.rl.Do(ctx, "shop/pay", id, nil, func(context.Context) ([]byte, error) {
+			paid++
+			return []byte("paid"), nil
+		})
+		return err
+	}
+	// The second run gets the first's receipt.
+	for range 2 {
+		_, err := w.do("a", func(ctx context.Context) ([]byte, error) {
+			reply, err := w.book(ctx, func(pgx.Tx) error { return pay(ctx, "within") })
+			w.must(err)
+			return reply, pay(ctx, "after")
+		})
+		w.wantOutcome(err, sdk.Uncertain, "make it before pgtx.Run")
+	}
+	if paid != 1 {
+		t.Errorf("%d calls ran, want only the one within the transaction", paid)
+	}
 }

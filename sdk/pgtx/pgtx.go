@@ -59,6 +59,7 @@ func Run[R proto.Message](ctx context.Context, pool *pgxpool.Pool, fn func(pgx.T
 	if err != nil {
 		return none, err
 	}
+	guard.RunFrom(ctx).Committed()
 	return reply, nil
 }
 

@@ -964,6 +964,7 @@ type Call struct {
 	// Only a claimant with matches_children is sure to reach this child again.
 	NeedsMatching bool `protobuf:"varint,10,opt,name=needs_matching,json=needsMatching,proto3" json:"needs_matching,omitempty"`
 	// Without created_at: the receiver said that this one send applied nothing.
+	// With failed: this one send never left.
 	Released bool `protobuf:"varint,11,opt,name=released,proto3" json:"released,omitempty"`
 	// Without created_at: nothing would keep a rerun from making the call again,
 	// as on an observed step.

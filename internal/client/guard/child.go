@@ -70,8 +70,9 @@ func (c *child) end(conclusion *Conclusion) {
 	failed := conclusion.Outcome == pb.Outcome_OUTCOME_FAILED
 	if failed && c.call.Token != nil {
 		// Under effects: guarded the ledger judges the handler's report by this, so it must arrive first.
-		if g := c.run.guard; !protocol.GuardedEffects(c.run.Agreement) || !g.deliverNow(c.failedItem()) {
-			g.deliver(c.failedItem())
+		g, item := c.run.guard, c.endedItem(&pb.Call{Failed: true})
+		if !protocol.GuardedEffects(c.run.Agreement) || !g.deliverNow(item) {
+			g.deliver(item)
 		}
 	}
 	c.run.mu.Lock()
@@ -82,9 +83,10 @@ func (c *child) end(conclusion *Conclusion) {
 	c.run.refusal = cmp.Or(conclusion.Reason, c.run.refusal)
 }
 
-// failedItem lists that an announced call has applied nothing, and never will.
-func (c *child) failedItem() *pb.BatchItem {
-	return c.run.attachItem(&pb.AttachRequest{Call: &pb.Call{Key: c.call.Key, Attempt: c.call.Attempt, Token: c.call.Token, Failed: true}})
+// endedItem lists how an announced call ended.
+func (c *child) endedItem(end *pb.Call) *pb.BatchItem {
+	end.Key, end.Attempt, end.Token = c.call.Key, c.call.Attempt, c.call.Token
+	return c.run.attachItem(&pb.AttachRequest{Call: end})
 }
 
 // deliverNow reports whether the ledger took a request within claimWait.
@@ -99,8 +101,7 @@ func (c *child) noteReleased(ctx context.Context) {
 	if c == nil || c.call.Token == nil || c.call.Fingerprint == nil {
 		return
 	}
-	released := &pb.Call{Key: c.call.Key, Attempt: c.call.Attempt, Token: c.call.Token, Released: true}
-	g, item := c.run.guard, c.run.attachItem(&pb.AttachRequest{Call: released})
+	g, item := c.run.guard, c.endedItem(&pb.Call{Released: true})
 	if _, err := g.tryBriefly(ctx, item); err != nil {
 		g.deliver(item)
 	}
@@ -115,7 +116,12 @@ func (c *child) admit() error {
 	c.run.mu.Lock()
 	defer c.run.mu.Unlock()
 	running := c.run.outcome == pb.Outcome_OUTCOME_UNSPECIFIED && c.run.lease.Err() == nil
-	if running || c.run.outcome == pb.Outcome_OUTCOME_COMPLETED {
+	switch {
+	case running && c.run.committed && protocol.GuardedEffects(c.run.Agreement):
+		// A verifier takes the receipt for the whole work, so nobody would notice if this call failed or was never made.
+		return Refusal(pb.Reason_REASON_BAD_REQUEST, "the call on %s was not made: its handler has committed its receipt, which ends its work; "+
+			"make it before pgtx.Run, or through the outbox", c.call.Key.GetStep()).Err()
+	case running, c.run.outcome == pb.Outcome_OUTCOME_COMPLETED:
 		return nil
 	}
 	return c.claimLost()
@@ -158,7 +164,7 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 	switch {
 	case err != nil:
 		// The ledger may have listed it all the same.
-		g.deliver(c.failedItem())
+		g.deliver(c.endedItem(&pb.Call{Failed: true, Released: true}))
 		refused := failure(nil, err)
 		refused.Message = fmt.Sprintf("the call on %s was not made: %s", c.call.Key.GetStep(), refused.Message)
 		return refused.Err()

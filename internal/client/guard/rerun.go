@@ -165,6 +165,10 @@ func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*hist
 		}
 	}
 	for _, call := range parent.GetCalls() {
+		sent := func(send *pb.Call) bool { return ident.SameKey(send.GetKey(), call.GetKey()) && !send.GetFailed() }
+		if call.GetFailed() && slices.ContainsFunc(parent.GetCalls(), sent) {
+			continue // This send never left, so another speaks for the child.
+		}
 		known := slices.ContainsFunc(h.children, func(e *earlierChild) bool { return ident.SameKey(e.Key, call.GetKey()) })
 		if !known && call.GetKey().GetStep() == a.GetStep() && call.GetKey().GetId() != "" && call.GetAttempt() != r.Attempt {
 			released := !slices.ContainsFunc(parent.GetCalls(), func(send *pb.Call) bool { return ident.SameKey(send.GetKey(), call.GetKey()) && !send.GetReleased() })

@@ -47,6 +47,8 @@ type Run struct {
 	// announcesCalls means that the ledger was promised that no call leaves unlisted.
 	announcesCalls bool
 	transaction    protocol.Transaction
+	// committed means that the handler has been told that its receipt, or an earlier run's, is committed.
+	committed bool
 	// fenced are the earlier attempts that the run has kept from committing one.
 	fenced []uint32
 	// outcome is set once the handler has returned.

@@ -47,6 +47,16 @@ func (r *Run) Fenced(attempts []uint32) {
 	r.fenced = attempts
 }
 
+// Committed notes that the operation has its receipt. The run may be nil.
+func (r *Run) Committed() {
+	if r == nil {
+		return
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.committed = true
+}
+
 // RolledBack notes that the transaction certainly did not commit.
 func (r *Run) RolledBack() {
 	r.mu.Lock()

@@ -215,3 +215,12 @@ func TestOutgoingProxyPassesOnNoUpstreamsWordOfNotApplied(t *testing.T) {
 	r.send("POST /charges", keyed("k"), "x").gets(503, "uncertain")
 	r.send("POST /authorizations", keyed("k"), "x").gets(503, "not_applied")
 }
+
+func TestProxyRunsNothingOfAStepWithGuardedEffects(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, echo)
+	for range 2 {
+		r.send("POST /bookings", keyed("a"), "x").gets(412, "uncertain", "behind the proxy")
+	}
+	r.saw(0)
+}

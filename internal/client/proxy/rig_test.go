@@ -26,6 +26,7 @@ const agreements = `workflow: shop
 steps:
   charge: {sender: "*", receiver: payments, http: POST /charges}
   redeem: {sender: "*", receiver: payments, http: GET /redeem}
+  book: {sender: "*", receiver: payments, http: POST /bookings, effects: guarded}
   refund: {sender: orders, receiver: payments, http: POST /refunds, attempt_timeout: 20s, budget: 30s}
   authorize:
     {sender: payments, receiver: cards, external: true, http: POST /authorizations, attempt_timeout: 20s, budget: 30s, backoff: {initial: 1ms, max: 2ms}}
