@@ -96,7 +96,11 @@ func (r *reader) readObject(node *yaml.Node, listKind string, depth int) {
 	if kind != "" {
 		o.kind, o.title = group+"/"+strings.ToLower(kind), objectTitle(kind, name)
 	}
-	r.scan(node, position{object: o, suspect: suspectWord.MatchString(o.kind), depth: depth})
+	// A kind such as RetryPolicy need not repeat the word in its keys.
+	at := position{object: o, suspect: strings.Contains(strings.ToLower(kind), "retry"), depth: depth}
+	if !r.scan(node, at) && at.suspect && fields.has("spec") {
+		r.noteUnknown(fields.get("spec").Line, "the spec", at)
+	}
 }
 
 func (r *reader) tooDeep(node *yaml.Node, depth int) bool {
@@ -185,7 +189,7 @@ var proxyRetry = regexp.MustCompile(`(?i)((retry|hedge|hedging)_?policy|num_?ret
 
 // scanText reads a file inside a value, as in a ConfigMap, a patch or an environment variable.
 func (r *reader) scanText(node *yaml.Node, at position) {
-	text, key := node.Value, ""
+	text, key := strings.TrimSpace(node.Value), ""
 	if len(at.path) > 0 {
 		key = at.path[len(at.path)-1]
 	}
@@ -199,7 +203,7 @@ func (r *reader) scanText(node *yaml.Node, at position) {
 		return
 	}
 	inner := &reader{file: r.file, visited: r.visited}
-	docs, fault := yamldoc.Read([]byte(text))
+	docs, fault := yamldoc.Read([]byte(node.Value))
 	if fault == nil && len(docs) > 0 && docs[0].Kind != yaml.ScalarNode {
 		for _, doc := range docs {
 			placeIn(doc, node)

@@ -68,14 +68,16 @@ var products = []productSetting{
 	row("Gloo", gateway, `solo\.io/.*\.options\.retries$`, retriesIn("numRetries", sendsFor{"": 2, "0": 2}), removeIt),
 	row("Gloo", gateway, `solo\.io/.*\.options\.shadowing$`, copies, removeIt),
 	row("Istio", sidecar, `[:.]defaulthttpretrypolicy$`, retriesIn("attempts", sendsFor{"": 1}), "set attempts to 0"),
-	row("Knative", client, `knative\.dev/.*\.delivery\.retry$`, retriesIn("retry", nil), "set retry to 0"),
+	row("Knative", client, `^([^/]*knative\.dev/[a-z]*|):(.*\.)?delivery\.retry$`, retriesIn("retry", nil), "set retry to 0"),
 	row("Kong", gateway, `\.konghq\.com/retries$`, retriesIn("konghq.com/retries", nil), `set it to "0"`),
 	row("Kong", gateway, `konghq\.com/kongingress:proxy\.retries$|^:services\.retries$`, retriesIn("retries", nil), "set it to 0"),
 	row("Kuma", sidecar, `^(kuma\.io)?/(mesh)?retry:.*(default|conf)\.(http|grpc)$`, retriesIn("numRetries", sendsFor{"": 2}), "set numRetries to 0"),
+	ignore(`^(kuma\.io)?/(mesh)?retry:.*(default|conf)\.tcp$`),
 	row("Kuma", sidecar, `^(kuma\.io)?/meshhttproute:.*\.requestmirror$`, copies, removeIt),
 	row("Linkerd", sidecar, `^linkerd\.io/serviceprofile:.*\.isretryable$`, unlimited, "set isRetryable to false"),
 	row("Linkerd", sidecar, `\.retry\.linkerd\.io/`, retriesIn("retry.linkerd.io/limit", sendsFor{"": 2, "0": 2}), "remove the retry.linkerd.io annotations"),
 	row("ingress-nginx", gateway, `(\.nginx\.ingress\.kubernetes\.io/|/configmap:data\.)(proxy-next-upstream(-tries)?|retry-non-idempotent)$`, nginxTries, `set proxy-next-upstream to "off"`),
+	row("ingress-nginx", gateway, `\.nginx\.ingress\.kubernetes\.io/mirror-target$`, copies, removeIt),
 	row("Traefik", gateway, `^traefik[^/]*/middleware:spec\.retry$|^:http\.middlewares\..*\.retry$`, triesIn("attempts", nil), removeIt),
 	row("Traefik", gateway, `^(traefik[^/]*/[a-z]*|):.*\.mirroring\.mirrors$`, copies, removeIt),
 	row("Traefik", gateway, `\.buffering\.retryexpression$`, unlimited, removeIt),
@@ -88,7 +90,8 @@ var products = []productSetting{
 // document with no kind, since a build or a test may also have retries.
 var unknownRetry = regexp.MustCompile(
 	`^[^:]+:(.*[./-])?((max|num|default|http|grpc)-?)*retr(y|ies)-?(policy|policies|on|attempts|count|limit|strategy|options|config)?$|` +
-		`[:./-]((retry|hedge|hedging)-?policy|num-?retries|retry-?on|retry\.attempts|next-?upstream(-?tries)?|requestmirror|(retry|retries)\.(max)?attempts)$`)
+		`[:.](upstreams?|routes?|rules|backends?|proxy|gateway)\.(.*\.)?(retry|retries|mirrors?)$|` +
+		`[:./-]((is)?retryable|(retry|hedge|hedging)-?policy|num-?retries|retry-?on|retry\.attempts|next-?upstream(-?tries)?|requestmirror|(retry|retries)\.(max)?attempts)$`)
 
 var unknownProduct = productSetting{name: "some layer", count: unlessOff, fix: "check what it resends; remove it, or keep it out of what lint is given"}
 
