@@ -170,17 +170,22 @@ func TestNoChildStartsUnderAParentThatGaveUpItsClaim(t *testing.T) {
 				f.wantCounts(0, 0)
 			})
 		}
-		t.Run(child+" child, lapsed unnoticed", func(t *testing.T) {
-			f := newFamily(t, rules...)
-			var childErr error
-			_ = f.run(func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
-				f.Advance(45 * time.Second)
-				_, childErr = f.child.Charge(context.WithoutCancel(ctx), req)
-				return nil, childErr
+		// A lapsed lease ends a claim only on a step that may run again.
+		for rule, pause := range map[string]time.Duration{"repeatable: 1h": 45 * time.Second, guardedEffects: 45 * time.Second, "run_timeout: 1m": 2 * time.Minute} {
+			t.Run(child+" child, paused unnoticed, "+rule, func(t *testing.T) {
+				f := newFamily(t, rules...)
+				f.register(stepText("charge", rule, "max_attempts: 1"))
+				childErr := make(chan error, 1)
+				_ = f.run(func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+					f.Advance(pause)
+					_, err := f.child.Charge(context.WithoutCancel(ctx), req)
+					childErr <- err
+					return nil, err
+				})
+				_ = f.wantError(sdk.Uncertain, pb.Reason_REASON_CLAIM_LOST)(nil, <-childErr)
+				f.wantCounts(0, 0)
 			})
-			_ = f.wantError(sdk.Uncertain, pb.Reason_REASON_CLAIM_LOST)(nil, childErr)
-			f.wantCounts(0, 0)
-		})
+		}
 	}
 }
 
