@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -28,6 +29,9 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	if err := d.logEnding(req); err != nil {
 		return nil, err
 	}
+	if sending && d.holdsObserved() {
+		return d.holdInDoubt(), nil
+	}
 	known := d.knownFingerprint(req.Service)
 	if answer := d.stale(req.Revision, known, req.Fingerprint); answer != nil {
 		return answer, nil
@@ -47,7 +51,9 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	// A request that has had its permit is a repeat after a lost reply, not a retry.
 	granted := grantedTo(d.op, req.Service, req.Token)
 	opening := sending && req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil
-	passive := sending && granted == nil && !opening && req.Service != protocol.Owner(d.agreement)
+	// Even a passive sender must send again after a pause, as an owning receiver no longer has the request.
+	resuming := req.Service == d.agreement.GetSender() && cutShort(last(d.op.Rounds))
+	passive := sending && granted == nil && !opening && !resuming && req.Service != protocol.Owner(d.agreement)
 	conflict := protocol.Differs(known, req.Fingerprint)
 	if passive && !d.asksForReplay(req.Service) {
 		d.logFinding(pb.FindingKind_FINDING_KIND_PASSIVE_RETRY, req.Service, lastAttempt(d.op).GetNumber(), req.Token)
@@ -63,6 +69,8 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 		return d.deny(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
 	case settled(d.op):
 		return d.stored(), nil
+	case opening && !d.op.Cancelled && d.pausedStep != "":
+		return d.holdFirstAttempt(), nil
 	case opening && !d.op.Cancelled:
 		return d.openRound(req), nil
 	case passive:
@@ -95,7 +103,10 @@ func (d *decision) knownFingerprint(service string) *pb.Fingerprint {
 // proceed answers the owner, or a party that only watches, on an operation that has begun.
 func (d *decision) proceed(req *pb.RecordAttemptRequest, maySend bool) *pb.Answer {
 	owns := req.Service == protocol.Owner(d.agreement)
-	if start, ok := d.nextRound(); ok && maySend && req.Round == 0 && req.Ending == nil && d.passed(start) {
+	if start, ok := d.nextRound(); ok && maySend && req.Round == 0 && req.Ending == nil && d.passed(start) && d.pausedStep == "" {
+		if d.ratioSpent {
+			return d.denyRound()
+		}
 		return d.openRound(req)
 	}
 	if req.Intent == pb.Intent_INTENT_GIVE_UP && owns && d.tookPart(req) && !d.attemptOpen() {
@@ -126,8 +137,14 @@ func (d *decision) proceed(req *pb.RecordAttemptRequest, maySend bool) *pb.Answe
 	case stop != pb.StopReason_STOP_REASON_UNSPECIFIED:
 		d.endRound(stop)
 		return d.stopped()
+	case d.pausedStep != "":
+		d.endRound(pb.StopReason_STOP_REASON_PAUSED)
+		return d.stopped()
 	case !d.passed(start) || !maySend:
 		return d.wait(req, start)
+	case d.ratioSpent:
+		d.endRound(pb.StopReason_STOP_REASON_RETRY_RATIO)
+		return d.stopped()
 	}
 	return d.issue(req)
 }
@@ -169,8 +186,13 @@ func (d *decision) stopped() *pb.Answer {
 	if d.op.Cancelled {
 		answer.Reason = pb.Reason_REASON_CANCELLED
 	}
-	if start, ok := d.nextRound(); ok {
-		answer.Duration = d.until(start)
+	start, ok := d.nextRound()
+	if !ok {
+		return answer
+	}
+	answer.Duration = d.until(start)
+	if d.pausedStep != "" || cutShort(last(d.op.Rounds)) {
+		return d.held(answer, cmp.Or(d.pausedStep, d.agreement.GetStep()))
 	}
 	return answer
 }
@@ -249,11 +271,17 @@ func (d *decision) logEnding(req *pb.RecordAttemptRequest) error {
 		if !settled(d.op) {
 			d.settle(pb.State_STATE_COMPLETED, ending.Result, ending.ResultTooLarge)
 		}
-	case protocol.ReceiverOwns(d.agreement) && lastClaim(d.op) == nil:
+	case protocol.ReceiverOwns(d.agreement) && d.neverClaimed(attempt.Round):
 		// The owner never saw the request, so nobody can retry it.
 		d.endRound(pb.StopReason_STOP_REASON_NEVER_CLAIMED)
 	}
 	return nil
+}
+
+// neverClaimed reports whether a round is the latest, and has had no claim.
+func (d *decision) neverClaimed(round uint32) bool {
+	claimed := func(a *pb.Attempt) bool { return a.Round == round && a.Claim != nil }
+	return round == uint32(len(d.op.Rounds)) && !slices.ContainsFunc(d.op.Attempts, claimed)
 }
 
 // forward lets a hop pass each live permit on once.

@@ -216,6 +216,9 @@ func (r *review) checkLimits() {
 		if next {
 			rounds, made = rounds+1, 0
 		}
+		if next && attempt.Round > 0 && int(attempt.Round) <= len(r.op.Rounds) && cutShort(r.op.Rounds[attempt.Round-1]) {
+			rounds--
+		}
 		made, previous = made+attempt.Folded+1, attempt
 		if made > r.agreement.GetMaxAttempts() || rounds > r.agreement.GetMaxRounds() {
 			r.note(pb.AuditKind_AUDIT_KIND_TOO_MANY_ATTEMPTS, attempt.Layer)

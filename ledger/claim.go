@@ -37,6 +37,9 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 		refusal == pb.Reason_REASON_USED_PERMIT && !enforced && req.EnforcedRoute {
 		return d.refuse(refusal), nil
 	}
+	if own == nil && d.holdsObserved() {
+		return d.holdInDoubt(), nil
+	}
 	known := d.claimedFingerprint()
 	if answer := d.stale(req.Revision, known, req.Fingerprint); answer != nil {
 		return answer, nil
@@ -65,6 +68,9 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 		refusal = pb.Reason_REASON_CHILD_PURGED
 	}
 	if free && refusal == pb.Reason_REASON_UNSPECIFIED {
+		if d.pausedStep != "" {
+			return d.holdClaim(attempt, req.Token), nil
+		}
 		if err := d.checkMatches(req); err != nil {
 			return nil, err
 		}

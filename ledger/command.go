@@ -39,6 +39,10 @@ type Command struct {
 	children []*pb.Operation
 	// current is the step's current agreement, if the caller gave it.
 	current *pb.Agreement
+	// steps is nil unless the caller gave it.
+	steps Steps
+	// ratioSpent means that the step's retry_ratio leaves no room for a retry.
+	ratioSpent bool
 }
 
 // NewCommand checks all that can be checked without the record or the

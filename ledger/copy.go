@@ -49,7 +49,7 @@ func copyOperation(op *pb.Operation) *pb.Operation {
 }
 
 func copyRound(r *pb.Round) *pb.Round {
-	return withUnknown(r, &pb.Round{StartedAt: r.StartedAt, EndedAt: r.EndedAt, StopReason: r.StopReason})
+	return withUnknown(r, &pb.Round{StartedAt: r.StartedAt, EndedAt: r.EndedAt, StopReason: r.StopReason, NextDeniedAt: r.NextDeniedAt})
 }
 
 func copyAttempt(a *pb.Attempt) *pb.Attempt {

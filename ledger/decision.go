@@ -27,6 +27,9 @@ type decision struct {
 	// stamp is now, shared by every field that this decision sets.
 	stamp  *timestamppb.Timestamp
 	random [24]byte
+	// pausedStep is the step whose pause holds the operation back, if one does.
+	pausedStep string
+	ratioSpent bool
 
 	// loaded is the stored version, the newest that anybody can have read.
 	loaded int64

@@ -70,6 +70,7 @@ func Decide(r Record, a *pb.Agreement, c Command, at Moment) (Record, *pb.BatchR
 	if err != nil {
 		return r, nil, err
 	}
+	d.pausedStep, d.ratioSpent = c.pausedStep(d.op), c.ratioSpent
 	result, err := d.apply(c)
 	if err != nil {
 		return r, nil, err
@@ -109,6 +110,7 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 		result.Response = &pb.BatchResult_Renew{Renew: resp}
 	case *pb.BatchItem_Complete:
 		resp := &pb.CompleteResponse{Answer: d.complete(req.Complete, c.children)}
+		d.awaitCalledStep(c, req.Complete)
 		result.Response = &pb.BatchResult_Complete{Complete: resp}
 	case *pb.BatchItem_Resolve:
 		resp := &pb.ResolveResponse{}

@@ -103,12 +103,15 @@ func (d *decision) nextAttempt(limit time.Time) (time.Time, pb.StopReason) {
 
 // nextRound says when a new call may open another round, if it ever may.
 func (d *decision) nextRound() (time.Time, bool) {
-	rounds := uint32(len(d.op.Rounds))
+	rounds := countedRounds(d.op)
 	safe := d.op.State == pb.State_STATE_NOT_APPLIED || d.op.State == pb.State_STATE_UNCERTAIN && d.canRepeat()
-	if !safe || !d.callsKept() || !roundEnded(d.op) || d.op.Cancelled || protocol.ReceiverOwns(d.agreement) || rounds >= d.agreement.GetMaxRounds() {
+	if !safe || !d.callsKept() || !roundEnded(d.op) || d.op.Cancelled || protocol.ReceiverOwns(d.agreement) && rounds > 0 || rounds >= d.agreement.GetMaxRounds() {
 		return time.Time{}, false
 	}
 	attempt := lastAttempt(d.op)
-	cooldown := backoff.Doubled(d.agreement.GetCooldown().AsDuration(), rounds-1, maxDuration)
+	var cooldown time.Duration
+	if !cutShort(last(d.op.Rounds)) {
+		cooldown = backoff.Doubled(d.agreement.GetCooldown().AsDuration(), rounds-1, maxDuration)
+	}
 	return latest(closedAt(attempt).Add(cooldown), retryAfter(attempt)), true
 }

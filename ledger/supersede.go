@@ -22,6 +22,8 @@ func (c Command) supersedes() bool {
 // supersede gives an operation its successor, if nothing of it has applied or ever can.
 func (d *decision) supersede(req *pb.RecordAttemptRequest, children []*pb.Operation) (*pb.Answer, error) {
 	_, roundLeft := d.nextRound()
+	// A pause seals an operation before its first round.
+	roundLeft = roundLeft || len(d.op.Rounds) == 0 && !d.op.Cancelled
 	switch {
 	case req.Service != d.agreement.GetSender():
 		return nil, errorf(pb.Reason_REASON_NOT_A_PARTY, "only the sender of step %s may supersede its operations", d.agreement.GetStep())

@@ -23,6 +23,10 @@ func describe(previous, next *pb.Agreement) string {
 		}
 	}
 	topic("What changed", whatChanged(previous, next))
+	if next.GetPaused() {
+		topic("Paused", "Nothing new is sent or run until the step is resumed, whatever revision an operation began with. "+
+			"Work that is running finishes, and replays, reports and verdicts go on. The pause uses up no round or cooldown.")
+	}
 	if next.GetUnguarded() {
 		topic("Unguarded", "The step no longer guards any call that it was bound to. Such a call runs whatever its ID, even one that has run before.")
 		return strings.Join(lines, "\n")
@@ -42,6 +46,7 @@ func describe(previous, next *pb.Agreement) string {
 	topic("Which ID", whichID(next))
 	topic("Status check", statusCheck(next))
 	topic("When to stop", whenToStop(next))
+	topic("Retry ratio", retryRatio(next))
 	topic("In doubt", whenInDoubt(next))
 	topic("What is kept", whatIsKept(next))
 	// On one line, so that a note cannot pass for another topic.
@@ -54,6 +59,10 @@ func headline(previous, next *pb.Agreement) string {
 	switch {
 	case previous == nil:
 		verb = "registered"
+	case next.GetPaused() && !previous.GetPaused():
+		verb = "paused"
+	case previous.GetPaused() && !next.GetPaused():
+		verb = "resumed"
 	case next.GetUnguarded():
 		verb = "let go of"
 	case next.GetRetired() && !previous.GetRetired():
@@ -219,6 +228,14 @@ func whenToStop(a *pb.Agreement) string {
 	}
 	return text + fmt.Sprintf(" Where that is safe, a new call may open another such round after %s, twice as long each time, up to %d rounds in all.",
 		showDuration(a.GetCooldown()), a.GetMaxRounds())
+}
+
+func retryRatio(a *pb.Agreement) string {
+	if a.RetryRatioPercent == nil {
+		return ""
+	}
+	return fmt.Sprintf("Over all senders and servers, retries are held to %s of the first attempts of the last %d seconds; %d a second are always allowed. "+
+		"This holds for operations that began earlier too.", showPercent(a.RetryRatioPercent), protocol.RatioSeconds, protocol.RetriesAlwaysAllowed)
 }
 
 func whenInDoubt(a *pb.Agreement) string {

@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -86,6 +87,8 @@ var fields = []field{
 	durationField("budget", (*pb.Agreement).GetBudget, func(a *pb.Agreement, v *durationpb.Duration) { a.Budget = v }),
 	countField("max_rounds", (*pb.Agreement).GetMaxRounds, func(a *pb.Agreement, v uint32) { a.MaxRounds = v }),
 	durationField("cooldown", (*pb.Agreement).GetCooldown, func(a *pb.Agreement, v *durationpb.Duration) { a.Cooldown = v }),
+	newField("retry_ratio", func(a *pb.Agreement) *float64 { return cmp.Or(a, &pb.Agreement{}).RetryRatioPercent },
+		func(a *pb.Agreement, v *float64) { a.RetryRatioPercent = v }, readPercent, showPercent),
 	durationField("lease", (*pb.Agreement).GetLease, func(a *pb.Agreement, v *durationpb.Duration) { a.Lease = v }),
 	durationField("run_timeout", (*pb.Agreement).GetRunTimeout, func(a *pb.Agreement, v *durationpb.Duration) { a.RunTimeout = v }),
 	switchField("store_result",
@@ -217,4 +220,11 @@ func showPeriod(p *pb.Period) string {
 		return "forever"
 	}
 	return showDuration(p.GetDuration())
+}
+
+func showPercent(percent *float64) string {
+	if percent == nil {
+		return ""
+	}
+	return strconv.FormatFloat(*percent, 'f', -1, 64) + "%"
 }

@@ -26,6 +26,9 @@ func Format(agreements ...*pb.Agreement) []byte {
 		if a.GetRetired() {
 			out = append(out, " # retired"...)
 		}
+		if a.GetPaused() {
+			out = append(out, " # paused"...)
+		}
 		out = appendFields(append(out, '\n'), a)
 	}
 	return out
@@ -72,8 +75,8 @@ func yamlText(text string) string {
 type Change struct{ Field, From, To string }
 
 // Diff lists what differs between two normalized revisions of a step, in the
-// order of a file, with "retired" and "unguarded" last. It ignores revision, author and
-// created_at. If previous is nil, it lists every field that next sets.
+// order of a file, with "retired" and "unguarded" last. It ignores revision, author, created_at
+// and paused, which no file can change. If previous is nil, it lists every field that next sets.
 func Diff(previous, next *pb.Agreement) []Change {
 	var changes []Change
 	compare := func(f field) {

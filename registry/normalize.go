@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -26,6 +27,7 @@ const (
 	maxDuration = 3650 * duration.Day
 	// An operation's record lists every attempt.
 	maxLoggedAttempts = 500
+	maxRetryPercent   = 1000
 
 	fingerprintScheme = "v1"
 )
@@ -91,7 +93,7 @@ func (c *candidate) valid(fields ...string) bool {
 }
 
 func (c *candidate) normalize() {
-	c.a.Revision, c.a.Retired, c.a.Unguarded, c.a.Author, c.a.CreatedAt = 0, false, false, "", nil
+	c.a.Revision, c.a.Retired, c.a.Unguarded, c.a.Paused, c.a.Author, c.a.CreatedAt = 0, false, false, false, "", nil
 	c.normalizeParties()
 	c.normalizeBinding()
 	c.normalizeIdentity()
@@ -190,6 +192,9 @@ func (c *candidate) normalizeChoices() {
 		if protocol.ReceiverOwns(a) {
 			a.MaxRounds = 1
 		}
+	}
+	if percent := a.GetRetryRatioPercent(); math.IsNaN(percent) || math.Signbit(percent) || percent > maxRetryPercent {
+		c.refuse("retry_ratio", "retry_ratio must be from 0%% to %d%%, such as 20%%", maxRetryPercent)
 	}
 	if a.StoreResult == nil {
 		a.StoreResult = new(true)

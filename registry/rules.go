@@ -48,6 +48,8 @@ func (c *candidate) checkRoles() {
 
 	c.clash(anyone && a.GetExternal(), "external sender",
 		`external cannot go with sender "*": neither side would call the ledger`)
+	c.clash(anyone && a.RetryRatioPercent != nil, "retry_ratio sender",
+		`retry_ratio cannot go with sender "*": such callers ask for no permit, so the ledger cannot hold their retries back`)
 	c.clash(!anyone && a.GetFunction(), "function sender",
 		`function needs sender "*": no permit travels with a call to a plain function`)
 

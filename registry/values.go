@@ -3,6 +3,7 @@ package registry
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -58,6 +59,22 @@ func readCount(n *yaml.Node) (uint32, error) {
 		return 0, fmt.Errorf("%s is not a whole number from 1 to %d", ident.Quote(text), maxLoggedAttempts)
 	}
 	return uint32(count), nil
+}
+
+var percentage = regexp.MustCompile(`^(\d+(?:\.\d+)?)\s*%$`)
+
+// readPercent needs the sign, as 0.2 and 20 could each mean a fifth.
+func readPercent(n *yaml.Node) (*float64, error) {
+	text, err := readText(n)
+	if err != nil {
+		return nil, err
+	}
+	match := percentage.FindStringSubmatch(text)
+	if match == nil {
+		return nil, fmt.Errorf("%s is not a percentage; write a number and the %% sign, such as 20%%", ident.Quote(text))
+	}
+	percent, _ := strconv.ParseFloat(match[1], 64) // too many digits give infinity, which is out of range
+	return &percent, nil
 }
 
 func readDuration(n *yaml.Node) (*durationpb.Duration, error) {

@@ -27,6 +27,8 @@ var (
 	ErrNotCancellable = because("the operation cannot be cancelled", pb.Reason_REASON_WRONG_STATE)
 	// ErrSuperseded means that an outbox carries on with the work under the ID of [Operation.Successor].
 	ErrSuperseded = because("the work goes on under another ID", pb.Reason_REASON_SUPERSEDED)
+	// ErrPaused means that an operator has paused the step, or one that its handler calls. Try again later with the same ID.
+	ErrPaused = because("the step is paused", pb.Reason_REASON_PAUSED)
 	// ErrNoResult means that the operation is settled, but its reply is not kept or cannot be read.
 	ErrNoResult = because("the operation's result is not kept", pb.Reason_REASON_NO_RESULT)
 	// ErrUnknownOperation means that the ledger has no record. That never proves that nothing applied.

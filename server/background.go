@@ -23,6 +23,7 @@ func (s *Server) startBackground() (stop func()) {
 	})
 	every(s.limits.AgreementsEvery, "refresh the agreements", s.parts.Catalog.Refresh)
 	every(s.limits.RefreshEvery, "refresh the access tokens", s.parts.Auth.Refresh)
+	every(s.limits.RefreshEvery, "share the count of first attempts", s.parts.Committer.Ratios.Share)
 	if s.certificates != nil {
 		every(s.limits.RefreshEvery, "reload the certificates", s.certificates.reload)
 	}

@@ -27,6 +27,8 @@ func (s *Server) pages() map[string]http.Handler {
 		Trusting:       func() bool { return !s.parts.Auth.Required() },
 		ListSteps:      gated(s.api.Gate, pb.Registry_ListSteps_FullMethodName, registry.ListSteps),
 		GetStep:        gated(s.api.Gate, pb.Registry_GetStep_FullMethodName, registry.GetStep),
+		PauseStep:      gated(s.api.Gate, pb.Registry_PauseStep_FullMethodName, registry.PauseStep),
+		ResumeStep:     gated(s.api.Gate, pb.Registry_ResumeStep_FullMethodName, registry.ResumeStep),
 		ListPosts:      gated(s.api.Gate, pb.Threads_ListPosts_FullMethodName, threads.ListPosts),
 		AddPost:        gated(s.api.Gate, pb.Threads_AddPost_FullMethodName, threads.AddPost),
 		ListOperations: gated(s.api.Gate, pb.Ledger_ListOperations_FullMethodName, ledger.ListOperations),

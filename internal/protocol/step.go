@@ -14,6 +14,12 @@ const Anyone = "*"
 // DefaultIDHeader carries the ID beside every permit, and the key on a step that sets no id_header.
 const DefaultIDHeader = "idempotency-key"
 
+// A step's retry_ratio counts over the last RatioSeconds, and leaves RetriesAlwaysAllowed in each second.
+const (
+	RatioSeconds         = 10
+	RetriesAlwaysAllowed = 10
+)
+
 // Open reports a step whose sender is [Anyone].
 func Open(a *pb.Agreement) bool { return a.GetSender() == Anyone }
 

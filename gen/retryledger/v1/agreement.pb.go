@@ -7,13 +7,14 @@
 package retryledgerv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -334,7 +335,14 @@ type Agreement struct {
 	// one. Set by the server.
 	Unguarded bool `protobuf:"varint,40,opt,name=unguarded,proto3" json:"unguarded,omitempty"`
 	// What the receiver's handler may change. Unset: anything.
-	Effects       Effects `protobuf:"varint,41,opt,name=effects,proto3,enum=retryledger.v1.Effects" json:"effects,omitempty"`
+	Effects Effects `protobuf:"varint,41,opt,name=effects,proto3,enum=retryledger.v1.Effects" json:"effects,omitempty"`
+	// The most retries, in percent of the first attempts of the last 10 seconds,
+	// over all senders and servers. 10 a second are always allowed. The current
+	// revision's value holds for every operation. Unset: no limit.
+	RetryRatioPercent *float64 `protobuf:"fixed64,42,opt,name=retry_ratio_percent,json=retryRatioPercent,proto3,oneof" json:"retry_ratio_percent,omitempty"`
+	// Nothing new is sent or run. The current revision's value holds for every
+	// operation. Set by the server.
+	Paused        bool `protobuf:"varint,43,opt,name=paused,proto3" json:"paused,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -669,6 +677,20 @@ func (x *Agreement) GetEffects() Effects {
 	return Effects_EFFECTS_UNSPECIFIED
 }
 
+func (x *Agreement) GetRetryRatioPercent() float64 {
+	if x != nil && x.RetryRatioPercent != nil {
+		return *x.RetryRatioPercent
+	}
+	return 0
+}
+
+func (x *Agreement) GetPaused() bool {
+	if x != nil {
+		return x.Paused
+	}
+	return false
+}
+
 type isAgreement_Binding interface {
 	isAgreement_Binding()
 }
@@ -886,7 +908,7 @@ var File_retryledger_v1_agreement_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\n" +
-	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\r\n" +
+	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xeb\r\n" +
 	"\tAgreement\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x16\n" +
@@ -936,9 +958,12 @@ const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\rmatch_headers\x18& \x03(\tR\fmatchHeaders\x122\n" +
 	"\bsend_key\x18' \x01(\x0e2\x17.retryledger.v1.SendKeyR\asendKey\x12\x1c\n" +
 	"\tunguarded\x18( \x01(\bR\tunguarded\x121\n" +
-	"\aeffects\x18) \x01(\x0e2\x17.retryledger.v1.EffectsR\aeffectsB\t\n" +
+	"\aeffects\x18) \x01(\x0e2\x17.retryledger.v1.EffectsR\aeffects\x123\n" +
+	"\x13retry_ratio_percent\x18* \x01(\x01H\x02R\x11retryRatioPercent\x88\x01\x01\x12\x16\n" +
+	"\x06paused\x18+ \x01(\bR\x06pausedB\t\n" +
 	"\abindingB\x0f\n" +
-	"\r_store_result\" \n" +
+	"\r_store_resultB\x16\n" +
+	"\x14_retry_ratio_percent\" \n" +
 	"\bStatuses\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\"k\n" +
 	"\aBackoff\x123\n" +

@@ -7,12 +7,13 @@
 package retryledgerv1
 
 import (
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
-	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
+
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 )
 
 const (
@@ -186,6 +187,8 @@ const (
 	Reason_REASON_RERUN_POSSIBLE Reason = 33
 	// The operation can never run, and its work goes on under a successor's ID.
 	Reason_REASON_SUPERSEDED Reason = 34
+	// The step is paused. Clients give this reason for an answer with paused_step.
+	Reason_REASON_PAUSED Reason = 35
 )
 
 // Enum value maps for Reason.
@@ -226,6 +229,7 @@ var (
 		32: "REASON_CHILD_PURGED",
 		33: "REASON_RERUN_POSSIBLE",
 		34: "REASON_SUPERSEDED",
+		35: "REASON_PAUSED",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":        0,
@@ -263,6 +267,7 @@ var (
 		"REASON_CHILD_PURGED":       32,
 		"REASON_RERUN_POSSIBLE":     33,
 		"REASON_SUPERSEDED":         34,
+		"REASON_PAUSED":             35,
 	}
 )
 
@@ -320,7 +325,7 @@ type Answer struct {
 	Duration *durationpb.Duration `protobuf:"bytes,8,opt,name=duration,proto3" json:"duration,omitempty"`
 	// What is left of the latest round's budget.
 	RemainingBudget *durationpb.Duration `protobuf:"bytes,9,opt,name=remaining_budget,json=remainingBudget,proto3" json:"remaining_budget,omitempty"`
-	// Why the latest round ended, if it has.
+	// Why the latest round ended, if it has, or RETRY_RATIO if that denied the next.
 	StopReason StopReason `protobuf:"varint,10,opt,name=stop_reason,json=stopReason,proto3,enum=retryledger.v1.StopReason" json:"stop_reason,omitempty"`
 	// With STORED: the original reply or error, if body is BODY_STORED.
 	Result *Result `protobuf:"bytes,11,opt,name=result,proto3" json:"result,omitempty"`
@@ -338,7 +343,11 @@ type Answer struct {
 	// With GRANTED, if the Claim had send_key: the key to send, which is the first.
 	SendKey string `protobuf:"bytes,17,opt,name=send_key,json=sendKey,proto3" json:"send_key,omitempty"`
 	// With SUPERSEDED, and in the answer to INTENT_SUPERSEDE: the operation's successor.
-	Successor     string `protobuf:"bytes,18,opt,name=successor,proto3" json:"successor,omitempty"`
+	Successor string `protobuf:"bytes,18,opt,name=successor,proto3" json:"successor,omitempty"`
+	// Set if a pause holds the work back: the step that is paused, which is this
+	// one or one that its handler calls. The reason is then OVERLOADED, which a
+	// client that knows no pauses also gives a retryable status. Report it as PAUSED.
+	PausedStep    string `protobuf:"bytes,19,opt,name=paused_step,json=pausedStep,proto3" json:"paused_step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -499,11 +508,18 @@ func (x *Answer) GetSuccessor() string {
 	return ""
 }
 
+func (x *Answer) GetPausedStep() string {
+	if x != nil {
+		return x.PausedStep
+	}
+	return ""
+}
+
 var File_retryledger_v1_answer_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\x96\x06\n" +
+	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xb7\x06\n" +
 	"\x06Answer\x124\n" +
 	"\bdecision\x18\x01 \x01(\x0e2\x18.retryledger.v1.DecisionR\bdecision\x12.\n" +
 	"\x06reason\x18\x02 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12+\n" +
@@ -525,7 +541,9 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\vchild_state\x18\x10 \x01(\x0e2\x15.retryledger.v1.StateR\n" +
 	"childState\x12\x19\n" +
 	"\bsend_key\x18\x11 \x01(\tR\asendKey\x12\x1c\n" +
-	"\tsuccessor\x18\x12 \x01(\tR\tsuccessorB\t\n" +
+	"\tsuccessor\x18\x12 \x01(\tR\tsuccessor\x12\x1f\n" +
+	"\vpaused_step\x18\x13 \x01(\tR\n" +
+	"pausedStepB\t\n" +
 	"\a_key_id*\x99\x02\n" +
 	"\bDecision\x12\x18\n" +
 	"\x14DECISION_UNSPECIFIED\x10\x00\x12\x11\n" +
@@ -540,7 +558,7 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x11DECISION_CONFLICT\x10\t\x12\x14\n" +
 	"\x10DECISION_REFUSED\x10\n" +
 	"\x12\x15\n" +
-	"\x11DECISION_RECORDED\x10\v*\xd7\x06\n" +
+	"\x11DECISION_RECORDED\x10\v*\xea\x06\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rREASON_BAD_ID\x10\x01\x12\x16\n" +
@@ -577,7 +595,8 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x13REASON_CHILD_STANDS\x10\x1f\x12\x17\n" +
 	"\x13REASON_CHILD_PURGED\x10 \x12\x19\n" +
 	"\x15REASON_RERUN_POSSIBLE\x10!\x12\x15\n" +
-	"\x11REASON_SUPERSEDED\x10\"BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
+	"\x11REASON_SUPERSEDED\x10\"\x12\x11\n" +
+	"\rREASON_PAUSED\x10#BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
 var (
 	file_retryledger_v1_answer_proto_rawDescOnce sync.Once

@@ -884,8 +884,10 @@ type CompleteRequest struct {
 	// Under effects: guarded: earlier attempts that have no receipt, and that a
 	// marker now keeps from committing one.
 	FencedAttempts []uint32 `protobuf:"varint,14,rep,packed,name=fenced_attempts,json=fencedAttempts,proto3" json:"fenced_attempts,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Under effects: guarded: the paused_step of an answer that held back one of the handler's calls.
+	PausedStep    string `protobuf:"bytes,15,opt,name=paused_step,json=pausedStep,proto3" json:"paused_step,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CompleteRequest) Reset() {
@@ -1014,6 +1016,13 @@ func (x *CompleteRequest) GetFencedAttempts() []uint32 {
 		return x.FencedAttempts
 	}
 	return nil
+}
+
+func (x *CompleteRequest) GetPausedStep() string {
+	if x != nil {
+		return x.PausedStep
+	}
+	return ""
 }
 
 // CompleteResponse holds the ledger's answer.
@@ -2973,7 +2982,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"claimToken\x12\x14\n" +
 	"\x05token\x18\x04 \x01(\fR\x05token\"?\n" +
 	"\rRenewResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xf9\x04\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\x9a\x05\n" +
 	"\x0fCompleteRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1f\n" +
@@ -2993,7 +3002,9 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x0fannounced_calls\x18\v \x01(\bR\x0eannouncedCalls\x123\n" +
 	"\aelapsed\x18\f \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x12<\n" +
 	"\runless_called\x18\r \x01(\x0e2\x17.retryledger.v1.OutcomeR\funlessCalled\x12'\n" +
-	"\x0ffenced_attempts\x18\x0e \x03(\rR\x0efencedAttempts\"B\n" +
+	"\x0ffenced_attempts\x18\x0e \x03(\rR\x0efencedAttempts\x12\x1f\n" +
+	"\vpaused_step\x18\x0f \x01(\tR\n" +
+	"pausedStep\"B\n" +
 	"\x10CompleteResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xa0\x03\n" +
 	"\x0eResolveRequest\x12.\n" +

@@ -7,13 +7,14 @@
 package retryledgerv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -238,21 +239,28 @@ const (
 	StopReason_STOP_REASON_CANCELLED StopReason = 8
 	// A claim may have applied, so another attempt would not be safe.
 	StopReason_STOP_REASON_UNCERTAIN StopReason = 9
+	// The step's retries have used up its retry_ratio.
+	StopReason_STOP_REASON_RETRY_RATIO StopReason = 10
+	// The step was paused, or one that its handler calls. Such a round does not
+	// count towards max_rounds, and no cooldown follows it.
+	StopReason_STOP_REASON_PAUSED StopReason = 11
 )
 
 // Enum value maps for StopReason.
 var (
 	StopReason_name = map[int32]string{
-		0: "STOP_REASON_UNSPECIFIED",
-		1: "STOP_REASON_SETTLED",
-		2: "STOP_REASON_NOT_RETRYABLE",
-		3: "STOP_REASON_ATTEMPTS_SPENT",
-		4: "STOP_REASON_BUDGET_SPENT",
-		5: "STOP_REASON_RETRY_AFTER",
-		6: "STOP_REASON_GAVE_UP",
-		7: "STOP_REASON_NEVER_CLAIMED",
-		8: "STOP_REASON_CANCELLED",
-		9: "STOP_REASON_UNCERTAIN",
+		0:  "STOP_REASON_UNSPECIFIED",
+		1:  "STOP_REASON_SETTLED",
+		2:  "STOP_REASON_NOT_RETRYABLE",
+		3:  "STOP_REASON_ATTEMPTS_SPENT",
+		4:  "STOP_REASON_BUDGET_SPENT",
+		5:  "STOP_REASON_RETRY_AFTER",
+		6:  "STOP_REASON_GAVE_UP",
+		7:  "STOP_REASON_NEVER_CLAIMED",
+		8:  "STOP_REASON_CANCELLED",
+		9:  "STOP_REASON_UNCERTAIN",
+		10: "STOP_REASON_RETRY_RATIO",
+		11: "STOP_REASON_PAUSED",
 	}
 	StopReason_value = map[string]int32{
 		"STOP_REASON_UNSPECIFIED":    0,
@@ -265,6 +273,8 @@ var (
 		"STOP_REASON_NEVER_CLAIMED":  7,
 		"STOP_REASON_CANCELLED":      8,
 		"STOP_REASON_UNCERTAIN":      9,
+		"STOP_REASON_RETRY_RATIO":    10,
+		"STOP_REASON_PAUSED":         11,
 	}
 )
 
@@ -1113,7 +1123,9 @@ type Round struct {
 	// When it ended. Unset while it lasts.
 	EndedAt *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
 	// Why it ended.
-	StopReason    StopReason `protobuf:"varint,3,opt,name=stop_reason,json=stopReason,proto3,enum=retryledger.v1.StopReason" json:"stop_reason,omitempty"`
+	StopReason StopReason `protobuf:"varint,3,opt,name=stop_reason,json=stopReason,proto3,enum=retryledger.v1.StopReason" json:"stop_reason,omitempty"`
+	// When retry_ratio first denied the round after it.
+	NextDeniedAt  *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=next_denied_at,json=nextDeniedAt,proto3" json:"next_denied_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1167,6 +1179,13 @@ func (x *Round) GetStopReason() StopReason {
 		return x.StopReason
 	}
 	return StopReason_STOP_REASON_UNSPECIFIED
+}
+
+func (x *Round) GetNextDeniedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.NextDeniedAt
+	}
+	return nil
 }
 
 // Attempt is one send, logged before it left.
@@ -1720,7 +1739,9 @@ type Report struct {
 	// How long the work ran, if the claimant said.
 	Elapsed *durationpb.Duration `protobuf:"bytes,8,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
 	// As in CompleteRequest. The outcome is UNCERTAIN if a call stood in its way.
-	UnlessCalled  Outcome `protobuf:"varint,9,opt,name=unless_called,json=unlessCalled,proto3,enum=retryledger.v1.Outcome" json:"unless_called,omitempty"`
+	UnlessCalled Outcome `protobuf:"varint,9,opt,name=unless_called,json=unlessCalled,proto3,enum=retryledger.v1.Outcome" json:"unless_called,omitempty"`
+	// As in CompleteRequest, if that step was paused. No run follows while it is.
+	PausedStep    string `protobuf:"bytes,10,opt,name=paused_step,json=pausedStep,proto3" json:"paused_step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1816,6 +1837,13 @@ func (x *Report) GetUnlessCalled() Outcome {
 		return x.UnlessCalled
 	}
 	return Outcome_OUTCOME_UNSPECIFIED
+}
+
+func (x *Report) GetPausedStep() string {
+	if x != nil {
+		return x.PausedStep
+	}
+	return ""
 }
 
 // Finding is a logged breach. Repeats are counted, not appended.
@@ -2424,13 +2452,14 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\arepeats\x18\f \x01(\bR\arepeats\x12:\n" +
 	"\vkeep_result\x18\r \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"keepResult\x12=\n" +
-	"\fresult_since\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\vresultSince\"\xb6\x01\n" +
+	"\fresult_since\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\vresultSince\"\xf8\x01\n" +
 	"\x05Round\x129\n" +
 	"\n" +
 	"started_at\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
 	"\bended_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x12;\n" +
 	"\vstop_reason\x18\x03 \x01(\x0e2\x1a.retryledger.v1.StopReasonR\n" +
-	"stopReason\"\xf5\x04\n" +
+	"stopReason\x12@\n" +
+	"\x0enext_denied_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\fnextDeniedAt\"\xf5\x04\n" +
 	"\aAttempt\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\rR\x06number\x12\x14\n" +
 	"\x05round\x18\x02 \x01(\rR\x05round\x12\x14\n" +
@@ -2486,7 +2515,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x10matches_children\x18\x0e \x01(\bR\x0fmatchesChildren\x12\x1d\n" +
 	"\n" +
 	"may_commit\x18\x0f \x01(\bR\tmayCommitB\x12\n" +
-	"\x10_announces_calls\"\xa1\x03\n" +
+	"\x10_announces_calls\"\xc2\x03\n" +
 	"\x06Report\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x121\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x17.retryledger.v1.OutcomeR\aoutcome\x12\x16\n" +
@@ -2497,7 +2526,10 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\bdecisive\x18\x06 \x01(\bR\bdecisive\x125\n" +
 	"\tcorrected\x18\a \x01(\x0e2\x17.retryledger.v1.OutcomeR\tcorrected\x123\n" +
 	"\aelapsed\x18\b \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x12<\n" +
-	"\runless_called\x18\t \x01(\x0e2\x17.retryledger.v1.OutcomeR\funlessCalled\"\x84\x02\n" +
+	"\runless_called\x18\t \x01(\x0e2\x17.retryledger.v1.OutcomeR\funlessCalled\x12\x1f\n" +
+	"\vpaused_step\x18\n" +
+	" \x01(\tR\n" +
+	"pausedStep\"\x84\x02\n" +
 	"\aFinding\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.retryledger.v1.FindingKindR\x04kind\x12\x14\n" +
 	"\x05layer\x18\x02 \x01(\tR\x05layer\x12\x18\n" +
@@ -2556,7 +2588,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x0fID_SOURCE_GIVEN\x10\x01\x12\x15\n" +
 	"\x11ID_SOURCE_CARRIED\x10\x02\x12\x14\n" +
 	"\x10ID_SOURCE_PARENT\x10\x03\x12\x17\n" +
-	"\x13ID_SOURCE_GENERATED\x10\x04*\xaa\x02\n" +
+	"\x13ID_SOURCE_GENERATED\x10\x04*\xdf\x02\n" +
 	"\n" +
 	"StopReason\x12\x1b\n" +
 	"\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x17\n" +
@@ -2568,7 +2600,10 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x13STOP_REASON_GAVE_UP\x10\x06\x12\x1d\n" +
 	"\x19STOP_REASON_NEVER_CLAIMED\x10\a\x12\x19\n" +
 	"\x15STOP_REASON_CANCELLED\x10\b\x12\x19\n" +
-	"\x15STOP_REASON_UNCERTAIN\x10\t*`\n" +
+	"\x15STOP_REASON_UNCERTAIN\x10\t\x12\x1b\n" +
+	"\x17STOP_REASON_RETRY_RATIO\x10\n" +
+	"\x12\x16\n" +
+	"\x12STOP_REASON_PAUSED\x10\v*`\n" +
 	"\aWitness\x12\x17\n" +
 	"\x13WITNESS_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eWITNESS_SENDER\x10\x01\x12\x14\n" +
@@ -2674,41 +2709,42 @@ var file_retryledger_v1_operation_proto_depIdxs = []int32{
 	24, // 25: retryledger.v1.Round.started_at:type_name -> google.protobuf.Timestamp
 	24, // 26: retryledger.v1.Round.ended_at:type_name -> google.protobuf.Timestamp
 	3,  // 27: retryledger.v1.Round.stop_reason:type_name -> retryledger.v1.StopReason
-	24, // 28: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
-	24, // 29: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
-	22, // 30: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
-	13, // 31: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
-	14, // 32: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
-	24, // 33: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
-	15, // 34: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
-	24, // 35: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
-	25, // 36: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
-	25, // 37: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
-	25, // 38: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
-	4,  // 39: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
-	3,  // 40: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
-	24, // 41: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
-	24, // 42: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
-	24, // 43: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
-	16, // 44: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
-	24, // 45: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
-	1,  // 46: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
-	25, // 47: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
-	1,  // 48: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
-	25, // 49: retryledger.v1.Report.elapsed:type_name -> google.protobuf.Duration
-	1,  // 50: retryledger.v1.Report.unless_called:type_name -> retryledger.v1.Outcome
-	5,  // 51: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
-	24, // 52: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
-	24, // 53: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
-	24, // 54: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
-	6,  // 55: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
-	24, // 56: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
-	24, // 57: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
-	58, // [58:58] is the sub-list for method output_type
-	58, // [58:58] is the sub-list for method input_type
-	58, // [58:58] is the sub-list for extension type_name
-	58, // [58:58] is the sub-list for extension extendee
-	0,  // [0:58] is the sub-list for field type_name
+	24, // 28: retryledger.v1.Round.next_denied_at:type_name -> google.protobuf.Timestamp
+	24, // 29: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
+	24, // 30: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
+	22, // 31: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
+	13, // 32: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
+	14, // 33: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
+	24, // 34: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
+	15, // 35: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
+	24, // 36: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
+	25, // 37: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
+	25, // 38: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
+	25, // 39: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
+	4,  // 40: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
+	3,  // 41: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
+	24, // 42: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
+	24, // 43: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
+	24, // 44: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
+	16, // 45: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
+	24, // 46: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
+	1,  // 47: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
+	25, // 48: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
+	1,  // 49: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
+	25, // 50: retryledger.v1.Report.elapsed:type_name -> google.protobuf.Duration
+	1,  // 51: retryledger.v1.Report.unless_called:type_name -> retryledger.v1.Outcome
+	5,  // 52: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
+	24, // 53: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
+	24, // 54: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
+	24, // 55: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
+	6,  // 56: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
+	24, // 57: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
+	24, // 58: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
+	59, // [59:59] is the sub-list for method output_type
+	59, // [59:59] is the sub-list for method input_type
+	59, // [59:59] is the sub-list for extension type_name
+	59, // [59:59] is the sub-list for extension extendee
+	0,  // [0:59] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_operation_proto_init() }

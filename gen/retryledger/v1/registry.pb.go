@@ -7,11 +7,12 @@
 package retryledgerv1
 
 import (
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
+
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -859,6 +860,226 @@ func (x *RetireStepResponse) GetAgreement() *Agreement {
 	return nil
 }
 
+// PauseStepRequest names the step to pause.
+type PauseStepRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The step, as "workflow/name".
+	Step string `protobuf:"bytes,1,opt,name=step,proto3" json:"step,omitempty"`
+	// Who makes the change. A token overrides it.
+	Author        string `protobuf:"bytes,2,opt,name=author,proto3" json:"author,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseStepRequest) Reset() {
+	*x = PauseStepRequest{}
+	mi := &file_retryledger_v1_registry_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseStepRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseStepRequest) ProtoMessage() {}
+
+func (x *PauseStepRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_registry_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseStepRequest.ProtoReflect.Descriptor instead.
+func (*PauseStepRequest) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_registry_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *PauseStepRequest) GetStep() string {
+	if x != nil {
+		return x.Step
+	}
+	return ""
+}
+
+func (x *PauseStepRequest) GetAuthor() string {
+	if x != nil {
+		return x.Author
+	}
+	return ""
+}
+
+// PauseStepResponse holds the step as it now stands.
+type PauseStepResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The step's current revision.
+	Agreement *Agreement `protobuf:"bytes,1,opt,name=agreement,proto3" json:"agreement,omitempty"`
+	// False if the step was paused already, so that nothing was stored.
+	Changed       bool `protobuf:"varint,2,opt,name=changed,proto3" json:"changed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseStepResponse) Reset() {
+	*x = PauseStepResponse{}
+	mi := &file_retryledger_v1_registry_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseStepResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseStepResponse) ProtoMessage() {}
+
+func (x *PauseStepResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_registry_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseStepResponse.ProtoReflect.Descriptor instead.
+func (*PauseStepResponse) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_registry_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *PauseStepResponse) GetAgreement() *Agreement {
+	if x != nil {
+		return x.Agreement
+	}
+	return nil
+}
+
+func (x *PauseStepResponse) GetChanged() bool {
+	if x != nil {
+		return x.Changed
+	}
+	return false
+}
+
+// ResumeStepRequest names the step to resume.
+type ResumeStepRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The step, as "workflow/name".
+	Step string `protobuf:"bytes,1,opt,name=step,proto3" json:"step,omitempty"`
+	// Who makes the change. A token overrides it.
+	Author        string `protobuf:"bytes,2,opt,name=author,proto3" json:"author,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeStepRequest) Reset() {
+	*x = ResumeStepRequest{}
+	mi := &file_retryledger_v1_registry_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeStepRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeStepRequest) ProtoMessage() {}
+
+func (x *ResumeStepRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_registry_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeStepRequest.ProtoReflect.Descriptor instead.
+func (*ResumeStepRequest) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_registry_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ResumeStepRequest) GetStep() string {
+	if x != nil {
+		return x.Step
+	}
+	return ""
+}
+
+func (x *ResumeStepRequest) GetAuthor() string {
+	if x != nil {
+		return x.Author
+	}
+	return ""
+}
+
+// ResumeStepResponse holds the step as it now stands.
+type ResumeStepResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The step's current revision.
+	Agreement *Agreement `protobuf:"bytes,1,opt,name=agreement,proto3" json:"agreement,omitempty"`
+	// False if the step was not paused, so that nothing was stored.
+	Changed       bool `protobuf:"varint,2,opt,name=changed,proto3" json:"changed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeStepResponse) Reset() {
+	*x = ResumeStepResponse{}
+	mi := &file_retryledger_v1_registry_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeStepResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeStepResponse) ProtoMessage() {}
+
+func (x *ResumeStepResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_registry_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeStepResponse.ProtoReflect.Descriptor instead.
+func (*ResumeStepResponse) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_registry_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ResumeStepResponse) GetAgreement() *Agreement {
+	if x != nil {
+		return x.Agreement
+	}
+	return nil
+}
+
+func (x *ResumeStepResponse) GetChanged() bool {
+	if x != nil {
+		return x.Changed
+	}
+	return false
+}
+
 var File_retryledger_v1_registry_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_registry_proto_rawDesc = "" +
@@ -924,7 +1145,19 @@ const file_retryledger_v1_registry_proto_rawDesc = "" +
 	"\aunguard\x18\x04 \x01(\bR\aunguardB\x14\n" +
 	"\x12_expected_revision\"M\n" +
 	"\x12RetireStepResponse\x127\n" +
-	"\tagreement\x18\x01 \x01(\v2\x19.retryledger.v1.AgreementR\tagreement2\x93\x04\n" +
+	"\tagreement\x18\x01 \x01(\v2\x19.retryledger.v1.AgreementR\tagreement\">\n" +
+	"\x10PauseStepRequest\x12\x12\n" +
+	"\x04step\x18\x01 \x01(\tR\x04step\x12\x16\n" +
+	"\x06author\x18\x02 \x01(\tR\x06author\"f\n" +
+	"\x11PauseStepResponse\x127\n" +
+	"\tagreement\x18\x01 \x01(\v2\x19.retryledger.v1.AgreementR\tagreement\x12\x18\n" +
+	"\achanged\x18\x02 \x01(\bR\achanged\"?\n" +
+	"\x11ResumeStepRequest\x12\x12\n" +
+	"\x04step\x18\x01 \x01(\tR\x04step\x12\x16\n" +
+	"\x06author\x18\x02 \x01(\tR\x06author\"g\n" +
+	"\x12ResumeStepResponse\x127\n" +
+	"\tagreement\x18\x01 \x01(\v2\x19.retryledger.v1.AgreementR\tagreement\x12\x18\n" +
+	"\achanged\x18\x02 \x01(\bR\achanged2\xba\x05\n" +
 	"\bRegistry\x12\\\n" +
 	"\rRegisterSteps\x12$.retryledger.v1.RegisterStepsRequest\x1a%.retryledger.v1.RegisterStepsResponse\x12J\n" +
 	"\aGetStep\x12\x1e.retryledger.v1.GetStepRequest\x1a\x1f.retryledger.v1.GetStepResponse\x12P\n" +
@@ -932,7 +1165,10 @@ const file_retryledger_v1_registry_proto_rawDesc = "" +
 	"\rListRevisions\x12$.retryledger.v1.ListRevisionsRequest\x1a%.retryledger.v1.ListRevisionsResponse\x12X\n" +
 	"\vFollowSteps\x12\".retryledger.v1.FollowStepsRequest\x1a#.retryledger.v1.FollowStepsResponse0\x01\x12S\n" +
 	"\n" +
-	"RetireStep\x12!.retryledger.v1.RetireStepRequest\x1a\".retryledger.v1.RetireStepResponseBEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
+	"RetireStep\x12!.retryledger.v1.RetireStepRequest\x1a\".retryledger.v1.RetireStepResponse\x12P\n" +
+	"\tPauseStep\x12 .retryledger.v1.PauseStepRequest\x1a!.retryledger.v1.PauseStepResponse\x12S\n" +
+	"\n" +
+	"ResumeStep\x12!.retryledger.v1.ResumeStepRequest\x1a\".retryledger.v1.ResumeStepResponseBEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
 var (
 	file_retryledger_v1_registry_proto_rawDescOnce sync.Once
@@ -946,7 +1182,7 @@ func file_retryledger_v1_registry_proto_rawDescGZIP() []byte {
 	return file_retryledger_v1_registry_proto_rawDescData
 }
 
-var file_retryledger_v1_registry_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_retryledger_v1_registry_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_retryledger_v1_registry_proto_goTypes = []any{
 	(*Proposal)(nil),              // 0: retryledger.v1.Proposal
 	(*RegisterStepsRequest)(nil),  // 1: retryledger.v1.RegisterStepsRequest
@@ -962,36 +1198,46 @@ var file_retryledger_v1_registry_proto_goTypes = []any{
 	(*FollowStepsResponse)(nil),   // 11: retryledger.v1.FollowStepsResponse
 	(*RetireStepRequest)(nil),     // 12: retryledger.v1.RetireStepRequest
 	(*RetireStepResponse)(nil),    // 13: retryledger.v1.RetireStepResponse
-	(*Agreement)(nil),             // 14: retryledger.v1.Agreement
+	(*PauseStepRequest)(nil),      // 14: retryledger.v1.PauseStepRequest
+	(*PauseStepResponse)(nil),     // 15: retryledger.v1.PauseStepResponse
+	(*ResumeStepRequest)(nil),     // 16: retryledger.v1.ResumeStepRequest
+	(*ResumeStepResponse)(nil),    // 17: retryledger.v1.ResumeStepResponse
+	(*Agreement)(nil),             // 18: retryledger.v1.Agreement
 }
 var file_retryledger_v1_registry_proto_depIdxs = []int32{
-	14, // 0: retryledger.v1.Proposal.agreement:type_name -> retryledger.v1.Agreement
+	18, // 0: retryledger.v1.Proposal.agreement:type_name -> retryledger.v1.Agreement
 	0,  // 1: retryledger.v1.RegisterStepsRequest.proposals:type_name -> retryledger.v1.Proposal
-	14, // 2: retryledger.v1.Registration.agreement:type_name -> retryledger.v1.Agreement
-	14, // 3: retryledger.v1.Registration.previous:type_name -> retryledger.v1.Agreement
+	18, // 2: retryledger.v1.Registration.agreement:type_name -> retryledger.v1.Agreement
+	18, // 3: retryledger.v1.Registration.previous:type_name -> retryledger.v1.Agreement
 	2,  // 4: retryledger.v1.RegisterStepsResponse.registrations:type_name -> retryledger.v1.Registration
-	14, // 5: retryledger.v1.GetStepResponse.agreement:type_name -> retryledger.v1.Agreement
-	14, // 6: retryledger.v1.ListStepsResponse.agreements:type_name -> retryledger.v1.Agreement
-	14, // 7: retryledger.v1.ListRevisionsResponse.agreements:type_name -> retryledger.v1.Agreement
-	14, // 8: retryledger.v1.FollowStepsResponse.agreements:type_name -> retryledger.v1.Agreement
-	14, // 9: retryledger.v1.RetireStepResponse.agreement:type_name -> retryledger.v1.Agreement
-	1,  // 10: retryledger.v1.Registry.RegisterSteps:input_type -> retryledger.v1.RegisterStepsRequest
-	4,  // 11: retryledger.v1.Registry.GetStep:input_type -> retryledger.v1.GetStepRequest
-	6,  // 12: retryledger.v1.Registry.ListSteps:input_type -> retryledger.v1.ListStepsRequest
-	8,  // 13: retryledger.v1.Registry.ListRevisions:input_type -> retryledger.v1.ListRevisionsRequest
-	10, // 14: retryledger.v1.Registry.FollowSteps:input_type -> retryledger.v1.FollowStepsRequest
-	12, // 15: retryledger.v1.Registry.RetireStep:input_type -> retryledger.v1.RetireStepRequest
-	3,  // 16: retryledger.v1.Registry.RegisterSteps:output_type -> retryledger.v1.RegisterStepsResponse
-	5,  // 17: retryledger.v1.Registry.GetStep:output_type -> retryledger.v1.GetStepResponse
-	7,  // 18: retryledger.v1.Registry.ListSteps:output_type -> retryledger.v1.ListStepsResponse
-	9,  // 19: retryledger.v1.Registry.ListRevisions:output_type -> retryledger.v1.ListRevisionsResponse
-	11, // 20: retryledger.v1.Registry.FollowSteps:output_type -> retryledger.v1.FollowStepsResponse
-	13, // 21: retryledger.v1.Registry.RetireStep:output_type -> retryledger.v1.RetireStepResponse
-	16, // [16:22] is the sub-list for method output_type
-	10, // [10:16] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	18, // 5: retryledger.v1.GetStepResponse.agreement:type_name -> retryledger.v1.Agreement
+	18, // 6: retryledger.v1.ListStepsResponse.agreements:type_name -> retryledger.v1.Agreement
+	18, // 7: retryledger.v1.ListRevisionsResponse.agreements:type_name -> retryledger.v1.Agreement
+	18, // 8: retryledger.v1.FollowStepsResponse.agreements:type_name -> retryledger.v1.Agreement
+	18, // 9: retryledger.v1.RetireStepResponse.agreement:type_name -> retryledger.v1.Agreement
+	18, // 10: retryledger.v1.PauseStepResponse.agreement:type_name -> retryledger.v1.Agreement
+	18, // 11: retryledger.v1.ResumeStepResponse.agreement:type_name -> retryledger.v1.Agreement
+	1,  // 12: retryledger.v1.Registry.RegisterSteps:input_type -> retryledger.v1.RegisterStepsRequest
+	4,  // 13: retryledger.v1.Registry.GetStep:input_type -> retryledger.v1.GetStepRequest
+	6,  // 14: retryledger.v1.Registry.ListSteps:input_type -> retryledger.v1.ListStepsRequest
+	8,  // 15: retryledger.v1.Registry.ListRevisions:input_type -> retryledger.v1.ListRevisionsRequest
+	10, // 16: retryledger.v1.Registry.FollowSteps:input_type -> retryledger.v1.FollowStepsRequest
+	12, // 17: retryledger.v1.Registry.RetireStep:input_type -> retryledger.v1.RetireStepRequest
+	14, // 18: retryledger.v1.Registry.PauseStep:input_type -> retryledger.v1.PauseStepRequest
+	16, // 19: retryledger.v1.Registry.ResumeStep:input_type -> retryledger.v1.ResumeStepRequest
+	3,  // 20: retryledger.v1.Registry.RegisterSteps:output_type -> retryledger.v1.RegisterStepsResponse
+	5,  // 21: retryledger.v1.Registry.GetStep:output_type -> retryledger.v1.GetStepResponse
+	7,  // 22: retryledger.v1.Registry.ListSteps:output_type -> retryledger.v1.ListStepsResponse
+	9,  // 23: retryledger.v1.Registry.ListRevisions:output_type -> retryledger.v1.ListRevisionsResponse
+	11, // 24: retryledger.v1.Registry.FollowSteps:output_type -> retryledger.v1.FollowStepsResponse
+	13, // 25: retryledger.v1.Registry.RetireStep:output_type -> retryledger.v1.RetireStepResponse
+	15, // 26: retryledger.v1.Registry.PauseStep:output_type -> retryledger.v1.PauseStepResponse
+	17, // 27: retryledger.v1.Registry.ResumeStep:output_type -> retryledger.v1.ResumeStepResponse
+	20, // [20:28] is the sub-list for method output_type
+	12, // [12:20] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_registry_proto_init() }
@@ -1008,7 +1254,7 @@ func file_retryledger_v1_registry_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_registry_proto_rawDesc), len(file_retryledger_v1_registry_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

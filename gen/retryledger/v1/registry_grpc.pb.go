@@ -8,6 +8,7 @@ package retryledgerv1
 
 import (
 	context "context"
+
 	grpc "google.golang.org/grpc"
 	codes "google.golang.org/grpc/codes"
 	status "google.golang.org/grpc/status"
@@ -25,6 +26,8 @@ const (
 	Registry_ListRevisions_FullMethodName = "/retryledger.v1.Registry/ListRevisions"
 	Registry_FollowSteps_FullMethodName   = "/retryledger.v1.Registry/FollowSteps"
 	Registry_RetireStep_FullMethodName    = "/retryledger.v1.Registry/RetireStep"
+	Registry_PauseStep_FullMethodName     = "/retryledger.v1.Registry/PauseStep"
+	Registry_ResumeStep_FullMethodName    = "/retryledger.v1.Registry/ResumeStep"
 )
 
 // RegistryClient is the client API for Registry service.
@@ -56,6 +59,13 @@ type RegistryClient interface {
 	// finish, and their IDs still refuse to run again. It fails as RegisterSteps
 	// does if the step's calls would go to another step.
 	RetireStep(ctx context.Context, in *RetireStepRequest, opts ...grpc.CallOption) (*RetireStepResponse, error)
+	// PauseStep stores a revision under which nothing new is sent or run, for the
+	// operations of every revision. Later revisions stay paused. It returns once no
+	// server grants a permit or a claim. It fails with FAILED_PRECONDITION for a
+	// step that is observed or unguarded, as nothing holds back its calls.
+	PauseStep(ctx context.Context, in *PauseStepRequest, opts ...grpc.CallOption) (*PauseStepResponse, error)
+	// ResumeStep stores a revision that ends a pause.
+	ResumeStep(ctx context.Context, in *ResumeStepRequest, opts ...grpc.CallOption) (*ResumeStepResponse, error)
 }
 
 type registryClient struct {
@@ -135,6 +145,26 @@ func (c *registryClient) RetireStep(ctx context.Context, in *RetireStepRequest, 
 	return out, nil
 }
 
+func (c *registryClient) PauseStep(ctx context.Context, in *PauseStepRequest, opts ...grpc.CallOption) (*PauseStepResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PauseStepResponse)
+	err := c.cc.Invoke(ctx, Registry_PauseStep_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *registryClient) ResumeStep(ctx context.Context, in *ResumeStepRequest, opts ...grpc.CallOption) (*ResumeStepResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResumeStepResponse)
+	err := c.cc.Invoke(ctx, Registry_ResumeStep_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // RegistryServer is the server API for Registry service.
 // All implementations must embed UnimplementedRegistryServer
 // for forward compatibility.
@@ -164,6 +194,13 @@ type RegistryServer interface {
 	// finish, and their IDs still refuse to run again. It fails as RegisterSteps
 	// does if the step's calls would go to another step.
 	RetireStep(context.Context, *RetireStepRequest) (*RetireStepResponse, error)
+	// PauseStep stores a revision under which nothing new is sent or run, for the
+	// operations of every revision. Later revisions stay paused. It returns once no
+	// server grants a permit or a claim. It fails with FAILED_PRECONDITION for a
+	// step that is observed or unguarded, as nothing holds back its calls.
+	PauseStep(context.Context, *PauseStepRequest) (*PauseStepResponse, error)
+	// ResumeStep stores a revision that ends a pause.
+	ResumeStep(context.Context, *ResumeStepRequest) (*ResumeStepResponse, error)
 	mustEmbedUnimplementedRegistryServer()
 }
 
@@ -191,6 +228,12 @@ func (UnimplementedRegistryServer) FollowSteps(*FollowStepsRequest, grpc.ServerS
 }
 func (UnimplementedRegistryServer) RetireStep(context.Context, *RetireStepRequest) (*RetireStepResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RetireStep not implemented")
+}
+func (UnimplementedRegistryServer) PauseStep(context.Context, *PauseStepRequest) (*PauseStepResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PauseStep not implemented")
+}
+func (UnimplementedRegistryServer) ResumeStep(context.Context, *ResumeStepRequest) (*ResumeStepResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ResumeStep not implemented")
 }
 func (UnimplementedRegistryServer) mustEmbedUnimplementedRegistryServer() {}
 func (UnimplementedRegistryServer) testEmbeddedByValue()                  {}
@@ -314,6 +357,42 @@ func _Registry_RetireStep_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Registry_PauseStep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PauseStepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RegistryServer).PauseStep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Registry_PauseStep_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RegistryServer).PauseStep(ctx, req.(*PauseStepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Registry_ResumeStep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResumeStepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RegistryServer).ResumeStep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Registry_ResumeStep_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RegistryServer).ResumeStep(ctx, req.(*ResumeStepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Registry_ServiceDesc is the grpc.ServiceDesc for Registry service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -340,6 +419,14 @@ var Registry_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RetireStep",
 			Handler:    _Registry_RetireStep_Handler,
+		},
+		{
+			MethodName: "PauseStep",
+			Handler:    _Registry_PauseStep_Handler,
+		},
+		{
+			MethodName: "ResumeStep",
+			Handler:    _Registry_ResumeStep_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -81,6 +81,9 @@ func (c *child) end(conclusion *Conclusion) {
 		c.run.children--
 	}
 	c.run.refusal = cmp.Or(conclusion.Reason, c.run.refusal)
+	if conclusion.Reason == pb.Reason_REASON_PAUSED {
+		c.run.pausedStep = cmp.Or(conclusion.pausedStep, c.call.Key.GetStep())
+	}
 }
 
 // endedItem lists how an announced call ended.

@@ -45,6 +45,8 @@ type Conclusion struct {
 	UncertainAs string
 	// Successor is the ID under which the ledger says that the work goes on, if it does.
 	Successor string
+	// pausedStep is the step whose pause held the work back, if the ledger named one.
+	pausedStep string
 }
 
 // Settled reports whether the operation is COMPLETED or FAILED.
@@ -127,6 +129,15 @@ func denied(key *pb.OperationKey, answer *pb.Answer) Conclusion {
 	if answer.GetState() == pb.State_STATE_NOT_APPLIED {
 		c.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 	}
+	if step := answer.GetPausedStep(); step != "" {
+		c.Reason, c.pausedStep, c.RetryAfter = pb.Reason_REASON_PAUSED, step, answer.GetDuration().AsDuration()
+		c.Message = fmt.Sprintf("step %s is paused; try again once it is resumed", step)
+		if answer.GetDecision() == pb.Decision_DECISION_REFUSED {
+			// Only a claim is refused so, and only while no earlier one is in doubt.
+			c.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
+		}
+		return c
+	}
 	if reason == pb.Reason_REASON_SUPERSEDED {
 		c.Successor, c.RetryAfter = answer.GetSuccessor(), answer.GetDuration().AsDuration()
 		c.Message = fmt.Sprintf("no round was left, so the work goes on as %q", c.Successor)
@@ -176,6 +187,7 @@ var stops = map[pb.StopReason]string{
 	pb.StopReason_STOP_REASON_RETRY_AFTER:    "the receiver asked for a pause longer than the time left",
 	pb.StopReason_STOP_REASON_GAVE_UP:        "the caller gave up",
 	pb.StopReason_STOP_REASON_NEVER_CLAIMED:  "the request never reached the receiver",
+	pb.StopReason_STOP_REASON_RETRY_RATIO:    "the step's retry_ratio is used up",
 }
 
 // OutcomeOfRecord is what a reader may be told of op's work, which a successor may have applied.

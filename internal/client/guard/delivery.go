@@ -129,7 +129,9 @@ func (d *Delivery) resume(ctx context.Context, g *Guard, call *Call) {
 	if protocol.ReceiverOwns(call.Agreement) && !protocol.Observed(call.Agreement) {
 		// A passive sender that asks to send again breaks the agreement. If this read fails, the ledger refuses it.
 		known, _ := g.status(ctx, &pb.StatusRequest{Key: key})
-		call.sentBefore = known.GetOperation().GetSenderFingerprint() != nil
+		rounds := known.GetOperation().GetRounds()
+		// After a round that a pause cut short, the ledger lets it send again.
+		call.sentBefore = len(rounds) > 0 && rounds[len(rounds)-1].GetStopReason() != pb.StopReason_STOP_REASON_PAUSED
 	}
 }
 

@@ -162,6 +162,8 @@ func (c Conclusion) Code() codes.Code {
 		return codes.InvalidArgument
 	case pb.Reason_REASON_IN_PROGRESS:
 		return codes.Aborted
+	case pb.Reason_REASON_PAUSED:
+		return codes.Unavailable
 	}
 	if c.Unreachable() {
 		return codes.Unavailable

@@ -44,6 +44,8 @@ type Run struct {
 	children, underWay, unlisted int
 	// refusal is why a guard last refused or stopped one of those calls.
 	refusal pb.Reason
+	// pausedStep is the step whose pause last held one of them back.
+	pausedStep string
 	// announcesCalls means that the ledger was promised that no call leaves unlisted.
 	announcesCalls bool
 	transaction    protocol.Transaction
@@ -69,6 +71,7 @@ func (r *Run) end(a *pb.Agreement, e protocol.Evidence, report *pb.CompleteReque
 	}
 	report.Outcome, report.AnnouncedCalls, report.FencedAttempts = r.outcome, r.announcesCalls, r.fenced
 	report.Explicit = e.Declared != pb.Outcome_OUTCOME_UNSPECIFIED || e.Unsent
+	report.PausedStep = r.pausedStep
 	if protocol.GuardedEffects(a) && !report.Explicit && denies(r.outcome) {
 		// Only the ledger knows what became of the calls, of this run and of earlier ones.
 		report.Outcome, report.UnlessCalled = pb.Outcome_OUTCOME_UNCERTAIN, r.outcome

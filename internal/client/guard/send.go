@@ -192,6 +192,8 @@ func endingOf(answer *pb.Answer, ret Return) *pb.Ending {
 	case pb.Reason_REASON_PASSIVE_RETRY, pb.Reason_REASON_USED_PERMIT:
 		// This refuses somebody's resend. The reply to the send itself was lost.
 		ending.Status = protocol.Disconnected
+	case pb.Reason_REASON_PAUSED:
+		// The ledger knows when the pause ends, so the receiver's guess at that must not outlast it.
 	case pb.Reason_REASON_IN_PROGRESS, pb.Reason_REASON_UNCERTAIN:
 		// The guard's advice is for retriers that cannot ask the ledger.
 		ending.RetryAfter = pause(ret.RetryAfter)

@@ -59,6 +59,8 @@ func (p Problem) status() int {
 		return http.StatusRequestEntityTooLarge
 	case pb.Reason_REASON_IN_PROGRESS:
 		return http.StatusConflict
+	case pb.Reason_REASON_PAUSED:
+		return http.StatusServiceUnavailable
 	case pb.Reason_REASON_PAYLOAD_CHANGED:
 		return http.StatusUnprocessableEntity
 	}

@@ -33,7 +33,7 @@ func newStepsCommand() *cobra.Command {
 		}
 		return showStep(cmd, c, args[0], *asJSON)
 	})
-	cmd.AddCommand(newRetireCommand(server))
+	cmd.AddCommand(newRetireCommand(server), newPauseCommand(server), newResumeCommand(server))
 	return cmd
 }
 
@@ -68,6 +68,9 @@ func listSteps(cmd *cobra.Command, c *client, workflow string, asJSON bool) erro
 		if a.GetUnguarded() {
 			mode = "unguarded"
 		}
+		if a.GetPaused() {
+			mode = "paused"
+		}
 		owner := enum.Word(a.GetOwner())
 		t.row(a.GetStep(), fmt.Sprint(a.GetRevision()), a.GetSender(), a.GetReceiver(), owner, mode, cmp.Or(a.GetGrpc(), a.GetHttp(), "function"))
 	}
@@ -98,6 +101,9 @@ func showStep(cmd *cobra.Command, c *client, step string, asJSON bool) error {
 		fmt.Fprintf(&history, "Revision %d, by %s at %s\n", a.GetRevision(), safe(cmp.Or(a.GetAuthor(), "somebody unnamed")), explain.Time(a.GetCreatedAt().AsTime()))
 		if i > 0 {
 			printChanges(&history, revisions[i-1], a)
+			if was := revisions[i-1].GetPaused(); was != a.GetPaused() {
+				fmt.Fprintf(&history, "  paused: %t -> %t\n", was, a.GetPaused())
+			}
 		}
 	}
 	for line := range strings.Lines(history.String()) {

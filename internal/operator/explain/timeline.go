@@ -216,6 +216,8 @@ var stopReasons = map[pb.StopReason]string{
 	pb.StopReason_STOP_REASON_NEVER_CLAIMED:  "the one send never reached the receiver, which owns the retries",
 	pb.StopReason_STOP_REASON_CANCELLED:      "the operation was cancelled",
 	pb.StopReason_STOP_REASON_UNCERTAIN:      "the work may have applied, so another attempt was not safe",
+	pb.StopReason_STOP_REASON_RETRY_RATIO:    "the step's retries had used up its retry_ratio",
+	pb.StopReason_STOP_REASON_PAUSED:         "the step, or one that its handler calls, was paused; the round does not count",
 }
 
 func (t *timeline) endRoundsBefore(number int) {
@@ -223,6 +225,9 @@ func (t *timeline) endRoundsBefore(number int) {
 		if round := rounds[t.rounds]; round.GetEndedAt() != nil {
 			why := cmp.Or(stopReasons[round.GetStopReason()], round.GetStopReason().String())
 			t.add(round.GetEndedAt(), KindRound, fmt.Sprintf("round %d ended: %s", t.rounds+1, why))
+			if denied := round.GetNextDeniedAt(); denied != nil {
+				t.add(denied, KindRound, fmt.Sprintf("a call was denied round %d: %s", t.rounds+2, stopReasons[pb.StopReason_STOP_REASON_RETRY_RATIO]))
+			}
 		}
 	}
 }

@@ -167,6 +167,7 @@ func newArrow(step *pb.Agreement, name, notes point) arrow {
 	note(step.GetParent() != "", "parent: "+strings.TrimPrefix(step.GetParent(), registry.Workflow(step.GetStep())+"/"))
 	note(protocol.Observed(step), "only observed")
 	note(step.GetRetired(), "retired")
+	note(step.GetPaused(), "paused")
 	return a
 }
 

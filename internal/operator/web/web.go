@@ -33,6 +33,8 @@ type Server struct {
 
 	ListSteps      Call[pb.ListStepsRequest, pb.ListStepsResponse]
 	GetStep        Call[pb.GetStepRequest, pb.GetStepResponse]
+	PauseStep      Call[pb.PauseStepRequest, pb.PauseStepResponse]
+	ResumeStep     Call[pb.ResumeStepRequest, pb.ResumeStepResponse]
 	ListPosts      Call[pb.ListPostsRequest, pb.ListPostsResponse]
 	AddPost        Call[pb.AddPostRequest, pb.AddPostResponse]
 	ListOperations Call[pb.ListOperationsRequest, pb.ListOperationsResponse]
@@ -75,6 +77,8 @@ func Routes(server Server) map[string]http.Handler {
 		"GET /workflows/{workflow}":        s.showThread,
 		"POST /workflows/{workflow}":       s.addPost,
 		"GET /workflows/{workflow}/export": s.exportThread,
+		"POST /steps/pause":                s.pauseStep,
+		"POST /steps/resume":               s.resumeStep,
 		"GET /operations":                  s.showQueue,
 		"GET /operation":                   s.showOperation,
 		"POST /operation":                  s.resolve,

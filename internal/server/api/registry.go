@@ -76,6 +76,16 @@ func (s *registryService) RetireStep(ctx context.Context, req *pb.RetireStepRequ
 	return &pb.RetireStepResponse{Agreement: registrations[0].GetAgreement()}, nil
 }
 
+func (s *registryService) PauseStep(ctx context.Context, req *pb.PauseStepRequest) (*pb.PauseStepResponse, error) {
+	r, err := s.catalog.SetPaused(ctx, req.GetStep(), req.GetAuthor(), true)
+	return &pb.PauseStepResponse{Agreement: r.GetAgreement(), Changed: r.GetChanged()}, err
+}
+
+func (s *registryService) ResumeStep(ctx context.Context, req *pb.ResumeStepRequest) (*pb.ResumeStepResponse, error) {
+	r, err := s.catalog.SetPaused(ctx, req.GetStep(), req.GetAuthor(), false)
+	return &pb.ResumeStepResponse{Agreement: r.GetAgreement(), Changed: r.GetChanged()}, err
+}
+
 func checkExpected(c *catalog.Snapshot, step string, expected *uint32) error {
 	if current := c.Current(step).GetRevision(); expected != nil && *expected != current {
 		return rpcerr.New(pb.Reason_REASON_OUTDATED, "step %s is at revision %d, not %d: somebody changed it meanwhile", step, current, *expected)

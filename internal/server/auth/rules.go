@@ -52,6 +52,8 @@ var Rules = map[string]audience{
 
 	pb.Registry_RegisterSteps_FullMethodName: operators,
 	pb.Registry_RetireStep_FullMethodName:    operators,
+	pb.Registry_PauseStep_FullMethodName:     operators,
+	pb.Registry_ResumeStep_FullMethodName:    operators,
 	pb.Registry_GetStep_FullMethodName:       public,
 	pb.Registry_ListSteps_FullMethodName:     public,
 	pb.Registry_ListRevisions_FullMethodName: public,
@@ -81,6 +83,8 @@ var Rules = map[string]audience{
 	"GET /workflows/{workflow}":        public,
 	"GET /workflows/{workflow}/export": public,
 	"POST /workflows/{workflow}":       authors | operators,
+	"POST /steps/pause":                operators,
+	"POST /steps/resume":               operators,
 	"GET /operations":                  operators,
 	"GET /operation":                   operators,
 	"POST /operation":                  operators,

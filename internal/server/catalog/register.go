@@ -82,6 +82,8 @@ func Normalize(given []*pb.Agreement) ([]*pb.Agreement, error) {
 type Options struct {
 	Author             string
 	DryRun, AllowRerun bool
+	// setsPause takes paused from the proposals. Otherwise each step keeps its own.
+	setsPause bool
 }
 
 // register stores a revision for each agreement from propose that differs from
@@ -99,7 +101,7 @@ func (c *Catalog) register(ctx context.Context, opts Options, propose func(*Snap
 		if err != nil {
 			return nil, err
 		}
-		registrations, err := revise(s, proposed, opts.Author, timestamppb.New(c.db.Now()))
+		registrations, err := revise(s, proposed, opts, timestamppb.New(c.db.Now()))
 		if err == nil {
 			err = c.checkReruns(ctx, s, registrations, opts.AllowRerun)
 		}
@@ -142,7 +144,7 @@ func (c *Catalog) Publish(ctx context.Context, opts Options, propose func(*Snaps
 }
 
 // revise numbers the proposals that change something, and checks them against the other steps.
-func revise(s *Snapshot, proposed []*pb.Agreement, author string, now *timestamppb.Timestamp) ([]*pb.Registration, error) {
+func revise(s *Snapshot, proposed []*pb.Agreement, opts Options, now *timestamppb.Timestamp) ([]*pb.Registration, error) {
 	registrations := make([]*pb.Registration, len(proposed))
 	var changed []*pb.Agreement
 	var problems registry.Problems
@@ -150,12 +152,14 @@ func revise(s *Snapshot, proposed []*pb.Agreement, author string, now *timestamp
 	for i, a := range proposed {
 		previous := s.Current(a.GetStep())
 		registrations[i] = &pb.Registration{Agreement: previous, Previous: previous}
-		if previous != nil && len(registry.Diff(previous, a)) == 0 {
+		if a = proto.CloneOf(a); !opts.setsPause {
+			a.Paused = previous.GetPaused()
+		}
+		if previous != nil && len(registry.Diff(previous, a)) == 0 && a.GetPaused() == previous.GetPaused() {
 			continue
 		}
 		problems = append(problems, change.Check(previous, a)...)
-		a = proto.CloneOf(a)
-		a.Revision, a.Author, a.CreatedAt = previous.GetRevision()+1, author, now
+		a.Revision, a.Author, a.CreatedAt = previous.GetRevision()+1, opts.Author, now
 		registrations[i].Agreement, registrations[i].Changed = a, true
 		changed, replaced[a.GetStep()] = append(changed, a), true
 	}

@@ -19,6 +19,10 @@ import (
 // Check returns what is wrong with going from previous to next, whatever the ledger holds.
 // previous is nil for a new step.
 func Check(previous, next *pb.Agreement) registry.Problems {
+	if next.GetPaused() && (protocol.Observed(next) || next.GetUnguarded()) {
+		return registry.Problems{{Step: next.GetStep(), Field: "mode", Message: fmt.Sprintf(
+			"the step is paused, and its calls would run if it were observed or unguarded: first run `retryledger steps resume %s`", next.GetStep())}}
+	}
 	if previous == nil || previous.GetMode() == next.GetMode() || !next.GetExternal() || next.GetSendKey() != pb.SendKey_SEND_KEY_UNSPECIFIED {
 		return nil
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/retryledger/retryledger/internal/server/catalog"
 	"github.com/retryledger/retryledger/internal/server/database"
 	"github.com/retryledger/retryledger/internal/server/limits"
+	"github.com/retryledger/retryledger/internal/server/ratio"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/telemetry"
 	"github.com/retryledger/retryledger/internal/server/watch"
@@ -34,11 +35,13 @@ type Committer struct {
 	catalog *catalog.Catalog
 	watches *watch.Watches
 	metrics *telemetry.Telemetry
+	// Ratios counts first attempts and retries.
+	Ratios *ratio.Limiter
 }
 
 // New returns a Committer that works until life ends.
 func New(life context.Context, db *database.DB, agreements *catalog.Catalog, watches *watch.Watches, metrics *telemetry.Telemetry, set limits.Set) *Committer {
-	return &Committer{newQueue(db.Writers(), set), life, db, agreements, watches, metrics}
+	return &Committer{newQueue(db.Writers(), set), life, db, agreements, watches, metrics, ratio.New(db)}
 }
 
 // update is the jobs about one operation that share a write.
@@ -227,7 +230,8 @@ func (c *Committer) apply(ctx context.Context, u *update, now, due time.Time) (e
 			j.Err = j.call.ctx.Err()
 			continue
 		}
-		current := c.catalog.Now().Current(j.Command.Key().GetStep())
+		steps := c.catalog.Now()
+		current := steps.Current(j.Command.Key().GetStep())
 		if op := u.after.Operation; op == nil {
 			u.agreement = current
 		} else if !ident.SameKey(op.GetKey(), j.Command.Key()) {
@@ -235,7 +239,10 @@ func (c *Committer) apply(ctx context.Context, u *update, now, due time.Time) (e
 			continue
 		}
 		rand.Read(at.Random[:])
-		next, result, err := ledger.Decide(u.after, u.agreement, j.Command.WithCurrent(current), at)
+		next, result, err := ledger.Decide(u.after, u.agreement, j.Command.WithCurrent(current).WithSteps(steps), at)
+		if err == nil {
+			err = j.checkCounted(u.after, next, u.agreement, current)
+		}
 		if err != nil {
 			j.Err = err
 			continue
@@ -289,6 +296,7 @@ func (c *Committer) commit(ctx context.Context, updates []*update) {
 		if u.again = !applied[i]; u.again {
 			c.metrics.Conflicts.Inc()
 		} else {
+			c.countFirst(u)
 			c.watches.Changed(&u.write)
 		}
 	}

@@ -42,9 +42,11 @@ type Job struct {
 
 	item           *pb.BatchItem
 	outlivesCaller bool
-	priority       priority
-	size           int
-	call           *call
+	// counted means that the step's retry_ratio has granted or denied the job a retry.
+	counted  bool
+	priority priority
+	size     int
+	call     *call
 	// operation and agreement are those that the result speaks of.
 	operation *pb.Operation
 	agreement *pb.Agreement

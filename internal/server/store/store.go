@@ -61,6 +61,9 @@ type Store interface {
 	Read(ctx context.Context, journal string, after uint64, limit int) ([]Entry, error)
 	// Last returns a journal's newest entry, or the zero Entry if it has none.
 	Last(ctx context.Context, journal string) (Entry, error)
+	// Swap replaces the one entry of a journal that holds a value and no history. It fails
+	// with ErrTaken if there is an entry whose data is not old. Last reads the value.
+	Swap(ctx context.Context, journal string, old, data []byte) error
 
 	// Close releases the connections.
 	Close() error

@@ -28,6 +28,9 @@ func (t *Telemetry) Committed(before, op *pb.Operation, a *pb.Agreement) {
 		}
 	}
 	for i, round := range op.GetRounds() {
+		if round.GetNextDeniedAt() != nil && at(before.GetRounds(), i).GetNextDeniedAt() == nil {
+			t.logOperation(slog.LevelInfo, "round denied", op, slog.Int("round", i+2), slog.String("reason", enum.Word(pb.StopReason_STOP_REASON_RETRY_RATIO)))
+		}
 		if round.GetEndedAt() == nil || at(before.GetRounds(), i).GetEndedAt() != nil {
 			continue
 		}

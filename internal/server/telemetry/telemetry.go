@@ -30,6 +30,7 @@ type Telemetry struct {
 
 	CommitTime, CommitWrites          prometheus.Observer
 	Conflicts, Overloads, StoreErrors prometheus.Counter
+	DeniedRetries                     *prometheus.CounterVec
 	Waiting, Unswept                  prometheus.Gauge
 }
 
@@ -55,6 +56,8 @@ func New(log *slog.Logger) *Telemetry {
 		rounds:    counter("rounds_ended_total", "Rounds that ended, by why.", "step", "reason"),
 		findings:  counter("findings_total", "Breaches of an agreement.", "step", "kind", "layer", "mode"),
 		outcomes:  counter("outcomes_total", "Times that an operation reached an outcome.", "step", "outcome"),
+
+		DeniedRetries: counter("retries_denied_total", "Retries and new rounds that retry_ratio denied.", "step"),
 
 		calls:        counter("calls_total", "Unary gRPC calls. A batch is one.", "method", "code"),
 		callTime:     histogram("call_duration_seconds", "How long unary gRPC calls took, waits included.", fast, "method"),
@@ -123,9 +126,10 @@ var (
 		"Uncertain operations in the database, but for observed ones.", []string{"step"}, nil)
 	uncertainAge = prometheus.NewDesc("retryledger_uncertain_oldest_age_seconds",
 		"Time since the oldest uncertain operation began, or 0.", []string{"step"}, nil)
+	stepPaused = prometheus.NewDesc("retryledger_step_paused", "1 for a step that is paused.", []string{"step"}, nil)
 )
 
-// Backlog collects the uncertain operations. However often it is scraped, it asks the database once in MaxAge.
+// Backlog collects the paused steps and the uncertain operations. However often it is scraped, it asks the database once in MaxAge.
 type Backlog struct {
 	DB      store.Store
 	Catalog *catalog.Catalog
@@ -141,10 +145,16 @@ type Backlog struct {
 func (*Backlog) Describe(descs chan<- *prometheus.Desc) {
 	descs <- uncertainCount
 	descs <- uncertainAge
+	descs <- stepPaused
 }
 
 // Collect implements prometheus.Collector.
 func (b *Backlog) Collect(samples chan<- prometheus.Metric) {
+	for _, a := range b.Catalog.Now().All() {
+		if a.GetPaused() {
+			samples <- prometheus.MustNewConstMetric(stepPaused, prometheus.GaugeValue, 1, a.GetStep())
+		}
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if time.Since(b.read) >= b.MaxAge {

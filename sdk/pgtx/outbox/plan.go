@@ -1,6 +1,7 @@
 package outbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -72,7 +73,7 @@ func (r *relay) plan(ctx context.Context, d *delivery, err error) plan {
 		return plan{fate: parked, cause: fmt.Errorf("the step is observed or its ID is generated, so %w: %w", errUnrepeatable, err)}
 	case overruled:
 		return r.planAfter(ctx, d, call, err)
-	case errors.Is(err, sdk.ErrLedgerUnavailable):
+	case errors.Is(err, sdk.ErrLedgerUnavailable), errors.Is(err, sdk.ErrPaused):
 		// No call is on record for this, as when the guard could not even learn the step.
 		return plan{fate: waiting, cause: err, pause: min(r.pause(d.Tries), maxLedgerPause)}
 	case hopeless(sdk.Reason(err)):
@@ -99,6 +100,9 @@ func (r *relay) planAfter(ctx context.Context, d *delivery, call *guard.Delivere
 		return d.finished(pb.Outcome_OUTCOME_NOT_APPLIED, call, err)
 	case hopeless(call.Reason):
 		return plan{fate: parked, cause: err}
+	case call.Reason == pb.Reason_REASON_PAUSED:
+		// The wait does not grow, so that the message goes on soon after the step does.
+		return plan{fate: waiting, cause: err, pause: cmp.Or(call.Pause(), maxLedgerPause)}
 	case !notApplied && !call.Unreachable() && !slices.Contains(passing, call.Reason):
 		return plan{fate: retried, cause: err}
 	case call.Reason == pb.Reason_REASON_LEDGER_UNAVAILABLE:

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/retryledger/retryledger/internal/server/store"
@@ -125,6 +126,23 @@ func (s *Store) Append(ctx context.Context, entries []store.Entry) error {
 		return s.send(ctx, batch)
 	})
 	if hasCode(err, uniqueViolation) {
+		return store.ErrTaken
+	}
+	return err
+}
+
+// Swap implements store.Store.
+func (s *Store) Swap(ctx context.Context, journal string, old, data []byte) error {
+	var swapped bool
+	err := retryAborted(func() error {
+		batch := newBatch(forKeys)
+		batch.Queue(statement.Swap, []byte(journal), statement.NotNull(data), statement.NotNull(old)).Exec(func(tag pgconn.CommandTag) error {
+			swapped = tag.RowsAffected() > 0
+			return nil
+		})
+		return s.send(ctx, batch)
+	})
+	if err == nil && !swapped {
 		return store.ErrTaken
 	}
 	return err

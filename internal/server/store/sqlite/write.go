@@ -120,3 +120,16 @@ func (s *Store) Append(ctx context.Context, entries []store.Entry) error {
 	}
 	return err
 }
+
+// Swap implements store.Store.
+func (s *Store) Swap(ctx context.Context, journal string, old, data []byte) error {
+	var swapped bool
+	err := s.write(ctx, func(ctx context.Context, tx *sql.Tx) (err error) {
+		swapped, err = changed(tx.ExecContext(ctx, statement.Swap, []byte(journal), statement.NotNull(data), statement.NotNull(old)))
+		return err
+	})
+	if err == nil && !swapped {
+		return store.ErrTaken
+	}
+	return err
+}

@@ -45,6 +45,9 @@ const (
 
 	// Append takes a journal, a position and data.
 	Append = `INSERT INTO retryledger_journals (journal, position, data) VALUES ($1, $2, $3)`
+	// Swap takes a journal, new data and old data. It changes no row if other data is stored.
+	Swap = `INSERT INTO retryledger_journals AS entry (journal, position, data) VALUES ($1, 1, $2)
+		ON CONFLICT (journal, position) DO UPDATE SET data = excluded.data WHERE entry.data = $3`
 	// Read takes a journal, a position and a limit.
 	Read = `SELECT position, data FROM retryledger_journals
 		WHERE journal = $1 AND position > $2 ORDER BY position LIMIT $3`
