@@ -34,9 +34,11 @@ type ledger struct {
 	stub pb.LedgerClient
 }
 
-func (l *lab) ledger(ctx context.Context, db string) ledger {
+func (l *lab) ledger(ctx context.Context, db string) ledger { return l.ledgerWith(ctx, db, agreements) }
+
+func (l *lab) ledgerWith(ctx context.Context, db, steps string) ledger {
 	file := l.path("agreements")
-	l.check(os.WriteFile(file, []byte(agreements), 0o600))
+	l.check(os.WriteFile(file, []byte(steps), 0o600))
 	server := l.self(ctx, ledgerRole, "serve", "--listen", "127.0.0.1:0", "--http", "off", "--db", db, "--agreements", file)
 	return ledger{child: server, db: db, stub: pb.NewLedgerClient(l.conn(server.addr))}
 }

@@ -183,7 +183,7 @@ func (r *review) checkOwner() {
 			}
 		case !opened && attempt.Layer == r.agreement.GetSender():
 			opened = true
-		case attempt.Layer == r.agreement.GetSender() && r.replayable(attempt):
+		case attempt.Layer == r.agreement.GetSender() && (r.replayable(attempt) || roundCutShort(r.op, attempt.Round-1)):
 		case attempt.Layer != protocol.Owner(r.agreement):
 			r.note(pb.AuditKind_AUDIT_KIND_PASSIVE_RETRY, attempt.Layer)
 		}
@@ -216,7 +216,7 @@ func (r *review) checkLimits() {
 		if next {
 			rounds, made = rounds+1, 0
 		}
-		if next && attempt.Round > 0 && int(attempt.Round) <= len(r.op.Rounds) && cutShort(r.op.Rounds[attempt.Round-1]) {
+		if next && roundCutShort(r.op, attempt.Round) {
 			rounds--
 		}
 		made, previous = made+attempt.Folded+1, attempt

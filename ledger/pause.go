@@ -46,6 +46,11 @@ func (c Command) pausedStep(op *pb.Operation) string {
 
 func cutShort(round *pb.Round) bool { return round.GetStopReason() == pb.StopReason_STOP_REASON_PAUSED }
 
+// roundCutShort takes a round's number, which op need not have.
+func roundCutShort(op *pb.Operation, number uint32) bool {
+	return number > 0 && uint64(number) <= uint64(len(op.Rounds)) && cutShort(op.Rounds[number-1])
+}
+
 // countedRounds is how many of op's rounds count towards max_rounds.
 func countedRounds(op *pb.Operation) (n uint32) {
 	for _, round := range op.GetRounds() {

@@ -81,7 +81,7 @@ func whatChanged(previous, next *pb.Agreement) string {
 	var sentences []string
 	for _, c := range Diff(previous, next) {
 		switch {
-		case c.Field == "retired", c.Field == "unguarded": // other lines say so
+		case c.Field == "retired", c.Field == "unguarded", c.Field == "paused": // other lines say so
 		case c.Field == "note" && c.To == "":
 			sentences = append(sentences, "The note was removed.")
 		case c.Field == "note":

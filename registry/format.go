@@ -75,8 +75,8 @@ func yamlText(text string) string {
 type Change struct{ Field, From, To string }
 
 // Diff lists what differs between two normalized revisions of a step, in the
-// order of a file, with "retired" and "unguarded" last. It ignores revision, author, created_at
-// and paused, which no file can change. If previous is nil, it lists every field that next sets.
+// order of a file, with "retired", "unguarded" and "paused" last. It ignores revision, author and
+// created_at. If previous is nil, it lists every field that next sets.
 func Diff(previous, next *pb.Agreement) []Change {
 	var changes []Change
 	compare := func(f field) {
@@ -98,5 +98,6 @@ func Diff(previous, next *pb.Agreement) []Change {
 	}
 	compare(field{name: "retired", rare: true, show: func(a *pb.Agreement) string { return strconv.FormatBool(a.GetRetired()) }})
 	compare(field{name: "unguarded", rare: true, show: func(a *pb.Agreement) string { return strconv.FormatBool(a.GetUnguarded()) }})
+	compare(field{name: "paused", rare: true, show: func(a *pb.Agreement) string { return strconv.FormatBool(a.GetPaused()) }})
 	return changes
 }

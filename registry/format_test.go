@@ -44,7 +44,7 @@ func TestDiffSeesEveryRuleInTheAPI(t *testing.T) {
 	all := (&pb.Agreement{}).ProtoReflect().Descriptor().Fields()
 	for i := range all.Len() {
 		field := all.Get(i)
-		if slices.Contains([]protoreflect.Name{"step", "revision", "author", "created_at", "retired", "unguarded"}, field.Name()) {
+		if slices.Contains([]protoreflect.Name{"step", "revision", "author", "created_at", "retired", "unguarded", "paused"}, field.Name()) {
 			continue
 		}
 		seen := slices.ContainsFunc(steps, func(a *pb.Agreement) bool {

@@ -62,6 +62,8 @@ var admitted = map[string]string{
 
 	"/retryledger.v1.Registry/RegisterSteps": "operator",
 	"/retryledger.v1.Registry/RetireStep":    "operator",
+	"/retryledger.v1.Registry/PauseStep":     "operator",
+	"/retryledger.v1.Registry/ResumeStep":    "operator",
 	"/retryledger.v1.Registry/GetStep":       withoutLogin,
 	"/retryledger.v1.Registry/ListSteps":     withoutLogin,
 	"/retryledger.v1.Registry/ListRevisions": withoutLogin,
@@ -92,6 +94,8 @@ var admitted = map[string]string{
 	"GET /operations":                  "operator",
 	"GET /operation":                   "operator",
 	"POST /operation":                  "operator",
+	"POST /steps/pause":                "operator",
+	"POST /steps/resume":               "operator",
 	"GET /audit":                       "operator",
 	"GET /sign-in":                     withoutLogin,
 	"POST /sign-in":                    withoutLogin,

@@ -28,6 +28,7 @@ steps:
     max_attempts: 4
     backoff: {initial: 250ms, max: 1.5s}
     max_rounds: 6
+    retry_ratio: 20%
     cooldown: 1m30s
     lease: 20s
     run_timeout: 2m

@@ -101,9 +101,6 @@ func showStep(cmd *cobra.Command, c *client, step string, asJSON bool) error {
 		fmt.Fprintf(&history, "Revision %d, by %s at %s\n", a.GetRevision(), safe(cmp.Or(a.GetAuthor(), "somebody unnamed")), explain.Time(a.GetCreatedAt().AsTime()))
 		if i > 0 {
 			printChanges(&history, revisions[i-1], a)
-			if was := revisions[i-1].GetPaused(); was != a.GetPaused() {
-				fmt.Fprintf(&history, "  paused: %t -> %t\n", was, a.GetPaused())
-			}
 		}
 	}
 	for line := range strings.Lines(history.String()) {

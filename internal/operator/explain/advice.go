@@ -138,6 +138,9 @@ func (ad *adviser) notApplied() {
 		ad.offer("To see what became of it", Show(protocol.SuccessorKey(ad.op)))
 	case ad.op.GetCancelled():
 		ad.say("%s The operation is cancelled, so this ID will not run.", sealed)
+	case len(ad.op.GetRounds()) == 0:
+		ad.say("Nothing was sent, as the step was paused. Once it is resumed, a new call from %s with the same ID opens the first round.", ad.agreement.GetSender())
+		ad.offerCancel()
 	case ok:
 		ad.say("%s A new call from %s with the same ID opens another round, %s.", sealed, ad.agreement.GetSender(), when)
 		ad.offerCancel()

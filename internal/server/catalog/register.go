@@ -47,7 +47,8 @@ func (c *Catalog) Seed(ctx context.Context, given []*pb.Agreement) error {
 		}
 	}
 	for _, a := range given {
-		if current := c.Now().Current(a.GetStep()); len(registry.Diff(current, a)) > 0 {
+		current := c.Now().Current(a.GetStep())
+		if a.Paused = current.GetPaused(); len(registry.Diff(current, a)) > 0 {
 			c.log.Warn("the step is registered with other rules, which stand until `retryledger apply` changes them",
 				"step", a.GetStep(), "revision", current.GetRevision())
 		}
@@ -155,7 +156,7 @@ func revise(s *Snapshot, proposed []*pb.Agreement, opts Options, now *timestampp
 		if a = proto.CloneOf(a); !opts.setsPause {
 			a.Paused = previous.GetPaused()
 		}
-		if previous != nil && len(registry.Diff(previous, a)) == 0 && a.GetPaused() == previous.GetPaused() {
+		if previous != nil && len(registry.Diff(previous, a)) == 0 {
 			continue
 		}
 		problems = append(problems, change.Check(previous, a)...)

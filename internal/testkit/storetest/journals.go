@@ -84,3 +84,15 @@ func namesMayHoldAnyBytes(t *testing.T, s store.Store) {
 		is(t, "List", []store.Row{w.Row})(s.List(ctx, store.Query{Step: name}))
 	}
 }
+
+func swapNeedsTheStoredValue(t *testing.T, s store.Store) {
+	for _, c := range []struct {
+		old, data, stored string
+		want              error
+	}{{"", "a", "a", nil}, {"", "b", "a", store.ErrTaken}, {"a", "b", "b", nil}, {"a", "c", "b", store.ErrTaken}} {
+		if err := s.Swap(t.Context(), "value", []byte(c.old), []byte(c.data)); !errors.Is(err, c.want) {
+			t.Fatalf("swapping %q for %q: got %v, want %v", c.old, c.data, err, c.want)
+		}
+		is(t, "the journal", []store.Entry{entry("value", 1, c.stored)})(s.Read(t.Context(), "value", 0, 0))
+	}
+}

@@ -34,6 +34,7 @@ func Run(t *testing.T, newStore func(*testing.T) store.Store) {
 		"BacklogCountsUncertainRows":           backlogCountsUncertainRows,
 		"PagesHoldExactlyTheMatchingRows":      pagesHoldExactlyTheMatchingRows,
 		"ListingFollowsChanges":                listingFollowsChanges,
+		"SwapNeedsTheStoredValue":              swapNeedsTheStoredValue,
 		"FeedHoldsOnlyAppliedSettlements":      feedHoldsOnlyAppliedSettlements,
 		"DeleteTakesSettlementsButNoPositions": deleteTakesSettlementsButNoPositions,
 		"AppendIsAllOrNothing":                 appendIsAllOrNothing,
