@@ -191,7 +191,8 @@ func (d *decision) stopped() *pb.Answer {
 		return answer
 	}
 	answer.Duration = d.until(start)
-	if d.pausedStep != "" || cutShort(last(d.op.Rounds)) {
+	// The step may have been resumed since the pause ended this call's round.
+	if d.pausedStep != "" || cutShort(last(d.op.Rounds)) && d.passed(start) {
 		return d.held(answer, cmp.Or(d.pausedStep, d.agreement.GetStep()))
 	}
 	return answer

@@ -109,9 +109,13 @@ func (d *decision) nextRound() (time.Time, bool) {
 		return time.Time{}, false
 	}
 	attempt := lastAttempt(d.op)
-	var cooldown time.Duration
-	if !cutShort(last(d.op.Rounds)) {
-		cooldown = backoff.Doubled(d.agreement.GetCooldown().AsDuration(), rounds-1, maxDuration)
+	switch {
+	case firstReport(attempt.GetClaim()).GetPausedStep() != "":
+		// The handler's Retry-After is only our own guess at the pause, passed up.
+		return closedAt(attempt), true
+	case cutShort(last(d.op.Rounds)):
+		return latest(closedAt(attempt), retryAfter(attempt)), true
 	}
+	cooldown := backoff.Doubled(d.agreement.GetCooldown().AsDuration(), rounds-1, maxDuration)
 	return latest(closedAt(attempt).Add(cooldown), retryAfter(attempt)), true
 }

@@ -94,7 +94,7 @@ func TestEveryFieldIsRead(t *testing.T) {
 		note: "Page the seating team if a hold stays uncertain." generate_id: true
 		retry_on {names: ["UNAVAILABLE", "DEADLINE_EXCEEDED"]} not_applied_on {names: "RESOURCE_EXHAUSTED"}
 		max_attempts: 4 attempt_timeout {seconds: 5} backoff {initial {nanos: 250000000} max {seconds: 1 nanos: 500000000}}
-		budget {seconds: 45} max_rounds: 6 cooldown {seconds: 90} lease {seconds: 20} run_timeout {seconds: 120}
+		budget {seconds: 45} max_rounds: 6 retry_ratio_percent: 20 cooldown {seconds: 90} lease {seconds: 20} run_timeout {seconds: 120}
 		store_result: false keep_result {seconds: 259200} keep_log {forever: true} fingerprint_scheme: "v1"`))
 
 	trip, ticket, miles, statement := got[0], got[2], got[3], got[4]

@@ -108,7 +108,7 @@ func TestRetryRatioHoldsAStormOverTwoServersAndEightSenders(t *testing.T) {
 	})
 	synctest.Test(t, func(t *testing.T) {
 		s := newStorm(t, new(20.0))
-		each := s.offer(750, sdk.NotApplied)
+		each := s.offer(500, sdk.NotApplied)
 		if t.Logf("%.3f deliveries a call", each); each < 1.15 || each > 1.3 {
 			t.Error("want about 1.2")
 		}

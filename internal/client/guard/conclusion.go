@@ -188,6 +188,7 @@ var stops = map[pb.StopReason]string{
 	pb.StopReason_STOP_REASON_GAVE_UP:        "the caller gave up",
 	pb.StopReason_STOP_REASON_NEVER_CLAIMED:  "the request never reached the receiver",
 	pb.StopReason_STOP_REASON_RETRY_RATIO:    "the step's retry_ratio is used up",
+	pb.StopReason_STOP_REASON_PAUSED:         "the step was paused",
 }
 
 // OutcomeOfRecord is what a reader may be told of op's work, which a successor may have applied.

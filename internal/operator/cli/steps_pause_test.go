@@ -14,5 +14,5 @@ func TestPauseAndResumeAreShownAndPostedOnce(t *testing.T) {
 	f.run("steps").want(exitOK, "shop/charge 2 orders payments sender paused")
 	f.run("steps", "shop/charge").want(exitOK, "charge: # paused", "paused: false -> true")
 	f.run("steps", "resume", "shop/charge", "--by", "bob").want(exitOK, "resumed, at revision 3")
-	f.run("thread", "shop").want(exitOK, "ada paused the step shop/charge", "bob resumed the step shop/charge")
+	f.run("thread", "show", "shop").want(exitOK, "ada paused the step shop/charge", "bob resumed the step shop/charge")
 }

@@ -21,7 +21,7 @@ func TestPauseCostsAMessageNoTryRoundOrSuccessor(t *testing.T) {
 			s.must(err)
 			s.wantResults("a completed: charge of a")
 			s.wantEffects("a")
-			if successor := s.status("a").Successor; successor != "" {
+			if successor := s.status("a").Successor(); successor != "" {
 				t.Errorf("the work went to %s", successor)
 			}
 		})
