@@ -187,6 +187,9 @@ func (r *reader) scanSkipped(node *yaml.Node, fault yamldoc.Fault, at position) 
 // proxyRetry is surer than mention, as scripts and prose also speak of retries.
 var proxyRetry = regexp.MustCompile(`(?i)((retry|hedge|hedging)_?policy|num_?retries|retry[_-]?on|retry\.attempts)"?\s*[:={]|proxy_next_upstream\s+[^o\s]|x-envoy-max-retries`)
 
+// bytesPerVisit makes a long text count towards maxVisits, as aliases can repeat it.
+const bytesPerVisit = 32
+
 // scanText reads a file inside a value, as in a ConfigMap, a patch or an environment variable.
 func (r *reader) scanText(node *yaml.Node, at position) {
 	text, key := strings.TrimSpace(node.Value), ""
@@ -199,7 +202,7 @@ func (r *reader) scanText(node *yaml.Node, at position) {
 		}
 		return
 	}
-	if key == "description" || key == "kubectl.kubernetes.io/last-applied-configuration" || !mention.MatchString(text) {
+	if key == "description" || key == "kubectl.kubernetes.io/last-applied-configuration" || !r.visit(len(text)/bytesPerVisit) || !mention.MatchString(text) {
 		return
 	}
 	inner := &reader{file: r.file, visited: r.visited}

@@ -89,7 +89,7 @@ func readRule(r *reader, node *yaml.Node, title string, services []string) route
 		}
 	}
 	mirrors, rewrites := readFilters(r, filters)
-	rt.mirrors, rt.rewrites = append(mirrors, most...), rt.rewrites || rewrites
+	rt.mirrors, rt.rewrites = slices.Concat(mirrors, most), rt.rewrites || rewrites
 	if len(rt.destinations) == 0 && !slices.ContainsFunc(filters, func(f *yaml.Node) bool { return hasKey(f, "requestRedirect") }) {
 		rt.destinations = services
 	}
