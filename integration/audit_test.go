@@ -56,6 +56,18 @@ func TestMonthAuditsCleanAndShowsExactlyThePlantedBreaches(t *testing.T) {
 	t.Run("postgres", func(t *testing.T) { auditMonth(t, pgtest.DSN(t)) })
 }
 
+func TestMonthOfLostRepliesShowsEachRetryWithinTheMemoryLimit(t *testing.T) {
+	t.Parallel()
+	db := harness.SQLite(t)
+	if result, _ := watchToEnd(harness.Start(t, harness.Program(t, "integration/internal/month"), "-db", db, "-lost", fmt.Sprint("-operations=", *monthOperations))); result.Status != 0 {
+		t.Fatalf("the simulation ended with status %d", result.Status)
+	}
+	suspects := measuredAudit(t, harness.Serve(t, db), 3, "--strict", "--step", "checkout/charge").GetSteps()[0].GetSuspects()
+	if first := suspects.GetListed()[0]; suspects.GetCount() != uint64(*monthOperations/100) || first.GetKey().GetId() != "order-0000099" || first.GetEarlier().GetId() != "order-0000000" {
+		t.Errorf("there are %d suspects, and the first is %v", suspects.GetCount(), first)
+	}
+}
+
 func auditMonth(t *testing.T, db string) {
 	simulate := func(arg string) string {
 		result, _ := watchToEnd(harness.Start(t, harness.Program(t, "integration/internal/month"), "-db", db, arg))

@@ -46,7 +46,7 @@ func TestBinaryRunsTheDemoOutsideTheCheckout(t *testing.T) {
 		Unguarded: demo.Tally{RepliesLost: 30, Charges: 120, ChargedTwice: 30, OriginalReplies: 60},
 		Guarded:   demo.Tally{RepliesLost: 30, Charges: 90, OriginalReplies: 90},
 	}
-	if !got.Held || got.LostReplies != want || got.Outage.PaidOnce != 30 || got.Crash.Charges != 1 || got.Escalated.Operation.State != "STATE_UNCERTAIN" {
+	if !got.Held || got.LostReplies != want || got.Outage.PaidOnce != 30 || got.NewKey.Charges != 1 || got.Crash.Charges != 1 || got.Escalated.Operation.State != "STATE_UNCERTAIN" {
 		t.Errorf("the report is %+v", got)
 	}
 }

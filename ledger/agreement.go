@@ -25,6 +25,7 @@ func (d *decision) checkUnderstood(service string, understands []string, token [
 	for _, field := range protocol.Needs(d.agreement) {
 		switch {
 		case slices.Contains(understands, field), field == protocol.EffectsField && service != protocol.Claimant(d.agreement):
+		case field == protocol.DuplicatesField && service != protocol.Opener(d.agreement):
 		case protocol.Observed(d.agreement):
 			d.logFinding(pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD, service, 0, token)
 		case field == protocol.EffectsField:

@@ -20,8 +20,8 @@ const (
 )
 
 // Audit checks the operations of a period against their agreements. It takes
-// them one at a time and keeps none: its memory grows only with the number of
-// steps, revisions and days. It is not safe for concurrent use.
+// them one at a time, oldest first, and keeps none: its memory grows with the number
+// of steps, revisions and days, and by a few bytes for each unanswered operation. It is not safe for concurrent use.
 type Audit struct {
 	from, to, now time.Time
 
@@ -29,6 +29,7 @@ type Audit struct {
 	threads    map[string]*threadTally
 	days       map[int64]*pb.AuditCounts
 	unreadable uint64
+	search     suspectSearch
 }
 
 // stepTally is what is known of one step so far.
@@ -40,6 +41,10 @@ type stepTally struct {
 	byDeliveries [manyDeliveries + 1]uint64
 	// observed is nil until an operation is.
 	observed *pb.AuditForecast
+
+	suspects pb.AuditSuspects
+	// unansweredBases says, for each basis, until when an operation that has it was unanswered.
+	unansweredBases map[string]int64
 
 	earlierUnresolved uint64
 	oldest            *pb.OperationKey
@@ -63,11 +68,12 @@ func NewAudit(revisions []*pb.Agreement, from, to, now time.Time) *Audit {
 		steps:   map[string]*stepTally{},
 		threads: map[string]*threadTally{},
 		days:    map[int64]*pb.AuditCounts{},
+		search:  suspectSearch{unanswered: map[uint64]trace{}},
 	}
 	for _, a := range revisions {
 		step := audit.steps[a.GetStep()]
 		if step == nil {
-			step = &stepTally{entries: map[pb.AuditKind][]*pb.AuditEntry{}}
+			step = &stepTally{entries: map[pb.AuditKind][]*pb.AuditEntry{}, unansweredBases: map[string]int64{}}
 			audit.steps[a.GetStep()] = step
 			audit.threads[registry.Workflow(a.GetStep())] = &threadTally{}
 		}
@@ -84,8 +90,8 @@ func (au *Audit) revision(step string, number uint32) *revisionTally {
 }
 
 // Add takes a stored operation, or nil for a row that cannot be read. An operation
-// from before the period matters only if it is uncertain or has an unenforced
-// rerun, and a later one not at all.
+// from before the period matters only if it is uncertain, has an unenforced rerun
+// or began since [Audit.Lookback], and a later one not at all.
 func (au *Audit) Add(op *pb.Operation) { au.add(op) }
 
 // AddMisfiled is [Audit.Add] for an operation that was stored under another's key.
@@ -103,6 +109,7 @@ func (au *Audit) add(op *pb.Operation, breaches ...pb.AuditKind) {
 		return
 	}
 	step := au.steps[op.Key.Step]
+	au.addStarts(step, op, revision.agreement)
 	state, since := stateAt(op, au.now)
 	waits := state == pb.State_STATE_UNCERTAIN && !protocol.Observed(revision.agreement)
 	if waits && (step.oldest == nil || since.Before(step.oldestSince)) {

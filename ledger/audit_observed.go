@@ -25,6 +25,7 @@ var refusedKinds = []pb.AuditKind{
 	pb.AuditKind_AUDIT_KIND_LATE_ARRIVAL,
 	pb.AuditKind_AUDIT_KIND_RERUN_IN_DOUBT,
 	pb.AuditKind_AUDIT_KIND_RERUN_AFTER_REJECTION,
+	pb.AuditKind_AUDIT_KIND_DUPLICATE,
 }
 
 // forecast counts an observed operation, and why enforcing would have refused its requests.

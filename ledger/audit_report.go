@@ -17,6 +17,7 @@ import (
 // Report is what the audit has found. now is the store's time after the last
 // operation was read, since the sweeper goes on purging meanwhile.
 func (au *Audit) Report(now time.Time) *pb.AuditReport {
+	au.searchThrough(stillUnanswered)
 	report := &pb.AuditReport{
 		From:           timestamppb.New(au.from),
 		To:             timestamppb.New(au.to),
@@ -52,6 +53,9 @@ func (au *Audit) reportStep(name string, now time.Time) *pb.StepAudit {
 		EarlierUnresolved: tally.earlierUnresolved,
 		Forecast:          tally.observed,
 	}
+	if tally.suspects.Count+tally.suspects.Uncompared > 0 {
+		step.Suspects = &tally.suspects
+	}
 	if tally.oldest != nil {
 		step.OldestUncertain, step.OldestUncertainSince = tally.oldest, timestamppb.New(tally.oldestSince)
 	}
@@ -77,7 +81,9 @@ func (au *Audit) reportStep(name string, now time.Time) *pb.StepAudit {
 	case step.Counts.Operations == 0:
 		best = pb.AuditResult_AUDIT_RESULT_EMPTY
 	}
-	step.Result = best
+	if step.Result = best; tally.suspects.Count > 0 {
+		step.Result = pb.AuditResult_AUDIT_RESULT_PARTIAL
+	}
 	check := func(breaches []*pb.AuditEntry) *pb.AuditCheck {
 		if len(breaches) == 0 {
 			return &pb.AuditCheck{Result: best}

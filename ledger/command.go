@@ -43,6 +43,9 @@ type Command struct {
 	steps Steps
 	// ratioSpent means that the step's retry_ratio leaves no room for a retry.
 	ratioSpent bool
+	// screened is the version of the screening that has ended, and duplicateOf what it found.
+	screened    int64
+	duplicateOf string
 }
 
 // NewCommand checks all that can be checked without the record or the
@@ -70,7 +73,7 @@ func NewCommand(item *pb.BatchItem) (Command, error) {
 		err = cmp.Or(c.name(req.Inspect, ""), checkToken("token", req.Inspect.GetToken()))
 	case *pb.BatchItem_Attach:
 		err = cmp.Or(c.name(req.Attach, ""), checkReferences(req.Attach.GetReferences()), checkCall(req.Attach.GetCall()),
-			checkDuration("keep_log", req.Attach.GetKeepLog()), checkWouldRefuse(req.Attach))
+			checkDuration("keep_log", req.Attach.GetKeepLog()), checkWouldRefuse(req.Attach), checkHandover(req.Attach.GetHandover()))
 	case *pb.BatchItem_Erase:
 		c.key = req.Erase.GetKey()
 		err = cmp.Or(checkKey(c.key), checkNote("by", req.Erase.GetBy()), checkNote("why", req.Erase.GetWhy()))
@@ -153,7 +156,7 @@ func checkRecordAttempt(r *pb.RecordAttemptRequest) error {
 		return badRequest("intent must be SEND, WATCH, GIVE_UP or SUPERSEDE")
 	}
 	err := cmp.Or(checkToken("token", r.GetToken()), checkDuration("time_left", r.GetTimeLeft()),
-		checkLabel("trace_id", r.GetTraceId()), checkReferences(r.GetReferences()))
+		checkLabel("trace_id", r.GetTraceId()), checkReferences(r.GetReferences()), checkLikenesses(r.GetLikenesses()))
 	if r.GetFingerprint() != nil || r.GetIntent() == pb.Intent_INTENT_SEND && r.GetForwardPermit() == "" {
 		err = cmp.Or(err, checkFingerprint(r.GetFingerprint()))
 	}
@@ -171,7 +174,7 @@ func checkClaim(r *pb.ClaimRequest) error {
 	if err := cmp.Or(ident.CheckText("instance", r.GetInstance()), ident.CheckText("send_key", r.GetSendKey())); err != nil {
 		return badRequest("%v", err)
 	}
-	return cmp.Or(checkToken("token", r.GetToken()), checkFingerprint(r.GetFingerprint()),
+	return cmp.Or(checkToken("token", r.GetToken()), checkFingerprint(r.GetFingerprint()), checkLikenesses(r.GetLikenesses()),
 		checkLabel("resent_by", r.GetResentBy()), checkLabel("trace_id", r.GetTraceId()), checkReferences(r.GetReferences()))
 }
 

@@ -45,6 +45,10 @@ func copyOperation(op *pb.Operation) *pb.Operation {
 		IdSource:            op.IdSource,
 		CallsKeptUntil:      op.CallsKeptUntil,
 		Successor:           op.Successor,
+		Likenesses:          copies(op.Likenesses, proto.CloneOf),
+		Screening:           proto.CloneOf(op.Screening),
+		DuplicateOf:         op.DuplicateOf,
+		Handover:            proto.CloneOf(op.Handover),
 	})
 }
 

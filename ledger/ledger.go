@@ -20,8 +20,10 @@ const (
 	firstFormat = 1
 	// successorFormat is that of a record with a successor.
 	successorFormat = 2
+	// screenedFormat is that of a record which equal operations must be able to find.
+	screenedFormat = 3
 	// format is the newest that this release reads.
-	format = successorFormat
+	format = screenedFormat
 )
 
 // Record is all that is stored of one operation. The zero value is an operation
@@ -71,9 +73,18 @@ func Decide(r Record, a *pb.Agreement, c Command, at Moment) (Record, *pb.BatchR
 		return r, nil, err
 	}
 	d.pausedStep, d.ratioSpent = c.pausedStep(d.op), c.ratioSpent
+	wasIdle, attempts := idle(d.op), lastAttempt(d.op).GetNumber()
 	result, err := d.apply(c)
 	if err != nil {
 		return r, nil, err
+	}
+	switch starts := wasIdle && lastAttempt(d.op).GetNumber() > attempts; {
+	case starts && d.mustScreen(c):
+		return screen(r, a, c, at)
+	case starts:
+		d.noteStart(c)
+	default:
+		d.noteReplay(c, result)
 	}
 	if c.item.GetResolve().GetDryRun() {
 		result.GetResolve().GetAnswer().Version = r.Version()

@@ -36,6 +36,8 @@ func (d *decision) attach(req *pb.AttachRequest) (*pb.Answer, error) {
 		return nil, unknown(d.op.Key)
 	case req.Call != nil:
 		return d.attachCall(req.Call, req.KeepLog), nil
+	case req.Handover != nil:
+		return d.noteHandover(req.Service, req.Handover), nil
 	case req.CommittingAttempt != 0:
 		return d.noteCommitting(req.CommittingAttempt), nil
 	case d.op.Erasure != nil:

@@ -68,6 +68,9 @@ func redact(op *pb.Operation) {
 	for _, call := range op.Calls {
 		call.Token = nil
 	}
+	if op.Handover != nil {
+		op.Handover.Token = nil
+	}
 	if op.Inspection != nil {
 		op.Inspection.Token = nil
 	}

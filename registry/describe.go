@@ -182,6 +182,10 @@ func whichID(a *pb.Agreement) string {
 		text += ", apart from " + english.WordSeries(ignored, "and")
 	}
 	text += "; a different request under a known ID is a conflict."
+	if a.GetRefuseDuplicates() {
+		text += " A new ID with the same scope and request as an operation that is in flight, is uncertain, or completed with its reply lost " +
+			"is refused as a duplicate, and its caller is told uncertain."
+	}
 	switch {
 	case a.GetSendKey() == pb.SendKey_SEND_KEY_AS_IS:
 		text += fmt.Sprintf(" %s gets the request as %s built it, with its own key in the %s.", a.GetReceiver(), a.GetSender(), header)

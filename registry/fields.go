@@ -55,6 +55,7 @@ var fields = []field{
 	choiceField("mode", (*pb.Agreement).GetMode, func(a *pb.Agreement, v pb.Mode) { a.Mode = v }),
 	choiceField("effects", (*pb.Agreement).GetEffects, func(a *pb.Agreement, v pb.Effects) { a.Effects = v }),
 	switchField("generate_id", (*pb.Agreement).GetGenerateId, func(a *pb.Agreement, on bool) { a.GenerateId = on }),
+	rare(switchField("refuse_duplicates", (*pb.Agreement).GetRefuseDuplicates, func(a *pb.Agreement, on bool) { a.RefuseDuplicates = on })),
 	{
 		name: "repeatable",
 		read: func(a *pb.Agreement, n *yaml.Node) (err error) {

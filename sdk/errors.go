@@ -29,6 +29,8 @@ var (
 	ErrSuperseded = because("the work goes on under another ID", pb.Reason_REASON_SUPERSEDED)
 	// ErrPaused means that an operator has paused the step, or one that its handler calls. Try again later with the same ID.
 	ErrPaused = because("the step is paused", pb.Reason_REASON_PAUSED)
+	// ErrDuplicate means that the step has refuse_duplicates, and the call seems to repeat the one that [DuplicateOf] names.
+	ErrDuplicate = because("an operation with another ID has the same request", pb.Reason_REASON_DUPLICATE)
 	// ErrNoResult means that the operation is settled, but its reply is not kept or cannot be read.
 	ErrNoResult = because("the operation's result is not kept", pb.Reason_REASON_NO_RESULT)
 	// ErrUnknownOperation means that the ledger has no record. That never proves that nothing applied.

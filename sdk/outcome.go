@@ -72,6 +72,15 @@ func Reason(err error) pb.Reason {
 	return rpcerr.Reason(err)
 }
 
+// DuplicateOf is the ID of the operation that a call refused with [ErrDuplicate] seems
+// to repeat. A call under that ID gets its outcome. It is empty for any other error.
+func DuplicateOf(err error) string {
+	if Reason(err) != pb.Reason_REASON_DUPLICATE {
+		return ""
+	}
+	return rpcerr.From(err).DuplicateOf
+}
+
 // WithOutcome lets a handler say what its error means, in place of what the
 // status code would imply. NotApplied releases the claim, so that the owner may
 // try again: say it only if the handler changed nothing. A nil error stays nil.

@@ -5,6 +5,9 @@ import pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 // EffectsField is the one field that only a step's claimant must understand.
 const EffectsField = "effects"
 
+// DuplicatesField is the one field that only a step's [Opener] must understand.
+const DuplicatesField = "refuse_duplicates"
+
 // laterFields are the agreement's fields that release 1 lacked, and that change
 // what a client must send or read. A client that ignored one would be unsafe.
 var laterFields = []struct {
@@ -18,6 +21,7 @@ var laterFields = []struct {
 	{"match_headers", func(a *pb.Agreement) bool { return len(a.GetMatchHeaders()) > 0 }},
 	{"send_key", func(a *pb.Agreement) bool { return a.GetSendKey() == pb.SendKey_SEND_KEY_AS_IS }},
 	{EffectsField, func(a *pb.Agreement) bool { return a.GetEffects() == pb.Effects_EFFECTS_GUARDED }},
+	{DuplicatesField, (*pb.Agreement).GetRefuseDuplicates},
 	// Release 1 had these three, but not on such steps.
 	{"id_field", func(a *pb.Agreement) bool { return a.GetHttp() != "" && a.GetIdField() != "" }},
 	{"ignore_fields", func(a *pb.Agreement) bool { return a.GetHttp() != "" && len(a.GetIgnoreFields()) > 0 }},

@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"bytes"
+	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
@@ -24,4 +25,28 @@ func canonical(f *pb.Fingerprint) []byte {
 		return f.CanonicalDigest
 	}
 	return f.Digest
+}
+
+// A request has a likeness of LikenessSize bytes under each of at most MaxLikenesses keys.
+const (
+	LikenessSize  = 16
+	MaxLikenesses = 8
+)
+
+// DigestCoversID reports a step on which a request's fingerprint may change with its ID.
+func DigestCoversID(a *pb.Agreement) bool {
+	ignored := a.GetIgnoreFields()
+	return a.GetIdField() != "" && !slices.Contains(ignored, a.GetIdField()) && !slices.Contains(ignored, "*")
+}
+
+// Spellings are a request's distinct hashes on step a. The first is the one that most spellings of it share.
+func Spellings(a *pb.Agreement, digest, canonical []byte) [][]byte {
+	switch {
+	case len(canonical) == 0:
+		return [][]byte{digest}
+	case a.GetGrpc() != "":
+		// There the digest is the one that normalizes what an Any holds.
+		return [][]byte{digest, canonical}
+	}
+	return [][]byte{canonical, digest}
 }

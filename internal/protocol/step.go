@@ -58,6 +58,14 @@ func Claimant(a *pb.Agreement) string {
 	return a.GetReceiver()
 }
 
+// Opener is the service that brings a new operation to the ledger, and so is the nearest to its caller.
+func Opener(a *pb.Agreement) string {
+	if Open(a) {
+		return a.GetReceiver()
+	}
+	return a.GetSender()
+}
+
 // Hop reports a service that the step lists as passive: it passes requests on, and may not retry them.
 func Hop(a *pb.Agreement, service string) bool { return slices.Contains(a.GetPassive(), service) }
 

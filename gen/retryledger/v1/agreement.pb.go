@@ -7,14 +7,13 @@
 package retryledgerv1
 
 import (
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
-
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
 )
 
 const (
@@ -342,9 +341,12 @@ type Agreement struct {
 	RetryRatioPercent *float64 `protobuf:"fixed64,42,opt,name=retry_ratio_percent,json=retryRatioPercent,proto3,oneof" json:"retry_ratio_percent,omitempty"`
 	// Nothing new is sent or run. The current revision's value holds for every
 	// operation. Set by the server.
-	Paused        bool `protobuf:"varint,43,opt,name=paused,proto3" json:"paused,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Paused bool `protobuf:"varint,43,opt,name=paused,proto3" json:"paused,omitempty"`
+	// Refuse a new ID with the scope and request of an operation that is in flight,
+	// is uncertain, or completed with its reply lost.
+	RefuseDuplicates bool `protobuf:"varint,46,opt,name=refuse_duplicates,json=refuseDuplicates,proto3" json:"refuse_duplicates,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Agreement) Reset() {
@@ -691,6 +693,13 @@ func (x *Agreement) GetPaused() bool {
 	return false
 }
 
+func (x *Agreement) GetRefuseDuplicates() bool {
+	if x != nil {
+		return x.RefuseDuplicates
+	}
+	return false
+}
+
 type isAgreement_Binding interface {
 	isAgreement_Binding()
 }
@@ -908,7 +917,7 @@ var File_retryledger_v1_agreement_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\n" +
-	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xeb\r\n" +
+	"\x1eretryledger/v1/agreement.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x98\x0e\n" +
 	"\tAgreement\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x16\n" +
@@ -960,7 +969,8 @@ const file_retryledger_v1_agreement_proto_rawDesc = "" +
 	"\tunguarded\x18( \x01(\bR\tunguarded\x121\n" +
 	"\aeffects\x18) \x01(\x0e2\x17.retryledger.v1.EffectsR\aeffects\x123\n" +
 	"\x13retry_ratio_percent\x18* \x01(\x01H\x02R\x11retryRatioPercent\x88\x01\x01\x12\x16\n" +
-	"\x06paused\x18+ \x01(\bR\x06pausedB\t\n" +
+	"\x06paused\x18+ \x01(\bR\x06paused\x12+\n" +
+	"\x11refuse_duplicates\x18. \x01(\bR\x10refuseDuplicatesB\t\n" +
 	"\abindingB\x0f\n" +
 	"\r_store_resultB\x16\n" +
 	"\x14_retry_ratio_percent\" \n" +

@@ -7,13 +7,12 @@
 package retryledgerv1
 
 import (
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
-
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
 )
 
 const (
@@ -189,6 +188,8 @@ const (
 	Reason_REASON_SUPERSEDED Reason = 34
 	// The step is paused. Clients give this reason for an answer with paused_step.
 	Reason_REASON_PAUSED Reason = 35
+	// An operation with another ID has the same scope and request, and its caller has no outcome.
+	Reason_REASON_DUPLICATE Reason = 37
 )
 
 // Enum value maps for Reason.
@@ -230,6 +231,7 @@ var (
 		33: "REASON_RERUN_POSSIBLE",
 		34: "REASON_SUPERSEDED",
 		35: "REASON_PAUSED",
+		37: "REASON_DUPLICATE",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":        0,
@@ -268,6 +270,7 @@ var (
 		"REASON_RERUN_POSSIBLE":     33,
 		"REASON_SUPERSEDED":         34,
 		"REASON_PAUSED":             35,
+		"REASON_DUPLICATE":          37,
 	}
 )
 
@@ -347,7 +350,9 @@ type Answer struct {
 	// Set if a pause holds the work back: the step that is paused, which is this
 	// one or one that its handler calls. The reason is then OVERLOADED, which a
 	// client that knows no pauses also gives a retryable status. Report it as PAUSED.
-	PausedStep    string `protobuf:"bytes,19,opt,name=paused_step,json=pausedStep,proto3" json:"paused_step,omitempty"`
+	PausedStep string `protobuf:"bytes,19,opt,name=paused_step,json=pausedStep,proto3" json:"paused_step,omitempty"`
+	// With DUPLICATE: the ID of the operation that this one seems to repeat.
+	DuplicateOf   string `protobuf:"bytes,21,opt,name=duplicate_of,json=duplicateOf,proto3" json:"duplicate_of,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -515,11 +520,18 @@ func (x *Answer) GetPausedStep() string {
 	return ""
 }
 
+func (x *Answer) GetDuplicateOf() string {
+	if x != nil {
+		return x.DuplicateOf
+	}
+	return ""
+}
+
 var File_retryledger_v1_answer_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xb7\x06\n" +
+	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xda\x06\n" +
 	"\x06Answer\x124\n" +
 	"\bdecision\x18\x01 \x01(\x0e2\x18.retryledger.v1.DecisionR\bdecision\x12.\n" +
 	"\x06reason\x18\x02 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12+\n" +
@@ -543,7 +555,8 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\bsend_key\x18\x11 \x01(\tR\asendKey\x12\x1c\n" +
 	"\tsuccessor\x18\x12 \x01(\tR\tsuccessor\x12\x1f\n" +
 	"\vpaused_step\x18\x13 \x01(\tR\n" +
-	"pausedStepB\t\n" +
+	"pausedStep\x12!\n" +
+	"\fduplicate_of\x18\x15 \x01(\tR\vduplicateOfB\t\n" +
 	"\a_key_id*\x99\x02\n" +
 	"\bDecision\x12\x18\n" +
 	"\x14DECISION_UNSPECIFIED\x10\x00\x12\x11\n" +
@@ -558,7 +571,7 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x11DECISION_CONFLICT\x10\t\x12\x14\n" +
 	"\x10DECISION_REFUSED\x10\n" +
 	"\x12\x15\n" +
-	"\x11DECISION_RECORDED\x10\v*\xea\x06\n" +
+	"\x11DECISION_RECORDED\x10\v*\x80\a\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rREASON_BAD_ID\x10\x01\x12\x16\n" +
@@ -596,7 +609,8 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\x13REASON_CHILD_PURGED\x10 \x12\x19\n" +
 	"\x15REASON_RERUN_POSSIBLE\x10!\x12\x15\n" +
 	"\x11REASON_SUPERSEDED\x10\"\x12\x11\n" +
-	"\rREASON_PAUSED\x10#BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
+	"\rREASON_PAUSED\x10#\x12\x14\n" +
+	"\x10REASON_DUPLICATE\x10%BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
 var (
 	file_retryledger_v1_answer_proto_rawDescOnce sync.Once

@@ -33,7 +33,8 @@ const (
 	AuditResult_AUDIT_RESULT_CLEAN AuditResult = 1
 	// There is a breach.
 	AuditResult_AUDIT_RESULT_BREACHED AuditResult = 2
-	// No breach was found, but some of the period is purged or was only observed.
+	// No breach was found, but some of the period is purged or was only observed,
+	// or there are suspects.
 	AuditResult_AUDIT_RESULT_PARTIAL AuditResult = 3
 	// There was no operation to check.
 	AuditResult_AUDIT_RESULT_EMPTY AuditResult = 4
@@ -148,6 +149,8 @@ const (
 	AuditKind_AUDIT_KIND_RERUN_IN_DOUBT AuditKind = 408
 	// Observed work succeeded after a rejection, which enforcing would have replayed.
 	AuditKind_AUDIT_KIND_RERUN_AFTER_REJECTION AuditKind = 409
+	// refuse_duplicates took it for a repeat of another operation.
+	AuditKind_AUDIT_KIND_DUPLICATE AuditKind = 412
 )
 
 // Enum value maps for AuditKind.
@@ -182,6 +185,7 @@ var (
 		407: "AUDIT_KIND_OTHER_KEY",
 		408: "AUDIT_KIND_RERUN_IN_DOUBT",
 		409: "AUDIT_KIND_RERUN_AFTER_REJECTION",
+		412: "AUDIT_KIND_DUPLICATE",
 	}
 	AuditKind_value = map[string]int32{
 		"AUDIT_KIND_UNSPECIFIED":            0,
@@ -213,6 +217,7 @@ var (
 		"AUDIT_KIND_OTHER_KEY":              407,
 		"AUDIT_KIND_RERUN_IN_DOUBT":         408,
 		"AUDIT_KIND_RERUN_AFTER_REJECTION":  409,
+		"AUDIT_KIND_DUPLICATE":              412,
 	}
 )
 
@@ -607,7 +612,7 @@ type StepAudit struct {
 	Step string `protobuf:"bytes,1,opt,name=step,proto3" json:"step,omitempty"`
 	// The services that owned its retries in the period, in order. "*": its callers.
 	Owners []string `protobuf:"bytes,2,rep,name=owners,proto3" json:"owners,omitempty"`
-	// The worst result of its three checks.
+	// The worst result of its three checks, and PARTIAL at best if it has suspects.
 	Result AuditResult `protobuf:"varint,3,opt,name=result,proto3,enum=retryledger.v1.AuditResult" json:"result,omitempty"`
 	// No retries overlapped.
 	Retries *AuditCheck `protobuf:"bytes,4,opt,name=retries,proto3" json:"retries,omitempty"`
@@ -635,7 +640,9 @@ type StepAudit struct {
 	// When it became so.
 	OldestUncertainSince *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=oldest_uncertain_since,json=oldestUncertainSince,proto3" json:"oldest_uncertain_since,omitempty"`
 	// What enforcing would have done. Unset if no operation of the period was observed.
-	Forecast      *AuditForecast `protobuf:"bytes,15,opt,name=forecast,proto3" json:"forecast,omitempty"`
+	Forecast *AuditForecast `protobuf:"bytes,15,opt,name=forecast,proto3" json:"forecast,omitempty"`
+	// New IDs that may repeat an earlier operation. Unset if all could be compared, and none does.
+	Suspects      *AuditSuspects `protobuf:"bytes,18,opt,name=suspects,proto3" json:"suspects,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -775,6 +782,143 @@ func (x *StepAudit) GetForecast() *AuditForecast {
 	return nil
 }
 
+func (x *StepAudit) GetSuspects() *AuditSuspects {
+	if x != nil {
+		return x.Suspects
+	}
+	return nil
+}
+
+// AuditSuspects are the operations that started while one with the same scope and
+// request, but another ID, had a caller who cannot have known its outcome.
+type AuditSuspects struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many there are. Any makes the step PARTIAL at best.
+	Count uint64 `protobuf:"varint,1,opt,name=count,proto3" json:"count,omitempty"`
+	// The first 100.
+	Listed []*AuditSuspect `protobuf:"bytes,2,rep,name=listed,proto3" json:"listed,omitempty"`
+	// How many started while a request that theirs cannot be compared with had no
+	// answer. Unless this is 0, there may be more suspects.
+	Uncompared    uint64 `protobuf:"varint,3,opt,name=uncompared,proto3" json:"uncompared,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AuditSuspects) Reset() {
+	*x = AuditSuspects{}
+	mi := &file_retryledger_v1_audit_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AuditSuspects) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AuditSuspects) ProtoMessage() {}
+
+func (x *AuditSuspects) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_audit_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AuditSuspects.ProtoReflect.Descriptor instead.
+func (*AuditSuspects) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *AuditSuspects) GetCount() uint64 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+func (x *AuditSuspects) GetListed() []*AuditSuspect {
+	if x != nil {
+		return x.Listed
+	}
+	return nil
+}
+
+func (x *AuditSuspects) GetUncompared() uint64 {
+	if x != nil {
+		return x.Uncompared
+	}
+	return 0
+}
+
+// AuditSuspect is one operation that may repeat another.
+type AuditSuspect struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The later operation. Unset if it was purged during the audit.
+	Key *OperationKey `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	// The one that it may repeat. Unset likewise.
+	Earlier *OperationKey `protobuf:"bytes,2,opt,name=earlier,proto3" json:"earlier,omitempty"`
+	// refuse_duplicates has kept it from running.
+	Refused       bool `protobuf:"varint,3,opt,name=refused,proto3" json:"refused,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AuditSuspect) Reset() {
+	*x = AuditSuspect{}
+	mi := &file_retryledger_v1_audit_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AuditSuspect) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AuditSuspect) ProtoMessage() {}
+
+func (x *AuditSuspect) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_audit_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AuditSuspect.ProtoReflect.Descriptor instead.
+func (*AuditSuspect) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *AuditSuspect) GetKey() *OperationKey {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *AuditSuspect) GetEarlier() *OperationKey {
+	if x != nil {
+		return x.Earlier
+	}
+	return nil
+}
+
+func (x *AuditSuspect) GetRefused() bool {
+	if x != nil {
+		return x.Refused
+	}
+	return false
+}
+
 // AuditForecast says what enforcing would have done to a step's observed operations.
 type AuditForecast struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -790,7 +934,7 @@ type AuditForecast struct {
 
 func (x *AuditForecast) Reset() {
 	*x = AuditForecast{}
-	mi := &file_retryledger_v1_audit_proto_msgTypes[5]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -802,7 +946,7 @@ func (x *AuditForecast) String() string {
 func (*AuditForecast) ProtoMessage() {}
 
 func (x *AuditForecast) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_audit_proto_msgTypes[5]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -815,7 +959,7 @@ func (x *AuditForecast) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditForecast.ProtoReflect.Descriptor instead.
 func (*AuditForecast) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{5}
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *AuditForecast) GetOperations() uint64 {
@@ -852,7 +996,7 @@ type AuditCheck struct {
 
 func (x *AuditCheck) Reset() {
 	*x = AuditCheck{}
-	mi := &file_retryledger_v1_audit_proto_msgTypes[6]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -864,7 +1008,7 @@ func (x *AuditCheck) String() string {
 func (*AuditCheck) ProtoMessage() {}
 
 func (x *AuditCheck) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_audit_proto_msgTypes[6]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -877,7 +1021,7 @@ func (x *AuditCheck) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditCheck.ProtoReflect.Descriptor instead.
 func (*AuditCheck) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{6}
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *AuditCheck) GetResult() AuditResult {
@@ -914,7 +1058,7 @@ type AuditEntry struct {
 
 func (x *AuditEntry) Reset() {
 	*x = AuditEntry{}
-	mi := &file_retryledger_v1_audit_proto_msgTypes[7]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -926,7 +1070,7 @@ func (x *AuditEntry) String() string {
 func (*AuditEntry) ProtoMessage() {}
 
 func (x *AuditEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_audit_proto_msgTypes[7]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -939,7 +1083,7 @@ func (x *AuditEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditEntry.ProtoReflect.Descriptor instead.
 func (*AuditEntry) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{7}
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *AuditEntry) GetKind() AuditKind {
@@ -1010,7 +1154,7 @@ type AuditCounts struct {
 
 func (x *AuditCounts) Reset() {
 	*x = AuditCounts{}
-	mi := &file_retryledger_v1_audit_proto_msgTypes[8]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1022,7 +1166,7 @@ func (x *AuditCounts) String() string {
 func (*AuditCounts) ProtoMessage() {}
 
 func (x *AuditCounts) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_audit_proto_msgTypes[8]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1035,7 +1179,7 @@ func (x *AuditCounts) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditCounts.ProtoReflect.Descriptor instead.
 func (*AuditCounts) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{8}
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *AuditCounts) GetOperations() uint64 {
@@ -1128,7 +1272,7 @@ type AuditDay struct {
 
 func (x *AuditDay) Reset() {
 	*x = AuditDay{}
-	mi := &file_retryledger_v1_audit_proto_msgTypes[9]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1140,7 +1284,7 @@ func (x *AuditDay) String() string {
 func (*AuditDay) ProtoMessage() {}
 
 func (x *AuditDay) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_audit_proto_msgTypes[9]
+	mi := &file_retryledger_v1_audit_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1153,7 +1297,7 @@ func (x *AuditDay) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditDay.ProtoReflect.Descriptor instead.
 func (*AuditDay) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{9}
+	return file_retryledger_v1_audit_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *AuditDay) GetStart() *timestamppb.Timestamp {
@@ -1198,7 +1342,7 @@ const file_retryledger_v1_audit_proto_rawDesc = "" +
 	"\x06counts\x18\x05 \x01(\v2\x1b.retryledger.v1.AuditCountsR\x06counts\x12/\n" +
 	"\x05steps\x18\x06 \x03(\v2\x19.retryledger.v1.StepAuditR\x05steps\x12,\n" +
 	"\x04days\x18\a \x03(\v2\x18.retryledger.v1.AuditDayR\x04days\x12'\n" +
-	"\x0funreadable_rows\x18\b \x01(\x04R\x0eunreadableRows\"\xfc\x05\n" +
+	"\x0funreadable_rows\x18\b \x01(\x04R\x0eunreadableRows\"\xb7\x06\n" +
 	"\tStepAudit\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x16\n" +
 	"\x06owners\x18\x02 \x03(\tR\x06owners\x123\n" +
@@ -1215,7 +1359,18 @@ const file_retryledger_v1_audit_proto_rawDesc = "" +
 	"\x12earlier_unresolved\x18\f \x01(\x04R\x11earlierUnresolved\x12G\n" +
 	"\x10oldest_uncertain\x18\r \x01(\v2\x1c.retryledger.v1.OperationKeyR\x0foldestUncertain\x12P\n" +
 	"\x16oldest_uncertain_since\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\x14oldestUncertainSince\x129\n" +
-	"\bforecast\x18\x0f \x01(\v2\x1d.retryledger.v1.AuditForecastR\bforecast\"\x81\x01\n" +
+	"\bforecast\x18\x0f \x01(\v2\x1d.retryledger.v1.AuditForecastR\bforecast\x129\n" +
+	"\bsuspects\x18\x12 \x01(\v2\x1d.retryledger.v1.AuditSuspectsR\bsuspects\"{\n" +
+	"\rAuditSuspects\x12\x14\n" +
+	"\x05count\x18\x01 \x01(\x04R\x05count\x124\n" +
+	"\x06listed\x18\x02 \x03(\v2\x1c.retryledger.v1.AuditSuspectR\x06listed\x12\x1e\n" +
+	"\n" +
+	"uncompared\x18\x03 \x01(\x04R\n" +
+	"uncompared\"\x90\x01\n" +
+	"\fAuditSuspect\x12.\n" +
+	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x126\n" +
+	"\aearlier\x18\x02 \x01(\v2\x1c.retryledger.v1.OperationKeyR\aearlier\x12\x18\n" +
+	"\arefused\x18\x03 \x01(\bR\arefused\"\x81\x01\n" +
 	"\rAuditForecast\x12\x1e\n" +
 	"\n" +
 	"operations\x18\x01 \x01(\x04R\n" +
@@ -1263,7 +1418,7 @@ const file_retryledger_v1_audit_proto_rawDesc = "" +
 	"\x12AUDIT_RESULT_CLEAN\x10\x01\x12\x19\n" +
 	"\x15AUDIT_RESULT_BREACHED\x10\x02\x12\x18\n" +
 	"\x14AUDIT_RESULT_PARTIAL\x10\x03\x12\x16\n" +
-	"\x12AUDIT_RESULT_EMPTY\x10\x04*\x85\a\n" +
+	"\x12AUDIT_RESULT_EMPTY\x10\x04*\xa0\a\n" +
 	"\tAuditKind\x12\x1a\n" +
 	"\x16AUDIT_KIND_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18AUDIT_KIND_PASSIVE_RETRY\x10e\x12\x1f\n" +
@@ -1293,7 +1448,8 @@ const file_retryledger_v1_audit_proto_rawDesc = "" +
 	"\x1aAUDIT_KIND_FOLDED_ATTEMPTS\x10\x96\x03\x12\x19\n" +
 	"\x14AUDIT_KIND_OTHER_KEY\x10\x97\x03\x12\x1e\n" +
 	"\x19AUDIT_KIND_RERUN_IN_DOUBT\x10\x98\x03\x12%\n" +
-	" AUDIT_KIND_RERUN_AFTER_REJECTION\x10\x99\x032Q\n" +
+	" AUDIT_KIND_RERUN_AFTER_REJECTION\x10\x99\x03\x12\x19\n" +
+	"\x14AUDIT_KIND_DUPLICATE\x10\x9c\x032Q\n" +
 	"\aAuditor\x12F\n" +
 	"\x05Audit\x12\x1c.retryledger.v1.AuditRequest\x1a\x1d.retryledger.v1.AuditResponse0\x01BEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
@@ -1310,7 +1466,7 @@ func file_retryledger_v1_audit_proto_rawDescGZIP() []byte {
 }
 
 var file_retryledger_v1_audit_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_retryledger_v1_audit_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_retryledger_v1_audit_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_retryledger_v1_audit_proto_goTypes = []any{
 	(AuditResult)(0),              // 0: retryledger.v1.AuditResult
 	(AuditKind)(0),                // 1: retryledger.v1.AuditKind
@@ -1319,53 +1475,59 @@ var file_retryledger_v1_audit_proto_goTypes = []any{
 	(*AuditProgress)(nil),         // 4: retryledger.v1.AuditProgress
 	(*AuditReport)(nil),           // 5: retryledger.v1.AuditReport
 	(*StepAudit)(nil),             // 6: retryledger.v1.StepAudit
-	(*AuditForecast)(nil),         // 7: retryledger.v1.AuditForecast
-	(*AuditCheck)(nil),            // 8: retryledger.v1.AuditCheck
-	(*AuditEntry)(nil),            // 9: retryledger.v1.AuditEntry
-	(*AuditCounts)(nil),           // 10: retryledger.v1.AuditCounts
-	(*AuditDay)(nil),              // 11: retryledger.v1.AuditDay
-	(*durationpb.Duration)(nil),   // 12: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
-	(*OperationKey)(nil),          // 14: retryledger.v1.OperationKey
+	(*AuditSuspects)(nil),         // 7: retryledger.v1.AuditSuspects
+	(*AuditSuspect)(nil),          // 8: retryledger.v1.AuditSuspect
+	(*AuditForecast)(nil),         // 9: retryledger.v1.AuditForecast
+	(*AuditCheck)(nil),            // 10: retryledger.v1.AuditCheck
+	(*AuditEntry)(nil),            // 11: retryledger.v1.AuditEntry
+	(*AuditCounts)(nil),           // 12: retryledger.v1.AuditCounts
+	(*AuditDay)(nil),              // 13: retryledger.v1.AuditDay
+	(*durationpb.Duration)(nil),   // 14: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
+	(*OperationKey)(nil),          // 16: retryledger.v1.OperationKey
 }
 var file_retryledger_v1_audit_proto_depIdxs = []int32{
-	12, // 0: retryledger.v1.AuditRequest.since:type_name -> google.protobuf.Duration
-	13, // 1: retryledger.v1.AuditRequest.from:type_name -> google.protobuf.Timestamp
-	13, // 2: retryledger.v1.AuditRequest.to:type_name -> google.protobuf.Timestamp
+	14, // 0: retryledger.v1.AuditRequest.since:type_name -> google.protobuf.Duration
+	15, // 1: retryledger.v1.AuditRequest.from:type_name -> google.protobuf.Timestamp
+	15, // 2: retryledger.v1.AuditRequest.to:type_name -> google.protobuf.Timestamp
 	4,  // 3: retryledger.v1.AuditResponse.progress:type_name -> retryledger.v1.AuditProgress
 	5,  // 4: retryledger.v1.AuditResponse.report:type_name -> retryledger.v1.AuditReport
-	13, // 5: retryledger.v1.AuditProgress.reached:type_name -> google.protobuf.Timestamp
-	13, // 6: retryledger.v1.AuditReport.from:type_name -> google.protobuf.Timestamp
-	13, // 7: retryledger.v1.AuditReport.to:type_name -> google.protobuf.Timestamp
-	13, // 8: retryledger.v1.AuditReport.now:type_name -> google.protobuf.Timestamp
+	15, // 5: retryledger.v1.AuditProgress.reached:type_name -> google.protobuf.Timestamp
+	15, // 6: retryledger.v1.AuditReport.from:type_name -> google.protobuf.Timestamp
+	15, // 7: retryledger.v1.AuditReport.to:type_name -> google.protobuf.Timestamp
+	15, // 8: retryledger.v1.AuditReport.now:type_name -> google.protobuf.Timestamp
 	0,  // 9: retryledger.v1.AuditReport.result:type_name -> retryledger.v1.AuditResult
-	10, // 10: retryledger.v1.AuditReport.counts:type_name -> retryledger.v1.AuditCounts
+	12, // 10: retryledger.v1.AuditReport.counts:type_name -> retryledger.v1.AuditCounts
 	6,  // 11: retryledger.v1.AuditReport.steps:type_name -> retryledger.v1.StepAudit
-	11, // 12: retryledger.v1.AuditReport.days:type_name -> retryledger.v1.AuditDay
+	13, // 12: retryledger.v1.AuditReport.days:type_name -> retryledger.v1.AuditDay
 	0,  // 13: retryledger.v1.StepAudit.result:type_name -> retryledger.v1.AuditResult
-	8,  // 14: retryledger.v1.StepAudit.retries:type_name -> retryledger.v1.AuditCheck
-	8,  // 15: retryledger.v1.StepAudit.logs:type_name -> retryledger.v1.AuditCheck
-	8,  // 16: retryledger.v1.StepAudit.thread:type_name -> retryledger.v1.AuditCheck
-	9,  // 17: retryledger.v1.StepAudit.tolerated:type_name -> retryledger.v1.AuditEntry
-	10, // 18: retryledger.v1.StepAudit.counts:type_name -> retryledger.v1.AuditCounts
-	13, // 19: retryledger.v1.StepAudit.purged_before:type_name -> google.protobuf.Timestamp
-	14, // 20: retryledger.v1.StepAudit.oldest_uncertain:type_name -> retryledger.v1.OperationKey
-	13, // 21: retryledger.v1.StepAudit.oldest_uncertain_since:type_name -> google.protobuf.Timestamp
-	7,  // 22: retryledger.v1.StepAudit.forecast:type_name -> retryledger.v1.AuditForecast
-	9,  // 23: retryledger.v1.AuditForecast.refusals:type_name -> retryledger.v1.AuditEntry
-	0,  // 24: retryledger.v1.AuditCheck.result:type_name -> retryledger.v1.AuditResult
-	9,  // 25: retryledger.v1.AuditCheck.breaches:type_name -> retryledger.v1.AuditEntry
-	1,  // 26: retryledger.v1.AuditEntry.kind:type_name -> retryledger.v1.AuditKind
-	14, // 27: retryledger.v1.AuditEntry.examples:type_name -> retryledger.v1.OperationKey
-	13, // 28: retryledger.v1.AuditDay.start:type_name -> google.protobuf.Timestamp
-	10, // 29: retryledger.v1.AuditDay.counts:type_name -> retryledger.v1.AuditCounts
-	2,  // 30: retryledger.v1.Auditor.Audit:input_type -> retryledger.v1.AuditRequest
-	3,  // 31: retryledger.v1.Auditor.Audit:output_type -> retryledger.v1.AuditResponse
-	31, // [31:32] is the sub-list for method output_type
-	30, // [30:31] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	10, // 14: retryledger.v1.StepAudit.retries:type_name -> retryledger.v1.AuditCheck
+	10, // 15: retryledger.v1.StepAudit.logs:type_name -> retryledger.v1.AuditCheck
+	10, // 16: retryledger.v1.StepAudit.thread:type_name -> retryledger.v1.AuditCheck
+	11, // 17: retryledger.v1.StepAudit.tolerated:type_name -> retryledger.v1.AuditEntry
+	12, // 18: retryledger.v1.StepAudit.counts:type_name -> retryledger.v1.AuditCounts
+	15, // 19: retryledger.v1.StepAudit.purged_before:type_name -> google.protobuf.Timestamp
+	16, // 20: retryledger.v1.StepAudit.oldest_uncertain:type_name -> retryledger.v1.OperationKey
+	15, // 21: retryledger.v1.StepAudit.oldest_uncertain_since:type_name -> google.protobuf.Timestamp
+	9,  // 22: retryledger.v1.StepAudit.forecast:type_name -> retryledger.v1.AuditForecast
+	7,  // 23: retryledger.v1.StepAudit.suspects:type_name -> retryledger.v1.AuditSuspects
+	8,  // 24: retryledger.v1.AuditSuspects.listed:type_name -> retryledger.v1.AuditSuspect
+	16, // 25: retryledger.v1.AuditSuspect.key:type_name -> retryledger.v1.OperationKey
+	16, // 26: retryledger.v1.AuditSuspect.earlier:type_name -> retryledger.v1.OperationKey
+	11, // 27: retryledger.v1.AuditForecast.refusals:type_name -> retryledger.v1.AuditEntry
+	0,  // 28: retryledger.v1.AuditCheck.result:type_name -> retryledger.v1.AuditResult
+	11, // 29: retryledger.v1.AuditCheck.breaches:type_name -> retryledger.v1.AuditEntry
+	1,  // 30: retryledger.v1.AuditEntry.kind:type_name -> retryledger.v1.AuditKind
+	16, // 31: retryledger.v1.AuditEntry.examples:type_name -> retryledger.v1.OperationKey
+	15, // 32: retryledger.v1.AuditDay.start:type_name -> google.protobuf.Timestamp
+	12, // 33: retryledger.v1.AuditDay.counts:type_name -> retryledger.v1.AuditCounts
+	2,  // 34: retryledger.v1.Auditor.Audit:input_type -> retryledger.v1.AuditRequest
+	3,  // 35: retryledger.v1.Auditor.Audit:output_type -> retryledger.v1.AuditResponse
+	35, // [35:36] is the sub-list for method output_type
+	34, // [34:35] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_audit_proto_init() }
@@ -1388,7 +1550,7 @@ func file_retryledger_v1_audit_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_audit_proto_rawDesc), len(file_retryledger_v1_audit_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   10,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

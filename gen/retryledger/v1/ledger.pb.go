@@ -7,14 +7,13 @@
 package retryledgerv1
 
 import (
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
-
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
 )
 
 const (
@@ -186,6 +185,10 @@ type RecordAttemptRequest struct {
 	IdSource IdSource `protobuf:"varint,16,opt,name=id_source,json=idSource,proto3,enum=retryledger.v1.IdSource" json:"id_source,omitempty"`
 	// With parent: as in Call.
 	NeedsMatching bool `protobuf:"varint,17,opt,name=needs_matching,json=needsMatching,proto3" json:"needs_matching,omitempty"`
+	// From the sender, in a new call: the request apart from its ID, under each key
+	// of the ring, the primary first. At most 8. A step with refuse_duplicates needs
+	// them. On any other they serve the audit, where the fingerprint has a key or covers the ID.
+	Likenesses    []*Likeness `protobuf:"bytes,20,rep,name=likenesses,proto3" json:"likenesses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -337,6 +340,13 @@ func (x *RecordAttemptRequest) GetNeedsMatching() bool {
 		return x.NeedsMatching
 	}
 	return false
+}
+
+func (x *RecordAttemptRequest) GetLikenesses() []*Likeness {
+	if x != nil {
+		return x.Likenesses
+	}
+	return nil
 }
 
 // Ending is a sender's word on its own attempt.
@@ -527,6 +537,8 @@ type ClaimRequest struct {
 	// enforces. Even an observed step then grants only a permit that was issued,
 	// and only once.
 	EnforcedRoute bool `protobuf:"varint,16,opt,name=enforced_route,json=enforcedRoute,proto3" json:"enforced_route,omitempty"`
+	// With sender "*": as in RecordAttemptRequest.
+	Likenesses    []*Likeness `protobuf:"bytes,19,rep,name=likenesses,proto3" json:"likenesses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -671,6 +683,13 @@ func (x *ClaimRequest) GetEnforcedRoute() bool {
 		return x.EnforcedRoute
 	}
 	return false
+}
+
+func (x *ClaimRequest) GetLikenesses() []*Likeness {
+	if x != nil {
+		return x.Likenesses
+	}
+	return nil
 }
 
 // ClaimResponse holds the ledger's answer.
@@ -1411,8 +1430,11 @@ type AttachRequest struct {
 	// attempt whose handler is about to begin its receipt's transaction. A claim
 	// that was made with a verifier need not say so.
 	CommittingAttempt uint32 `protobuf:"varint,8,opt,name=committing_attempt,json=committingAttempt,proto3" json:"committing_attempt,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// From the sender or, if that is "*", the receiver, in place of references:
+	// whether the caller got the outcome.
+	Handover      *Handover `protobuf:"bytes,11,opt,name=handover,proto3" json:"handover,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *AttachRequest) Reset() {
@@ -1499,6 +1521,13 @@ func (x *AttachRequest) GetCommittingAttempt() uint32 {
 		return x.CommittingAttempt
 	}
 	return 0
+}
+
+func (x *AttachRequest) GetHandover() *Handover {
+	if x != nil {
+		return x.Handover
+	}
+	return nil
 }
 
 // AttachResponse holds the ledger's answer.
@@ -2917,7 +2946,7 @@ var File_retryledger_v1_ledger_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\xd9\x05\n" +
+	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\x93\x06\n" +
 	"\x14RecordAttemptRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -2938,7 +2967,10 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x0eparent_attempt\x18\x0e \x01(\rR\rparentAttempt\x12 \n" +
 	"\vunderstands\x18\x0f \x03(\tR\vunderstands\x125\n" +
 	"\tid_source\x18\x10 \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12%\n" +
-	"\x0eneeds_matching\x18\x11 \x01(\bR\rneedsMatching\"\x8c\x02\n" +
+	"\x0eneeds_matching\x18\x11 \x01(\bR\rneedsMatching\x128\n" +
+	"\n" +
+	"likenesses\x18\x14 \x03(\v2\x18.retryledger.v1.LikenessR\n" +
+	"likenesses\"\x8c\x02\n" +
 	"\x06Ending\x12\x16\n" +
 	"\x06permit\x18\x01 \x01(\tR\x06permit\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\tR\x06status\x12:\n" +
@@ -2949,7 +2981,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x06result\x18\x06 \x01(\v2\x16.retryledger.v1.ResultR\x06result\x12(\n" +
 	"\x10result_too_large\x18\a \x01(\bR\x0eresultTooLarge\"G\n" +
 	"\x15RecordAttemptResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xef\x04\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"\xa9\x05\n" +
 	"\fClaimRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -2969,7 +3001,10 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x0fannounces_calls\x18\r \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01\x12\x1e\n" +
 	"\bsend_key\x18\x0e \x01(\tH\x01R\asendKey\x88\x01\x01\x12)\n" +
 	"\x10matches_children\x18\x0f \x01(\bR\x0fmatchesChildren\x12%\n" +
-	"\x0eenforced_route\x18\x10 \x01(\bR\renforcedRouteB\x12\n" +
+	"\x0eenforced_route\x18\x10 \x01(\bR\renforcedRoute\x128\n" +
+	"\n" +
+	"likenesses\x18\x13 \x03(\v2\x18.retryledger.v1.LikenessR\n" +
+	"likenessesB\x12\n" +
 	"\x10_announces_callsB\v\n" +
 	"\t_send_key\"o\n" +
 	"\rClaimResponse\x12.\n" +
@@ -3029,7 +3064,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x05token\x18\x03 \x01(\fR\x05token\"z\n" +
 	"\x0fInspectResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\x127\n" +
-	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\xf9\x02\n" +
+	"\toperation\x18\x02 \x01(\v2\x19.retryledger.v1.OperationR\toperation\"\xaf\x03\n" +
 	"\rAttachRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x129\n" +
@@ -3040,7 +3075,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\bkeep_log\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\akeepLog\x12>\n" +
 	"\fwould_refuse\x18\x06 \x01(\x0e2\x1b.retryledger.v1.FindingKindR\vwouldRefuse\x12\x14\n" +
 	"\x05token\x18\a \x01(\fR\x05token\x12-\n" +
-	"\x12committing_attempt\x18\b \x01(\rR\x11committingAttempt\"@\n" +
+	"\x12committing_attempt\x18\b \x01(\rR\x11committingAttempt\x124\n" +
+	"\bhandover\x18\v \x01(\v2\x18.retryledger.v1.HandoverR\bhandover\"@\n" +
 	"\x0eAttachResponse\x12.\n" +
 	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"`\n" +
 	"\fEraseRequest\x12.\n" +
@@ -3219,17 +3255,19 @@ var file_retryledger_v1_ledger_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),     // 33: google.protobuf.Duration
 	(*Reference)(nil),               // 34: retryledger.v1.Reference
 	(IdSource)(0),                   // 35: retryledger.v1.IdSource
-	(*Result)(nil),                  // 36: retryledger.v1.Result
-	(*Answer)(nil),                  // 37: retryledger.v1.Answer
-	(Outcome)(0),                    // 38: retryledger.v1.Outcome
-	(VerdictKind)(0),                // 39: retryledger.v1.VerdictKind
-	(*Operation)(nil),               // 40: retryledger.v1.Operation
-	(*Call)(nil),                    // 41: retryledger.v1.Call
-	(FindingKind)(0),                // 42: retryledger.v1.FindingKind
-	(*timestamppb.Timestamp)(nil),   // 43: google.protobuf.Timestamp
-	(Reason)(0),                     // 44: retryledger.v1.Reason
-	(State)(0),                      // 45: retryledger.v1.State
-	(*Verdict)(nil),                 // 46: retryledger.v1.Verdict
+	(*Likeness)(nil),                // 36: retryledger.v1.Likeness
+	(*Result)(nil),                  // 37: retryledger.v1.Result
+	(*Answer)(nil),                  // 38: retryledger.v1.Answer
+	(Outcome)(0),                    // 39: retryledger.v1.Outcome
+	(VerdictKind)(0),                // 40: retryledger.v1.VerdictKind
+	(*Operation)(nil),               // 41: retryledger.v1.Operation
+	(*Call)(nil),                    // 42: retryledger.v1.Call
+	(FindingKind)(0),                // 43: retryledger.v1.FindingKind
+	(*Handover)(nil),                // 44: retryledger.v1.Handover
+	(*timestamppb.Timestamp)(nil),   // 45: google.protobuf.Timestamp
+	(Reason)(0),                     // 46: retryledger.v1.Reason
+	(State)(0),                      // 47: retryledger.v1.State
+	(*Verdict)(nil),                 // 48: retryledger.v1.Verdict
 }
 var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	31, // 0: retryledger.v1.RecordAttemptRequest.key:type_name -> retryledger.v1.OperationKey
@@ -3240,111 +3278,114 @@ var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	34, // 5: retryledger.v1.RecordAttemptRequest.references:type_name -> retryledger.v1.Reference
 	31, // 6: retryledger.v1.RecordAttemptRequest.parent:type_name -> retryledger.v1.OperationKey
 	35, // 7: retryledger.v1.RecordAttemptRequest.id_source:type_name -> retryledger.v1.IdSource
-	33, // 8: retryledger.v1.Ending.retry_after:type_name -> google.protobuf.Duration
-	36, // 9: retryledger.v1.Ending.result:type_name -> retryledger.v1.Result
-	37, // 10: retryledger.v1.RecordAttemptResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 11: retryledger.v1.ClaimRequest.key:type_name -> retryledger.v1.OperationKey
-	32, // 12: retryledger.v1.ClaimRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
-	34, // 13: retryledger.v1.ClaimRequest.references:type_name -> retryledger.v1.Reference
-	37, // 14: retryledger.v1.ClaimResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 15: retryledger.v1.ClaimResponse.key:type_name -> retryledger.v1.OperationKey
-	31, // 16: retryledger.v1.RenewRequest.key:type_name -> retryledger.v1.OperationKey
-	37, // 17: retryledger.v1.RenewResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 18: retryledger.v1.CompleteRequest.key:type_name -> retryledger.v1.OperationKey
-	38, // 19: retryledger.v1.CompleteRequest.outcome:type_name -> retryledger.v1.Outcome
-	33, // 20: retryledger.v1.CompleteRequest.retry_after:type_name -> google.protobuf.Duration
-	36, // 21: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
-	34, // 22: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
-	33, // 23: retryledger.v1.CompleteRequest.elapsed:type_name -> google.protobuf.Duration
-	38, // 24: retryledger.v1.CompleteRequest.unless_called:type_name -> retryledger.v1.Outcome
-	37, // 25: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 26: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
-	39, // 27: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
-	36, // 28: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
-	37, // 29: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 30: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
-	37, // 31: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
-	40, // 32: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
-	31, // 33: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
-	34, // 34: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
-	41, // 35: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
-	33, // 36: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
-	42, // 37: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
-	37, // 38: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 39: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
-	37, // 40: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 41: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
-	33, // 42: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
-	40, // 43: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
-	36, // 44: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
-	43, // 45: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
-	22, // 46: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
-	2,  // 47: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
-	5,  // 48: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
-	7,  // 49: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
-	9,  // 50: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
-	11, // 51: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
-	13, // 52: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
-	15, // 53: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
-	17, // 54: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
-	19, // 55: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
-	24, // 56: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
-	4,  // 57: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
-	6,  // 58: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
-	8,  // 59: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
-	10, // 60: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
-	12, // 61: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
-	14, // 62: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
-	16, // 63: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
-	18, // 64: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
-	20, // 65: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
-	25, // 66: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
-	44, // 67: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
-	33, // 68: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
-	45, // 69: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
-	43, // 70: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
-	43, // 71: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
-	42, // 72: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
-	34, // 73: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
-	31, // 74: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
-	1,  // 75: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
-	40, // 76: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
-	43, // 77: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
-	33, // 78: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
-	30, // 79: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
-	31, // 80: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
-	45, // 81: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
-	43, // 82: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
-	46, // 83: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
-	2,  // 84: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
-	5,  // 85: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
-	7,  // 86: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
-	9,  // 87: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
-	11, // 88: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
-	13, // 89: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
-	15, // 90: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
-	17, // 91: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
-	19, // 92: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
-	21, // 93: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
-	26, // 94: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	28, // 95: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	4,  // 96: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	6,  // 97: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	8,  // 98: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	10, // 99: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	12, // 100: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	14, // 101: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	16, // 102: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	18, // 103: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	20, // 104: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	23, // 105: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	27, // 106: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	29, // 107: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	96, // [96:108] is the sub-list for method output_type
-	84, // [84:96] is the sub-list for method input_type
-	84, // [84:84] is the sub-list for extension type_name
-	84, // [84:84] is the sub-list for extension extendee
-	0,  // [0:84] is the sub-list for field type_name
+	36, // 8: retryledger.v1.RecordAttemptRequest.likenesses:type_name -> retryledger.v1.Likeness
+	33, // 9: retryledger.v1.Ending.retry_after:type_name -> google.protobuf.Duration
+	37, // 10: retryledger.v1.Ending.result:type_name -> retryledger.v1.Result
+	38, // 11: retryledger.v1.RecordAttemptResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 12: retryledger.v1.ClaimRequest.key:type_name -> retryledger.v1.OperationKey
+	32, // 13: retryledger.v1.ClaimRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
+	34, // 14: retryledger.v1.ClaimRequest.references:type_name -> retryledger.v1.Reference
+	36, // 15: retryledger.v1.ClaimRequest.likenesses:type_name -> retryledger.v1.Likeness
+	38, // 16: retryledger.v1.ClaimResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 17: retryledger.v1.ClaimResponse.key:type_name -> retryledger.v1.OperationKey
+	31, // 18: retryledger.v1.RenewRequest.key:type_name -> retryledger.v1.OperationKey
+	38, // 19: retryledger.v1.RenewResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 20: retryledger.v1.CompleteRequest.key:type_name -> retryledger.v1.OperationKey
+	39, // 21: retryledger.v1.CompleteRequest.outcome:type_name -> retryledger.v1.Outcome
+	33, // 22: retryledger.v1.CompleteRequest.retry_after:type_name -> google.protobuf.Duration
+	37, // 23: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
+	34, // 24: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
+	33, // 25: retryledger.v1.CompleteRequest.elapsed:type_name -> google.protobuf.Duration
+	39, // 26: retryledger.v1.CompleteRequest.unless_called:type_name -> retryledger.v1.Outcome
+	38, // 27: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 28: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
+	40, // 29: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
+	37, // 30: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
+	38, // 31: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 32: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
+	38, // 33: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
+	41, // 34: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
+	31, // 35: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
+	34, // 36: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
+	42, // 37: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
+	33, // 38: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
+	43, // 39: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
+	44, // 40: retryledger.v1.AttachRequest.handover:type_name -> retryledger.v1.Handover
+	38, // 41: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 42: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
+	38, // 43: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
+	31, // 44: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
+	33, // 45: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
+	41, // 46: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
+	37, // 47: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
+	45, // 48: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
+	22, // 49: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
+	2,  // 50: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
+	5,  // 51: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
+	7,  // 52: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
+	9,  // 53: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
+	11, // 54: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
+	13, // 55: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
+	15, // 56: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
+	17, // 57: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
+	19, // 58: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
+	24, // 59: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
+	4,  // 60: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
+	6,  // 61: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
+	8,  // 62: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
+	10, // 63: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
+	12, // 64: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
+	14, // 65: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
+	16, // 66: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
+	18, // 67: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
+	20, // 68: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
+	25, // 69: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
+	46, // 70: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
+	33, // 71: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
+	47, // 72: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
+	45, // 73: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
+	45, // 74: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
+	43, // 75: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
+	34, // 76: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
+	31, // 77: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
+	1,  // 78: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
+	41, // 79: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
+	45, // 80: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
+	33, // 81: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
+	30, // 82: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
+	31, // 83: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
+	47, // 84: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
+	45, // 85: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
+	48, // 86: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
+	2,  // 87: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
+	5,  // 88: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
+	7,  // 89: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
+	9,  // 90: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
+	11, // 91: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
+	13, // 92: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
+	15, // 93: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
+	17, // 94: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
+	19, // 95: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
+	21, // 96: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
+	26, // 97: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
+	28, // 98: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	4,  // 99: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	6,  // 100: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	8,  // 101: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	10, // 102: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	12, // 103: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	14, // 104: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	16, // 105: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	18, // 106: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	20, // 107: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	23, // 108: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	27, // 109: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	29, // 110: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	99, // [99:111] is the sub-list for method output_type
+	87, // [87:99] is the sub-list for method input_type
+	87, // [87:87] is the sub-list for extension type_name
+	87, // [87:87] is the sub-list for extension extendee
+	0,  // [0:87] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_ledger_proto_init() }

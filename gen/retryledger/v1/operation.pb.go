@@ -7,14 +7,13 @@
 package retryledgerv1
 
 import (
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
-
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
 )
 
 const (
@@ -392,6 +391,8 @@ const (
 	FindingKind_FINDING_KIND_CLIENT_TOO_OLD FindingKind = 11
 	// An operation that began in observe mode ran again after its step was enforced.
 	FindingKind_FINDING_KIND_UNENFORCED_RERUN FindingKind = 12
+	// It would have started while an equal operation's caller had no outcome.
+	FindingKind_FINDING_KIND_DUPLICATE FindingKind = 15
 )
 
 // Enum value maps for FindingKind.
@@ -410,6 +411,7 @@ var (
 		10: "FINDING_KIND_BAD_REQUEST",
 		11: "FINDING_KIND_CLIENT_TOO_OLD",
 		12: "FINDING_KIND_UNENFORCED_RERUN",
+		15: "FINDING_KIND_DUPLICATE",
 	}
 	FindingKind_value = map[string]int32{
 		"FINDING_KIND_UNSPECIFIED":        0,
@@ -425,6 +427,7 @@ var (
 		"FINDING_KIND_BAD_REQUEST":        10,
 		"FINDING_KIND_CLIENT_TOO_OLD":     11,
 		"FINDING_KIND_UNENFORCED_RERUN":   12,
+		"FINDING_KIND_DUPLICATE":          15,
 	}
 )
 
@@ -710,7 +713,16 @@ type Operation struct {
 	CallsKeptUntil *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=calls_kept_until,json=callsKeptUntil,proto3" json:"calls_kept_until,omitempty"`
 	// The ID, in the same step and scope, under which its sender carries on with
 	// the work. This operation can never run, but the work may have applied there.
-	Successor     string `protobuf:"bytes,29,opt,name=successor,proto3" json:"successor,omitempty"`
+	Successor string `protobuf:"bytes,29,opt,name=successor,proto3" json:"successor,omitempty"`
+	// Its request apart from its ID. Empty if the first fingerprint serves for that,
+	// or if the client sent none.
+	Likenesses []*Likeness `protobuf:"bytes,32,rep,name=likenesses,proto3" json:"likenesses,omitempty"`
+	// Set while it waits to start, until the ledger has looked for duplicates.
+	Screening *Screening `protobuf:"bytes,33,opt,name=screening,proto3" json:"screening,omitempty"`
+	// The ID, in the same step and scope, that it was last taken for a duplicate of.
+	DuplicateOf string `protobuf:"bytes,34,opt,name=duplicate_of,json=duplicateOf,proto3" json:"duplicate_of,omitempty"`
+	// Whether its caller got the outcome. Unset if nobody said.
+	Handover      *Handover `protobuf:"bytes,35,opt,name=handover,proto3" json:"handover,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -948,6 +960,209 @@ func (x *Operation) GetSuccessor() string {
 	return ""
 }
 
+func (x *Operation) GetLikenesses() []*Likeness {
+	if x != nil {
+		return x.Likenesses
+	}
+	return nil
+}
+
+func (x *Operation) GetScreening() *Screening {
+	if x != nil {
+		return x.Screening
+	}
+	return nil
+}
+
+func (x *Operation) GetDuplicateOf() string {
+	if x != nil {
+		return x.DuplicateOf
+	}
+	return ""
+}
+
+func (x *Operation) GetHandover() *Handover {
+	if x != nil {
+		return x.Handover
+	}
+	return nil
+}
+
+// Likeness is a hash of a request without its ID, by which two operations of one
+// step and scope are known to ask for the same.
+type Likeness struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The key that it was made with. Empty: none.
+	KeyId string `protobuf:"bytes,1,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
+	// 16 bytes.
+	Digest        []byte `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Likeness) Reset() {
+	*x = Likeness{}
+	mi := &file_retryledger_v1_operation_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Likeness) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Likeness) ProtoMessage() {}
+
+func (x *Likeness) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_operation_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Likeness.ProtoReflect.Descriptor instead.
+func (*Likeness) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Likeness) GetKeyId() string {
+	if x != nil {
+		return x.KeyId
+	}
+	return ""
+}
+
+func (x *Likeness) GetDigest() []byte {
+	if x != nil {
+		return x.Digest
+	}
+	return nil
+}
+
+// Screening is an operation's notice to equal ones that it is about to start.
+type Screening struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// When it was given.
+	Since *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=since,proto3" json:"since,omitempty"`
+	// The version that gave it.
+	Version       int64 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Screening) Reset() {
+	*x = Screening{}
+	mi := &file_retryledger_v1_operation_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Screening) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Screening) ProtoMessage() {}
+
+func (x *Screening) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_operation_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Screening.ProtoReflect.Descriptor instead.
+func (*Screening) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Screening) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *Screening) GetVersion() int64 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+// Handover is the word of the guard nearest to the caller on whether the caller got the outcome.
+type Handover struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The caller had left, or was told something else.
+	Lost bool `protobuf:"varint,1,opt,name=lost,proto3" json:"lost,omitempty"`
+	// When the ledger heard. Set by the server.
+	Time *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
+	// Made by the guard, anew for each call. Never sent to readers.
+	Token         []byte `protobuf:"bytes,3,opt,name=token,proto3" json:"token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Handover) Reset() {
+	*x = Handover{}
+	mi := &file_retryledger_v1_operation_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Handover) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Handover) ProtoMessage() {}
+
+func (x *Handover) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_operation_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Handover.ProtoReflect.Descriptor instead.
+func (*Handover) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Handover) GetLost() bool {
+	if x != nil {
+		return x.Lost
+	}
+	return false
+}
+
+func (x *Handover) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Handover) GetToken() []byte {
+	if x != nil {
+		return x.Token
+	}
+	return nil
+}
+
 // Call is a guarded call that left an operation's handler. It stays on this
 // record whatever becomes of the child's own.
 type Call struct {
@@ -989,7 +1204,7 @@ type Call struct {
 
 func (x *Call) Reset() {
 	*x = Call{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[2]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1001,7 +1216,7 @@ func (x *Call) String() string {
 func (*Call) ProtoMessage() {}
 
 func (x *Call) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[2]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1014,7 +1229,7 @@ func (x *Call) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Call.ProtoReflect.Descriptor instead.
 func (*Call) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{2}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Call) GetKey() *OperationKey {
@@ -1132,7 +1347,7 @@ type Round struct {
 
 func (x *Round) Reset() {
 	*x = Round{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[3]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1144,7 +1359,7 @@ func (x *Round) String() string {
 func (*Round) ProtoMessage() {}
 
 func (x *Round) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[3]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1157,7 +1372,7 @@ func (x *Round) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Round.ProtoReflect.Descriptor instead.
 func (*Round) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{3}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Round) GetStartedAt() *timestamppb.Timestamp {
@@ -1230,7 +1445,7 @@ type Attempt struct {
 
 func (x *Attempt) Reset() {
 	*x = Attempt{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[4]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1242,7 +1457,7 @@ func (x *Attempt) String() string {
 func (*Attempt) ProtoMessage() {}
 
 func (x *Attempt) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[4]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1255,7 +1470,7 @@ func (x *Attempt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attempt.ProtoReflect.Descriptor instead.
 func (*Attempt) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{4}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Attempt) GetNumber() uint32 {
@@ -1396,7 +1611,7 @@ type AttemptEnd struct {
 
 func (x *AttemptEnd) Reset() {
 	*x = AttemptEnd{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[5]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1408,7 +1623,7 @@ func (x *AttemptEnd) String() string {
 func (*AttemptEnd) ProtoMessage() {}
 
 func (x *AttemptEnd) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[5]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1421,7 +1636,7 @@ func (x *AttemptEnd) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttemptEnd.ProtoReflect.Descriptor instead.
 func (*AttemptEnd) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{5}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *AttemptEnd) GetTime() *timestamppb.Timestamp {
@@ -1495,7 +1710,7 @@ type Forward struct {
 
 func (x *Forward) Reset() {
 	*x = Forward{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[6]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1507,7 +1722,7 @@ func (x *Forward) String() string {
 func (*Forward) ProtoMessage() {}
 
 func (x *Forward) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[6]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1520,7 +1735,7 @@ func (x *Forward) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Forward.ProtoReflect.Descriptor instead.
 func (*Forward) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{6}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Forward) GetLayer() string {
@@ -1585,7 +1800,7 @@ type Claim struct {
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[7]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1597,7 +1812,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[7]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1610,7 +1825,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{7}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Claim) GetInstance() string {
@@ -1748,7 +1963,7 @@ type Report struct {
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[8]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1760,7 +1975,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[8]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1773,7 +1988,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{8}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Report) GetTime() *timestamppb.Timestamp {
@@ -1869,7 +2084,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[9]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1881,7 +2096,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[9]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1894,7 +2109,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{9}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Finding) GetKind() FindingKind {
@@ -1969,7 +2184,7 @@ type Verdict struct {
 
 func (x *Verdict) Reset() {
 	*x = Verdict{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[10]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1981,7 +2196,7 @@ func (x *Verdict) String() string {
 func (*Verdict) ProtoMessage() {}
 
 func (x *Verdict) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[10]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1994,7 +2209,7 @@ func (x *Verdict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Verdict.ProtoReflect.Descriptor instead.
 func (*Verdict) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{10}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Verdict) GetTime() *timestamppb.Timestamp {
@@ -2061,7 +2276,7 @@ type Inspection struct {
 
 func (x *Inspection) Reset() {
 	*x = Inspection{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[11]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2073,7 +2288,7 @@ func (x *Inspection) String() string {
 func (*Inspection) ProtoMessage() {}
 
 func (x *Inspection) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[11]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2086,7 +2301,7 @@ func (x *Inspection) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Inspection.ProtoReflect.Descriptor instead.
 func (*Inspection) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{11}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Inspection) GetCount() uint32 {
@@ -2125,7 +2340,7 @@ type Erasure struct {
 
 func (x *Erasure) Reset() {
 	*x = Erasure{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[12]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2137,7 +2352,7 @@ func (x *Erasure) String() string {
 func (*Erasure) ProtoMessage() {}
 
 func (x *Erasure) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[12]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2150,7 +2365,7 @@ func (x *Erasure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Erasure.ProtoReflect.Descriptor instead.
 func (*Erasure) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{12}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Erasure) GetTime() *timestamppb.Timestamp {
@@ -2187,7 +2402,7 @@ type Reference struct {
 
 func (x *Reference) Reset() {
 	*x = Reference{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[13]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2199,7 +2414,7 @@ func (x *Reference) String() string {
 func (*Reference) ProtoMessage() {}
 
 func (x *Reference) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[13]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2212,7 +2427,7 @@ func (x *Reference) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reference.ProtoReflect.Descriptor instead.
 func (*Reference) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{13}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Reference) GetName() string {
@@ -2252,7 +2467,7 @@ type Fingerprint struct {
 
 func (x *Fingerprint) Reset() {
 	*x = Fingerprint{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[14]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2264,7 +2479,7 @@ func (x *Fingerprint) String() string {
 func (*Fingerprint) ProtoMessage() {}
 
 func (x *Fingerprint) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[14]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2277,7 +2492,7 @@ func (x *Fingerprint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fingerprint.ProtoReflect.Descriptor instead.
 func (*Fingerprint) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{14}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Fingerprint) GetScheme() string {
@@ -2337,7 +2552,7 @@ type Result struct {
 
 func (x *Result) Reset() {
 	*x = Result{}
-	mi := &file_retryledger_v1_operation_proto_msgTypes[15]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2349,7 +2564,7 @@ func (x *Result) String() string {
 func (*Result) ProtoMessage() {}
 
 func (x *Result) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_operation_proto_msgTypes[15]
+	mi := &file_retryledger_v1_operation_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2362,7 +2577,7 @@ func (x *Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Result.ProtoReflect.Descriptor instead.
 func (*Result) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{15}
+	return file_retryledger_v1_operation_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Result) GetScheme() string {
@@ -2394,7 +2609,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\fOperationKey\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x14\n" +
 	"\x05scope\x18\x02 \x01(\tR\x05scope\x12\x0e\n" +
-	"\x02id\x18\x03 \x01(\tR\x02id\"\x89\v\n" +
+	"\x02id\x18\x03 \x01(\tR\x02id\"\xd5\f\n" +
 	"\tOperation\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x1d\n" +
@@ -2433,8 +2648,24 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\bsent_key\x18\x1a \x01(\tH\x00R\asentKey\x88\x01\x01\x125\n" +
 	"\tid_source\x18\x1b \x01(\x0e2\x18.retryledger.v1.IdSourceR\bidSource\x12D\n" +
 	"\x10calls_kept_until\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\x0ecallsKeptUntil\x12\x1c\n" +
-	"\tsuccessor\x18\x1d \x01(\tR\tsuccessorB\v\n" +
-	"\t_sent_key\"\xc8\x04\n" +
+	"\tsuccessor\x18\x1d \x01(\tR\tsuccessor\x128\n" +
+	"\n" +
+	"likenesses\x18  \x03(\v2\x18.retryledger.v1.LikenessR\n" +
+	"likenesses\x127\n" +
+	"\tscreening\x18! \x01(\v2\x19.retryledger.v1.ScreeningR\tscreening\x12!\n" +
+	"\fduplicate_of\x18\" \x01(\tR\vduplicateOf\x124\n" +
+	"\bhandover\x18# \x01(\v2\x18.retryledger.v1.HandoverR\bhandoverB\v\n" +
+	"\t_sent_key\"9\n" +
+	"\bLikeness\x12\x15\n" +
+	"\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\fR\x06digest\"W\n" +
+	"\tScreening\x120\n" +
+	"\x05since\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\x03R\aversion\"d\n" +
+	"\bHandover\x12\x12\n" +
+	"\x04lost\x18\x01 \x01(\bR\x04lost\x12.\n" +
+	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x14\n" +
+	"\x05token\x18\x03 \x01(\fR\x05token\"\xc8\x04\n" +
 	"\x04Call\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x129\n" +
@@ -2608,7 +2839,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x13WITNESS_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eWITNESS_SENDER\x10\x01\x12\x14\n" +
 	"\x10WITNESS_RECEIVER\x10\x02\x12\x12\n" +
-	"\x0eWITNESS_NOBODY\x10\x03*\xa3\x03\n" +
+	"\x0eWITNESS_NOBODY\x10\x03*\xbf\x03\n" +
 	"\vFindingKind\x12\x1c\n" +
 	"\x18FINDING_KIND_UNSPECIFIED\x10\x00\x12\x1e\n" +
 	"\x1aFINDING_KIND_PASSIVE_RETRY\x10\x01\x12!\n" +
@@ -2623,7 +2854,8 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\x18FINDING_KIND_BAD_REQUEST\x10\n" +
 	"\x12\x1f\n" +
 	"\x1bFINDING_KIND_CLIENT_TOO_OLD\x10\v\x12!\n" +
-	"\x1dFINDING_KIND_UNENFORCED_RERUN\x10\f*\x9a\x01\n" +
+	"\x1dFINDING_KIND_UNENFORCED_RERUN\x10\f\x12\x1a\n" +
+	"\x16FINDING_KIND_DUPLICATE\x10\x0f*\x9a\x01\n" +
 	"\vVerdictKind\x12\x1c\n" +
 	"\x18VERDICT_KIND_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16VERDICT_KIND_COMPLETED\x10\x01\x12\x17\n" +
@@ -2651,7 +2883,7 @@ func file_retryledger_v1_operation_proto_rawDescGZIP() []byte {
 }
 
 var file_retryledger_v1_operation_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_retryledger_v1_operation_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_retryledger_v1_operation_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_retryledger_v1_operation_proto_goTypes = []any{
 	(State)(0),                    // 0: retryledger.v1.State
 	(Outcome)(0),                  // 1: retryledger.v1.Outcome
@@ -2663,88 +2895,96 @@ var file_retryledger_v1_operation_proto_goTypes = []any{
 	(Body)(0),                     // 7: retryledger.v1.Body
 	(*OperationKey)(nil),          // 8: retryledger.v1.OperationKey
 	(*Operation)(nil),             // 9: retryledger.v1.Operation
-	(*Call)(nil),                  // 10: retryledger.v1.Call
-	(*Round)(nil),                 // 11: retryledger.v1.Round
-	(*Attempt)(nil),               // 12: retryledger.v1.Attempt
-	(*AttemptEnd)(nil),            // 13: retryledger.v1.AttemptEnd
-	(*Forward)(nil),               // 14: retryledger.v1.Forward
-	(*Claim)(nil),                 // 15: retryledger.v1.Claim
-	(*Report)(nil),                // 16: retryledger.v1.Report
-	(*Finding)(nil),               // 17: retryledger.v1.Finding
-	(*Verdict)(nil),               // 18: retryledger.v1.Verdict
-	(*Inspection)(nil),            // 19: retryledger.v1.Inspection
-	(*Erasure)(nil),               // 20: retryledger.v1.Erasure
-	(*Reference)(nil),             // 21: retryledger.v1.Reference
-	(*Fingerprint)(nil),           // 22: retryledger.v1.Fingerprint
-	(*Result)(nil),                // 23: retryledger.v1.Result
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
+	(*Likeness)(nil),              // 10: retryledger.v1.Likeness
+	(*Screening)(nil),             // 11: retryledger.v1.Screening
+	(*Handover)(nil),              // 12: retryledger.v1.Handover
+	(*Call)(nil),                  // 13: retryledger.v1.Call
+	(*Round)(nil),                 // 14: retryledger.v1.Round
+	(*Attempt)(nil),               // 15: retryledger.v1.Attempt
+	(*AttemptEnd)(nil),            // 16: retryledger.v1.AttemptEnd
+	(*Forward)(nil),               // 17: retryledger.v1.Forward
+	(*Claim)(nil),                 // 18: retryledger.v1.Claim
+	(*Report)(nil),                // 19: retryledger.v1.Report
+	(*Finding)(nil),               // 20: retryledger.v1.Finding
+	(*Verdict)(nil),               // 21: retryledger.v1.Verdict
+	(*Inspection)(nil),            // 22: retryledger.v1.Inspection
+	(*Erasure)(nil),               // 23: retryledger.v1.Erasure
+	(*Reference)(nil),             // 24: retryledger.v1.Reference
+	(*Fingerprint)(nil),           // 25: retryledger.v1.Fingerprint
+	(*Result)(nil),                // 26: retryledger.v1.Result
+	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 28: google.protobuf.Duration
 }
 var file_retryledger_v1_operation_proto_depIdxs = []int32{
 	8,  // 0: retryledger.v1.Operation.key:type_name -> retryledger.v1.OperationKey
 	0,  // 1: retryledger.v1.Operation.state:type_name -> retryledger.v1.State
-	24, // 2: retryledger.v1.Operation.created_at:type_name -> google.protobuf.Timestamp
-	24, // 3: retryledger.v1.Operation.updated_at:type_name -> google.protobuf.Timestamp
-	24, // 4: retryledger.v1.Operation.state_since:type_name -> google.protobuf.Timestamp
-	22, // 5: retryledger.v1.Operation.sender_fingerprint:type_name -> retryledger.v1.Fingerprint
-	22, // 6: retryledger.v1.Operation.receiver_fingerprint:type_name -> retryledger.v1.Fingerprint
-	11, // 7: retryledger.v1.Operation.rounds:type_name -> retryledger.v1.Round
-	12, // 8: retryledger.v1.Operation.attempts:type_name -> retryledger.v1.Attempt
-	17, // 9: retryledger.v1.Operation.findings:type_name -> retryledger.v1.Finding
-	18, // 10: retryledger.v1.Operation.verdicts:type_name -> retryledger.v1.Verdict
-	21, // 11: retryledger.v1.Operation.references:type_name -> retryledger.v1.Reference
+	27, // 2: retryledger.v1.Operation.created_at:type_name -> google.protobuf.Timestamp
+	27, // 3: retryledger.v1.Operation.updated_at:type_name -> google.protobuf.Timestamp
+	27, // 4: retryledger.v1.Operation.state_since:type_name -> google.protobuf.Timestamp
+	25, // 5: retryledger.v1.Operation.sender_fingerprint:type_name -> retryledger.v1.Fingerprint
+	25, // 6: retryledger.v1.Operation.receiver_fingerprint:type_name -> retryledger.v1.Fingerprint
+	14, // 7: retryledger.v1.Operation.rounds:type_name -> retryledger.v1.Round
+	15, // 8: retryledger.v1.Operation.attempts:type_name -> retryledger.v1.Attempt
+	20, // 9: retryledger.v1.Operation.findings:type_name -> retryledger.v1.Finding
+	21, // 10: retryledger.v1.Operation.verdicts:type_name -> retryledger.v1.Verdict
+	24, // 11: retryledger.v1.Operation.references:type_name -> retryledger.v1.Reference
 	8,  // 12: retryledger.v1.Operation.parent:type_name -> retryledger.v1.OperationKey
 	7,  // 13: retryledger.v1.Operation.body:type_name -> retryledger.v1.Body
-	19, // 14: retryledger.v1.Operation.inspection:type_name -> retryledger.v1.Inspection
-	20, // 15: retryledger.v1.Operation.erasure:type_name -> retryledger.v1.Erasure
-	10, // 16: retryledger.v1.Operation.calls:type_name -> retryledger.v1.Call
+	22, // 14: retryledger.v1.Operation.inspection:type_name -> retryledger.v1.Inspection
+	23, // 15: retryledger.v1.Operation.erasure:type_name -> retryledger.v1.Erasure
+	13, // 16: retryledger.v1.Operation.calls:type_name -> retryledger.v1.Call
 	2,  // 17: retryledger.v1.Operation.id_source:type_name -> retryledger.v1.IdSource
-	24, // 18: retryledger.v1.Operation.calls_kept_until:type_name -> google.protobuf.Timestamp
-	8,  // 19: retryledger.v1.Call.key:type_name -> retryledger.v1.OperationKey
-	24, // 20: retryledger.v1.Call.created_at:type_name -> google.protobuf.Timestamp
-	2,  // 21: retryledger.v1.Call.id_source:type_name -> retryledger.v1.IdSource
-	22, // 22: retryledger.v1.Call.fingerprint:type_name -> retryledger.v1.Fingerprint
-	25, // 23: retryledger.v1.Call.keep_result:type_name -> google.protobuf.Duration
-	24, // 24: retryledger.v1.Call.result_since:type_name -> google.protobuf.Timestamp
-	24, // 25: retryledger.v1.Round.started_at:type_name -> google.protobuf.Timestamp
-	24, // 26: retryledger.v1.Round.ended_at:type_name -> google.protobuf.Timestamp
-	3,  // 27: retryledger.v1.Round.stop_reason:type_name -> retryledger.v1.StopReason
-	24, // 28: retryledger.v1.Round.next_denied_at:type_name -> google.protobuf.Timestamp
-	24, // 29: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
-	24, // 30: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
-	22, // 31: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
-	13, // 32: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
-	14, // 33: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
-	24, // 34: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
-	15, // 35: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
-	24, // 36: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
-	25, // 37: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
-	25, // 38: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
-	25, // 39: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
-	4,  // 40: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
-	3,  // 41: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
-	24, // 42: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
-	24, // 43: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
-	24, // 44: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
-	16, // 45: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
-	24, // 46: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
-	1,  // 47: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
-	25, // 48: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
-	1,  // 49: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
-	25, // 50: retryledger.v1.Report.elapsed:type_name -> google.protobuf.Duration
-	1,  // 51: retryledger.v1.Report.unless_called:type_name -> retryledger.v1.Outcome
-	5,  // 52: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
-	24, // 53: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
-	24, // 54: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
-	24, // 55: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
-	6,  // 56: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
-	24, // 57: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
-	24, // 58: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
-	59, // [59:59] is the sub-list for method output_type
-	59, // [59:59] is the sub-list for method input_type
-	59, // [59:59] is the sub-list for extension type_name
-	59, // [59:59] is the sub-list for extension extendee
-	0,  // [0:59] is the sub-list for field type_name
+	27, // 18: retryledger.v1.Operation.calls_kept_until:type_name -> google.protobuf.Timestamp
+	10, // 19: retryledger.v1.Operation.likenesses:type_name -> retryledger.v1.Likeness
+	11, // 20: retryledger.v1.Operation.screening:type_name -> retryledger.v1.Screening
+	12, // 21: retryledger.v1.Operation.handover:type_name -> retryledger.v1.Handover
+	27, // 22: retryledger.v1.Screening.since:type_name -> google.protobuf.Timestamp
+	27, // 23: retryledger.v1.Handover.time:type_name -> google.protobuf.Timestamp
+	8,  // 24: retryledger.v1.Call.key:type_name -> retryledger.v1.OperationKey
+	27, // 25: retryledger.v1.Call.created_at:type_name -> google.protobuf.Timestamp
+	2,  // 26: retryledger.v1.Call.id_source:type_name -> retryledger.v1.IdSource
+	25, // 27: retryledger.v1.Call.fingerprint:type_name -> retryledger.v1.Fingerprint
+	28, // 28: retryledger.v1.Call.keep_result:type_name -> google.protobuf.Duration
+	27, // 29: retryledger.v1.Call.result_since:type_name -> google.protobuf.Timestamp
+	27, // 30: retryledger.v1.Round.started_at:type_name -> google.protobuf.Timestamp
+	27, // 31: retryledger.v1.Round.ended_at:type_name -> google.protobuf.Timestamp
+	3,  // 32: retryledger.v1.Round.stop_reason:type_name -> retryledger.v1.StopReason
+	27, // 33: retryledger.v1.Round.next_denied_at:type_name -> google.protobuf.Timestamp
+	27, // 34: retryledger.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
+	27, // 35: retryledger.v1.Attempt.deadline:type_name -> google.protobuf.Timestamp
+	25, // 36: retryledger.v1.Attempt.fingerprint:type_name -> retryledger.v1.Fingerprint
+	16, // 37: retryledger.v1.Attempt.end:type_name -> retryledger.v1.AttemptEnd
+	17, // 38: retryledger.v1.Attempt.forwards:type_name -> retryledger.v1.Forward
+	27, // 39: retryledger.v1.Attempt.last_arrival_at:type_name -> google.protobuf.Timestamp
+	18, // 40: retryledger.v1.Attempt.claim:type_name -> retryledger.v1.Claim
+	27, // 41: retryledger.v1.AttemptEnd.time:type_name -> google.protobuf.Timestamp
+	28, // 42: retryledger.v1.AttemptEnd.elapsed:type_name -> google.protobuf.Duration
+	28, // 43: retryledger.v1.AttemptEnd.remaining_budget:type_name -> google.protobuf.Duration
+	28, // 44: retryledger.v1.AttemptEnd.retry_after:type_name -> google.protobuf.Duration
+	4,  // 45: retryledger.v1.AttemptEnd.witness:type_name -> retryledger.v1.Witness
+	3,  // 46: retryledger.v1.AttemptEnd.stop_reason:type_name -> retryledger.v1.StopReason
+	27, // 47: retryledger.v1.Forward.time:type_name -> google.protobuf.Timestamp
+	27, // 48: retryledger.v1.Claim.granted_at:type_name -> google.protobuf.Timestamp
+	27, // 49: retryledger.v1.Claim.lease_until:type_name -> google.protobuf.Timestamp
+	19, // 50: retryledger.v1.Claim.reports:type_name -> retryledger.v1.Report
+	27, // 51: retryledger.v1.Report.time:type_name -> google.protobuf.Timestamp
+	1,  // 52: retryledger.v1.Report.outcome:type_name -> retryledger.v1.Outcome
+	28, // 53: retryledger.v1.Report.retry_after:type_name -> google.protobuf.Duration
+	1,  // 54: retryledger.v1.Report.corrected:type_name -> retryledger.v1.Outcome
+	28, // 55: retryledger.v1.Report.elapsed:type_name -> google.protobuf.Duration
+	1,  // 56: retryledger.v1.Report.unless_called:type_name -> retryledger.v1.Outcome
+	5,  // 57: retryledger.v1.Finding.kind:type_name -> retryledger.v1.FindingKind
+	27, // 58: retryledger.v1.Finding.first_at:type_name -> google.protobuf.Timestamp
+	27, // 59: retryledger.v1.Finding.last_at:type_name -> google.protobuf.Timestamp
+	27, // 60: retryledger.v1.Verdict.time:type_name -> google.protobuf.Timestamp
+	6,  // 61: retryledger.v1.Verdict.kind:type_name -> retryledger.v1.VerdictKind
+	27, // 62: retryledger.v1.Inspection.next_at:type_name -> google.protobuf.Timestamp
+	27, // 63: retryledger.v1.Erasure.time:type_name -> google.protobuf.Timestamp
+	64, // [64:64] is the sub-list for method output_type
+	64, // [64:64] is the sub-list for method input_type
+	64, // [64:64] is the sub-list for extension type_name
+	64, // [64:64] is the sub-list for extension extendee
+	0,  // [0:64] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_operation_proto_init() }
@@ -2753,14 +2993,14 @@ func file_retryledger_v1_operation_proto_init() {
 		return
 	}
 	file_retryledger_v1_operation_proto_msgTypes[1].OneofWrappers = []any{}
-	file_retryledger_v1_operation_proto_msgTypes[7].OneofWrappers = []any{}
+	file_retryledger_v1_operation_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_operation_proto_rawDesc), len(file_retryledger_v1_operation_proto_rawDesc)),
 			NumEnums:      8,
-			NumMessages:   16,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

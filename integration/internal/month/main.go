@@ -37,14 +37,18 @@ func main() {
 	db := flag.String("db", "", "a SQLite file or a postgres:// URL")
 	operations := flag.Int("operations", 20_000, "how many operations the month has")
 	planting := flag.Bool("plant", false, "add the breaches")
+	losing := flag.Bool("lost", false, "make every operation one of the last hours, whose reply is lost")
 	flag.Parse()
 
 	s := must(open.Open(context.Background(), *db))
 	w := &world{store: s, now: s.Now().Truncate(time.Microsecond), source: rand.NewChaCha8([32]byte{})}
 	w.random = rand.New(w.source)
-	if *planting {
+	switch {
+	case *planting:
 		w.plant()
-	} else {
+	case *losing:
+		w.loseReplies(*operations)
+	default:
 		w.fill(*operations)
 	}
 	w.flush()

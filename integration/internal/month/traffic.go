@@ -133,3 +133,21 @@ func (w *world) fill(operations int) {
 		})
 	}
 }
+
+// loseReplies is the worst case for the search for suspects: every caller gives up, and all
+// within one keep_result. Each hundredth operation is the retry of one from the first half.
+func (w *world) loseReplies(operations int) {
+	const storm = 12 * time.Hour
+	a, start := w.register(checkout, announce)["checkout/charge"], w.now.Add(-storm-time.Hour)
+	for i := range operations {
+		c := w.call(a, fmt.Sprintf("order-%07d", i), start.Add(storm/time.Duration(operations)*time.Duration(i)))
+		if i%100 == 99 {
+			c.payload = fmt.Sprintf("order-%07d", i/100*50)
+		}
+		permit := c.send()
+		claim := c.claim(permit)
+		c.expect(c.ask(a.Sender, pb.Intent_INTENT_GIVE_UP, &pb.Ending{Permit: permit, Status: "CANCELLED"}), pb.Decision_DECISION_UNCERTAIN)
+		c.report(claim, pb.Outcome_OUTCOME_COMPLETED, "OK")
+		w.keep(w.row(c))
+	}
+}

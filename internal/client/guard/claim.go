@@ -54,6 +54,7 @@ func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
 			Revision:        s.agreement.GetRevision(),
 			Token:           c.token,
 			Fingerprint:     s.fingerprint,
+			Likenesses:      s.likenesses,
 			Instance:        s.config.Instance,
 			Verifier:        verifier,
 			AnnouncesCalls:  promise,

@@ -47,6 +47,8 @@ type Conclusion struct {
 	Successor string
 	// pausedStep is the step whose pause held the work back, if the ledger named one.
 	pausedStep string
+	// DuplicateOf is the ID of the operation that the ledger takes this one to repeat, if it does.
+	DuplicateOf string
 }
 
 // Settled reports whether the operation is COMPLETED or FAILED.
@@ -137,6 +139,9 @@ func denied(key *pb.OperationKey, answer *pb.Answer) Conclusion {
 			c.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 		}
 		return c
+	}
+	if c.DuplicateOf = answer.GetDuplicateOf(); c.DuplicateOf != "" {
+		c.Message = fmt.Sprintf("it did not run, as it seems to repeat %q, which has the same request and may have applied; call again under that ID for its outcome", c.DuplicateOf)
 	}
 	if reason == pb.Reason_REASON_SUPERSEDED {
 		c.Successor, c.RetryAfter = answer.GetSuccessor(), answer.GetDuration().AsDuration()

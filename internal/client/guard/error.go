@@ -122,7 +122,7 @@ func (c Conclusion) Wrap(err error) error {
 
 // Err is the conclusion as a refusal.
 func (c Conclusion) Err() error {
-	refusal := &rpcerr.Error{Code: c.Code(), Reason: c.Reason, Message: c.Text(), RetryAfter: c.RetryAfter}
+	refusal := &rpcerr.Error{Code: c.Code(), Reason: c.Reason, Message: c.Text(), RetryAfter: c.RetryAfter, DuplicateOf: c.DuplicateOf}
 	if code, ok := rpccode.Code_value[c.Shown()]; ok {
 		refusal.Code = codes.Code(code)
 	}

@@ -45,7 +45,7 @@ func (g *Guard) asHop(call Call, a *pb.Agreement) (Call, error) {
 
 // forward passes a request on for a passive hop, which the ledger allows once for each permit.
 func (g *Guard) forward(ctx context.Context, call Call, child *child) Conclusion {
-	s := g.subject(nil, call.Agreement, nil)
+	s := g.subject(nil, call.Agreement, Request{})
 	var err error
 	if p, malformed := permit.Parse(call.Permit); malformed == nil && p.Key.GetStep() == call.Agreement.GetStep() {
 		s.key = p.Key

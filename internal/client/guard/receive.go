@@ -46,7 +46,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		return refusal.ofArrival()
 	}
 
-	r := receiver{subject: g.subject(nil, in.Agreement, in.Digest), in: in}
+	r := receiver{subject: g.subject(nil, in.Agreement, in.Request), in: in}
 	unnamed := r.identify(ctx, child)
 	if unnamed != nil && !in.OnlyObserved() {
 		return failure(nil, unnamed)
@@ -59,7 +59,8 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		return r.observe(ctx, &claim{subject: r.subject, run: &Run{Key: r.key, guard: g}})
 	}
 
-	switch claim := r.claimWith(ctx, r.permit, in.ResentBy); {
+	claim := r.claimWith(ctx, r.permit, in.ResentBy)
+	switch {
 	case r.observed() && (claim.granted() || !r.enforcedRoute):
 		c = r.observe(ctx, claim)
 	case protocol.ReceiverOwns(r.agreement):
@@ -68,7 +69,10 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		c = r.enforce(ctx, claim)
 	}
 	if g.losesReply(r.key) {
-		return broken(r.key)
+		c = broken(r.key)
+	}
+	if protocol.Open(r.agreement) {
+		r.handOver(ctx, c, claim.granted() && !c.Live)
 	}
 	return c
 }

@@ -93,6 +93,7 @@ func (r *retrier) next(ctx, caller context.Context, deadline time.Time) (*pb.Ans
 			Token:         r.token,
 			Intent:        r.intent,
 			Fingerprint:   r.fingerprint,
+			Likenesses:    r.likenesses,
 			Round:         r.round,
 			Ending:        r.ending,
 			TraceId:       traceID(caller),

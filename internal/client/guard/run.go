@@ -96,7 +96,8 @@ func (r *Run) proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
 		e.Child = e.Child || r.children > 0
 		return e.Proves(a)
 	}
-	e.NoOwnEffect, e.Child = true, r.underWay > 0
+	// A call that was refused as a duplicate applied nothing, but the one that it repeats may have.
+	e.NoOwnEffect, e.Child = true, r.underWay > 0 || r.refusal == pb.Reason_REASON_DUPLICATE
 	if slices.Contains(refusalStatuses, e.Status) {
 		// A handler may pass on a refusal's status, and drop the rest of it.
 		e.Reason = cmp.Or(e.Reason, r.refusal)

@@ -70,7 +70,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	}
 	s := sender{call: call, name: name, child: child}
 	s.retrier = retrier{
-		subject:  g.subject(name.Key, a, call.Digest),
+		subject:  g.subject(name.Key, a, call.Request),
 		intent:   pb.Intent_INTENT_SEND,
 		deadline: time.Now().Add(a.GetBudget().AsDuration()),
 	}
@@ -80,7 +80,13 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	if err := s.joinParent(ctx); err != nil {
 		return failure(nil, err)
 	}
-	s.references, s.comesBack = call.referencesFor(name.Key), call.delivered != nil
+	s.sends, s.references, s.comesBack = true, call.referencesFor(name.Key), call.delivered != nil
+	defer func() {
+		if !protocol.Open(s.agreement) {
+			// A ledger that answered the call's last request knows what the caller was told.
+			s.handOver(ctx, c, s.last != nil && c.Unreachable())
+		}
+	}()
 	if call.sentBefore {
 		s.intent = pb.Intent_INTENT_WATCH
 	}

@@ -40,6 +40,11 @@ type subject struct {
 	keyID       string
 	fingerprint *pb.Fingerprint
 	references  []*pb.Reference
+	// sends means that this side is the sender. It has likenesses if it is the [protocol.Opener].
+	sends      bool
+	likenesses []*pb.Likeness
+	// field is as in [protocol.Clues].
+	field func(path string) (string, error)
 	// scopeDigest is what the sender of an arrival said of its scope.
 	scopeDigest []byte
 	// enforcedRoute means that the request has a permit, and may not run without a claim even if that is of an observed step.
@@ -48,8 +53,8 @@ type subject struct {
 	accept func(*pb.Agreement) error
 }
 
-func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, digest Digester) *subject {
-	return &subject{Guard: g, key: key, agreement: a, digest: digest, keyID: g.config.Keys.Primary()}
+func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, r Request) *subject {
+	return &subject{Guard: g, key: key, agreement: a, digest: r.Digest, field: r.Field, keyID: g.config.Keys.Primary()}
 }
 
 func (s *subject) observed() bool { return protocol.Observed(s.agreement) }
@@ -60,12 +65,10 @@ func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.
 		if scheme := s.agreement.GetFingerprintScheme(); scheme != "" && scheme != fingerprint.Scheme {
 			return nil, Refusal(pb.Reason_REASON_BAD_REQUEST, "the step pins fingerprint scheme %q, which this release does not know", scheme).Err()
 		}
-		var err error
 		if s.fingerprint == nil && s.digest != nil {
-			if s.fingerprint, err = s.config.Keys.Fingerprint(s.keyID, s.key, s.digest(s.agreement)); err != nil {
+			if err := s.hash(); err != nil {
 				return nil, err
 			}
-			s.fingerprint.ScopeDigest = s.scopeDigest
 		}
 		answer, err := s.do(ctx, deadline, build())
 		if err != nil || answer.GetDecision() != pb.Decision_DECISION_STALE {
@@ -82,6 +85,19 @@ func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.
 		}
 	}
 	return nil, Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "the agreement kept changing").Err()
+}
+
+// hash describes the request under the agreement and the key that are now in use.
+func (s *subject) hash() (err error) {
+	digest := s.digest(s.agreement)
+	if s.fingerprint, err = s.config.Keys.Fingerprint(s.keyID, s.key, digest); err != nil {
+		return err
+	}
+	s.fingerprint.ScopeDigest, s.likenesses = s.scopeDigest, nil
+	if s.sends != protocol.Open(s.agreement) {
+		s.likenesses, err = s.likenessesOf(digest)
+	}
+	return err
 }
 
 func (s *subject) do(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.Answer, error) {

@@ -32,11 +32,13 @@ type Problem struct {
 	Outcome    pb.Outcome
 	Detail     string
 	RetryAfter time.Duration
+	// DuplicateOf is as in [guard.Conclusion].
+	DuplicateOf string
 }
 
 // ProblemOf is a conclusion as a refusal.
 func ProblemOf(c guard.Conclusion) Problem {
-	return Problem{Reason: c.Reason, Outcome: c.Outcome, Shown: c.Shown(), Detail: c.Text(), RetryAfter: c.RetryAfter}
+	return Problem{Reason: c.Reason, Outcome: c.Outcome, Shown: c.Shown(), Detail: c.Text(), RetryAfter: c.RetryAfter, DuplicateOf: c.DuplicateOf}
 }
 
 // ProblemFrom is the refusal that err carries, if it carries one.
@@ -45,7 +47,8 @@ func ProblemFrom(err error) (Problem, bool) {
 	if !ok {
 		return Problem{}, false
 	}
-	return Problem{Reason: e.Reason, Outcome: e.Outcome, Shown: e.Shown, Detail: e.Error(), RetryAfter: rpcerr.From(e).RetryAfter}, true
+	details := rpcerr.From(e)
+	return Problem{Reason: e.Reason, Outcome: e.Outcome, Shown: e.Shown, Detail: e.Error(), RetryAfter: details.RetryAfter, DuplicateOf: details.DuplicateOf}, true
 }
 
 // status keeps every refusal that a retry cannot cure under 412, which no client retries.
@@ -72,12 +75,13 @@ func (p Problem) status() int {
 
 // problemBody follows RFC 9457.
 type problemBody struct {
-	Type    string `json:"type"`
-	Title   string `json:"title"`
-	Status  int    `json:"status"`
-	Detail  string `json:"detail"`
-	Reason  string `json:"reason,omitempty"`
-	Outcome string `json:"outcome,omitempty"`
+	Type        string `json:"type"`
+	Title       string `json:"title"`
+	Status      int    `json:"status"`
+	Detail      string `json:"detail"`
+	Reason      string `json:"reason,omitempty"`
+	Outcome     string `json:"outcome,omitempty"`
+	DuplicateOf string `json:"duplicate_of,omitempty"`
 	// Error is for Stripe's clients, some of which take any JSON without it for a success.
 	// It is a stripeError, or only its code with a Description beside it.
 	Error       any    `json:"error"`
@@ -94,7 +98,7 @@ type stripeError struct {
 func (p Problem) Write(w http.ResponseWriter) {
 	status := cmp.Or(p.Status, p.status())
 	shown := ShownStatus(p.Shown, status)
-	body := problemBody{Title: http.StatusText(shown), Status: shown, Detail: p.Detail, Outcome: guard.FormatOutcome(p.Outcome)}
+	body := problemBody{Title: http.StatusText(shown), Status: shown, Detail: p.Detail, Outcome: guard.FormatOutcome(p.Outcome), DuplicateOf: p.DuplicateOf}
 	code := "no_reply"
 	if p.Reason != pb.Reason_REASON_UNSPECIFIED {
 		body.Reason = rpcerr.Name(p.Reason)

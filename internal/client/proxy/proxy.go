@@ -145,7 +145,7 @@ func detached(g *guard.Guard, routes *httpwire.Router, next http.RoundTripper) r
 	return func(req *http.Request) (*http.Response, error) {
 		bound, _ := routes.Match(req, nil)
 		if a := g.SenderStep(bound, ""); a.GetSender() == g.Service() && !protocol.Observed(a) {
-			req = req.WithContext(context.WithoutCancel(req.Context()))
+			req = req.WithContext(guard.Detach(req.Context()))
 		}
 		return next.RoundTrip(req)
 	}

@@ -28,6 +28,8 @@ steps:
   redeem: {sender: "*", receiver: payments, http: GET /redeem}
   book: {sender: "*", receiver: payments, http: POST /bookings, effects: guarded}
   refund: {sender: orders, receiver: payments, http: POST /refunds, attempt_timeout: 20s, budget: 30s}
+  top-up: {sender: "*", receiver: payments, http: POST /top-ups, id_field: id, refuse_duplicates: true}
+  payout: {sender: payments, receiver: cards, external: true, http: POST /payouts, id_field: id, refuse_duplicates: true, attempt_timeout: 20s, budget: 30s}
   authorize:
     {sender: payments, receiver: cards, external: true, http: POST /authorizations, attempt_timeout: 20s, budget: 30s, backoff: {initial: 1ms, max: 2ms}}
 `

@@ -28,9 +28,11 @@ func newAuditCommand() *cobra.Command {
 		Use:   "audit",
 		Short: "Check a period's operations against their agreements",
 		Long: "Check, for each step, that no retries overlapped, that every attempt log is complete\n" +
-			"with matching IDs and unchanged payloads, and that the thread says who was to retry.\n\n" +
+			"with matching IDs and unchanged payloads, and that the thread says who was to retry.\n" +
+			"List as suspects the operations that may repeat another under a new ID.\n\n" +
 			"The exit status is 3 if there is a breach. A period that is partly purged, was only\n" +
-			"observed or holds nothing is reported as such; with --strict its status is 3 too.",
+			"observed, has suspects or holds nothing is reported as such; with --strict its\n" +
+			"status is 3 too.",
 		Example: "  retryledger audit\n" +
 			"  retryledger audit --since 7d --step checkout/charge\n" +
 			"  retryledger audit --from 2026-03-01 --to 2026-03-31 --strict --json",

@@ -50,6 +50,9 @@ func (p auditPrinter) step(step *pb.StepAudit) {
 			p.entry(entry, len(entry.GetExamples()))
 		}
 	}
+	if suspects := step.GetSuspects(); suspects.GetCount() > 0 {
+		p.suspects(suspects)
+	}
 	if c.GetOperations() > 0 {
 		p.figures(step)
 	}
@@ -65,6 +68,22 @@ func (p auditPrinter) step(step *pb.StepAudit) {
 		p.paragraph("  ", "Tolerated, as they break no agreement:")
 		for _, entry := range tolerated {
 			p.entry(entry, 1)
+		}
+	}
+}
+
+func (p auditPrinter) suspects(suspects *pb.AuditSuspects) {
+	p.paragraph("  ", "Suspects: "+explain.AuditSuspects(suspects))
+	for _, s := range suspects.GetListed() {
+		line := fmt.Sprintf("%q may repeat %q", s.GetKey().GetId(), s.GetEarlier().GetId())
+		if s.GetRefused() {
+			line += ", and was refused"
+		}
+		fmt.Fprintln(p, "    "+safe(line))
+		for _, key := range []*pb.OperationKey{s.GetKey(), s.GetEarlier()} {
+			if key != nil {
+				p.example("      ", key)
+			}
 		}
 	}
 }

@@ -31,3 +31,8 @@ steps:
     lease: 1s
     run_timeout: 1s
     cooldown: 250ms
+  top-up:
+    sender: "*"
+    receiver: wallet
+    http: POST /top-ups
+    refuse_duplicates: true

@@ -116,6 +116,7 @@ func (d *Demo) Play(ctx context.Context, w io.Writer) (Report, error) {
 		{s.retryPassively, &r.PassiveRetry},
 		{s.changePayload, &r.ChangedPayload},
 		{s.outlastOutage, &r.Outage},
+		{s.retryUnderNewKey, &r.NewKey},
 		{s.crash, &r.Crash},
 	} {
 		if err := errors.Join(scene.play(ctx, &r), ctx.Err()); err != nil {

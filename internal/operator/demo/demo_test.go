@@ -46,12 +46,13 @@ func TestDemoNoticesASecondCharge(t *testing.T) {
 	t.Parallel()
 	// Calling a charge repeatable is the false promise that lets the ledger run it again.
 	careless := bytes.Replace(checkout, []byte("lease: 2s"), []byte("lease: 2s\n    repeatable: forever\n    cooldown: 0s"), 1)
+	careless = bytes.Replace(careless, []byte("refuse_duplicates: true"), nil, 1)
 	report, text, err := play(t, careless, os.Args[0], paymentsArgument)
 	if err != nil {
 		t.Fatal(err)
 	}
 	const want = "the charge before the crash was not the only one"
-	if report.Held || report.Crash.Charges != 2 || !slices.Contains(report.Broken, want) || !strings.Contains(text, "BROKEN: "+want) {
+	if report.Held || report.Crash.Charges != 2 || report.NewKey.Charges != 2 || !slices.Contains(report.Broken, want) || !strings.Contains(text, "BROKEN: "+want) {
 		t.Errorf("the report is %+v, and the text:\n%s", report, text)
 	}
 }
@@ -72,10 +73,11 @@ func TestEveryWrongResultBreaksTheReport(t *testing.T) {
 			PassiveRetry:   PassiveRetry{"PASSIVE_RETRY", "orders", 1, 1},
 			ChangedPayload: ChangedPayload{"order-1", "PAYLOAD_CHANGED", 1, price},
 			Outage:         Outage{3, 3, 3, 3, 0},
+			NewKey:         NewKey{"uncertain", "tap-1", "completed", 1},
 			Crash:          Crash{chargeStep, "order-4", "uncertain", "UNCERTAIN", 1},
 		}
 		spoil(&r)
-		return slices.Concat(r.LostReplies.broken(), r.PassiveRetry.broken(), r.ChangedPayload.broken(), r.Outage.broken(), r.Crash.broken())
+		return slices.Concat(r.LostReplies.broken(), r.PassiveRetry.broken(), r.ChangedPayload.broken(), r.Outage.broken(), r.NewKey.broken(), r.Crash.broken())
 	}
 	if got := broken(func(*Report) {}); got != nil {
 		t.Fatalf("a right report breaks %q", got)
@@ -94,6 +96,9 @@ func TestEveryWrongResultBreaksTheReport(t *testing.T) {
 		"an order left unpaid": func(r *Report) { r.Outage.PaidOnce-- },
 		"a second capture":     func(r *Report) { r.Outage.Charges++ },
 		"work for a person":    func(r *Report) { r.Outage.Uncertain++ },
+		"a new key not caught": func(r *Report) { r.NewKey.DuplicateOf = "" },
+		"a lost top-up":        func(r *Report) { r.NewKey.Replayed = "uncertain" },
+		"a second top-up":      func(r *Report) { r.NewKey.Charges++ },
 		"a false not applied":  func(r *Report) { r.Crash.Answer = "not applied" },
 		"no escalation":        func(r *Report) { r.Crash.State = "PROCESSING" },
 	} {

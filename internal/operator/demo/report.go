@@ -19,6 +19,7 @@ type Report struct {
 	PassiveRetry   PassiveRetry   `json:"passiveRetry"`
 	ChangedPayload ChangedPayload `json:"changedPayload"`
 	Outage         Outage         `json:"outage"`
+	NewKey         NewKey         `json:"newKey"`
 	Crash          Crash          `json:"crash"`
 	// Held means that every guarantee held. Broken lists those that did not.
 	Held   bool     `json:"held"`
@@ -159,6 +160,30 @@ func (r *Outage) broken() []string {
 		expectation{r.Errors > 0, "no order met the outage, so the scene shows nothing"},
 		expectation{r.PaidOnce == r.Orders && r.Charges == r.Orders, "after the outage an order was not paid exactly once"},
 		expectation{r.Uncertain == 0, "the outage left work for a person"},
+	)
+}
+
+// NewKey is what came of a retry under another ID.
+type NewKey struct {
+	Answer      string `json:"answer"`
+	DuplicateOf string `json:"duplicateOf"`
+	// Replayed is the outcome of a call under that ID.
+	Replayed string `json:"replayed"`
+	Charges  int    `json:"charges"`
+}
+
+func (r *NewKey) story() string {
+	return "A retry hides behind a new key. A customer's app hangs up on a top-up, and\n   sends it again as tap-2. The step has refuse_duplicates.\n" +
+		row("the app is told", fmt.Sprintf("%s: a duplicate of %s", r.Answer, r.DuplicateOf)) +
+		row("asking under that key", r.Replayed) +
+		row("charges made", r.Charges)
+}
+
+func (r *NewKey) broken() []string {
+	return failing(
+		expectation{r.Answer == sdk.Uncertain.String() && r.DuplicateOf == "tap-1", "a retry under a new key was not caught"},
+		expectation{r.Replayed == sdk.Completed.String(), "the first key did not get its outcome"},
+		expectation{r.Charges == 1, "the top-up was not charged exactly once"},
 	)
 }
 

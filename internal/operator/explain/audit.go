@@ -57,6 +57,7 @@ var auditSentences = map[pb.AuditKind]string{
 	pb.AuditKind_AUDIT_KIND_OTHER_KEY:              "{layer} changed its fingerprint key, so two payloads cannot be compared",
 	pb.AuditKind_AUDIT_KIND_RERUN_IN_DOUBT:         "{layer} retried work that may have applied, which enforcing would leave uncertain",
 	pb.AuditKind_AUDIT_KIND_RERUN_AFTER_REJECTION:  "{layer} succeeded after a rejection, which enforcing would have replayed",
+	pb.AuditKind_AUDIT_KIND_DUPLICATE:              "{layer} gave a new ID to a request whose earlier call had no answer",
 }
 
 // AuditEntry says what happened and who did it, as a clause.
@@ -81,6 +82,10 @@ func AuditGaps(step *pb.StepAudit) []string {
 	if step.GetObserved() {
 		gaps = append(gaps, "Only observed, for some or all of the period: nothing was enforced, and a call may have gone unlogged.")
 	}
+	if n := step.GetSuspects().GetUncompared(); n > 0 {
+		gaps = append(gaps, fmt.Sprintf("Not checked for suspects: %s could not be compared with earlier requests that had no answer, "+
+			"as after an old SDK, a change of keys or a change of the fields that are compared.", Tally(n, "operation")))
+	}
 	if f := step.GetForecast(); f != nil {
 		gaps = append(gaps, forecast(f))
 	}
@@ -88,6 +93,15 @@ func AuditGaps(step *pb.StepAudit) []string {
 		gaps = append(gaps, "No operation is on record. Either none was made, or the calls bypass the guards.")
 	}
 	return gaps
+}
+
+// AuditSuspects introduces a step's suspects.
+func AuditSuspects(s *pb.AuditSuspects) string {
+	text := Tally(s.GetCount(), "operation") + " had the scope and request of an earlier one, whose caller cannot have known its outcome."
+	if listed := uint64(len(s.GetListed())); listed < s.GetCount() {
+		text += fmt.Sprintf(" These are the first %d; audit a shorter period for the rest.", listed)
+	}
+	return text
 }
 
 func forecast(f *pb.AuditForecast) string {
@@ -136,6 +150,10 @@ func AuditSummary(report *pb.AuditReport) string {
 	observed := steps((*pb.StepAudit).GetObserved)
 	empty := steps(func(s *pb.StepAudit) bool { return s.GetCounts().GetOperations() == 0 })
 	operations := Tally(report.GetCounts().GetOperations(), "operation")
+	var suspects, uncompared uint64
+	for _, step := range report.GetSteps() {
+		suspects, uncompared = suspects+step.GetSuspects().GetCount(), uncompared+step.GetSuspects().GetUncompared()
+	}
 	var summary string
 	switch report.GetResult() {
 	case pb.AuditResult_AUDIT_RESULT_CLEAN:
@@ -151,6 +169,8 @@ func AuditSummary(report *pb.AuditReport) string {
 		label, noun string
 		n           uint64
 	}{
+		{"Suspected of repeating another under a new ID", "operation", suspects},
+		{"Not checked for suspects", "operation", uncompared},
 		{"Unreadable", "row", report.GetUnreadableRows()},
 		{"Partly purged", "step", purged},
 		{"Only observed", "step", observed},

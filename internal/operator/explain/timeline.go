@@ -187,6 +187,7 @@ var breaches = map[pb.FindingKind]string{
 	pb.FindingKind_FINDING_KIND_BAD_ID:             "%s let through a request whose ID was repeated, malformed or unreadable",
 	pb.FindingKind_FINDING_KIND_BAD_REQUEST:        "%s let through a request with no valid scope, or with a body that cannot be guarded",
 	pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD:     "the SDK or proxy of %s does not understand a field that the step sets",
+	pb.FindingKind_FINDING_KIND_DUPLICATE:          "%s gave this ID to the request of another operation, whose caller had no answer",
 	pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN:   "%s repeated this ID after enforcing began, and the work ran again",
 }
 

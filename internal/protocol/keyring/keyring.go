@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/textfile"
@@ -33,7 +34,8 @@ var ErrMissingKey = errors.New("the key ring lacks the key")
 // Ring is a set of keys, the first of which is used for all that is new.
 // A nil Ring has none, and stores in the clear.
 type Ring struct {
-	primary string
+	// names are in the file's order.
+	names []string
 	// secrets are behind pointers, which fmt does not follow.
 	secrets map[string]*string
 }
@@ -72,12 +74,11 @@ func Parse(data []byte) (*Ring, error) {
 			return nil, fmt.Errorf("key ring, line %d: want a name, \"=\" and %d bytes in base64, as from `openssl rand -base64 %[2]d`", i+1, keySize)
 		case ring.secrets[name] != nil:
 			return nil, fmt.Errorf("key ring, line %d: an earlier line has a key of that name", i+1)
-		case ring.primary == "":
-			ring.primary = name
 		}
+		ring.names = append(ring.names, name)
 		ring.secrets[name] = new(string(secret))
 	}
-	if ring.primary == "" {
+	if len(ring.names) == 0 {
 		return nil, errors.New("the key ring has no keys")
 	}
 	return ring, nil
@@ -88,7 +89,7 @@ func (r *Ring) Primary() string {
 	if r == nil {
 		return ""
 	}
-	return r.primary
+	return r.names[0]
 }
 
 // derive makes a key for one purpose and one operation. That binds a result to
@@ -115,6 +116,23 @@ func (r *Ring) Fingerprint(keyID string, op *pb.OperationKey, digest fingerprint
 	return f, nil
 }
 
+// Likenesses applies each key to the digest of a request without its ID. Two
+// rings that share a key then agree on the request, whichever key each has first.
+func (r *Ring) Likenesses(op *pb.OperationKey, digest []byte) ([]*pb.Likeness, error) {
+	if r == nil {
+		return []*pb.Likeness{{Digest: digest[:protocol.LikenessSize]}}, nil
+	}
+	var all []*pb.Likeness
+	for _, name := range r.names[:min(len(r.names), protocol.MaxLikenesses)] {
+		key, err := r.derive(name, "likeness", &pb.OperationKey{Step: op.GetStep(), Scope: op.GetScope()})
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, &pb.Likeness{KeyId: name, Digest: sign(key, digest)[:protocol.LikenessSize]})
+	}
+	return all, nil
+}
+
 func sign(key, digest []byte) []byte {
 	if digest == nil {
 		return nil
@@ -133,11 +151,11 @@ func (r *Ring) Encode(op *pb.OperationKey, reply *pb.Reply) (*pb.Result, error) 
 	if r == nil {
 		return &pb.Result{Data: data}, nil
 	}
-	aead, err := r.aead(r.primary, op)
+	aead, err := r.aead(r.Primary(), op)
 	if err != nil {
 		return nil, err
 	}
-	return &pb.Result{Scheme: sealedScheme, KeyId: r.primary, Data: aead.Seal(nil, nil, data, nil)}, nil
+	return &pb.Result{Scheme: sealedScheme, KeyId: r.Primary(), Data: aead.Seal(nil, nil, data, nil)}, nil
 }
 
 // Decode reads a result. One stored in the clear stays readable once keys are in use.

@@ -29,7 +29,11 @@ type Error struct {
 	Message string
 	// RetryAfter, if positive, is sent as a RetryInfo.
 	RetryAfter time.Duration
+	// DuplicateOf, if set, is sent in the ErrorInfo's metadata.
+	DuplicateOf string
 }
+
+const duplicateOfKey = "duplicate_of"
 
 // New returns the error for a reason, with that reason's code.
 func New(reason pb.Reason, format string, args ...any) *Error {
@@ -49,7 +53,11 @@ func (e *Error) Error() string { return e.Message }
 func (e *Error) GRPCStatus() *status.Status {
 	var details []protoadapt.MessageV1
 	if e.Reason != pb.Reason_REASON_UNSPECIFIED {
-		details = append(details, &errdetails.ErrorInfo{Domain: Domain, Reason: Name(e.Reason)})
+		info := &errdetails.ErrorInfo{Domain: Domain, Reason: Name(e.Reason)}
+		if e.DuplicateOf != "" {
+			info.Metadata = map[string]string{duplicateOfKey: e.DuplicateOf}
+		}
+		details = append(details, info)
 	}
 	if e.RetryAfter > 0 {
 		details = append(details, &errdetails.RetryInfo{RetryDelay: durationpb.New(e.RetryAfter)})
@@ -111,7 +119,7 @@ func From(err error) *Error {
 		switch d := detail.(type) {
 		case *errdetails.ErrorInfo:
 			if d.GetDomain() == Domain {
-				e.Reason = Named(d.GetReason())
+				e.Reason, e.DuplicateOf = Named(d.GetReason()), d.GetMetadata()[duplicateOfKey]
 			}
 		case *errdetails.RetryInfo:
 			e.RetryAfter = max(d.GetRetryDelay().AsDuration(), 0)

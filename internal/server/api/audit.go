@@ -79,6 +79,7 @@ func (s *Auditor) Report(ctx context.Context, req *pb.AuditRequest, onProgress f
 	}
 	defer s.audits.Release(1)
 	audit := ledger.NewAudit(revisions, from, to, now)
+	lookback := audit.Lookback()
 	fetch := func(ctx context.Context, pages chan<- []store.Row) (err error) {
 		defer close(pages)
 		defer s.db.Faults.Catch(ctx, &err)
@@ -86,14 +87,30 @@ func (s *Auditor) Report(ctx context.Context, req *pb.AuditRequest, onProgress f
 			return err
 		}
 		return s.fetchRows(ctx, pages,
-			store.Query{Step: req.GetStep(), Before: from, States: []int32{int32(pb.State_STATE_UNCERTAIN)}, Attended: true},
-			store.Query{Step: req.GetStep(), Before: from, Findings: database.FindingBit(pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN)},
-			store.Query{Step: req.GetStep(), From: from, Before: to})
+			store.Query{Step: req.GetStep(), Before: lookback, States: []int32{int32(pb.State_STATE_UNCERTAIN)}, Attended: true},
+			store.Query{Step: req.GetStep(), Before: lookback, Findings: database.FindingBit(pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN)},
+			store.Query{Step: req.GetStep(), From: lookback, Before: to})
 	}
-	if err := fault.While(ctx, s.running, func(ctx context.Context) error { return s.check(ctx, audit, fetch, onProgress) }); err != nil {
+	if err := fault.While(ctx, s.running, func(ctx context.Context) error { return s.check(ctx, audit, from, fetch, onProgress) }); err != nil {
+		return nil, err
+	}
+	if err := audit.NameSuspects(func(step string, began time.Time) ([]*pb.Operation, error) { return s.begunAt(ctx, step, began) }); err != nil {
 		return nil, err
 	}
 	return audit.Report(s.db.Now()), nil
+}
+
+// begunAt reads a step's operations that began at t. Those of one commit do.
+func (s *Auditor) begunAt(ctx context.Context, step string, t time.Time) ([]*pb.Operation, error) {
+	rows, err := s.listPage(ctx, store.Query{Step: step, From: t, Before: t.Add(time.Microsecond), Limit: maxAuditPage})
+	var ops []*pb.Operation
+	for _, row := range rows {
+		// A damaged row has been reported.
+		if r, err := database.Decode(row); err == nil {
+			ops = append(ops, r.Operation)
+		}
+	}
+	return ops, err
 }
 
 func auditPeriod(req *pb.AuditRequest, now time.Time) (from, to time.Time, err error) {
@@ -182,7 +199,7 @@ func (s *Auditor) listPage(ctx context.Context, query store.Query) ([]store.Row,
 }
 
 // check adds each page to the audit while fetch reads the next.
-func (s *Auditor) check(ctx context.Context, audit *ledger.Audit, fetch func(context.Context, chan<- []store.Row) error, onProgress func(*pb.AuditProgress) error) error {
+func (s *Auditor) check(ctx context.Context, audit *ledger.Audit, from time.Time, fetch func(context.Context, chan<- []store.Row) error, onProgress func(*pb.AuditProgress) error) error {
 	var fetching errgroup.Group
 	defer fetching.Wait() //nolint:errcheck // it is read below, unless onProgress has failed
 	ctx, cancel := context.WithCancel(ctx)
@@ -200,7 +217,7 @@ func (s *Auditor) check(ctx context.Context, audit *ledger.Audit, fetch func(con
 				return fetching.Wait()
 			}
 			for _, row := range rows {
-				s.addRow(audit, row)
+				s.addRow(audit, from, row)
 			}
 			if n := len(rows); n > 0 {
 				progress = &pb.AuditProgress{Operations: progress.GetOperations() + uint64(n), Reached: timestamppb.New(rows[n-1].CreatedAt)}
@@ -210,12 +227,15 @@ func (s *Auditor) check(ctx context.Context, audit *ledger.Audit, fetch func(con
 	return err
 }
 
-// addRow goes on past damage too.
-func (s *Auditor) addRow(audit *ledger.Audit, row store.Row) {
+// addRow goes on past damage too. That counts against a period that began at from
+// only if the row is of that period, or is still uncertain.
+func (s *Auditor) addRow(audit *ledger.Audit, from time.Time, row store.Row) {
 	switch op := new(pb.Operation); {
 	case proto.Unmarshal(row.Record, op) != nil || op.GetVersion() != row.Version || !op.GetCreatedAt().AsTime().Equal(row.CreatedAt):
 		s.log.Error("an audit cannot read a row", "key", hex.EncodeToString(row.Key[:]))
-		audit.Add(nil)
+		if !row.CreatedAt.Before(from) || !row.InspectAt.IsZero() {
+			audit.Add(nil)
+		}
 	case ident.Hash(op.GetKey()) != row.Key:
 		audit.AddMisfiled(op)
 	default:

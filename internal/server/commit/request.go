@@ -87,7 +87,7 @@ func (c *Committer) Run(ctx context.Context, jobs []Job) error {
 		return &pb.Call{}
 	})
 	if err == nil {
-		err = c.runWithinRatios(ctx, jobs)
+		err = c.runScreened(ctx, jobs)
 	}
 	if err != nil {
 		return err

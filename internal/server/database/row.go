@@ -49,7 +49,7 @@ func Encode(key store.Key, before, after ledger.Record, a *pb.Agreement) (w stor
 	w.Version, w.CreatedAt = op.GetVersion(), op.GetCreatedAt().AsTime()
 	w.Step, w.Scope, w.State = op.GetKey().GetStep(), ScopeHash(op.GetKey().GetScope()), int32(op.GetState())
 	w.InspectAt, w.Urgency = nextTurn(op, a)
-	w.Terms = terms(op)
+	w.Terms = terms(op, a)
 	w.DueAt = RoundUp(ledger.Due(op, a)) // so that no row is due before its record
 	for _, f := range op.GetFindings() {
 		w.Findings |= FindingBit(f.GetKind())
@@ -73,8 +73,11 @@ func RoundUp(t time.Time) time.Time { return t.Add(time.Microsecond - 1).Truncat
 // FindingBit is a kind's bit in a row's Findings.
 func FindingBit(kind pb.FindingKind) int32 { return 1 << uint32(kind) }
 
-func terms(op *pb.Operation) []int64 {
+func terms(op *pb.Operation, a *pb.Agreement) []int64 {
 	var terms []int64
+	for _, hash := range ledger.FoundBy(op, a) {
+		terms = append(terms, RequestTerm(hash))
+	}
 	for _, ref := range op.GetReferences() {
 		terms = append(terms, ReferenceTerm(ref))
 	}
@@ -104,6 +107,9 @@ func ReferenceTerm(ref *pb.Reference) int64 { return shortHash("reference", ref.
 func ParentTerm(key *pb.OperationKey) int64 {
 	return shortHash("parent", key.GetStep(), key.GetScope(), key.GetId())
 }
+
+// RequestTerm marks the operations that a new one with that request may duplicate.
+func RequestTerm(hash ledger.RequestHash) int64 { return shortHash("request", string(hash[:])) }
 
 // ScopeHash is a scope as a row holds it.
 func ScopeHash(scope string) int64 {

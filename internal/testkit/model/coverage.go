@@ -59,6 +59,7 @@ func (c Coverage) Missing() []string {
 // unmodelled are the findings of observe mode that decide nothing, and that the model's clients never earn.
 var unmodelled = []string{
 	"FINDING_KIND_NO_ID", "FINDING_KIND_BAD_ID", "FINDING_KIND_BAD_REQUEST", "FINDING_KIND_CLIENT_TOO_OLD", "FINDING_KIND_UNENFORCED_RERUN",
+	"FINDING_KIND_DUPLICATE", // This takes two operations, and the model has one.
 }
 
 // count adds what is new in a step.

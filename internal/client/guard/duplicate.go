@@ -1,0 +1,90 @@
+package guard
+
+import (
+	"bytes"
+	"context"
+	"slices"
+	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
+)
+
+// The guard nearest to the caller tells the ledger the two things by which it knows a
+// retry under a new ID: what the request is apart from its ID, and whether the reply arrived.
+
+// handoverWait is the longest that a reply waits for the ledger to hear of its handover.
+const handoverWait = 2 * time.Second
+
+// likenessesOf is the request apart from its ID. It is nil if its fingerprint,
+// whose digest is given, does as well, or if the ID cannot be left out.
+func (s *subject) likenessesOf(digest fingerprint.Digest) ([]*pb.Likeness, error) {
+	a := s.agreement
+	if !a.GetRefuseDuplicates() && !protocol.DigestCoversID(a) && s.config.Keys == nil {
+		return nil, nil
+	}
+	if !protocol.DigestCoversID(a) {
+		return s.config.Keys.Likenesses(s.key, protocol.Spellings(a, digest.Sum, digest.Canonical)[0])
+	}
+	digest = s.digest(&pb.Agreement{MatchHeaders: a.GetMatchHeaders(), IgnoreFields: append(slices.Clip(a.GetIgnoreFields()), a.GetIdField())})
+	form := protocol.Spellings(a, digest.Sum, digest.Canonical)[0]
+	if bytes.Equal(form, digest.Whole) && s.field != nil {
+		// Nothing was left out. That is so if the field is absent, or if the body has no canonical form.
+		if id, _ := s.field(a.GetIdField()); id != "" {
+			return nil, nil
+		}
+	}
+	return s.config.Keys.Likenesses(s.key, form)
+}
+
+type callerKey struct{}
+
+// Detach lets a call go on when its caller leaves. The ledger still hears that the reply was lost.
+func Detach(ctx context.Context) context.Context {
+	return context.WithValue(context.WithoutCancel(ctx), callerKey{}, ctx)
+}
+
+// handOver tells the ledger whether the caller gets an outcome. worked means that
+// this call's work may complete even if its conclusion does not say so.
+func (s *subject) handOver(ctx context.Context, c Conclusion, worked bool) {
+	if caller, detached := ctx.Value(callerKey{}).(context.Context); detached {
+		ctx = caller
+	}
+	completed := c.Outcome == pb.Outcome_OUTCOME_COMPLETED
+	// An observed rejection is reported only after its reply has left.
+	confirms := s.agreement.GetRefuseDuplicates() && (completed || s.observed() && c.Settled()) && ctx.Err() == nil
+	lost := func() bool { return completed && ctx.Err() != nil || worked && !c.Settled() }
+	if !confirms && !lost() {
+		return
+	}
+	token := newToken()
+	item := func(lost bool) *pb.BatchItem {
+		return &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: &pb.AttachRequest{
+			Key: s.key, Service: s.Service(), Handover: &pb.Handover{Lost: lost, Token: token},
+		}}}
+	}
+	// The caller's next request may be an equal one, which the ledger refuses until it has heard.
+	if confirms && !s.confirm(ctx, item(false)) {
+		s.deliver(item(false))
+	}
+	if lost() {
+		s.deliver(item(true))
+	}
+}
+
+// confirm reports whether the ledger took a request, in at most half of the caller's time.
+func (s *subject) confirm(ctx context.Context, item *pb.BatchItem) bool {
+	wait := handoverWait
+	if deadline, set := ctx.Deadline(); set {
+		wait = min(wait, time.Until(deadline)/2)
+	}
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	try := s.link.Try
+	if s.observed() {
+		try = s.tryBriefly
+	}
+	_, err := try(ctx, item)
+	return err == nil
+}
