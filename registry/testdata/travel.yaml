@@ -23,6 +23,7 @@ steps:
     passive: [edge, sidecar]
     note: Page the seating team if a hold stays uncertain.
     generate_id: true
+    refuse_duplicates: true
     retry_on: [UNAVAILABLE, DEADLINE_EXCEEDED]
     not_applied_on: [RESOURCE_EXHAUSTED]
     max_attempts: 4
