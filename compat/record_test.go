@@ -217,6 +217,14 @@ func (s *session) recordObserved() {
 	s.report(&pb.CompleteRequest{Key: key, Outcome: pb.Outcome_OUTCOME_COMPLETED})
 	s.command("oncall", "workflow: shop\nsteps:\n  notify: {sender: '*', receiver: payments, http: POST /notify, id_header: Webhook-Id}", "apply", "-")
 	s.claim(key, "", newToken())
+
+	s.command("oncall", "workflow: shop\nsteps:\n  top-up: {sender: '*', receiver: payments, http: POST /top-ups, refuse_duplicates: true, mode: observe}", "apply", "-")
+	for _, id := range []string{"first", "duplicate"} {
+		must(s.ledger.Claim(s.as("payments"), &pb.ClaimRequest{
+			Key: &pb.OperationKey{Step: "shop/top-up", Id: id}, Revision: 1, Token: newToken(), Fingerprint: fingerprintOf("top-up"),
+			Understands: []string{"refuse_duplicates"}, Likenesses: []*pb.Likeness{{Digest: make([]byte, 16)}},
+		}))(s.t)
+	}
 }
 
 func (s *session) recordFindings() {

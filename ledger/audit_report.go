@@ -17,7 +17,7 @@ import (
 // Report is what the audit has found. now is the store's time after the last
 // operation was read, since the sweeper goes on purging meanwhile.
 func (au *Audit) Report(now time.Time) *pb.AuditReport {
-	au.searchThrough(stillUnanswered)
+	au.searchBefore(stillUnanswered)
 	report := &pb.AuditReport{
 		From:           timestamppb.New(au.from),
 		To:             timestamppb.New(au.to),

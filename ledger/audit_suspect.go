@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"container/heap"
 	"encoding/binary"
 	"maps"
@@ -92,7 +93,7 @@ func basis(a *pb.Agreement, l *pb.Likeness) string {
 	return strings.Join(slices.Concat([]string{l.KeyId, protocol.Opener(a), a.GetIdField()}, a.GetIgnoreFields(), a.GetMatchHeaders()), " ")
 }
 
-// addStarts queues op's starts, and goes through all that came no later than op began.
+// addStarts queues op's starts, and goes through all that came before op began.
 func (au *Audit) addStarts(step *stepTally, op *pb.Operation, a *pb.Agreement) {
 	began := op.GetCreatedAt().AsTime()
 	if op.DuplicateOf != "" && !protocol.Observed(a) && !began.Before(au.from) {
@@ -103,11 +104,11 @@ func (au *Audit) addStarts(step *stepTally, op *pb.Operation, a *pb.Agreement) {
 		s.step = step
 		heap.Push(&au.search.later, s)
 	}
-	au.searchThrough(began)
+	au.searchBefore(began)
 }
 
-func (au *Audit) searchThrough(t time.Time) {
-	for search := &au.search; len(search.later) > 0 && search.later[0].at <= t.UnixMicro(); {
+func (au *Audit) searchBefore(t time.Time) {
+	for search := &au.search; len(search.later) > 0 && search.later[0].at < t.UnixMicro(); {
 		s := heap.Pop(&search.later).(start)
 		if !s.listed && s.began >= au.from.UnixMicro() {
 			search.check(s)
@@ -161,7 +162,7 @@ func (s *stepTally) countSuspect(suspect *pb.AuditSuspect) bool {
 // NameSuspects gives the listed suspects their IDs. Call it after the last operation
 // is added. read returns a step's operations that began at exactly that time.
 func (au *Audit) NameSuspects(read func(step string, began time.Time) ([]*pb.Operation, error)) error {
-	au.searchThrough(stillUnanswered)
+	au.searchBefore(stillUnanswered)
 	for _, u := range au.search.unnamed {
 		find := func(t trace, other *pb.OperationKey) (key *pb.OperationKey, err error) {
 			ops, err := read(u.step, time.UnixMicro(t.began))
@@ -197,13 +198,15 @@ func (search *suspectSearch) names(key, earlier *pb.OperationKey) bool {
 	})
 }
 
-// startHeap is a [heap.Interface] with the earliest start on top.
+// startHeap is a [heap.Interface] with the earliest start on top. Of those at one time, it is the first to be answered.
 type startHeap []start
 
-func (h *startHeap) Len() int           { return len(*h) }
-func (h *startHeap) Less(i, j int) bool { return (*h)[i].at < (*h)[j].at }
-func (h *startHeap) Swap(i, j int)      { (*h)[i], (*h)[j] = (*h)[j], (*h)[i] }
-func (h *startHeap) Push(s any)         { *h = append(*h, s.(start)) }
+func (h *startHeap) Len() int { return len(*h) }
+func (h *startHeap) Less(i, j int) bool {
+	return cmp.Or(cmp.Compare((*h)[i].at, (*h)[j].at), cmp.Compare((*h)[i].until, (*h)[j].until)) < 0
+}
+func (h *startHeap) Swap(i, j int) { (*h)[i], (*h)[j] = (*h)[j], (*h)[i] }
+func (h *startHeap) Push(s any)    { *h = append(*h, s.(start)) }
 
 func (h *startHeap) Pop() any {
 	top := (*h)[len(*h)-1]

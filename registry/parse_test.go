@@ -91,7 +91,7 @@ func TestEveryFieldIsRead(t *testing.T) {
 	wantEqual(t, got[1], agreement(t, `step: "booking/hold-seat" sender: "trips" receiver: "inventory"
 		grpc: "/travel.v2.Inventory/HoldSeat" parent: "booking/request-trip" id_field: "hold.key"
 		ignore_fields: ["sent_at", "trace.span"] passive: ["edge", "sidecar"] owner: OWNER_SENDER mode: MODE_ENFORCE
-		note: "Page the seating team if a hold stays uncertain." generate_id: true
+		note: "Page the seating team if a hold stays uncertain." generate_id: true refuse_duplicates: true
 		retry_on {names: ["UNAVAILABLE", "DEADLINE_EXCEEDED"]} not_applied_on {names: "RESOURCE_EXHAUSTED"}
 		max_attempts: 4 attempt_timeout {seconds: 5} backoff {initial {nanos: 250000000} max {seconds: 1 nanos: 500000000}}
 		budget {seconds: 45} max_rounds: 6 retry_ratio_percent: 20 cooldown {seconds: 90} lease {seconds: 20} run_timeout {seconds: 120}

@@ -55,22 +55,22 @@ func (s *subject) handOver(ctx context.Context, c Conclusion, worked bool) {
 	// An observed rejection is reported only after its reply has left.
 	confirms := s.agreement.GetRefuseDuplicates() && (completed || s.observed() && c.Settled()) && ctx.Err() == nil
 	lost := func() bool { return completed && ctx.Err() != nil || worked && !c.Settled() }
-	if !confirms && !lost() {
+	if !s.opens() || !confirms && !lost() {
 		return
 	}
 	token := newToken()
-	item := func(lost bool) *pb.BatchItem {
-		return &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: &pb.AttachRequest{
-			Key: s.key, Service: s.Service(), Handover: &pb.Handover{Lost: lost, Token: token},
-		}}}
-	}
 	// The caller's next request may be an equal one, which the ledger refuses until it has heard.
-	if confirms && !s.confirm(ctx, item(false)) {
-		s.deliver(item(false))
+	if confirms && !s.confirm(ctx, s.handoverItem(token, false)) {
+		s.deliver(s.handoverItem(token, false))
 	}
 	if lost() {
-		s.deliver(item(true))
+		s.deliver(s.handoverItem(token, true))
 	}
+}
+
+func (s *subject) handoverItem(token []byte, lost bool) *pb.BatchItem {
+	req := &pb.AttachRequest{Key: s.key, Service: s.Service(), Handover: &pb.Handover{Lost: lost, Token: token}}
+	return &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}}
 }
 
 // confirm reports whether the ledger took a request, in at most half of the caller's time.

@@ -59,8 +59,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		return r.observe(ctx, &claim{subject: r.subject, run: &Run{Key: r.key, guard: g}})
 	}
 
-	claim := r.claimWith(ctx, r.permit, in.ResentBy)
-	switch {
+	switch claim := r.claimWith(ctx, r.permit, in.ResentBy); {
 	case r.observed() && (claim.granted() || !r.enforcedRoute):
 		c = r.observe(ctx, claim)
 	case protocol.ReceiverOwns(r.agreement):
@@ -68,12 +67,11 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	default:
 		c = r.enforce(ctx, claim)
 	}
-	if g.losesReply(r.key) {
+	lost := g.losesReply(r.key)
+	if lost {
 		c = broken(r.key)
 	}
-	if protocol.Open(r.agreement) {
-		r.handOver(ctx, c, claim.granted() && !c.Live)
-	}
+	r.handOver(ctx, c, lost)
 	return c
 }
 

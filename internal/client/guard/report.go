@@ -2,6 +2,7 @@ package guard
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -74,7 +75,13 @@ func (c *claim) complete(ctx context.Context, deadline time.Time, req *pb.Comple
 	}
 
 	answered := make(chan *pb.Answer, 1)
-	r.delivered = func(answer *pb.Answer) { answered <- heard(answer) }
+	var withheld atomic.Bool
+	r.delivered = func(answer *pb.Answer) {
+		if withheld.Load() && c.opens() && answer.GetState() == pb.State_STATE_COMPLETED {
+			g.deliver(c.handoverItem(newToken(), true))
+		}
+		answered <- heard(answer)
+	}
 	g.backlog.add(r)
 	patient, stop := context.WithDeadline(g.life, deadline)
 	defer stop()
@@ -86,6 +93,7 @@ func (c *claim) complete(ctx context.Context, deadline time.Time, req *pb.Comple
 	case answer := <-answered:
 		return answer
 	case <-patient.Done():
+		withheld.Store(true)
 		g.config.Logger.Warn("the ledger has yet to take an outcome, which is kept until it does", "step", key.GetStep(), "id", key.GetId(),
 			"outcome", FormatOutcome(req.Outcome), "error", err)
 		return nil

@@ -81,12 +81,8 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 		return failure(nil, err)
 	}
 	s.sends, s.references, s.comesBack = true, call.referencesFor(name.Key), call.delivered != nil
-	defer func() {
-		if !protocol.Open(s.agreement) {
-			// A ledger that answered the call's last request knows what the caller was told.
-			s.handOver(ctx, c, s.last != nil && c.Unreachable())
-		}
-	}()
+	// A ledger that answered the call's last request knows what the caller was told.
+	defer func() { s.handOver(ctx, c, s.last != nil && c.Unreachable()) }()
 	if call.sentBefore {
 		s.intent = pb.Intent_INTENT_WATCH
 	}

@@ -40,7 +40,7 @@ type subject struct {
 	keyID       string
 	fingerprint *pb.Fingerprint
 	references  []*pb.Reference
-	// sends means that this side is the sender. It has likenesses if it is the [protocol.Opener].
+	// sends means that this side is the sender.
 	sends      bool
 	likenesses []*pb.Likeness
 	// field is as in [protocol.Clues].
@@ -58,6 +58,9 @@ func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, r Request) *subje
 }
 
 func (s *subject) observed() bool { return protocol.Observed(s.agreement) }
+
+// opens reports whether this side is the step's [protocol.Opener].
+func (s *subject) opens() bool { return s.sends != protocol.Open(s.agreement) }
 
 // ask sends the request that build makes, again after each STALE, until the deadline.
 func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.BatchItem) (*pb.Answer, error) {
@@ -94,7 +97,7 @@ func (s *subject) hash() (err error) {
 		return err
 	}
 	s.fingerprint.ScopeDigest, s.likenesses = s.scopeDigest, nil
-	if s.sends != protocol.Open(s.agreement) {
+	if s.opens() {
 		s.likenesses, err = s.likenessesOf(digest)
 	}
 	return err

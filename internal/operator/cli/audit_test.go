@@ -38,6 +38,18 @@ func TestAuditGoesFromEmptyToCleanToBreachedToPurged(t *testing.T) {
 	f.run("audit").want(exitOK, "Still unresolved from before the period: 1", "Empty:")
 }
 
+func TestAuditListsASuspectApartFromBreaches(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	f.begin(chargeKey("stuck"))
+	f.pass(time.Minute)
+	again := chargeKey("again")
+	f.report(again, f.begin(again), pb.Outcome_OUTCOME_COMPLETED)
+	f.pass(time.Second)
+	f.run("audit").want(exitOK, "Suspects: 1 operation", `"again" may repeat "stuck"`, "Partial:").without("Clean")
+	f.run("audit", "--json", "--strict", "--step", "shop/charge").want(exitFindings, `"suspects"`, `"earlier"`, `"id": "again"`)
+}
+
 func TestAuditRefusesAnUnclearPeriod(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)

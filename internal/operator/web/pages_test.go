@@ -155,6 +155,17 @@ func TestAuditChartsEachDayToScale(t *testing.T) {
 	s.get("/audit?from=2026-03-11&to=2026-03-11").want(http.StatusOK, "no breach in 1 operation.")
 }
 
+func TestAuditNamesBothIDsOfASuspect(t *testing.T) {
+	t.Parallel()
+	s := start(t)
+	s.uncertain("stuck")
+	s.after(time.Second)
+	s.claim(key("again"))
+	s.after(time.Second)
+	page := s.get("/audit").want(http.StatusOK, "Suspects", "Suspected of repeating another").lacks("Clean")
+	equal(t, "the earlier one", page.find(`again</.*? may repeat .*?id=(\w+)`), "stuck")
+}
+
 func TestWrongAddressNamesItsFault(t *testing.T) {
 	t.Parallel()
 	s := start(t)

@@ -112,7 +112,7 @@ func (s *sender) act(ctx context.Context) {
 		call.Result = s.read(ctx, id)
 	} else {
 		var reply shopv1.ChargeResponse
-		err := s.conn.Invoke(context.WithValue(ctx, callKey{}, call), methodOf(stepOf(id)), &shopv1.ChargeRequest{RequestId: id}, &reply)
+		err := s.conn.Invoke(context.WithValue(ctx, callKey{}, call), methodOf(stepOf(id)), &shopv1.ChargeRequest{RequestId: id, Customer: id}, &reply)
 		call.Result, call.Charge = resultOf(err), reply.GetChargeId()
 	}
 	call.End = history.Now()
