@@ -21,6 +21,8 @@ type referee struct {
 	sent, received []byte
 	// sealedThrough is the last attempt before the latest NOT_APPLIED.
 	sealedThrough uint32
+	// cutShort is the round that the history's pause ended, or 0.
+	cutShort uint32
 
 	outcome   pb.State
 	original  *pb.Result
@@ -96,6 +98,7 @@ func (r *referee) check(s step) {
 	r.hearEnding(s)
 	r.hearReport(s)
 	r.hearVerdict(s)
+	r.hearPause(s)
 	r.checkPayload(s)
 	switch decision := s.answer.GetDecision(); {
 	case decision == pb.Decision_DECISION_SEND && s.item.GetRecordAttempt().Service == hop:
@@ -173,6 +176,8 @@ func (r *referee) checkPermit(s step) {
 		return
 	}
 
+	r.require(!r.paused(), "the pause", "a permit was issued")
+	r.require(len(r.permits) == 0 || !r.brakes.ratioSpent.covers(r.now), "the retry ratio", "a retry was permitted")
 	allowed, inRound := sender, uint32(1)
 	if len(r.permits) == 0 {
 		r.began = r.now
@@ -180,9 +185,9 @@ func (r *referee) checkPermit(s step) {
 		previous := r.permits[len(r.permits)-1]
 		r.require(r.now >= previous.closes, "G2", "a permit was issued while an attempt was open")
 		r.require(r.now >= previous.notBefore, "G2", "a permit was issued before Retry-After was over")
-		r.require(answer.Round == previous.round || r.now >= previous.issued+cooldown<<(previous.round-1),
+		r.require(answer.Round == previous.round || previous.round == r.cutShort || r.now >= previous.issued+cooldown<<(r.counted(previous.round)-1),
 			"G2", "a round opened before the cooldown was over")
-		if receiverOwns(a) {
+		if receiverOwns(a) && previous.round != r.cutShort {
 			allowed = receiver
 		}
 	}
@@ -193,7 +198,7 @@ func (r *referee) checkPermit(s step) {
 		}
 	}
 	r.require(req.Service == allowed, "G2", "a passive party got a permit")
-	r.require(inRound <= a.MaxAttempts && answer.Round <= a.MaxRounds, "G2", "more attempts or rounds were permitted than agreed")
+	r.require(inRound <= a.MaxAttempts && r.counted(answer.Round) <= a.MaxRounds, "G2", "more attempts or rounds were permitted than agreed")
 	r.require(int(answer.Attempt) == len(r.permits)+1, "G8", "attempts are not numbered in order")
 	r.permits = append(r.permits, &permitted{
 		text: answer.Permit, round: answer.Round, issued: r.now, closes: r.now + answer.Duration.AsDuration(),
@@ -214,6 +219,7 @@ func (r *referee) checkGrant(s step) {
 		r.require(!c.cleared && !c.reported, "G1", "a claim that is over was granted again")
 		return
 	}
+	r.require(!r.paused(), "the pause", "a claim was granted")
 	if len(r.permits)+len(r.claims) == 0 {
 		r.began = r.now
 	}

@@ -30,7 +30,7 @@ func (w *world) serve(item *pb.BatchItem) *pb.BatchResult {
 	var result *pb.BatchResult
 	command, err := ledger.NewCommand(item)
 	if err == nil {
-		s.after, result, err = ledger.Decide(s.before, s.agreement, command, at)
+		s.after, result, err = ledger.Decide(s.before, s.agreement, w.brake(command), at)
 	}
 	if err != nil {
 		w.logf("%v: error: %v", described{item}, err)

@@ -51,6 +51,7 @@ type world struct {
 	fencing, verifier bool
 	// sluggish means that handlers outlast their leases, and verdicts travel slowly.
 	sluggish bool
+	brakes   brakes
 
 	family, revisions []*pb.Agreement
 	record            ledger.Record
@@ -73,7 +74,7 @@ type event struct {
 }
 
 func newWorld(seed uint64, seen Coverage) *world {
-	w := &world{seed: seed, random: rand.New(rand.NewPCG(seed, 0x5eed)), seen: seen}
+	w := &world{seed: seed, random: rand.New(rand.NewPCG(seed, 0x5eed)), seen: seen, brakes: drawBrakes(seed)}
 	w.effects.world, w.referee.world, w.traps.world = w, w, w
 	w.family = pick(w, families()...)
 	w.faults = pick(w, 3, 8, 15)
