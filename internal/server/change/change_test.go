@@ -108,6 +108,9 @@ var rows = []row{
 	{field: "budget", from: overGRPC, to: "budget: 1h"},
 	{field: "max_rounds", from: overGRPC, to: "max_rounds: 20"},
 	{field: "cooldown", from: overGRPC, to: "cooldown: 0s"},
+	{field: "retry_ratio_percent", from: overGRPC, to: "retry_ratio: 20%"},
+	{field: "paused", from: overGRPC, to: "note: Paused and resumed first."},
+	{field: "effects", from: overGRPC, to: "effects: guarded"},
 	{field: "lease", from: overHTTP, to: "lease: 1m"},
 	{field: "run_timeout", from: overHTTP, to: "run_timeout: 5m"},
 	{field: "store_result", from: overHTTP, to: "store_result: false"},
@@ -160,6 +163,10 @@ func TestChangeRunsNoRecordedIDAgainOrIsRefused(t *testing.T) {
 			step := cmp.Or(r.step, "charge")
 			if r.retire {
 				w.mustCommand("", "steps", "retire", "shop/charge")
+			}
+			if r.field == "paused" {
+				w.mustCommand("", "steps", "pause", "shop/charge")
+				w.mustCommand("", "steps", "resume", "shop/charge")
 			}
 			changed := file(step, r.from+r.to)
 			switch {
