@@ -39,10 +39,10 @@ func storm(ctx context.Context, l *lab) error {
 			return fmt.Errorf("%s: %d calls completed in the outage, and %d after it with %d effects", c.name, outage.completed, recovery.completed, recovery.effects)
 		}
 		name := "storm, " + c.name + ": "
-		l.report.addFigure(name+"in the outage", outage.share(outage.deliveries), "deliveries a call")
+		l.report.addFigure(name+"in the outage", 100*outage.share(outage.deliveries), "deliveries for 100 calls")
 		l.report.addFigure(name+"told not applied", 100*outage.share(outage.notApplied), "% of calls")
 		l.report.addFigure(name+"time to that answer, p99", milliseconds(percentile(outage.latencies, 99)), "ms")
-		l.report.addFigure(name+"after recovery", recovery.share(recovery.deliveries), "deliveries a call")
+		l.report.addFigure(name+"after recovery", 100*recovery.share(recovery.deliveries), "deliveries for 100 calls")
 		l.report.addFigure(name+"completed after recovery", 100*recovery.share(recovery.completed), "% of calls")
 		l.cleanUpTo(setUp)
 	}
