@@ -29,6 +29,9 @@ type decision struct {
 	random [24]byte
 	// pausedStep is the step whose pause holds the operation back, if one does.
 	pausedStep string
+	// heldUnsent means that the pause kept the operation from its first attempt. "Not applied" would
+	// mislead if it is a duplicate, so it is screened as if it had started.
+	heldUnsent bool
 	ratioSpent bool
 
 	// loaded is the stored version, the newest that anybody can have read.

@@ -73,13 +73,13 @@ func Decide(r Record, a *pb.Agreement, c Command, at Moment) (Record, *pb.BatchR
 		return r, nil, err
 	}
 	d.pausedStep, d.ratioSpent = c.pausedStep(d.op), c.ratioSpent
-	wasIdle, attempts := idle(d.op), lastAttempt(d.op).GetNumber()
+	wasIdle, attempts, unscreened := idle(d.op), lastAttempt(d.op).GetNumber(), d.mustScreen(c)
 	result, err := d.apply(c)
 	if err != nil {
 		return r, nil, err
 	}
 	switch starts := wasIdle && lastAttempt(d.op).GetNumber() > attempts; {
-	case starts && d.mustScreen(c):
+	case (starts || d.heldUnsent) && unscreened:
 		return screen(r, a, c, at)
 	case starts:
 		d.noteStart(c)

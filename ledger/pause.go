@@ -66,17 +66,26 @@ func (d *decision) holdFirstAttempt() *pb.Answer {
 	if d.op.State == pb.State_STATE_PENDING {
 		d.seal()
 	}
+	d.noteHeld()
 	return d.held(d.stopped(), d.pausedStep)
 }
 
 // holdClaim refuses a claim that would have been granted. attempt is nil with sender "*".
 func (d *decision) holdClaim(attempt *pb.Attempt, token []byte) *pb.Answer {
+	d.noteHeld()
 	d.logArrival(attempt, token)
 	d.endRound(pb.StopReason_STOP_REASON_PAUSED)
 	if d.op.State == pb.State_STATE_UNCERTAIN {
 		return d.holdInDoubt()
 	}
 	return d.held(d.answer(pb.Decision_DECISION_REFUSED), d.pausedStep)
+}
+
+// noteHeld ends the screening of an operation that does not start after all.
+func (d *decision) noteHeld() {
+	if d.heldUnsent = len(d.op.Attempts) == 0; d.heldUnsent {
+		d.withdraw()
+	}
 }
 
 // holdsObserved reports a pause over an operation that began in observe mode. It must be answered

@@ -96,3 +96,15 @@ func TestParentWithGuardedEffectsWaitsOutItsChildsPause(t *testing.T) {
 		t.Errorf("the parent ran %d times, want once into the pause and once after it", parentRuns.Load())
 	}
 }
+
+func TestPauseDoesNotCallADuplicateNotApplied(t *testing.T) {
+	w := newWorld(t, refusing, "id_field: request_id")
+	client := w.pair(failing(errUnavailable))
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(buy(t.Context(), client, "first", 100))
+	w.pause(step)
+	w.wantDuplicateOf("first")(buy(t.Context(), client, "twin", 100))
+	for _, id := range []string{"other", "other", "twin of other"} {
+		_ = w.wantError(sdk.NotApplied, pb.Reason_REASON_PAUSED)(buy(t.Context(), client, id, 200))
+	}
+	w.wantCounts(1, 1)
+}
