@@ -68,7 +68,6 @@ func NewAudit(revisions []*pb.Agreement, from, to, now time.Time) *Audit {
 		steps:   map[string]*stepTally{},
 		threads: map[string]*threadTally{},
 		days:    map[int64]*pb.AuditCounts{},
-		search:  suspectSearch{unanswered: map[uint64]trace{}},
 	}
 	for _, a := range revisions {
 		step := audit.steps[a.GetStep()]

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"container/heap"
 	"encoding/binary"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -24,9 +23,6 @@ const (
 	maxBases = 16
 )
 
-// trace is what is kept of an operation: when it began and until when it was unanswered, in microseconds.
-type trace struct{ began, until int64 }
-
 // start is an operation as it starts one of its spans.
 type start struct {
 	trace
@@ -42,9 +38,7 @@ type start struct {
 
 // suspectSearch is the state of the search over all steps.
 type suspectSearch struct {
-	unanswered map[uint64]trace
-	// pruneAt is the size of unanswered at which those that have been answered are dropped.
-	pruneAt int
+	unanswered traces
 	// later holds the starts that come after the operations read so far.
 	later   startHeap
 	unnamed []unnamedSuspect
@@ -120,7 +114,7 @@ func (au *Audit) searchBefore(t time.Time) {
 // check counts a start that is a suspect, or that may be one for all the audit can tell.
 func (search *suspectSearch) check(s start) {
 	for _, hash := range s.hashes {
-		if earlier := search.unanswered[hash]; earlier.until > s.at {
+		if earlier := search.unanswered.get(hash); earlier.until > s.at {
 			if suspect := new(pb.AuditSuspect); s.step.countSuspect(suspect) {
 				search.unnamed = append(search.unnamed, unnamedSuspect{suspect, s.step.revisions[0].agreement.GetStep(), hash, s.trace, earlier})
 			}
@@ -136,12 +130,8 @@ func (search *suspectSearch) check(s start) {
 }
 
 func (search *suspectSearch) remember(s start) {
-	if len(search.unanswered) >= search.pruneAt {
-		maps.DeleteFunc(search.unanswered, func(_ uint64, t trace) bool { return t.until <= s.at })
-		search.pruneAt = 2*len(search.unanswered) + 1024
-	}
-	if len(s.hashes) > 0 && s.until > search.unanswered[s.hashes[0]].until {
-		search.unanswered[s.hashes[0]] = s.trace
+	if len(s.hashes) > 0 {
+		search.unanswered.put(s.hashes[0], s.trace, s.at)
 	}
 	bases, basis := s.step.unansweredBases, "" // No start has the empty basis.
 	if len(s.bases) > 0 && (len(bases) < maxBases || bases[s.bases[0]] > 0) {
