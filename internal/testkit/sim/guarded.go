@@ -56,7 +56,7 @@ func (r *replica) freeze(d dice) {
 	pause := d.between(0, 20*time.Millisecond)
 	if r.faulty() && d.percent(r.plan.slowWork/2) {
 		r.reach("a paused handler")
-		pause = d.between(time.Second, runTimeout+3*time.Second)
+		pause = d.between(time.Second, longestFreeze)
 		r.pausedUntil.Store(int64(r.now() + pause))
 	}
 	time.Sleep(pause)

@@ -107,7 +107,7 @@ func (r *replica) forward(ctx context.Context, req request) reply {
 
 // pay is the handler of the charge.
 func (r *replica) pay(ctx context.Context, req request) reply {
-	switch {
+	switch r.judgeStart(r.plan.charge, req); {
 	case r.plan.guarded:
 		return r.payWithGuardedEffects(ctx, req)
 	case r.plan.authorize == nil:
@@ -164,6 +164,7 @@ func (r *replica) callCards(ctx context.Context, parent request) answer {
 
 // authorize is the handler of the card service.
 func (r *replica) authorize(ctx context.Context, req request) reply {
+	r.judgeStart(r.plan.authorize, req)
 	return r.work(ctx, r.plan.authorize, req)
 }
 

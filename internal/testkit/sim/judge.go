@@ -26,7 +26,14 @@ func (w *world) judge() {
 				w.judgeDenial(c, effects)
 			}
 			w.judgeObserved(c)
+			if c.told.reason == pb.Reason_REASON_PAUSED {
+				w.reach("told " + c.told.outcome.String() + " in a pause")
+			}
 		}
+		w.judgeTwins(o)
+	}
+	if w.plan.charge.limitsRetries && !w.changed {
+		w.judgeRatio()
 	}
 }
 

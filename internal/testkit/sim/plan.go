@@ -13,7 +13,10 @@ const (
 	// a request is at most longestDelay late. With the lease, that keeps within run_timeout.
 	longestWork  = 4 * time.Second
 	longestDelay = 2500 * time.Millisecond
+	lease        = 2 * time.Second
 	runTimeout   = 9 * time.Second
+	// longestFreeze is how long a process may stand still.
+	longestFreeze = runTimeout + 3*time.Second
 	// longestCooldown follows the fourth round, and an order has at most four calls before its last.
 	longestCooldown = 8 * time.Second
 )
@@ -42,6 +45,8 @@ type plan struct {
 	verifiers, fences, falseFence bool
 	// guarded makes the charge's handler one for effects: guarded. With receipts it also commits work of its own.
 	guarded, receipts bool
+	// pauses has an operator pause a step for a while.
+	pauses bool
 	// overload has the ledger shed the gateway's requests for a while.
 	overload bool
 
@@ -83,6 +88,10 @@ func newPlan(d dice) plan {
 		p.guarded, p.receipts = true, p.authorize == nil || d.percent(50)
 		p.charge.guarded, p.charge.repeatable, p.charge.idempotent = true, false, false
 	}
+	p.pauses, p.charge.refusesDuplicates = d.percent(15), d.percent(20)
+	if s := p.charge; !s.anyone && !s.observed && !s.receiverOwns && !s.refusesDuplicates && s.attempts >= 3 {
+		s.limitsRetries = d.percent(8)
+	}
 	return p
 }
 
@@ -101,6 +110,8 @@ type step struct {
 	version, attempts int
 	anyone, external, asIs,
 	receiverOwns, observed, repeatable, guarded, uncertainAs bool
+	// limitsRetries gives the step a retry_ratio, which other senders then use up.
+	limitsRetries, refusesDuplicates bool
 	// idempotent means that the receiver deduplicates by itself, so that the step may be repeatable.
 	idempotent bool
 }
@@ -136,7 +147,7 @@ func (p plan) agreements() string {
 }
 
 func (s *step) fields() []string {
-	fields := []string{"receiver: " + s.receiver, "lease: 2s", fmt.Sprint("run_timeout: ", runTimeout)}
+	fields := []string{"receiver: " + s.receiver, fmt.Sprint("lease: ", lease), fmt.Sprint("run_timeout: ", runTimeout)}
 	add := func(wanted bool, more ...string) {
 		if wanted {
 			fields = append(fields, more...)
@@ -157,6 +168,8 @@ func (s *step) fields() []string {
 	add(s.observed, "mode: observe")
 	add(s.repeatable, "repeatable: 1h")
 	add(s.guarded, "effects: guarded")
+	add(s.limitsRetries && !s.anyone, "retry_ratio: 0%")
+	add(s.refusesDuplicates, "refuse_duplicates: true")
 	return fields
 }
 

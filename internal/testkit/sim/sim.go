@@ -85,6 +85,8 @@ func Situations() []string {
 		"verdict completed", "verdict not applied", "an effect after its handler returned", "a rerun with a made-up key",
 		"a child left behind", "a forward under overload", "an observed call", "a contradiction",
 		"a paused handler", "a rerun after an effect", "a receipt that a marker blocked",
+		"told not applied in a pause", "told uncertain in a pause", "a retry that the ratio denied",
+		"told of a duplicate", "an equal order after an answered one",
 	}
 	for _, e := range endings {
 		for _, kind := range e.transports() {

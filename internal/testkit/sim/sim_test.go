@@ -21,15 +21,18 @@ func TestCallersAreToldTheTruthInEveryHistory(t *testing.T) {
 	if *seed != 0 {
 		*first, *histories = *seed, 1
 	}
-	reached := map[string]int{}
+	reached, broken := map[string]int{}, 0
 	for n := *first; n < *first+*histories; n++ {
 		h := Play(t, n)
 		for _, violation := range h.Violations {
 			t.Errorf("seed %d breaks a rule: %s", n, violation)
 		}
-		if t.Failed() || *seed != 0 {
+		if len(h.Violations) > 0 || *seed != 0 {
 			t.Logf("the history, which -sim.seed=%d plays again:\n%s", n, h)
-			return
+			// A long run goes on, so that one rare fault does not hide the next.
+			if broken++; *histories < enough || broken == 10 {
+				return
+			}
 		}
 		for name, count := range h.Reached {
 			reached[name] += count

@@ -47,6 +47,9 @@ type world struct {
 	current map[string]step
 	// everObserved means that a step has been in observe mode, and changed that a change was tried.
 	everObserved, changed bool
+	// paused is the step that the operator paused, and quiet is when no work may start on it.
+	paused *step
+	quiet  span
 }
 
 func newWorld(t *testing.T, seed uint64, h *History) *world {
@@ -153,11 +156,18 @@ func (w *world) play() {
 	if w.plan.overload {
 		w.at(w.gateway.replicas[0].overloaded.from, w.crowdGateway)
 	}
+	if w.plan.pauses {
+		w.at(d.between(0, 5*time.Second), w.pauseStep)
+	}
+	if w.plan.charge.limitsRetries {
+		w.at(d.between(0, 4*time.Second), w.spendRatio)
+	}
 	w.at(stormy, func() {})
 	// Only another run can finish a handler with effects: guarded that did a part of its work.
 	w.settle(func(o *order) bool { return w.plan.guarded && len(w.effectsOf(o)) > 0 })
 	if w.plan.guarded {
-		time.Sleep(longestCooldown)
+		// A frozen handler reports late, and its cooldown counts from then.
+		time.Sleep(max(stormy+longestFreeze+time.Second-w.now(), 0) + longestCooldown)
 	}
 	// What a caller learns at the end must be true as well.
 	for _, o := range w.orders {
