@@ -12,6 +12,8 @@ import (
 	"strings"
 	"time"
 
+	"go.opentelemetry.io/otel/propagation"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
@@ -34,6 +36,7 @@ type Config struct {
 	MaxBody     int64
 	// VerifyURL, if set, is asked what became of each uncertain operation that the proxy claimed.
 	VerifyURL *url.URL
+	Origins   Origins
 	// ClientTimeout is how long a client may stall, while sending or receiving.
 	ClientTimeout time.Duration
 	// StopTimeout is how long a stop waits for the requests under way.
@@ -78,10 +81,16 @@ func New(client *sdk.Client, config Config) *Proxy {
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	r = r.WithContext(guard.WithRemoteHandler(withCaller(r, p.config.ScopeHeader)))
+	ctx := propagation.TraceContext{}.Extract(withCaller(r, p.config.ScopeHeader), propagation.HeaderCarrier(r.Header))
+	r = r.WithContext(guard.WithRemoteHandler(ctx))
 	defer limitStalls(w, r, p.config.ClientTimeout)()
+	p.config.Origins.share(http.HandlerFunc(p.route)).ServeHTTP(w, r)
+}
+
+func (p *Proxy) route(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case r.Method == http.MethodConnect:
+		w.Header().Set("Allow", "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS, TRACE")
 		httpwire.Problem{
 			Status: http.StatusMethodNotAllowed, Reason: pb.Reason_REASON_BAD_REQUEST,
 			Detail: "retryledger: the proxy opens no tunnels; send it the request itself",

@@ -41,6 +41,7 @@ type proxyFlags struct {
 	outgoing                       bool
 	agreements                     []string
 	verifyURL                      string
+	origins                        proxy.Origins
 	keyRing, maxBody               string
 	clientTimeout, stopTimeout     time.Duration
 	logFormat, logLevel            string
@@ -70,6 +71,7 @@ func newProxyCommand() *cobra.Command {
 	flags.BoolVar(&f.outgoing, "outgoing", false, "guard the service's outgoing calls, as their sender")
 	flags.StringSliceVar(&f.agreements, "agreements", nil, "start even while the server is down, refusing the routes that `FILE` enforces; may be repeated")
 	flags.StringVar(&f.verifyURL, "verify-url", "", "ask this `URL` what became of each uncertain operation; clients cannot reach its path")
+	flags.Var(&f.origins, "allow-origin", "let pages from `ORIGIN`, such as https://shop.example, call and read every reply; may be repeated")
 	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies and key fingerprints with the keys in `FILE`")
 	flags.StringVar(&f.maxBody, "max-body", "4MiB", "the largest `SIZE` of a guarded request's body")
 	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics, /healthz and /readyz at `HOST:PORT`")
@@ -133,7 +135,7 @@ func (f *proxyFlags) config() (config proxy.Config, err error) {
 	if err := registry.CheckName(f.service); err != nil {
 		return config, wrongCall("--as: %v", err)
 	}
-	config = proxy.Config{Outgoing: f.outgoing, ClientTimeout: f.clientTimeout, StopTimeout: f.stopTimeout}
+	config = proxy.Config{Outgoing: f.outgoing, Origins: f.origins, ClientTimeout: f.clientTimeout, StopTimeout: f.stopTimeout}
 	if f.scopeHeader != "none" {
 		config.ScopeHeader = f.scopeHeader
 	}
