@@ -6,6 +6,8 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/retryledger/retryledger/internal/server/store"
@@ -30,6 +32,9 @@ type Store struct {
 	writer, readers *sql.DB
 
 	insert, update, remove *sql.Stmt
+	// prepared has the *sql.Stmt of each read, by its text.
+	prepared      sync.Map
+	preparedCount atomic.Int32
 
 	now      func() time.Time
 	release  schema.Release
@@ -140,33 +145,4 @@ func (s *Store) write(ctx context.Context, work func(context.Context, *sql.Tx) e
 		return err
 	}
 	return tx.Commit()
-}
-
-// query runs one read and scans each row into the fields of an item.
-func query[T any](ctx context.Context, s *Store, text string, args []any, fields func(*T) []any) ([]T, error) {
-	conn, err := s.readers.Conn(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	if s.readers == s.writer {
-		ctx = context.WithoutCancel(ctx) // as in write
-	}
-	rows, err := conn.QueryContext(ctx, text, args...)
-	if err != nil {
-		return nil, err
-	}
-	defer rows.Close()
-	var all []T
-	for rows.Next() {
-		var item T
-		if err := rows.Scan(fields(&item)...); err != nil {
-			return nil, err
-		}
-		all = append(all, item)
-	}
-	if err := rows.Err(); err != nil {
-		return nil, err
-	}
-	return all, nil
 }
