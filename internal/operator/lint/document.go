@@ -185,7 +185,8 @@ func (r *reader) scanSkipped(node *yaml.Node, fault yamldoc.Fault, at position) 
 }
 
 // proxyRetry is surer than mention, as scripts and prose also speak of retries.
-var proxyRetry = regexp.MustCompile(`(?i)((retry|hedge|hedging)_?policy|num_?retries|retry[_-]?on|retry\.attempts)"?\s*[:={]|proxy_next_upstream\s+[^o\s]|x-envoy-max-retries`)
+var proxyRetry = regexp.MustCompile(`(?i)((retry|hedge|hedging)_?policy|num_?retries|retry[_-]?on|retry\.attempts)"?\s*[:={]|proxy_next_upstream\s+[^o\s]|x-envoy-max-retries|` +
+	`(?m:^\s*(lb_)?retries\s+[1-9]\d*\s*$)`)
 
 // bytesPerVisit makes a long text count towards maxVisits, as aliases can repeat it.
 const bytesPerVisit = 32

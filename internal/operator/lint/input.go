@@ -56,6 +56,7 @@ var (
 	searchedTypes = []string{
 		".tpl", ".tmpl", ".gotmpl", ".template", ".j2", ".jinja", ".erb", ".tftpl",
 		".jsonnet", ".libsonnet", ".cue", ".hcl", ".tf", ".toml", ".conf",
+		".in", ".cfg", ".ini", ".properties", ".caddyfile",
 	}
 )
 
@@ -63,8 +64,15 @@ func hasType(name string, types []string) bool {
 	return slices.Contains(types, strings.ToLower(filepath.Ext(name)))
 }
 
+// searched also knows the files that Caddy and nginx keep without a type in their names.
+func searched(name string) bool {
+	folder := filepath.Base(filepath.Dir(name))
+	nginxSite := (folder == "sites-enabled" || folder == "sites-available") && !hasType(name, parsedTypes)
+	return hasType(name, searchedTypes) || filepath.Base(name) == "Caddyfile" || nginxSite
+}
+
 // Opens reports whether a file in a folder is configuration, going by its name.
-func Opens(name string) bool { return hasType(name, parsedTypes) || hasType(name, searchedTypes) }
+func Opens(name string) bool { return hasType(name, parsedTypes) || searched(name) }
 
 var (
 	// placeholder starts a part that Helm, Jinja, envsubst or Kustomize fills in.
@@ -82,7 +90,7 @@ func (in *input) read(file File) {
 		in.cannotRead(file, r.problems)
 		return
 	}
-	if file.InFolder && hasType(file.Name, searchedTypes) {
+	if file.InFolder && searched(file.Name) {
 		in.search(file)
 		return
 	}

@@ -90,7 +90,7 @@ var products = []productSetting{
 // document with no kind, since a build or a test may also have retries.
 var unknownRetry = regexp.MustCompile(
 	`^[^:]+:(.*[./-])?((max|num|default|http|grpc)-?)*retr(y|ies)-?(policy|policies|on|attempts|count|limit|strategy|options|config)?$|` +
-		`[:.](upstreams?|routes?|rules|backends?|proxy|gateway)\.(.*\.)?(retry|retries|mirrors?)$|` +
+		`[:.](upstreams?|routes?|rules|backends?|proxy|gateway|ingress|istio|(virtualservice|httproute)s?)\.(.*\.)?(retry|retries|mirrors?)$|` +
 		`[:./-]((is)?retryable|(retry|hedge|hedging)-?policy|num-?retries|retry-?on|retry\.attempts|next-?upstream(-?tries)?|requestmirror|(retry|retries)\.(max)?attempts)$`)
 
 var unknownProduct = productSetting{name: "some layer", count: unlessOff, fix: "check what it resends; remove it, or keep it out of what lint is given"}

@@ -160,3 +160,26 @@ func TestWhatCannotBeReadInAFolderIsAFinding(t *testing.T) {
 		t.Error("a broken agreement was not refused")
 	}
 }
+
+func TestRetriesOutsideManifestsAreNotCalledClean(t *testing.T) {
+	const haproxy = "backend payments\n      retries 3\n"
+	for name, text := range map[string]string{
+		"haproxy.cfg":            haproxy,
+		"configmap.yaml":         "kind: ConfigMap\ndata:\n  haproxy.cfg: |\n      " + haproxy,
+		"ingress.yaml":           annotated(`haproxy.org/backend-config-snippet: "retries 3"`),
+		"values.yaml":            "virtualService: {retries: 3}",
+		"route.yaml.in":          "retries: {attempts: @ATTEMPTS@}",
+		"application.properties": "spring.cloud.gateway.routes[0].filters[0]=Retry=3",
+		"caddy/Caddyfile":        "reverse_proxy payments:80 {\n  lb_retries 3\n}",
+		"sites-enabled/default":  "proxy_next_upstream error non_idempotent;",
+	} {
+		t.Run(name, func(t *testing.T) {
+			if !lint.Opens(name) {
+				t.Error("the file is not opened")
+			}
+			found := inFolder(chain("", ""), text)
+			found[1].Name = name
+			wantFindings(t, found, `\[unread`)
+		})
+	}
+}
