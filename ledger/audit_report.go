@@ -81,7 +81,7 @@ func (au *Audit) reportStep(name string, now time.Time) *pb.StepAudit {
 	case step.Counts.Operations == 0:
 		best = pb.AuditResult_AUDIT_RESULT_EMPTY
 	}
-	if step.Result = best; tally.suspects.Count > 0 {
+	if step.Result = best; step.Suspects != nil {
 		step.Result = pb.AuditResult_AUDIT_RESULT_PARTIAL
 	}
 	check := func(breaches []*pb.AuditEntry) *pb.AuditCheck {

@@ -139,6 +139,8 @@ func TestAuditComparesFingerprintsWhereItCanAndSaysWhereItCannot(t *testing.T) {
 	n.after(time.Hour)
 	from := n.db.Now()
 	n.complete(success(n.claimed("retry"), "ok"))
+	n.after(time.Second)
+	afterRetry := n.db.Now()
 	keyed := claimRequest("keyed")
 	keyed.Fingerprint.KeyId = "k"
 	n.claim(keyed, pb.Decision_DECISION_GRANTED)
@@ -148,4 +150,8 @@ func TestAuditComparesFingerprintsWhereItCanAndSaysWhereItCannot(t *testing.T) {
 	suspects := step.GetSuspects()
 	equal(t, "suspects and uncompared", fmt.Sprint(suspects.GetCount(), suspects.GetUncompared(), step.GetResult()), "1 1 AUDIT_RESULT_PARTIAL")
 	equal(t, "the pair", suspects.GetListed()[0].GetKey().GetId()+", "+suspects.GetListed()[0].GetEarlier().GetId(), "retry, lost before the period")
+
+	step = must(n.auditReport(&pb.AuditRequest{Step: hook, Start: &pb.AuditRequest_From{From: timestamppb.New(afterRetry)}}))(t).GetSteps()[0]
+	suspects = step.GetSuspects()
+	equal(t, "with no suspect", fmt.Sprint(suspects.GetCount(), suspects.GetUncompared(), step.GetResult()), "0 1 AUDIT_RESULT_PARTIAL")
 }

@@ -34,7 +34,7 @@ const (
 	// There is a breach.
 	AuditResult_AUDIT_RESULT_BREACHED AuditResult = 2
 	// No breach was found, but some of the period is purged or was only observed,
-	// or there are suspects.
+	// or there are or may be suspects.
 	AuditResult_AUDIT_RESULT_PARTIAL AuditResult = 3
 	// There was no operation to check.
 	AuditResult_AUDIT_RESULT_EMPTY AuditResult = 4
@@ -798,7 +798,8 @@ type AuditSuspects struct {
 	// The first 100.
 	Listed []*AuditSuspect `protobuf:"bytes,2,rep,name=listed,proto3" json:"listed,omitempty"`
 	// How many started while a request that theirs cannot be compared with had no
-	// answer. Unless this is 0, there may be more suspects.
+	// answer. Unless this is 0, there may be more suspects, and the step is
+	// PARTIAL at best.
 	Uncompared    uint64 `protobuf:"varint,3,opt,name=uncompared,proto3" json:"uncompared,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
