@@ -21,14 +21,12 @@ import (
 //
 // Of two twins, the later to commit step 1 sees the other in step 2, so at most one starts.
 // A crash leaves only a screening, which the next twin withdraws.
+//
+// A refusal outlasts the twin's answer. The refused caller was told uncertain, so it may well call again.
+// If the twin applies nothing, one ID that it refused may run in its place, and then refuses the twin and the others for good.
 
 // screeningPatience is how long a screening goes before those that began after it.
 const screeningPatience = time.Second
-
-// idle reports an operation of which nothing has applied, or can without a new start.
-func idle(op *pb.Operation) bool {
-	return op.State == pb.State_STATE_NOT_APPLIED || op.State == pb.State_STATE_PENDING && !roundOpen(op)
-}
 
 // mustScreen reports whether the command may not start the operation, or not yet.
 func (d *decision) mustScreen(c Command) bool {
@@ -78,6 +76,9 @@ func screen(r Record, a *pb.Agreement, c Command, at Moment) (Record, *pb.BatchR
 		answer.Decision, answer.DuplicateOf = pb.Decision_DECISION_UNCERTAIN, c.duplicateOf
 	case d.op.Screening == nil || !same:
 		d.touch()
+		if !overlap(requestHashes(c.key, d.op.Likenesses), c.RequestHashes()) {
+			d.op.DuplicateOf = "" // It was another request that was refused.
+		}
 		d.op.Likenesses, d.op.Screening = likenesses, &pb.Screening{Since: d.stamp, Version: d.op.Version}
 		// An older server would rewrite the row without what its twins find it by.
 		d.op.MinReader = max(d.op.MinReader, screenedFormat)
@@ -108,10 +109,18 @@ func (c Command) RequestHashes() []RequestHash { return requestHashes(c.key, c.l
 
 // FoundBy are the hashes by which twins must be able to find op. There are none once it can refuse no twin.
 func FoundBy(op *pb.Operation, a *pb.Agreement) []RequestHash {
-	if !a.GetRefuseDuplicates() || op.Screening == nil && !unansweredUntil(op, a).After(op.GetUpdatedAt().AsTime()) {
+	if !a.GetRefuseDuplicates() || op.Screening == nil && !replacesTwin(op) && !unansweredUntil(op, a).After(op.GetUpdatedAt().AsTime()) {
 		return nil
 	}
 	return requestHashes(op.Key, op.Likenesses)
+}
+
+// replacesTwin reports an operation that was refused as a duplicate, and has started since.
+func replacesTwin(op *pb.Operation) bool { return op.DuplicateOf != "" && protocol.MayHaveEffect(op) }
+
+// tookPlaceOf reports whether other has started in place of op, or of the twin that refused them both.
+func tookPlaceOf(other, op *pb.Operation) bool {
+	return replacesTwin(other) && (other.DuplicateOf == op.GetKey().GetId() || other.DuplicateOf == op.GetDuplicateOf())
 }
 
 // Standing is what another operation means for one that is being screened.
@@ -128,19 +137,18 @@ const (
 	Behind
 )
 
-// StandingOf judges other, which began under a, for a command whose operation has the screening own.
-func (c Command) StandingOf(other *pb.Operation, a *pb.Agreement, own *pb.Screening, now time.Time) Standing {
-	hashes := c.RequestHashes()
-	twin := slices.ContainsFunc(FoundBy(other, a), func(h RequestHash) bool { return slices.Contains(hashes, h) })
+// StandingOf judges other, which began under a, for a command whose operation is own. That is nil in observe mode.
+func (c Command) StandingOf(other *pb.Operation, a *pb.Agreement, own *pb.Operation, now time.Time) Standing {
+	twin := overlap(FoundBy(other, a), c.RequestHashes())
 	since := other.GetScreening().GetSince().AsTime()
 	switch {
 	case !twin || other.Key.GetId() == c.key.GetId():
 		return Harmless
-	case unansweredUntil(other, a).After(clock(other, now)):
+	case unansweredUntil(other, a).After(clock(other, now)), tookPlaceOf(other, own):
 		return Unanswered
 	case other.Screening == nil:
 		return Harmless
-	case now.Sub(since) < screeningPatience && cmp.Or(since.Compare(own.GetSince().AsTime()), cmp.Compare(other.Key.GetId(), c.key.GetId())) < 0:
+	case now.Sub(since) < screeningPatience && cmp.Or(since.Compare(own.GetScreening().GetSince().AsTime()), cmp.Compare(other.Key.GetId(), c.key.GetId())) < 0:
 		return Ahead
 	}
 	return Behind
@@ -156,8 +164,8 @@ func Withdraw(r Record, a *pb.Agreement, now time.Time) (Record, error) {
 	return d.record(r), nil
 }
 
-// Screened gives a command what was found after the screening own was committed: the
-// ID of an [Unanswered] twin, or "" if none is [Ahead] and all [Behind] were withdrawn.
+// Screened gives a command what was found after the screening own was committed: the ID of a twin that is
+// [Unanswered], or that refused it before and may have applied. It is "" if none is [Ahead] and all [Behind] were withdrawn.
 func (c Command) Screened(own *pb.Screening, duplicateOf string) Command {
 	c.screened, c.duplicateOf = own.GetVersion(), duplicateOf
 	return c

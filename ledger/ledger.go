@@ -13,6 +13,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // A record has the oldest format whose readers would keep its rules.
@@ -73,7 +74,7 @@ func Decide(r Record, a *pb.Agreement, c Command, at Moment) (Record, *pb.BatchR
 		return r, nil, err
 	}
 	d.pausedStep, d.ratioSpent = c.pausedStep(d.op), c.ratioSpent
-	wasIdle, attempts, unscreened := idle(d.op), lastAttempt(d.op).GetNumber(), d.mustScreen(c)
+	wasIdle, attempts, unscreened := protocol.Idle(d.op), lastAttempt(d.op).GetNumber(), d.mustScreen(c)
 	result, err := d.apply(c)
 	if err != nil {
 		return r, nil, err

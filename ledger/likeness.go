@@ -3,6 +3,7 @@ package ledger
 import (
 	"cmp"
 	"crypto/sha256"
+	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -74,4 +75,8 @@ func requestHashes(key *pb.OperationKey, likenesses []*pb.Likeness) []RequestHas
 		hashes[i] = ident.Sum("request", key.GetStep(), key.GetScope(), string(l.GetDigest()))
 	}
 	return hashes
+}
+
+func overlap(a, b []RequestHash) bool {
+	return slices.ContainsFunc(a, func(h RequestHash) bool { return slices.Contains(b, h) })
 }

@@ -31,7 +31,7 @@ func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*p
 	}
 	repeat := slices.ContainsFunc(d.op.Verdicts, func(v *pb.Verdict) bool { return bytes.Equal(v.Token, req.Token) })
 	if repeat || cancel && d.op.Cancelled && !settled(d.op) {
-		return d.answer(pb.Decision_DECISION_RECORDED), nil
+		return d.recorded(), nil
 	}
 	if refusal := d.checkVerdict(req); refusal != nil {
 		return refusal, nil
@@ -72,7 +72,16 @@ func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*p
 		d.endRound(pb.StopReason_STOP_REASON_CANCELLED)
 		d.seal()
 	}
-	return d.answer(pb.Decision_DECISION_RECORDED), nil
+	return d.recorded(), nil
+}
+
+// recorded answers a verdict that stands. Cancelling a duplicate does not stop its twin, so that is named.
+func (d *decision) recorded() *pb.Answer {
+	answer := d.answer(pb.Decision_DECISION_RECORDED)
+	if d.op.Cancelled {
+		answer.DuplicateOf = d.op.DuplicateOf
+	}
+	return answer
 }
 
 // denies reports a verdict that says that the claims in doubt applied nothing.

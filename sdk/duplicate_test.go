@@ -189,11 +189,19 @@ func TestParentWithGuardedEffectsStaysUncertainWhenItsChildIsADuplicate(t *testi
 		`  order: {sender: "*", receiver: orders, function: true, effects: guarded}`+"\n")}
 	orders := w.Client("orders")
 	client := w.dial(w.receive(w.Client("payments"), failing(status.Error(codes.Internal, "who knows"))), orders.DialOptions()...)
+	// The child's own record says "not applied", so only the guard knows better.
+	resume := w.pause(step)
+	_, _ = w.call(client, "second")
+	resume()
 	_, _ = w.call(client, "first")
 
 	_, err := orders.Do(t.Context(), "shop/order", "order", nil, func(ctx context.Context) ([]byte, error) {
-		w.wantDuplicateOf("first")(client.Charge(ctx, &shop.ChargeRequest{Amount: 100}))
-		return nil, status.Error(codes.FailedPrecondition, "no payment")
+		w.wantDuplicateOf("first")(client.Charge(ctx, &shop.ChargeRequest{Amount: 100}, sdk.OperationID("second")))
+		// A later refusal must not hide that one.
+		if _, err := client.Charge(ctx, &shop.ChargeRequest{Amount: 200}, sdk.OperationID("first")); !errors.Is(err, sdk.ErrConflict) {
+			t.Errorf("got %v, want a conflict", err)
+		}
+		return nil, status.Error(codes.InvalidArgument, "no payment")
 	})
 	if op, _ := orders.Status(t.Context(), "shop/order", "order"); sdk.OutcomeOf(err) != sdk.Uncertain || op.Record.GetState() != pb.State_STATE_UNCERTAIN {
 		t.Errorf("the parent is %v, and its caller was told %v", op.Record.GetState(), sdk.OutcomeOf(err))
@@ -250,4 +258,105 @@ func TestAuditNamesARetryUnderANewIDWithNoSetting(t *testing.T) {
 			}
 		})
 	}
+}
+
+// Its caller was told uncertain, and so may go on calling under the refused ID.
+func TestRefusedIDNeverRunsOnceItsTwinHasApplied(t *testing.T) {
+	t.Parallel()
+	for _, rule := range []string{"owner: sender", `sender: "*"`} {
+		t.Run(rule, func(t *testing.T) {
+			w := newWorld(t, refusing, "id_field: request_id", "keep_result: 2h", rule)
+			h, running, release := w.stallFirst()
+			client := w.pair(h)
+			first := make(chan error, 1)
+			go func() {
+				_, err := buy(w.Context(), client, "first", 100)
+				first <- err
+			}()
+			<-running
+			for _, id := range []string{"second", "reused"} {
+				w.wantDuplicateOf("first")(buy(w.Context(), client, id, 100))
+			}
+			release()
+			if err := <-first; err != nil {
+				t.Fatal(err)
+			}
+
+			w.wantDuplicateOf("first")(buy(w.Context(), client, "second", 100))
+			w.Advance(3 * time.Hour)
+			w.wantDuplicateOf("first")(buy(w.Context(), client, "second", 100))
+			w.wantReply("ch_2")(buy(w.Context(), client, "reused", 200))
+			w.pause(step)
+			w.wantDuplicateOf("first")(buy(w.Context(), client, "second", 100))
+			if runs := w.runs.Load(); runs != 2 {
+				t.Errorf("%d runs, want one for each request", runs)
+			}
+		})
+	}
+}
+
+func TestOneRefusedIDRunsOnceItsTwinHasFailed(t *testing.T) {
+	w := newWorld(t, refusing, "id_field: request_id")
+	var client shop.PaymentsClient
+	refusals := make(chan error, 3)
+	client = w.pair(func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		if req.GetRequestId() != "first" {
+			return w.charge(ctx, req)
+		}
+		for _, id := range []string{"second", "third", "unwanted"} {
+			_, err := buy(t.Context(), client, id, 100)
+			refusals <- err
+		}
+		return nil, status.Error(codes.FailedPrecondition, "declined")
+	})
+	_, _ = buy(t.Context(), client, "first", 100)
+	for range cap(refusals) {
+		w.wantDuplicateOf("first")(nil, <-refusals)
+	}
+	if err := w.Client("orders").Cancel(t.Context(), step, "unwanted"); err != nil {
+		t.Error(err)
+	}
+	if _, err := buy(t.Context(), client, "second", 100); err != nil || w.runs.Load() != 2 {
+		t.Errorf("after %d runs got %v", w.runs.Load(), err)
+	}
+	w.wantDuplicateOf("second")(buy(t.Context(), client, "third", 100))
+}
+
+func TestCancelStopsADuplicateButDoesNotVouchForItsTwin(t *testing.T) {
+	w := newWorld(t, refusing)
+	client := w.pair(failing(status.Error(codes.Internal, "who knows")))
+	_, _ = w.call(client, "first")
+	w.wantDuplicateOf("first")(w.call(client, "second"))
+	for range 2 {
+		err := w.Client("orders").Cancel(t.Context(), step, "second")
+		if !errors.Is(err, sdk.ErrNotCancellable) || sdk.OutcomeOf(err) != sdk.Uncertain || !strings.Contains(err.Error(), "first") {
+			t.Fatalf("Cancel returned %v", err)
+		}
+	}
+	if _, err := w.call(client, "second"); !errors.Is(err, sdk.ErrCancelled) {
+		t.Errorf("got %v", err)
+	}
+	w.wantCounts(1, 1)
+}
+
+func TestTwinDoesNotRestartAfterTheIDThatItRefusedHasApplied(t *testing.T) {
+	w := newWorld(t, refusing, "id_field: request_id", "max_attempts: 1")
+	var client shop.PaymentsClient
+	refusal := make(chan error, 1)
+	client = w.pair(func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		if w.runs.Load() > 1 {
+			return w.charge(ctx, req)
+		}
+		_, err := buy(t.Context(), client, "second", 100)
+		refusal <- err
+		return nil, errReleased
+	})
+	_ = w.wantError(sdk.NotApplied, pb.Reason_REASON_STOPPED)(buy(t.Context(), client, "first", 100))
+	w.wantDuplicateOf("first")(nil, <-refusal)
+	if _, err := buy(t.Context(), client, "second", 100); err != nil {
+		t.Fatal(err)
+	}
+	w.Advance(time.Hour)
+	w.wantDuplicateOf("second")(buy(t.Context(), client, "first", 100))
+	w.wantCounts(2, 2)
 }

@@ -99,7 +99,8 @@ func (c *Client) Status(ctx context.Context, step, id string, opts ...CallOption
 //
 // After nil, the work has not applied and never will, and calls under the ID get
 // [ErrCancelled]. The error is [ErrNotCancellable] if the work has run or may have, and
-// [OutcomeOf] then says what became of it. After any other error, call Cancel again.
+// [OutcomeOf] then says what became of it. That includes a refused duplicate whose twin may
+// have applied, though its own ID is then cancelled. After any other error, call Cancel again.
 func (c *Client) Cancel(ctx context.Context, step, id string, opts ...CallOption) error {
 	return c.guard().Cancel(ctx, step, id, option.Collect(opts).Scope)
 }

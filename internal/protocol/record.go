@@ -11,6 +11,13 @@ func Settled(state pb.State) bool {
 	return state == pb.State_STATE_COMPLETED || state == pb.State_STATE_FAILED
 }
 
+// Idle reports an operation of which nothing has applied, or can without a new start.
+func Idle(op *pb.Operation) bool {
+	rounds := op.GetRounds()
+	inRound := len(rounds) > 0 && rounds[len(rounds)-1].GetEndedAt() == nil
+	return op.GetState() == pb.State_STATE_NOT_APPLIED || op.GetState() == pb.State_STATE_PENDING && !inRound
+}
+
 // Applied reports a claim that has reported an effect, first or late.
 func Applied(c *pb.Claim) bool {
 	return slices.ContainsFunc(c.GetReports(), func(r *pb.Report) bool { return r.GetOutcome() == pb.Outcome_OUTCOME_COMPLETED })

@@ -351,7 +351,8 @@ type Answer struct {
 	// one or one that its handler calls. The reason is then OVERLOADED, which a
 	// client that knows no pauses also gives a retryable status. Report it as PAUSED.
 	PausedStep string `protobuf:"bytes,19,opt,name=paused_step,json=pausedStep,proto3" json:"paused_step,omitempty"`
-	// With DUPLICATE: the ID of the operation that this one seems to repeat.
+	// With DUPLICATE, and for a cancellation: the ID of the operation that this one
+	// seems to repeat.
 	DuplicateOf   string `protobuf:"bytes,21,opt,name=duplicate_of,json=duplicateOf,proto3" json:"duplicate_of,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

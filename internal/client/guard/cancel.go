@@ -6,6 +6,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
@@ -30,11 +31,27 @@ func (g *Guard) Cancel(ctx context.Context, step, id string, scope *string) erro
 		case answer.GetSuccessor() != "":
 			key = &pb.OperationKey{Step: key.GetStep(), Scope: key.GetScope(), Id: answer.GetSuccessor()}
 		case answer.GetDecision() == pb.Decision_DECISION_RECORDED:
-			return nil
+			return g.checkTwin(ctx, key, answer.GetDuplicateOf())
 		default:
 			return notCancelled(key, answer.GetState())
 		}
 	}
+}
+
+// checkTwin says whether the work of a cancelled duplicate may have applied under the ID that it repeats.
+func (g *Guard) checkTwin(ctx context.Context, key *pb.OperationKey, id string) error {
+	if id == "" {
+		return nil
+	}
+	switch twin, err := g.twin(ctx, key, id); {
+	case err != nil && rpcerr.Reason(err) != pb.Reason_REASON_UNKNOWN_OPERATION:
+		return failure(key, err).Err()
+	case err == nil && !protocol.MayHaveEffect(twin):
+		return nil
+	}
+	c := Refusal(pb.Reason_REASON_WRONG_STATE, "it will never run, but it seems to repeat %q, which may have applied", id)
+	c.Key = key
+	return c.Err()
 }
 
 // implyScope gives key the scope that a call made with ctx would have. Cancelling a name that has no record always

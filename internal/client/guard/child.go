@@ -81,6 +81,7 @@ func (c *child) end(conclusion *Conclusion) {
 		c.run.children--
 	}
 	c.run.refusal = cmp.Or(conclusion.Reason, c.run.refusal)
+	c.run.calledDuplicate = c.run.calledDuplicate || conclusion.Reason == pb.Reason_REASON_DUPLICATE
 	if conclusion.Reason == pb.Reason_REASON_PAUSED {
 		c.run.pausedStep = cmp.Or(conclusion.pausedStep, c.call.Key.GetStep())
 	}

@@ -38,6 +38,12 @@ func (s *subject) likenessesOf(digest fingerprint.Digest) ([]*pb.Likeness, error
 	return s.config.Keys.Likenesses(s.key, form)
 }
 
+// twin reads the operation with that ID, which the ledger took key's for a duplicate of.
+func (g *Guard) twin(ctx context.Context, key *pb.OperationKey, id string) (*pb.Operation, error) {
+	status, err := g.status(ctx, &pb.StatusRequest{Key: &pb.OperationKey{Step: key.GetStep(), Scope: key.GetScope(), Id: id}})
+	return status.GetOperation(), err
+}
+
 type callerKey struct{}
 
 // Detach lets a call go on when its caller leaves. The ledger still hears that the reply was lost.

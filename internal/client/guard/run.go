@@ -44,6 +44,8 @@ type Run struct {
 	children, underWay, unlisted int
 	// refusal is why a guard last refused or stopped one of those calls.
 	refusal pb.Reason
+	// calledDuplicate means that one of them was refused as a duplicate.
+	calledDuplicate bool
 	// pausedStep is the step whose pause last held one of them back.
 	pausedStep string
 	// announcesCalls means that the ledger was promised that no call leaves unlisted.
@@ -97,7 +99,7 @@ func (r *Run) proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
 		return e.Proves(a)
 	}
 	// A call that was refused as a duplicate applied nothing, but the one that it repeats may have.
-	e.NoOwnEffect, e.Child = true, r.underWay > 0 || r.refusal == pb.Reason_REASON_DUPLICATE
+	e.NoOwnEffect, e.Child = true, r.underWay > 0 || r.calledDuplicate
 	if slices.Contains(refusalStatuses, e.Status) {
 		// A handler may pass on a refusal's status, and drop the rest of it.
 		e.Reason = cmp.Or(e.Reason, r.refusal)

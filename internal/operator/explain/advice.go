@@ -33,6 +33,10 @@ func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Op
 		ad.say("An effect was reported after it had been denied, so the work may have applied twice, or although "+
 			"a caller was told otherwise. Count the effects at %s, and correct them there.", a.GetReceiver())
 	}
+	if op.GetDuplicateOf() != "" && protocol.Idle(op) && !protocol.Superseded(op) && !ad.observed() {
+		ad.duplicate()
+		return ad.Advice
+	}
 	switch op.GetState() {
 	case pb.State_STATE_UNCERTAIN:
 		ad.uncertain()
@@ -112,6 +116,18 @@ func (ad *adviser) uncertain() {
 		wait := denial.GetDuration().AsDuration()
 		ad.offer(fmt.Sprintf("If you find nothing, that proves nothing yet, as a claim may still act. Start again after %s", moment(ad.now, wait)),
 			Show(ad.op.GetKey()))
+	}
+}
+
+func (ad *adviser) duplicate() {
+	key, twin := ad.op.GetKey(), ad.op.GetDuplicateOf()
+	ad.say("Nothing has applied under this ID, but the work may have: it was refused as a duplicate of %s. "+
+		"While that may have applied, this ID will not run. Use a new ID only if the work is wanted a second time.", Quote(twin))
+	ad.offer("To see what became of that one", Show(&pb.OperationKey{Step: key.GetStep(), Scope: key.GetScope(), Id: twin}))
+	if ad.op.GetCancelled() {
+		ad.say("This ID is cancelled, which does not stop the other.")
+	} else {
+		ad.offerCancel()
 	}
 }
 

@@ -137,6 +137,22 @@ func TestAdviceOffersOnlyVerdictsThatTheLedgerAccepts(t *testing.T) {
 	}
 }
 
+func TestAdviceOnADuplicatePointsAtItsTwin(t *testing.T) {
+	t.Parallel()
+	for _, s := range []*story{
+		newStory(t, "max_rounds: 1").send().pass(time.Hour),
+		newStory(t, "").send().resolve(pb.VerdictKind_VERDICT_KIND_CANCELLED),
+	} {
+		op := s.view()
+		op.DuplicateOf = "twin"
+		advice := Advise(op, s.agreement, s.now)
+		text := strings.Join(advice.Paragraphs, " ")
+		if !strings.Contains(text, "the work may have") || strings.Contains(text, "safe") || advice.Actions[0].Command.Key.GetId() != "twin" {
+			t.Errorf("the advice is %v", advice)
+		}
+	}
+}
+
 func TestAdviceWaitsUntilRunTimeoutIsWritten(t *testing.T) {
 	t.Parallel()
 	s := newStory(t, "").send().claim()

@@ -8,6 +8,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/server/database"
 	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
@@ -69,16 +70,18 @@ func (c *Committer) screenObserved(ctx context.Context, j *Job) {
 	}
 	if a := c.catalog.Now().Current(j.Command.Key().GetStep()); a.GetRefuseDuplicates() && protocol.Observed(a) {
 		if found, err := c.twins(ctx, j.Command, nil); err == nil {
-			j.Command = j.Command.Screened(nil, found.unanswered)
+			j.Command = j.Command.Screened(nil, found.refusing)
 		}
 	}
 }
 
 // screen reports whether a job whose screening is committed can be decided again. It may instead fail the job.
 func (c *Committer) screen(ctx context.Context, j *Job) bool {
-	own := j.operation.GetScreening()
-	found, err := c.twins(ctx, j.Command, own)
-	ready := found.unanswered != ""
+	found, err := c.formerTwin(ctx, j.operation)
+	if err == nil && found.refusing == "" {
+		found, err = c.twins(ctx, j.Command, j.operation)
+	}
+	ready := found.refusing != ""
 	if err == nil && !ready && !found.ahead {
 		ready, err = c.withdraw(ctx, found.behind)
 	}
@@ -86,19 +89,36 @@ func (c *Committer) screen(ctx context.Context, j *Job) bool {
 		j.Result, j.Err = nil, err
 		return false
 	}
-	j.Command = j.Command.Screened(own, found.unanswered)
+	j.Command = j.Command.Screened(j.operation.GetScreening(), found.refusing)
 	return ready
 }
 
 // twins is what stands between an operation and its start.
 type twins struct {
-	unanswered string
-	ahead      bool
+	// refusing is the ID of the twin that it repeats.
+	refusing string
+	ahead    bool
 	// behind has the write that withdraws each screening.
 	behind map[store.Key]store.Write
 }
 
-func (c *Committer) twins(ctx context.Context, command ledger.Command, own *pb.Screening) (twins, error) {
+// formerTwin finds the twin that refused op before, if it still does. One that was answered is in no index.
+func (c *Committer) formerTwin(ctx context.Context, op *pb.Operation) (twins, error) {
+	if op.GetDuplicateOf() == "" {
+		return twins{}, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, limits.StoreTimeout)
+	defer cancel()
+	key := &pb.OperationKey{Step: op.GetKey().GetStep(), Scope: op.GetKey().GetScope(), Id: op.GetDuplicateOf()}
+	read, err := c.readAll(ctx, []store.Key{ident.Hash(key)})
+	// A record that is gone proves nothing.
+	if err != nil || len(read) > 0 && !protocol.MayHaveEffect(read[0]) {
+		return twins{}, err
+	}
+	return twins{refusing: key.Id}, nil
+}
+
+func (c *Committer) twins(ctx context.Context, command ledger.Command, own *pb.Operation) (twins, error) {
 	ctx, cancel := context.WithTimeout(ctx, limits.StoreTimeout)
 	defer cancel()
 	found := twins{behind: map[store.Key]store.Write{}}
@@ -110,7 +130,7 @@ func (c *Committer) twins(ctx context.Context, command ledger.Command, own *pb.S
 				return found, err
 			}
 			for _, row := range rows {
-				if err := c.judge(ctx, &found, row, command, own); err != nil || found.unanswered != "" {
+				if err := c.judge(ctx, &found, row, command, own); err != nil || found.refusing != "" {
 					return found, err
 				}
 			}
@@ -120,7 +140,7 @@ func (c *Committer) twins(ctx context.Context, command ledger.Command, own *pb.S
 	return found, nil
 }
 
-func (c *Committer) judge(ctx context.Context, found *twins, row store.Row, command ledger.Command, own *pb.Screening) error {
+func (c *Committer) judge(ctx context.Context, found *twins, row store.Row, command ledger.Command, own *pb.Operation) error {
 	r, err := database.Decode(row)
 	if err != nil {
 		return err
@@ -131,7 +151,7 @@ func (c *Committer) judge(ctx context.Context, found *twins, row store.Row, comm
 	}
 	switch now := c.db.Now(); command.StandingOf(r.Operation, a, own, now) {
 	case ledger.Unanswered:
-		found.unanswered = r.Operation.GetKey().GetId()
+		found.refusing = r.Operation.GetKey().GetId()
 	case ledger.Ahead:
 		found.ahead = true
 	case ledger.Behind:
