@@ -52,6 +52,13 @@ func (c *Delivered) Supersede(ctx context.Context) error {
 	}
 }
 
+// TwinIsFinal reports whether a call that was refused as a duplicate always will be.
+// There is an error if the ledger does not show this service the twin.
+func (c *Delivered) TwinIsFinal(ctx context.Context) (bool, error) {
+	twin, err := c.guard.twin(ctx, c.Key, c.DuplicateOf)
+	return twin.GetState() == pb.State_STATE_COMPLETED || protocol.Superseded(twin), err
+}
+
 // AwaitsVerdict reports whether the call is in a doubt whose end the ledger can tell this service of.
 func (c *Delivered) AwaitsVerdict() bool {
 	party := !protocol.Open(c.agreement) || c.agreement.GetFunction()

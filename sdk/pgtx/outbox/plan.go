@@ -103,6 +103,8 @@ func (r *relay) planAfter(ctx context.Context, d *delivery, call *guard.Delivere
 	case call.Reason == pb.Reason_REASON_PAUSED:
 		// The wait does not grow, so that the message goes on soon after the step does.
 		return plan{fate: waiting, cause: err, pause: cmp.Or(call.Pause(), maxLedgerPause)}
+	case call.Reason == pb.Reason_REASON_DUPLICATE:
+		return planDuplicate(ctx, call, err)
 	case !notApplied && !call.Unreachable() && !slices.Contains(passing, call.Reason):
 		return plan{fate: retried, cause: err}
 	case call.Reason == pb.Reason_REASON_LEDGER_UNAVAILABLE:
@@ -128,6 +130,18 @@ func (r *relay) planAfter(ctx context.Context, d *delivery, call *guard.Delivere
 		}
 	}
 	return next
+}
+
+// planDuplicate waits while the twin may yet turn out to have applied nothing.
+// Once it has applied, only a person can tell a retry from a second purchase.
+func planDuplicate(ctx context.Context, call *guard.Delivered, err error) plan {
+	switch final, unread := call.TwinIsFinal(ctx); {
+	case unread != nil:
+		return plan{fate: retried, cause: err}
+	case final:
+		return plan{fate: parked, cause: err}
+	}
+	return plan{fate: waiting, cause: err}
 }
 
 // passing are the reasons for doubt that time, a verdict or a successor can cure.
