@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/grpcwire"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -46,7 +47,7 @@ func (c *Client) Do(ctx context.Context, step, id string, payload []byte, fn fun
 				// A nil error would have the message acknowledged.
 				err = ctx.Err()
 			}
-			ret := returnOf(func() *pb.Reply { return &pb.Reply{Kind: &pb.Reply_Data{Data: result}} }, err)
+			ret := grpcwire.ReturnOf(func() *pb.Reply { return &pb.Reply{Kind: &pb.Reply_Data{Data: result}} }, err)
 			ret.Declared, ret.Silent = guard.Declared(err), silent
 			return ret
 		},
@@ -59,7 +60,7 @@ func (c *Client) Do(ctx context.Context, step, id string, payload []byte, fn fun
 		conclusion.Outcome = pb.Outcome_OUTCOME_UNCERTAIN
 	}
 	result = nil
-	err = replay(conclusion, func(stored *pb.Reply) error {
+	err = grpcwire.Replay(conclusion, func(stored *pb.Reply) error {
 		switch kind := stored.GetKind().(type) {
 		case *pb.Reply_Data:
 			result = kind.Data

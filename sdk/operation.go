@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/grpcwire"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
@@ -70,7 +71,7 @@ func (o Operation) Reply(into proto.Message) error {
 		return guard.Unpack(stored, into)
 	}
 	c := guard.Conclusion{Key: o.Record.GetKey(), Outcome: o.Outcome().proto(), Reply: stored}
-	return replay(c, func(stored *pb.Reply) error { return guard.Unpack(stored, into) })
+	return grpcwire.Replay(c, func(stored *pb.Reply) error { return guard.Unpack(stored, into) })
 }
 
 // Status reads an operation and changes nothing. Of the options it uses [Scope].

@@ -6,6 +6,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/grpcwire"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
 )
@@ -63,13 +64,13 @@ func (v Verdict) internal() guard.Verdict {
 	var reply *pb.Reply
 	switch raw, isRaw := v.Reply.(*pb.Reply); {
 	case v.Outcome == Failed && v.Err != nil:
-		reply = errorReply(v.Err)
+		reply = grpcwire.ErrorReply(v.Err)
 	case v.Reply == nil || !v.Reply.ProtoReflect().IsValid():
 		return verdict
 	case isRaw:
 		reply = raw
 	default:
-		reply = messageReply(v.Reply)
+		reply = grpcwire.MessageReply(v.Reply)
 	}
 	verdict.Reply = func() *pb.Reply { return reply }
 	return verdict

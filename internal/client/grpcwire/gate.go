@@ -1,4 +1,4 @@
-package sdk
+package grpcwire
 
 import (
 	"context"
@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 )
@@ -46,10 +45,10 @@ type gate struct {
 
 type gateKey struct{}
 
-// sendOnce makes a call behind a gate, and returns the result of the one send. unsent means that there provably
-// was none, and unprocessed that a connection was there but the receiver provably did not take the request.
-func (c grpcCall) sendOnce(ctx context.Context, opts []grpc.CallOption) (trailer metadata.MD, unsent, unprocessed bool, err error) {
-	g := &gate{method: c.method, stream: newStream()}
+// sendOnce makes a call behind a gate, and returns the result of the one send. unprocessed means
+// that a connection was there, but the receiver provably did not take the request.
+func (c Invoker) sendOnce(ctx context.Context, opts []grpc.CallOption) (r Response, unprocessed bool) {
+	g := &gate{method: c.Method, stream: newStream()}
 	ctx, g.cancel = context.WithCancel(context.WithValue(ctx, gateKey{}, g))
 	defer g.cancel()
 	creds := callGate{gate: g}
@@ -59,17 +58,17 @@ func (c grpcCall) sendOnce(ctx context.Context, opts []grpc.CallOption) (trailer
 			creds.own = own.Creds
 		}
 	}
-	returned := c.invoke(ctx, append(g.options(opts), grpc.PerRPCCredentials(creds), grpc.OnFinish(g.finish)))
-	trailer, unsent, err = g.close(returned, c.response)
-	return trailer, unsent, g.unprocessed(returned), err
+	returned := c.Invoke(ctx, append(g.options(opts), grpc.PerRPCCredentials(creds), grpc.OnFinish(g.finish))...)
+	return g.close(returned, c.Reply), g.unprocessed(returned)
 }
 
 // watch makes a call as it would be made without the guard, and says whether it provably never left.
-func (c grpcCall) watch(ctx context.Context, opts []grpc.CallOption) (trailer metadata.MD, unsent bool, err error) {
+func (c Invoker) watch(ctx context.Context) Response {
 	g := &gate{cancel: func() {}, stream: newStream()}
-	err = c.invoke(ctx, append(g.options(opts), grpc.OnFinish(g.finish)))
-	trailer, unsent, _ = g.close(err, c.response)
-	return trailer, unsent, err
+	err := c.Invoke(ctx, append(g.options(c.Options), grpc.OnFinish(g.finish))...)
+	r := g.close(err, c.Reply)
+	r.Err = err
+	return r
 }
 
 // admit decides on a stream that is about to open. asOption says that the call's options led here.
@@ -147,7 +146,7 @@ func (g *gate) finish(err error) {
 }
 
 // close refuses all later tries, and corrects what the interceptors returned.
-func (g *gate) close(returned error, response proto.Message) (trailer metadata.MD, unsent bool, err error) {
+func (g *gate) close(returned error, reply proto.Message) Response {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.closed = true
@@ -155,30 +154,31 @@ func (g *gate) close(returned error, response proto.Message) (trailer metadata.M
 		// Any other error may be that of a send which the gate never saw.
 		quoted := func(early error) bool { return strings.Contains(returned.Error(), status.Convert(early).Message()) }
 		code := status.Code(returned)
-		unsent = (code == codes.Unavailable || code == codes.DeadlineExceeded) && slices.ContainsFunc(g.early, quoted)
-		return nil, unsent || slices.ContainsFunc(g.early, func(early error) bool { return sameStatus(returned, early) }), returned
+		unsent := (code == codes.Unavailable || code == codes.DeadlineExceeded) && slices.ContainsFunc(g.early, quoted)
+		unsent = unsent || slices.ContainsFunc(g.early, func(early error) bool { return sameStatus(returned, early) })
+		return Response{Message: reply, Err: returned, Unsent: unsent}
 	}
 	if len(g.results) == 0 || g.underWay() {
 		// The send's own result is not known, and another try's error says nothing of it.
 		if returned != nil && (g.refused || g.underWay()) {
-			return nil, false, status.Errorf(codes.Unknown, "retryledger: the request may have applied; an interceptor after the guard gave up on it: %v", returned)
+			return Response{Err: status.Errorf(codes.Unknown, "retryledger: the request may have applied; an interceptor after the guard gave up on it: %v", returned)}
 		}
-		return nil, false, returned
+		return Response{Message: reply, Err: returned}
 	}
 
 	first := g.results[0]
 	switch {
 	case returned == nil && slices.Contains(g.results, nil), len(g.results) == 1 && !g.refused && !g.interrupted(returned):
 		// The interceptors may have translated the result, as is their right.
-		return g.trailer, false, returned
-	case first == nil && proto.Size(response) == 0:
+		return g.response(reply, returned)
+	case first == nil && proto.Size(reply) == 0:
 		// The reply went into a message of the interceptor's.
-		return nil, false, errResend
+		return Response{Err: errResend}
 	case slices.ContainsFunc(g.results, func(err error) bool { return status.Code(err) != status.Code(first) }):
 		// Tries may overlap, so there is no telling which of these is the receiver's.
-		return nil, false, errResend
+		return Response{Err: errResend}
 	}
-	return g.trailer, false, first
+	return g.response(reply, first)
 }
 
 // unprocessed reports, of a closed gate, that the try which got through was not processed. The interceptors must have

@@ -1,4 +1,4 @@
-package sdk
+package grpcwire
 
 import (
 	"errors"
@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 )
 
 // noStream is in a stream's metadata until gRPC replaces that, as it does for every call that had a stream.
@@ -30,6 +31,14 @@ func newStream() *stream {
 // options adds to a call's options those that fill s.
 func (s *stream) options(opts []grpc.CallOption) []grpc.CallOption {
 	return append(slices.Clip(opts), grpc.Header(&s.header), grpc.Trailer(&s.trailer))
+}
+
+// response is that of a call which ended with reply or err.
+func (s *stream) response(reply proto.Message, err error) Response {
+	if !s.opened() {
+		return Response{Message: reply, Err: err}
+	}
+	return Response{Message: reply, Err: err, Header: s.header, Trailer: s.trailer}
 }
 
 func (s *stream) opened() bool {

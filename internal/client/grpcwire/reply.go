@@ -1,4 +1,4 @@
-package sdk
+package grpcwire
 
 import (
 	"cmp"
@@ -8,6 +8,7 @@ import (
 	rpccode "google.golang.org/genproto/googleapis/rpc/code"
 	rpcstatus "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/protoadapt"
@@ -19,8 +20,10 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
-// returnOf describes a call or a handler that ended with reply or err.
-func returnOf(reply func() *pb.Reply, err error) guard.Return {
+const pushbackHeader = "grpc-retry-pushback-ms"
+
+// ReturnOf describes a call or a handler that ended with reply or err.
+func ReturnOf(reply func() *pb.Reply, err error) guard.Return {
 	if err == nil {
 		return guard.Return{Evidence: protocol.Evidence{Status: "OK"}, Reply: reply}
 	}
@@ -29,7 +32,7 @@ func returnOf(reply func() *pb.Reply, err error) guard.Return {
 	ret := guard.Return{
 		Evidence:   protocol.Evidence{Status: rpccode.Code_UNKNOWN.String(), Reason: details.Reason},
 		RetryAfter: details.RetryAfter,
-		Reply:      func() *pb.Reply { return errorReply(err) },
+		Reply:      func() *pb.Reply { return ErrorReply(err) },
 		Err:        err,
 	}
 	if name, known := rpccode.Code_name[int32(s.Code())]; known && s.Code() != codes.OK {
@@ -38,8 +41,14 @@ func returnOf(reply func() *pb.Reply, err error) guard.Return {
 	return ret
 }
 
-// messageReply is the stored form of a reply. It is empty if m cannot be serialized.
-func messageReply(m proto.Message) *pb.Reply {
+func (r Response) asReturn() guard.Return {
+	ret := ReturnOf(func() *pb.Reply { return MessageReply(r.Message) }, r.Err)
+	ret.Unsent = r.Unsent
+	return ret
+}
+
+// MessageReply is the stored form of a reply. It is empty if m cannot be serialized.
+func MessageReply(m proto.Message) *pb.Reply {
 	packed, err := anypb.New(m)
 	if err != nil {
 		return &pb.Reply{}
@@ -47,7 +56,8 @@ func messageReply(m proto.Message) *pb.Reply {
 	return &pb.Reply{Kind: &pb.Reply_Message{Message: packed}}
 }
 
-func errorReply(err error) *pb.Reply {
+// ErrorReply is the stored form of an error. It is empty if err cannot be serialized.
+func ErrorReply(err error) *pb.Reply {
 	s := guard.StatusOf(err).Proto()
 	if s == nil {
 		return &pb.Reply{}
@@ -73,9 +83,9 @@ func storedError(reply *pb.Reply) error {
 	return status.ErrorProto(s)
 }
 
-// replay gives the caller a conclusion that is not live: it fills into with
+// Replay gives the caller a conclusion that is not live: it fills into with
 // the stored reply, or returns the stored error or the refusal.
-func replay(c guard.Conclusion, into func(*pb.Reply) error) error {
+func Replay(c guard.Conclusion, into func(*pb.Reply) error) error {
 	if c.Reply == nil {
 		return c.Err()
 	}
@@ -92,8 +102,36 @@ func replay(c guard.Conclusion, into func(*pb.Reply) error) error {
 	return c.Err()
 }
 
-// asMessage is a gRPC request or reply as a message, or nil if another codec is in use.
-func asMessage(v any) proto.Message {
+// replayed is the answer for a conclusion that is not live. newReply makes the message for a stored reply.
+func replayed(c guard.Conclusion, newReply func(*pb.Reply) proto.Message) Answer {
+	var r Response
+	r.Err = Replay(c, func(stored *pb.Reply) error {
+		r.Message = newReply(stored)
+		return guard.Unpack(stored, r.Message)
+	})
+	if r.Err != nil {
+		r.Message = nil
+	}
+	return Answer{Response: r}
+}
+
+// marks are the trailers by which the guard tells a caller its conclusion.
+func marks(c guard.Conclusion) metadata.MD {
+	md := metadata.MD{guard.OutcomeHeader: {guard.FormatOutcome(c.Outcome)}}
+	if c.Live {
+		return md
+	}
+	if c.Settled() {
+		md.Set(guard.ReplayedHeader, "true")
+	}
+	if c.Reply == nil && c.Code() == codes.FailedPrecondition {
+		md.Set(pushbackHeader, "-1")
+	}
+	return md
+}
+
+// AsMessage is a gRPC request or reply as a message, or nil if another codec is in use.
+func AsMessage(v any) proto.Message {
 	switch m := v.(type) {
 	case proto.Message:
 		return m

@@ -1,0 +1,97 @@
+// Package grpcwire is what the guard means for a unary gRPC call, whichever library
+// carries it. grpc-go's interceptors, Connect and the proxy describe a request to
+// [Receive] or [Send], and pass on the [Response].
+package grpcwire
+
+import (
+	"fmt"
+	"strings"
+
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
+)
+
+// Request is a unary request, on either side.
+type Request struct {
+	// Method is spelt as /shop.v1.Payments/Charge.
+	Method    string
+	Authority string
+	// Message is nil if the request is no protobuf message.
+	Message proto.Message
+}
+
+// Response is how a handler or a call ended. Its metadata is as grpc-go has it:
+// names are in lower case, and binary values are decoded.
+type Response struct {
+	Message         proto.Message
+	Err             error
+	Header, Trailer metadata.MD
+
+	// Unsent means that the request provably reached no handler.
+	Unsent bool
+	// Declared is the outcome that another process gave in the trailer.
+	Declared pb.Outcome
+}
+
+// Answer is what a caller is to get.
+type Answer struct {
+	Response
+	// Live means that this is the last run's or send's own response, and no replay or refusal.
+	Live bool
+}
+
+// describe is what the guard needs to know of a request with these headers.
+func (r Request) describe(header fingerprint.Header) guard.Request {
+	described := guard.Request{Keys: keysOf(header)}
+	if r.Message == nil {
+		return described
+	}
+	described.Field = func(path string) (string, error) { return idFromField(r.Message, path) }
+	described.Digest = fingerprint.GRPC{Method: r.Method, Message: r.Message, Header: func(name string) []string {
+		if name == "host" {
+			return []string{strings.ToLower(r.Authority)}
+		}
+		return header(name)
+	}}.Digest
+	return described
+}
+
+func keysOf(header fingerprint.Header) func(string) ([]string, error) {
+	return func(name string) ([]string, error) { return header(name), nil }
+}
+
+// notProtobuf refuses a request that has no Message.
+func (r Request) notProtobuf() error {
+	return guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", r.Method).Err()
+}
+
+// idFromField is the value of a request's field, or empty if that is not set.
+func idFromField(request proto.Message, whole string) (string, error) {
+	m := request.ProtoReflect()
+	for path := whole; ; {
+		name, rest, nested := strings.Cut(path, ".")
+		field := m.Descriptor().Fields().ByName(protoreflect.Name(name))
+		if field != nil && field.Cardinality() != protoreflect.Repeated {
+			if nested && field.Message() != nil {
+				m, path = m.Get(field).Message(), rest
+				continue
+			}
+			switch value := m.Get(field).Interface().(type) {
+			case string, int32, int64, uint32, uint64:
+				if nested {
+					break
+				}
+				if !m.Has(field) {
+					return "", nil
+				}
+				return fmt.Sprint(value), nil
+			}
+		}
+		return "", fmt.Errorf("id_field is %s, but %s has no string or integer field of that name", whole, proto.MessageName(request))
+	}
+}

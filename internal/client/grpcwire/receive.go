@@ -1,0 +1,126 @@
+package grpcwire
+
+import (
+	"cmp"
+	"context"
+	"path"
+	"strings"
+
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
+)
+
+// Arrival is an incoming request.
+type Arrival struct {
+	Request
+	// Header gives the values of a header, by its name in any case.
+	Header fingerprint.Header
+	// ReplyType is what a stored reply is read as. If it is nil, the program's own types are searched.
+	ReplyType protoreflect.MessageType
+	// Handle runs the handler on Message, or on a copy if it may run again.
+	Handle func(context.Context, proto.Message) Response
+	// Mark adds the guard's own trailers to the reply. It is called at most once, even if Handle panics.
+	Mark func(metadata.MD)
+}
+
+// Receive runs an arrival's handler as the step of its method allows. With no step, it just runs it.
+func Receive(ctx context.Context, g *guard.Guard, arrival Arrival) Answer {
+	unguarded := func() Answer { return Answer{Response: arrival.Handle(ctx, arrival.Message), Live: true} }
+	in := guard.Arrival{Request: arrival.describe(arrival.Header), Permits: arrival.Header(guard.PermitHeader)}
+	if bound := g.Steps().Method(arrival.Method); !g.Govern(ctx, &in, bound) {
+		if len(in.Permits) == 0 && !g.PassesOn(bound) {
+			g.NoteUnbound(ctx, "receiver", in.Request, func() string { return arrival.Method })
+		}
+		return unguarded()
+	}
+	refusal := arrival.check(in)
+	if refusal != nil && in.OnlyObserved() {
+		g.WouldRefuse(in.Agreement, nil, refusal)
+		return unguarded()
+	}
+	conclusion := guard.Conclusion{Outcome: pb.Outcome_OUTCOME_UNCERTAIN, Live: true}
+	// Deferred, so that the reply to a panic has an outcome too.
+	defer func() { arrival.Mark(marks(conclusion)) }()
+	if refusal != nil {
+		return Answer{Response: Response{Err: refusal}}
+	}
+
+	var last Response
+	in.ResentBy, in.Scopes = guard.ResentBy(arrival.Header), arrival.Header(guard.ScopeHeader)
+	in.Run = func(ctx context.Context, a *pb.Agreement) (ret guard.Return) {
+		if !in.Route.Admits(a) {
+			last = Response{Err: guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this method").Err()}
+			return guard.Return{Evidence: protocol.Evidence{Status: "FAILED_PRECONDITION", Unsent: true}}
+		}
+		last, ret = arrival.run(ctx, a)
+		return ret
+	}
+	if conclusion = g.Receive(ctx, in); !conclusion.Live {
+		return replayed(conclusion, arrival.newReply)
+	}
+	if conclusion.Shown() != "" {
+		last.Err = conclusion.Wrap(last.Err)
+	}
+	return Answer{Response: last, Live: true}
+}
+
+// check refuses what must not be claimed.
+func (arrival Arrival) check(in guard.Arrival) error {
+	switch {
+	case !in.Route.Has(in.Agreement) && siblings(in.Agreement.GetGrpc(), arrival.Method):
+		// Claiming it would record this method's reply as the outcome of work that never ran.
+		return guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the request for %s bears a permit for %s: a hop must pass %s on only with the request that it forwards",
+			arrival.Method, in.Agreement.GetGrpc(), guard.PermitHeader).Err()
+	case arrival.Message == nil:
+		return arrival.notProtobuf()
+	}
+	return nil
+}
+
+// siblings reports whether a and b are two methods of one gRPC service. A method
+// of another service may be a gateway's translation of the same call.
+func siblings(a, b string) bool { return a != b && path.Dir(a) == path.Dir(b) }
+
+// run runs the handler once, under agreement a.
+func (arrival Arrival) run(ctx context.Context, a *pb.Agreement) (Response, guard.Return) {
+	request := arrival.Message
+	if protocol.ReceiverOwns(a) {
+		// A handler may change its request, and the next run needs the original.
+		request = proto.Clone(request)
+	}
+	r := arrival.Handle(ctx, request)
+	silent := r.Err == nil && ctx.Err() != nil && (r.Message == nil || !r.Message.ProtoReflect().IsValid())
+	if silent && !protocol.Observed(a) {
+		// gRPC would send an empty reply, and call it a success.
+		r.Err = status.FromContextError(ctx.Err()).Err()
+	}
+	ret := r.asReturn()
+	ret.Declared, ret.Silent = cmp.Or(r.Declared, guard.Declared(r.Err)), silent
+	return r, ret
+}
+
+// newReply makes an empty reply of the method's type, or else of the stored one's, or returns nil.
+func (arrival Arrival) newReply(stored *pb.Reply) proto.Message {
+	if arrival.ReplyType != nil {
+		return arrival.ReplyType.New().Interface()
+	}
+	url := stored.GetMessage().GetTypeUrl()
+	name := strings.ReplaceAll(strings.TrimPrefix(arrival.Method, "/"), "/", ".")
+	desc, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(name))
+	if m, ok := desc.(protoreflect.MethodDescriptor); ok {
+		url = string(m.Output().FullName())
+	}
+	kind, err := protoregistry.GlobalTypes.FindMessageByURL(url)
+	if err != nil {
+		return nil
+	}
+	return kind.New().Interface()
+}
