@@ -214,6 +214,9 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 		cmd.PrintErrln(wrap("The ledger had no record of this operation. The verdict keeps exactly this step, scope and ID "+
 			"from running in future, so check their spelling.", ""))
 	}
+	if twin := answer.GetDuplicateOf(); twin != "" {
+		cmd.PrintErrln(wrap(fmt.Sprintf("It seemed to repeat %q. Cancelling does not stop that one, which may have applied.", twin), ""))
+	}
 	if *r.asJSON {
 		return nil
 	}

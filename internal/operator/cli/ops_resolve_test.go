@@ -113,3 +113,19 @@ func TestForceRecordsForgottenWork(t *testing.T) {
 	f.run("ops", "show", key.Step, key.Id).want(exitOK, "forced verdict by")
 	f.run("audit", "--since", "1h").want(exitOK)
 }
+
+func TestCancellingADuplicateNamesItsTwin(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	f.run("apply", scratchFile(t, "app.yaml", `{workflow: app, steps: {tap: {sender: "*", receiver: app, function: true, refuse_duplicates: true}}}`)).want(exitOK)
+	var key *pb.OperationKey
+	for _, id := range []string{"first", "second"} {
+		key = &pb.OperationKey{Step: "app/tap", Id: id}
+		_, err := f.ledger.Claim(t.Context(), &pb.ClaimRequest{
+			Key: key, Service: "app", Revision: 1, Token: newToken(), Fingerprint: testFingerprint,
+			Understands: []string{"refuse_duplicates"}, Likenesses: []*pb.Likeness{{Digest: make([]byte, 16)}},
+		})
+		f.must(err)
+	}
+	f.resolve(key, "cancelled").want(exitOK, "Recorded cancelled", `repeat "first"`)
+}
