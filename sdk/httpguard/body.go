@@ -108,5 +108,5 @@ func contentOf(req *http.Request, body []byte) fingerprint.HTTP {
 		}
 		return values
 	}
-	return fingerprint.HTTP{Method: cmp.Or(req.Method, http.MethodGet), Target: req.URL.RequestURI(), Header: header, Body: string(body)}
+	return fingerprint.HTTP{Method: cmp.Or(req.Method, http.MethodGet), Target: httpwire.KeepSlashes(req.URL).RequestURI(), Header: header, Body: string(body)}
 }

@@ -82,7 +82,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case len(in.Permits) > 0 && !in.Route.Has(in.Agreement) && strays(in.Agreement, r) && enforced:
 		// Claiming it would record this request's reply as the outcome of work that never ran.
 		httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_NO_PERMIT,
-			"the permit is for %s: a hop must pass it on only with the request that it forwards", in.Agreement.GetHttp())).Write(w)
+			"the permit is for %s: a hop must pass it on only with the request that it forwards", in.Agreement.GetHttp())).Write(w, r)
 		return
 	case redirect != nil && enforced:
 		// The handler's own redirect would be stored as the result, and use up the ID.
@@ -91,7 +91,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	case malformed != nil && enforced && in.Agreement.GetIdField() == "":
 		// No body can mend that, so none is waited for.
-		httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_BAD_ID, "%v", malformed)).Write(w)
+		httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_BAD_ID, "%v", malformed)).Write(w, r)
 		return
 	}
 	body, err := readBody(r, rc.maxBody)
@@ -110,7 +110,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			// To keep the connection, the server would wait for the rest of the body first.
 			w.Header().Set("Connection", "close")
 		}
-		problem.Write(w)
+		problem.Write(w, r)
 	default:
 		rc.guard.WouldRefuse(in.Agreement, nil, unreadable(err).Err())
 		rc.next.ServeHTTP(w, unread(r, body))
@@ -140,7 +140,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 	in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
 		if !in.Route.Admits(a) {
 			streamed = true
-			httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this route")).Write(w)
+			httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this route")).Write(w, r)
 			return guard.Return{Evidence: protocol.Evidence{Status: strconv.Itoa(http.StatusPreconditionFailed), Unsent: true}}
 		}
 		// A handler may change its request, and the next run needs the original.
@@ -167,7 +167,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 	switch {
 	case streamed:
 	case c.Live:
-		held.send(c)
+		held.send(r, c)
 	default:
 		answer(w, r, c)
 	}
@@ -180,7 +180,7 @@ func answer(w http.ResponseWriter, r *http.Request, c guard.Conclusion) {
 	}
 	resp := httpwire.Replay(&c, r.Header)
 	if resp == nil {
-		httpwire.ProblemOf(c).Write(w)
+		httpwire.ProblemOf(c).Write(w, r)
 		return
 	}
 	defer resp.Body.Close()

@@ -134,7 +134,7 @@ func (rec *recorder) serve(handler http.Handler, r *http.Request) {
 }
 
 // send gives the client the reply.
-func (rec *recorder) send(c guard.Conclusion) {
+func (rec *recorder) send(r *http.Request, c guard.Conclusion) {
 	w := rec.client
 	switch {
 	case rec.broken:
@@ -165,7 +165,7 @@ func (rec *recorder) send(c guard.Conclusion) {
 		maps.Copy(w.Header(), rec.header)
 		return
 	}
-	httpwire.ProblemOf(c).Write(w)
+	httpwire.ProblemOf(c).Write(w, r)
 }
 
 func (rec *recorder) discard() {

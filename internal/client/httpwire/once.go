@@ -33,7 +33,7 @@ func Safe(method string) bool {
 // keyHeader holds the key by which the request's copies are known.
 func SendOnce(base http.RoundTripper, req *http.Request, keyHeader string) (resp *http.Response, err error) {
 	if u, ok := base.(Upstream); ok {
-		base = u.Transport
+		base, req = u.Transport, verbatim(req)
 	}
 	guard.Resend(req.Context(), func() (unprocessed bool) {
 		if resp, unprocessed, err = sendGated(base, req, keyHeader); !unprocessed { //nolint:bodyclose // The body goes to the caller.

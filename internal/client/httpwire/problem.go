@@ -82,38 +82,22 @@ type problemBody struct {
 	Reason      string `json:"reason,omitempty"`
 	Outcome     string `json:"outcome,omitempty"`
 	DuplicateOf string `json:"duplicate_of,omitempty"`
-	// Error is for Stripe's clients, some of which take any JSON without it for a success.
-	// It is a stripeError, or only its code with a Description beside it.
-	Error       any    `json:"error"`
-	Description string `json:"error_description,omitempty"`
+	stripeMembers
 }
 
-type stripeError struct {
-	Type    string `json:"type"`
-	Code    string `json:"code"`
-	Message string `json:"message"`
-}
-
-// Write sends the problem.
-func (p Problem) Write(w http.ResponseWriter) {
+// Write answers r with the problem.
+func (p Problem) Write(w http.ResponseWriter, r *http.Request) {
 	status := cmp.Or(p.Status, p.status())
-	shown := ShownStatus(p.Shown, status)
-	body := problemBody{Title: http.StatusText(shown), Status: shown, Detail: p.Detail, Outcome: guard.FormatOutcome(p.Outcome), DuplicateOf: p.DuplicateOf}
+	body := problemBody{Status: ShownStatus(p.Shown, status), Detail: p.Detail, Outcome: guard.FormatOutcome(p.Outcome), DuplicateOf: p.DuplicateOf}
 	code := "no_reply"
 	if p.Reason != pb.Reason_REASON_UNSPECIFIED {
 		body.Reason = rpcerr.Name(p.Reason)
 		code = strings.ToLower(body.Reason)
 	}
-	body.Type, body.Error = typePrefix+code, stripeError{Type: "idempotency_error", Code: code, Message: p.Detail}
 	// After a 502 a retry does no harm: it runs only if the ledger allows it.
 	curable := status >= 500 || status == http.StatusConflict || status == http.StatusRequestTimeout
-	switch {
-	case body.Outcome == "":
-		body.Error = stripeError{Type: "api_error", Code: code, Message: p.Detail}
-	case curable:
-		// stripe-go retries no error that is an object, whatever the headers say.
-		body.Error, body.Description = code, p.Detail
-	}
+	body.stripeMembers, body.Status = p.forStripe(r, code, body.Status, curable)
+	body.Type, body.Title = typePrefix+code, http.StatusText(body.Status)
 
 	h := w.Header()
 	h.Set("Content-Type", problemType)
@@ -125,7 +109,7 @@ func (p Problem) Write(w http.ResponseWriter) {
 	if p.RetryAfter > 0 || status == http.StatusConflict {
 		h.Set("Retry-After", strconv.FormatInt(int64(max(p.RetryAfter-1, 0)/time.Second)+1, 10))
 	}
-	w.WriteHeader(shown)
+	w.WriteHeader(body.Status)
 	// A client that has left needs no reply.
 	_ = json.NewEncoder(w).Encode(body)
 }

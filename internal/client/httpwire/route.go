@@ -93,7 +93,7 @@ func observedWildcard(b protocol.Binding) bool {
 }
 
 func probeOf(req *http.Request) *http.Request {
-	return &http.Request{Method: strings.ToUpper(cmp.Or(req.Method, http.MethodGet)), Host: hostOf(req), URL: req.URL}
+	return &http.Request{Method: strings.ToUpper(cmp.Or(req.Method, http.MethodGet)), Host: hostOf(req), URL: KeepSlashes(req.URL)}
 }
 
 // routes is a set of bindings, under their own patterns and under the normalised ones.
@@ -121,7 +121,7 @@ func (t *routes) match(req *http.Request, body func() []byte) (bound []protocol.
 	if bound, redirect = t.exact.match(probe); decisive(bound) {
 		return bound, redirect
 	}
-	urls := spellings(req.URL)
+	urls := spellings(probe.URL)
 	respelt := func(method string) (found []protocol.Binding) {
 		for _, u := range urls {
 			more, _ := t.normalised.match(&http.Request{Method: method, Host: probe.Host, URL: u})

@@ -13,6 +13,8 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 )
 
 func hostOf(req *http.Request) string {
@@ -25,12 +27,20 @@ func hostOf(req *http.Request) string {
 	return strings.TrimSuffix(strings.ToLower(host), ".")
 }
 
-// spellings are the normalised paths that some router would take u's for, the nearest first: with
-// an escaped slash read both ways, with and without a trailing slash, and then without a suffix.
+var backslashes = strings.NewReplacer("%5C", "/", "%5c", "/")
+
+// spellings are the normalised paths that some router would take u's for, the nearest first: with an escaped slash and a
+// backslash read both ways, without what looks like a host, with and without a trailing slash, and then without a suffix.
 func spellings(u *url.URL) []*url.URL {
-	decoded := &url.URL{Path: strings.ReplaceAll(u.Path, `\`, "/")}
+	slashed, decoded := backslashes.Replace(u.EscapedPath()), &url.URL{Path: u.Path}
+	readings := []string{u.EscapedPath(), slashed, backslashes.Replace(decoded.EscapedPath())}
+	if strings.HasPrefix(slashed, "//") {
+		// As Node's new URL(req.url, base) reads it.
+		_, afterHost, _ := strings.Cut(strings.TrimLeft(slashed, "/"), "/")
+		readings = append(readings, afterHost)
+	}
 	var paths []string
-	for _, escaped := range slices.Compact([]string{u.EscapedPath(), decoded.EscapedPath()}) {
+	for _, escaped := range slices.Compact(readings) {
 		segments := strings.Split(escaped, "/")
 		for i, segment := range segments {
 			segments[i] = normalSegment(segment)
@@ -62,8 +72,12 @@ func normalSegment(escaped string) string {
 		segment = escaped
 	}
 	segment, _, _ = strings.Cut(segment, ";")
-	return url.PathEscape(strings.ToLower(strings.ToUpper(strings.TrimSpace(segment))))
+	return url.PathEscape(strings.ToLower(strings.ToUpper(strings.TrimFunc(segment, Padding))))
 }
+
+// Padding reports what some server trims from a request's target. A byte that is not
+// UTF-8 counts, as those that read Latin-1 take 0x85 and 0xA0 for spaces.
+func Padding(r rune) bool { return unicode.IsSpace(r) || r == '\ufeff' || r == utf8.RuneError }
 
 // normalPatterns gives the patterns that a pattern's respellings fit once they are normalised.
 func normalPatterns(pattern string) []string {
@@ -108,7 +122,7 @@ func overrides(req *http.Request, body func() []byte) []string {
 			asked = append(asked, overridesInBody(req.Header.Get("Content-Type"), body)...)
 		}
 	}
-	return strings.FieldsFunc(strings.ToUpper(strings.Join(asked, ",")), func(r rune) bool { return r == ',' || r == ' ' })
+	return strings.FieldsFunc(strings.ToUpper(strings.Join(asked, ",")), func(r rune) bool { return r == ',' || Padding(r) })
 }
 
 // overridesInBody takes what it can from a body that is malformed or cut off, as frameworks do.

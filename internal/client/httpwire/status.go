@@ -30,7 +30,7 @@ func (r *Router) StatusHandler() http.Handler {
 			if problem.Status == http.StatusMethodNotAllowed {
 				w.Header().Set("Allow", "GET, HEAD")
 			}
-			problem.Write(w)
+			problem.Write(w, req)
 			return
 		}
 		w.Header().Set("Content-Type", "application/json")

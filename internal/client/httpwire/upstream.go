@@ -40,11 +40,11 @@ func NewUpstream() Upstream {
 	}}
 }
 
-// RoundTrip lets net/http resend a request only if its method is safe and it is not guarded.
+// RoundTrip sends the path as it was parsed. It lets net/http resend a request only if its method is safe and it is not guarded.
 func (u Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
 	run := guard.RunFrom(req.Context())
 	if run == nil && Safe(req.Method) {
-		return u.Transport.RoundTrip(req)
+		return u.Transport.RoundTrip(verbatim(req))
 	}
 	if run != nil && run.Agreement != nil && !protocol.Observed(run.Agreement) && req.Body != nil {
 		// The guard has the body in memory already, so it is within the limit.

@@ -7,6 +7,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/retryledger/retryledger/internal/client/httpwire"
 )
 
 // maxEscapes is how many times the layers behind the proxy are taken to decode a path.
@@ -94,7 +96,7 @@ func segmentsOf(escaped string) (segments []string, ambiguous bool) {
 		if end := strings.IndexAny(segment, ";?#\x00"); end >= 0 {
 			segment = segment[:end]
 		}
-		if segment = strings.TrimSpace(segment); strings.Trim(segment, ".") != "" {
+		if segment = strings.TrimFunc(segment, httpwire.Padding); strings.Trim(segment, ".") != "" {
 			segments = append(segments, segment)
 		}
 	}

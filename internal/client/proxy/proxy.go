@@ -94,13 +94,16 @@ func (p *Proxy) route(w http.ResponseWriter, r *http.Request) {
 		httpwire.Problem{
 			Status: http.StatusMethodNotAllowed, Reason: pb.Reason_REASON_BAD_REQUEST,
 			Detail: "retryledger: the proxy opens no tunnels; send it the request itself",
-		}.Write(w)
+		}.Write(w, r)
+	case strings.Contains(r.RequestURI, "#"):
+		// Most servers drop it and all that follows, and would serve another request than the one that was routed.
+		httpwire.Problem{Reason: pb.Reason_REASON_BAD_REQUEST, Detail: "retryledger: a request's target cannot hold #; write it as %23"}.Write(w, r)
 	case r.URL.Path == StatusPath:
 		p.status.ServeHTTP(w, r)
 	case p.private.asked(r):
 		httpwire.Problem{
 			Status: http.StatusNotFound, Reason: pb.Reason_REASON_BAD_REQUEST, Detail: "retryledger: the proxy does not forward this path",
-		}.Write(w)
+		}.Write(w, r)
 	default:
 		p.forwarder.ServeHTTP(w, r)
 	}
@@ -174,7 +177,7 @@ func doubtNotApplied(resp *http.Response) error {
 func (p *Proxy) fail(w http.ResponseWriter, r *http.Request, err error) {
 	problem, guarded := httpwire.ProblemFrom(err)
 	if problem.Reason != pb.Reason_REASON_UNSPECIFIED {
-		problem.Write(w)
+		problem.Write(w, r)
 		return
 	}
 	// The error itself names addresses, which are no business of the client's.
@@ -189,7 +192,7 @@ func (p *Proxy) fail(w http.ResponseWriter, r *http.Request, err error) {
 	if !errors.Is(err, context.Canceled) {
 		p.config.Logger.Warn("the upstream did not answer", "method", r.Method, "error", err)
 	}
-	problem.Write(w)
+	problem.Write(w, r)
 	if !guarded {
 		// This is the handler's reply, not the guard's: the middleware around the proxy has yet to report it.
 		w.Header().Del(httpwire.GuardHeader)
