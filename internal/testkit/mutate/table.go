@@ -256,4 +256,32 @@ var mutations = []mutation{
 		new:     "d.withinWindow()",
 		killers: []test{simulation},
 	},
+	{
+		name:    "storms: a pause holds nothing back",
+		file:    "ledger/pause.go",
+		old:     "if c.current.GetPaused() {",
+		new:     "if false {",
+		killers: []test{{pkg: "ledger", name: "TestPauseNeverCallsWorkInDoubtNotApplied"}, simulation},
+	},
+	{
+		name:    "storms: a retry is granted although the ratio is used up",
+		file:    "ledger/ratio.go",
+		old:     "c.ratioSpent = true",
+		new:     "c.ratioSpent = false",
+		killers: []test{{pkg: "server", name: "TestRetryRatioHoldsAStormOverTwoServersAndEightSenders"}, simulation},
+	},
+	{
+		name:    "storms: a new ID starts while its twin is unanswered",
+		file:    "ledger/duplicate.go",
+		old:     "		return Unanswered",
+		new:     "		return Harmless",
+		killers: []test{{pkg: "server", name: "TestOneOfManyTwinsRacingThroughTwoServersStarts"}, simulation},
+	},
+	{
+		name:    "storms: a refused ID starts once its twin is answered",
+		file:    "internal/server/commit/screen.go",
+		old:     `op.GetDuplicateOf() == ""`,
+		new:     "true",
+		killers: []test{{pkg: "sdk", name: "TestRefusedIDNeverRunsOnceItsTwinHasApplied"}},
+	},
 }
