@@ -23,6 +23,8 @@ type Request struct {
 	Authority string
 	// Message is nil if the request is no protobuf message.
 	Message proto.Message
+	// Check, if set, may refuse the request on step a, which is nil for a permit of an unknown revision.
+	Check func(a *pb.Agreement) error
 }
 
 // Response is how a handler or a call ended. Its metadata is as grpc-go has it:
@@ -49,9 +51,11 @@ type Answer struct {
 func (r Request) describe(header fingerprint.Header) guard.Request {
 	described := guard.Request{Keys: keysOf(header)}
 	if r.Message == nil {
+		// Its field may hold an ID, so a step's former method still binds it.
+		described.Field = func(string) (string, error) { return "", r.notProtobuf() }
 		return described
 	}
-	described.Field = func(path string) (string, error) { return idFromField(r.Message, path) }
+	described.Field = func(path string) (string, error) { return IDFromField(r.Message, path) }
 	described.Digest = fingerprint.GRPC{Method: r.Method, Message: r.Message, Header: func(name string) []string {
 		if name == "host" {
 			return []string{strings.ToLower(r.Authority)}
@@ -65,13 +69,24 @@ func keysOf(header fingerprint.Header) func(string) ([]string, error) {
 	return func(name string) ([]string, error) { return header(name), nil }
 }
 
+// checkOn refuses a request that step a cannot guard.
+func (r Request) checkOn(a *pb.Agreement) (refusal error) {
+	if r.Check != nil {
+		refusal = r.Check(a)
+	}
+	if refusal == nil && r.Message == nil {
+		return r.notProtobuf()
+	}
+	return refusal
+}
+
 // notProtobuf refuses a request that has no Message.
 func (r Request) notProtobuf() error {
 	return guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", r.Method).Err()
 }
 
-// idFromField is the value of a request's field, or empty if that is not set.
-func idFromField(request proto.Message, whole string) (string, error) {
+// IDFromField is the value of a request's field, or empty if that is not set.
+func IDFromField(request proto.Message, whole string) (string, error) {
 	m := request.ProtoReflect()
 	for path := whole; ; {
 		name, rest, nested := strings.Cut(path, ".")

@@ -74,15 +74,12 @@ func Receive(ctx context.Context, g *guard.Guard, arrival Arrival) Answer {
 
 // check refuses what must not be claimed.
 func (arrival Arrival) check(in guard.Arrival) error {
-	switch {
-	case !in.Route.Has(in.Agreement) && siblings(in.Agreement.GetGrpc(), arrival.Method):
+	if !in.Route.Has(in.Agreement) && siblings(in.Agreement.GetGrpc(), arrival.Method) {
 		// Claiming it would record this method's reply as the outcome of work that never ran.
 		return guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the request for %s bears a permit for %s: a hop must pass %s on only with the request that it forwards",
 			arrival.Method, in.Agreement.GetGrpc(), guard.PermitHeader).Err()
-	case arrival.Message == nil:
-		return arrival.notProtobuf()
 	}
-	return nil
+	return arrival.checkOn(in.Agreement)
 }
 
 // siblings reports whether a and b are two methods of one gRPC service. A method

@@ -117,7 +117,8 @@ func replayed(c guard.Conclusion, newReply func(*pb.Reply) proto.Message) Answer
 
 // marks are the trailers by which the guard tells a caller its conclusion.
 func marks(c guard.Conclusion) metadata.MD {
-	md := metadata.MD{guard.OutcomeHeader: {guard.FormatOutcome(c.Outcome)}}
+	outcome := guard.FormatOutcome(c.Outcome)
+	md := metadata.Pairs(guard.OutcomeHeader, outcome, guard.GuardHeader, outcome)
 	if c.Live {
 		return md
 	}

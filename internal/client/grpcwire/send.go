@@ -53,11 +53,13 @@ func Send(ctx context.Context, g *guard.Guard, c Call) Answer {
 			return c.passOn(ctx, a)
 		}
 		return Answer{Response: c.Pass(ctx, c.headerWithoutOwnPermit(ctx)), Live: true}
-	case c.Message == nil && protocol.Observed(call.Agreement):
-		g.WouldRefuse(call.Agreement, nil, c.notProtobuf())
+	}
+	switch refusal := c.checkOn(call.Agreement); {
+	case refusal != nil && protocol.Observed(call.Agreement):
+		g.WouldRefuse(call.Agreement, nil, refusal)
 		return c.passOn(ctx, call.Agreement)
-	case c.Message == nil:
-		return Answer{Response: Response{Err: c.notProtobuf()}}
+	case refusal != nil:
+		return Answer{Response: Response{Err: refusal}}
 	}
 
 	var last Response

@@ -16,6 +16,8 @@ const (
 	ScopeHeader    = "retryledger-scope"
 	OutcomeHeader  = "retryledger-outcome"
 	ReplayedHeader = "idempotent-replayed"
+	// GuardHeader repeats an outcome that a guard wrote, so that a copy of it declares nothing.
+	GuardHeader = "retryledger-guard-outcome"
 )
 
 // FormatOutcome is the value of the outcome header, or empty if the outcome is unspecified.
