@@ -24,6 +24,7 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 	g := c.guard()
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 		header := func(name string) []string { return metadata.ValueFromIncomingContext(ctx, name) }
+		stream := grpcwire.NewServerStream(ctx)
 		var reply any
 		answer := grpcwire.Receive(ctx, g, grpcwire.Arrival{
 			Request: grpcwire.Request{Method: info.FullMethod, Authority: cmp.Or(header(":authority")...), Message: grpcwire.AsMessage(req)},
@@ -33,16 +34,17 @@ func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 				if _, current := req.(proto.Message); current {
 					own = request
 				}
-				reply, r.Err = handler(ctx, own)
+				reply, r.Err = handler(stream.HandlerContext(ctx), own)
 				r.Message = grpcwire.AsMessage(reply)
 				return r
 			},
-			// It fails only without a stream.
-			Mark: func(trailer metadata.MD) { _ = grpc.SetTrailer(ctx, trailer) },
+			Stream: stream,
+			Mark:   func(trailer metadata.MD) { stream.Add(nil, trailer) },
 		})
 		if answer.Live {
 			return reply, answer.Err
 		}
+		stream.Add(answer.Header, answer.Trailer)
 		return answer.Message, answer.Err
 	}
 }

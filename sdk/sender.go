@@ -38,7 +38,7 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		onward := grpcwire.Invoker{Method: method, Reply: response, Options: opts, Invoke: func(ctx context.Context, opts ...grpc.CallOption) error {
 			return invoke(ctx, method, req, reply, cc, opts...)
 		}}
-		return grpcwire.Send(ctx, g, grpcwire.Call{
+		answer := grpcwire.Send(ctx, g, grpcwire.Call{
 			Request:  grpcwire.Request{Method: method, Authority: authority(cc, opts), Message: grpcwire.AsMessage(req)},
 			Options:  option.Collect(opts),
 			Header:   header,
@@ -51,7 +51,23 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 				return grpcwire.Response{Err: onward.Invoke(ctx, opts...)}
 			},
 			Send: onward.Send,
-		}).Err
+		})
+		if answer.Replayed() {
+			fillMetadata(opts, answer.Response)
+		}
+		return answer.Err
+	}
+}
+
+// fillMetadata does for a reply from the ledger what gRPC does for one from a stream.
+func fillMetadata(opts []grpc.CallOption, r grpcwire.Response) {
+	for _, opt := range opts {
+		switch opt := opt.(type) {
+		case grpc.HeaderCallOption:
+			*opt.HeaderAddr = r.Header.Copy()
+		case grpc.TrailerCallOption:
+			*opt.TrailerAddr = r.Trailer.Copy()
+		}
 	}
 }
 

@@ -35,7 +35,11 @@ type Reply struct {
 	//	*Reply_Http
 	//	*Reply_Json
 	//	*Reply_Data
-	Kind          isReply_Kind `protobuf_oneof:"kind"`
+	Kind isReply_Kind `protobuf_oneof:"kind"`
+	// The headers that went with a message or a status. Binary values are decoded.
+	Headers []*HttpHeader `protobuf:"bytes,6,rep,name=headers,proto3" json:"headers,omitempty"`
+	// The trailers that went with a message or a status, in the same form.
+	Trailers      []*HttpHeader `protobuf:"bytes,7,rep,name=trailers,proto3" json:"trailers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -118,6 +122,20 @@ func (x *Reply) GetData() []byte {
 		if x, ok := x.Kind.(*Reply_Data); ok {
 			return x.Data
 		}
+	}
+	return nil
+}
+
+func (x *Reply) GetHeaders() []*HttpHeader {
+	if x != nil {
+		return x.Headers
+	}
+	return nil
+}
+
+func (x *Reply) GetTrailers() []*HttpHeader {
+	if x != nil {
+		return x.Trailers
 	}
 	return nil
 }
@@ -235,7 +253,7 @@ func (x *HttpReply) GetTrailers() []*HttpHeader {
 	return nil
 }
 
-// HttpHeader is one header of a stored HTTP response.
+// HttpHeader is one header of a stored reply.
 type HttpHeader struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The name, in canonical form.
@@ -294,13 +312,15 @@ var File_retryledger_v1_reply_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_reply_proto_rawDesc = "" +
 	"\n" +
-	"\x1aretryledger/v1/reply.proto\x12\x0eretryledger.v1\x1a\x19google/protobuf/any.proto\"\xb8\x01\n" +
+	"\x1aretryledger/v1/reply.proto\x12\x0eretryledger.v1\x1a\x19google/protobuf/any.proto\"\xa6\x02\n" +
 	"\x05Reply\x120\n" +
 	"\amessage\x18\x01 \x01(\v2\x14.google.protobuf.AnyH\x00R\amessage\x12\x18\n" +
 	"\x06status\x18\x02 \x01(\fH\x00R\x06status\x12/\n" +
 	"\x04http\x18\x03 \x01(\v2\x19.retryledger.v1.HttpReplyH\x00R\x04http\x12\x14\n" +
 	"\x04json\x18\x04 \x01(\tH\x00R\x04json\x12\x14\n" +
-	"\x04data\x18\x05 \x01(\fH\x00R\x04dataB\x06\n" +
+	"\x04data\x18\x05 \x01(\fH\x00R\x04data\x124\n" +
+	"\aheaders\x18\x06 \x03(\v2\x1a.retryledger.v1.HttpHeaderR\aheaders\x126\n" +
+	"\btrailers\x18\a \x03(\v2\x1a.retryledger.v1.HttpHeaderR\btrailersB\x06\n" +
 	"\x04kind\"\xa5\x01\n" +
 	"\tHttpReply\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\rR\x06status\x124\n" +
@@ -334,13 +354,15 @@ var file_retryledger_v1_reply_proto_goTypes = []any{
 var file_retryledger_v1_reply_proto_depIdxs = []int32{
 	3, // 0: retryledger.v1.Reply.message:type_name -> google.protobuf.Any
 	1, // 1: retryledger.v1.Reply.http:type_name -> retryledger.v1.HttpReply
-	2, // 2: retryledger.v1.HttpReply.headers:type_name -> retryledger.v1.HttpHeader
-	2, // 3: retryledger.v1.HttpReply.trailers:type_name -> retryledger.v1.HttpHeader
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	2, // 2: retryledger.v1.Reply.headers:type_name -> retryledger.v1.HttpHeader
+	2, // 3: retryledger.v1.Reply.trailers:type_name -> retryledger.v1.HttpHeader
+	2, // 4: retryledger.v1.HttpReply.headers:type_name -> retryledger.v1.HttpHeader
+	2, // 5: retryledger.v1.HttpReply.trailers:type_name -> retryledger.v1.HttpHeader
+	6, // [6:6] is the sub-list for method output_type
+	6, // [6:6] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_reply_proto_init() }

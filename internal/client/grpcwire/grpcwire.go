@@ -47,6 +47,9 @@ type Answer struct {
 	Live bool
 }
 
+// Replayed reports whether [Send] took the answer from the ledger's record of a settled operation.
+func (a Answer) Replayed() bool { return !a.Live && len(a.Trailer[guard.ReplayedHeader]) > 0 }
+
 // describe is what the guard needs to know of a request with these headers.
 func (r Request) describe(header fingerprint.Header) guard.Request {
 	described := guard.Request{Keys: keysOf(header)}

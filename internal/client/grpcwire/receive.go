@@ -27,6 +27,8 @@ type Arrival struct {
 	ReplyType protoreflect.MessageType
 	// Handle runs the handler on Message, or on a copy if it may run again.
 	Handle func(context.Context, proto.Message) Response
+	// Stream is nil if Handle's response has all of its metadata.
+	Stream Stream
 	// Mark adds the guard's own trailers to the reply. It is called at most once, even if Handle panics.
 	Mark func(metadata.MD)
 }
@@ -53,18 +55,24 @@ func Receive(ctx context.Context, g *guard.Guard, arrival Arrival) Answer {
 		return Answer{Response: Response{Err: refusal}}
 	}
 
-	var last Response
+	var (
+		last    Response
+		handler *handlerMetadata
+	)
 	in.ResentBy, in.Scopes = guard.ResentBy(arrival.Header), arrival.Header(guard.ScopeHeader)
 	in.Run = func(ctx context.Context, a *pb.Agreement) (ret guard.Return) {
 		if !in.Route.Admits(a) {
 			last = Response{Err: guard.Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is not for this method").Err()}
 			return guard.Return{Evidence: protocol.Evidence{Status: "FAILED_PRECONDITION", Unsent: true}}
 		}
-		last, ret = arrival.run(ctx, a)
+		if handler == nil && arrival.Stream != nil && !protocol.Observed(a) {
+			handler = startHandler(arrival.Stream)
+		}
+		last, ret = arrival.run(ctx, a, handler)
 		return ret
 	}
 	if conclusion = g.Receive(ctx, in); !conclusion.Live {
-		return replayed(conclusion, arrival.newReply)
+		return replayed(conclusion, handler, arrival.newReply)
 	}
 	if conclusion.Shown() != "" {
 		last.Err = conclusion.Wrap(last.Err)
@@ -87,19 +95,22 @@ func (arrival Arrival) check(in guard.Arrival) error {
 func siblings(a, b string) bool { return a != b && path.Dir(a) == path.Dir(b) }
 
 // run runs the handler once, under agreement a.
-func (arrival Arrival) run(ctx context.Context, a *pb.Agreement) (Response, guard.Return) {
+func (arrival Arrival) run(ctx context.Context, a *pb.Agreement, handler *handlerMetadata) (Response, guard.Return) {
 	request := arrival.Message
 	if protocol.ReceiverOwns(a) {
 		// A handler may change its request, and the next run needs the original.
 		request = proto.Clone(request)
 	}
-	r := arrival.Handle(ctx, request)
+	r := arrival.Handle(context.WithValue(ctx, handlerMetadataKey{}, handler), request)
 	silent := r.Err == nil && ctx.Err() != nil && (r.Message == nil || !r.Message.ProtoReflect().IsValid())
 	if silent && !protocol.Observed(a) {
 		// gRPC would send an empty reply, and call it a success.
 		r.Err = status.FromContextError(ctx.Err()).Err()
 	}
-	ret := r.asReturn()
+	whole := r
+	header, trailer := handler.get()
+	whole.Header, whole.Trailer = metadata.Join(header, r.Header), metadata.Join(trailer, r.Trailer)
+	ret := whole.asReturn()
 	ret.Declared, ret.Silent = cmp.Or(r.Declared, guard.Declared(r.Err)), silent
 	return r, ret
 }

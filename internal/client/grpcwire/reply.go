@@ -43,7 +43,12 @@ func ReturnOf(reply func() *pb.Reply, err error) guard.Return {
 
 func (r Response) asReturn() guard.Return {
 	ret := ReturnOf(func() *pb.Reply { return MessageReply(r.Message) }, r.Err)
-	ret.Unsent = r.Unsent
+	bare := ret.Reply
+	ret.Unsent, ret.Reply = r.Unsent, func() *pb.Reply {
+		reply := bare()
+		reply.Headers, reply.Trailers = storeMetadata(r.Header), storeMetadata(r.Trailer)
+		return reply
+	}
 	return ret
 }
 
@@ -102,9 +107,11 @@ func Replay(c guard.Conclusion, into func(*pb.Reply) error) error {
 	return c.Err()
 }
 
-// replayed is the answer for a conclusion that is not live. newReply makes the message for a stored reply.
-func replayed(c guard.Conclusion, newReply func(*pb.Reply) proto.Message) Answer {
+// replayed is the answer for a conclusion that is not live. handler is nil unless one ran in vain.
+// newReply makes the message for a stored reply.
+func replayed(c guard.Conclusion, handler *handlerMetadata, newReply func(*pb.Reply) proto.Message) Answer {
 	var r Response
+	r.Header, r.Trailer = handler.missing(c.Reply)
 	r.Err = Replay(c, func(stored *pb.Reply) error {
 		r.Message = newReply(stored)
 		return guard.Unpack(stored, r.Message)

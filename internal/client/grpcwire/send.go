@@ -71,7 +71,7 @@ func Send(ctx context.Context, g *guard.Guard, c Call) Answer {
 	answer := Answer{Response: last, Live: true}
 	switch {
 	case !conclusion.Live:
-		answer = replayed(conclusion, func(*pb.Reply) proto.Message { return c.NewReply() })
+		answer = replayed(conclusion, nil, func(*pb.Reply) proto.Message { return c.NewReply() })
 	case last.Err == nil && conclusion.Outcome != pb.Outcome_OUTCOME_COMPLETED && !protocol.Observed(call.Agreement):
 		conclusion.Message = "the receiver sent a reply, but did not call it completed"
 		answer.Err = conclusion.Err()

@@ -45,7 +45,7 @@ func (x Exchange) Return() guard.Return {
 		}
 		reply := Store(x.Status, x.Header, head)
 		if enveloped {
-			reply.GetHttp().Trailers = storeHeader(x.Trailer)
+			reply.GetHttp().Trailers = StoreHeader(x.Trailer)
 		}
 		return reply
 	}

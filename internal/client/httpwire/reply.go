@@ -31,10 +31,11 @@ var unstored = []string{
 
 // Store is the form in which the ledger keeps a reply.
 func Store(status int, h http.Header, body []byte) *pb.Reply {
-	return &pb.Reply{Kind: &pb.Reply_Http{Http: &pb.HttpReply{Status: uint32(status), Headers: storeHeader(h), Body: body}}}
+	return &pb.Reply{Kind: &pb.Reply_Http{Http: &pb.HttpReply{Status: uint32(status), Headers: StoreHeader(h), Body: body}}}
 }
 
-func storeHeader(h http.Header) []*pb.HttpHeader {
+// StoreHeader is the stored form of the headers that a replay repeats.
+func StoreHeader(h http.Header) []*pb.HttpHeader {
 	var stored []*pb.HttpHeader
 	h = endToEnd(h)
 	for _, name := range slices.Sorted(maps.Keys(h)) {
@@ -47,7 +48,8 @@ func storeHeader(h http.Header) []*pb.HttpHeader {
 	return stored
 }
 
-func loadHeader(stored []*pb.HttpHeader) http.Header {
+// LoadHeader reads what [StoreHeader] wrote.
+func LoadHeader(stored []*pb.HttpHeader) http.Header {
 	h := http.Header{}
 	for _, header := range stored {
 		// A name with no value keeps net/http from guessing one.
@@ -88,12 +90,12 @@ func Replay(c *guard.Conclusion, request http.Header) *http.Response {
 	resp := &http.Response{
 		Status: strconv.Itoa(status) + " " + http.StatusText(status), StatusCode: status,
 		Proto: "HTTP/1.1", ProtoMajor: 1, ProtoMinor: 1,
-		Header: loadHeader(stored.GetHeaders()),
+		Header: LoadHeader(stored.GetHeaders()),
 		Body:   io.NopCloser(bytes.NewReader(stored.GetBody())), ContentLength: int64(len(stored.GetBody())),
 	}
 	resp.Header.Set(ReplayedHeader, "true")
 	if trailers := stored.GetTrailers(); len(trailers) > 0 {
-		resp.Trailer, resp.ContentLength = loadHeader(trailers), -1
+		resp.Trailer, resp.ContentLength = LoadHeader(trailers), -1
 	}
 	if plain := gunzip(resp.Header, stored.GetBody()); plain != nil && !acceptsGzip(request) {
 		resp.Body, resp.ContentLength, resp.Uncompressed = io.NopCloser(plain), -1, true
