@@ -218,6 +218,7 @@ func TestEachMistakeIsOneProblemWithItsLineAndField(t *testing.T) {
 		{grpcStep + "uncertain_as: Unavailable", 7, "uncertain_as", `would read as "not applied"`},
 		{grpcStep + "not_applied_on: [ABORTED]; uncertain_as: ABORTED", 8, "uncertain_as", `would read as "not applied"`},
 		{httpStep + "uncertain_as: 503", 7, "uncertain_as", `would read as "not applied"`},
+		{httpStep + "uncertain_as: 402", 7, "uncertain_as", "would read as a declined card"},
 		{httpStep + "uncertain_as: 429", 7, "uncertain_as", `would read as "not applied"`},
 		{httpStep + "uncertain_as: UNKNOWN", 7, "uncertain_as", "is not an HTTP status"},
 		{httpStep + "uncertain_as: [500, 502]", 7, "uncertain_as", "a single value"},

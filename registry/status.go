@@ -100,6 +100,7 @@ func (c *candidate) normalizeStatuses() {
 	as := a.GetUncertainAs()
 	c.clash(slices.Contains(slices.Concat(notAppliedOn, a.GetNotAppliedOn().GetNames()), as) || as == protocol.NotAppliedAs(as), "uncertain_as",
 		`uncertain_as: %s would read as "not applied", and invite the work to be sent again; give another status, such as UNKNOWN or 502`, as)
+	c.clash(as == "402", "uncertain_as", "uncertain_as: 402 would read as a declined card; give another status, such as 502")
 }
 
 // statuses checks a list of statuses, or supplies its default.
