@@ -19,7 +19,7 @@ PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 # The folder of every module that holds code of ours.
 MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
 NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules integration/testdata/nestjs/node_modules
-GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc
+GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-grpc-gateway
 
 .PHONY: test prepared compiled programs lint generate check-generated tools
 .PHONY: check-compat baseline dist check-dist sim soak soak-sim soak-faults soak-memory bench
@@ -62,7 +62,7 @@ generate: $(GENERATORS)
 check-generated: $(GENERATORS)
 	@fresh=$$(mktemp -d); trap 'rm -rf "$$fresh"' EXIT; \
 	.bin/buf generate --output "$$fresh" || exit; \
-	for dir in gen examples/checkout/shop; do \
+	for dir in gen examples/checkout/shop internal/testkit/gateway/shop; do \
 		diff -ru $$dir "$$fresh/$$dir" || { echo "$$dir does not match its protos: run make generate" >&2; exit 1; }; \
 	done
 
@@ -111,7 +111,7 @@ bench:
 # Builds the tools at the versions that the modules under tools/ pin.
 tools: $(GENERATORS) .bin/golangci-lint .bin/apidiff
 
-.bin/protoc-gen-go .bin/protoc-gen-go-grpc: tools/go.mod
+.bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-grpc-gateway: tools/go.mod
 .bin/buf: tools/buf/go.mod
 # It runs for a second, so optimizing it would only cost time.
 .bin/buf: TOOLFLAGS := -gcflags='all=-N -l -dwarf=false'

@@ -176,6 +176,9 @@ func (a *attempts) result(c guard.Conclusion) (*http.Response, error) {
 		return a.shown(c), nil
 	}
 	a.discard()
+	if a.render != nil && c.Reply != nil && c.Reply.GetHttp() == nil {
+		c.Reply = a.render(a.req, c.Reply)
+	}
 	if resp := httpwire.Replay(&c, a.req.Header); resp != nil {
 		return resp, nil
 	}

@@ -25,6 +25,7 @@ type Option func(*settings)
 type settings struct {
 	maxBody     int64
 	readOutcome func(*http.Response, []byte) (sdk.Outcome, bool)
+	render      func(*http.Request, *pb.Reply) *pb.Reply
 }
 
 func settingsOf(opts []Option) settings {
@@ -48,6 +49,13 @@ func WithMaxBody(bytes int64) Option { return func(s *settings) { s.maxBody = ma
 // body is decompressed, and cut off at 1 MiB. verdict must not read resp.Body.
 func WithVerdict(verdict func(resp *http.Response, body []byte) (outcome sdk.Outcome, known bool)) Option {
 	return func(s *settings) { s.readOutcome = verdict }
+}
+
+// WithStoredReplies lets a [Transport] replay what a receiver behind a gateway has stored in
+// another protocol. render gets each stored reply that is not HTTP's, and returns a [Reply], or stored
+// if it cannot. For grpc-gateway, use gatewayguard.Replays.
+func WithStoredReplies(render func(req *http.Request, stored *pb.Reply) *pb.Reply) Option {
+	return func(s *settings) { s.render = render }
 }
 
 type callOptionsKey struct{}
