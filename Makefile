@@ -19,7 +19,7 @@ PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 # The folder of every module that holds code of ours.
 MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
 NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules integration/testdata/nestjs/node_modules
-GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-grpc-gateway
+GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-connect-go .bin/protoc-gen-grpc-gateway
 
 .PHONY: test prepared compiled programs lint generate check-generated tools
 .PHONY: check-compat baseline dist check-dist sim soak soak-sim soak-faults soak-memory bench
@@ -111,7 +111,7 @@ bench:
 # Builds the tools at the versions that the modules under tools/ pin.
 tools: $(GENERATORS) .bin/golangci-lint .bin/apidiff
 
-.bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-grpc-gateway: tools/go.mod
+.bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-connect-go .bin/protoc-gen-grpc-gateway: tools/go.mod
 .bin/buf: tools/buf/go.mod
 # It runs for a second, so optimizing it would only cost time.
 .bin/buf: TOOLFLAGS := -gcflags='all=-N -l -dwarf=false'

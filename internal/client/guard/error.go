@@ -17,6 +17,7 @@ import (
 
 // Error is how a guarded call ended, or what a handler declared of its own error.
 type Error struct {
+	Own
 	Outcome pb.Outcome
 	Reason  pb.Reason
 	// Shown is as [Conclusion.Shown].
@@ -41,6 +42,14 @@ func (e *Error) Error() string {
 	}
 	return e.cause.Error()
 }
+
+// Own is embedded in the errors whose gRPC status is this project's, and not some other call's.
+type Own struct{}
+
+func (Own) own() {}
+
+// Made reports whether err is, or wraps, an error that embeds [Own].
+func Made(err error) bool { return errors.As(err, new(interface{ own() })) }
 
 // Sentinel returns an error that [errors.Is] finds in those with one of the reasons
 // or, if there are none, with the outcome.
