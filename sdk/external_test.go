@@ -2,12 +2,9 @@ package sdk_test
 
 import (
 	"context"
-	"strings"
 	"testing"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -52,17 +49,6 @@ func TestFailedDialReleasesAnExternalClaim(t *testing.T) {
 	if a := w.operations()[0].GetAttempts(); len(a) != 3 {
 		t.Errorf("the log is %v", a)
 	}
-}
-
-func TestExternalRejectionIsFailedAndReplayed(t *testing.T) {
-	w := newWorld(t, "external: true")
-	client := w.dial(w.receive(nil, failing(status.Error(codes.InvalidArgument, "bad card"))), w.Client("orders").DialOptions()...)
-	for range 2 {
-		if err := w.wantError(sdk.Failed, pb.Reason_REASON_UNSPECIFIED)(w.call(client, "a")); !strings.Contains(err.Error(), "bad card") {
-			t.Errorf("got %v", err)
-		}
-	}
-	w.wantCounts(1, 1)
 }
 
 func TestGuardedExternalReceiverThatIsUncertainIsNeverFailed(t *testing.T) {

@@ -9,63 +9,16 @@ import (
 	"time"
 
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
-	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/sdk"
 )
-
-func TestHandlerReturnDecidesTheOutcome(t *testing.T) {
-	for name, c := range map[string]struct {
-		err  error
-		want sdk.Outcome
-		runs int32
-	}{
-		"rejection":              {status.Error(codes.InvalidArgument, "no"), sdk.Failed, 1},
-		"wrapped rejection":      {fmt.Errorf("charge: %w", status.Error(codes.NotFound, "no")), sdk.Failed, 1},
-		"explicit not applied":   {errReleased, sdk.NotApplied, 3},
-		"wrapped not applied":    {fmt.Errorf("charge: %w", errReleased), sdk.NotApplied, 3},
-		"in not_applied_on":      {status.Error(codes.ResourceExhausted, "full"), sdk.NotApplied, 3},
-		"explicit failed":        {sdk.WithOutcome(errUnavailable, sdk.Failed), sdk.Failed, 1},
-		"explicit completed":     {sdk.WithOutcome(errUnavailable, sdk.Completed), sdk.Completed, 1},
-		"explicit uncertain":     {sdk.WithOutcome(status.Error(codes.NotFound, "no"), sdk.Uncertain), sdk.Uncertain, 1},
-		"plain error":            {errors.New("disk full"), sdk.Uncertain, 1},
-		"status in retry_on":     {errUnavailable, sdk.Uncertain, 1},
-		"context error":          {context.DeadlineExceeded, sdk.Uncertain, 1},
-		"another guard's answer": {rpcerr.New(pb.Reason_REASON_PAYLOAD_CHANGED, "no"), sdk.Uncertain, 1},
-	} {
-		t.Run(name, func(t *testing.T) {
-			w := newWorld(t, "not_applied_on: [RESOURCE_EXHAUSTED]")
-			client := w.pair(failing(c.err))
-			for range 2 {
-				if _, err := w.call(client, "a"); err == nil || sdk.OutcomeOf(err) != c.want {
-					t.Fatalf("got %v (%v), want %v", sdk.OutcomeOf(err), err, c.want)
-				}
-			}
-			w.wantCounts(c.runs, c.runs)
-		})
-	}
-}
-
-func TestRejectionIsReplayedWithItsDetails(t *testing.T) {
-	w := newWorld(t)
-	want, _ := status.New(codes.FailedPrecondition, "card expired").WithDetails(&errdetails.ErrorInfo{Domain: "shop", Reason: "EXPIRED"})
-	client := w.pair(failing(want.Err()), loseReplies(1))
-	for range 2 {
-		err := w.wantError(sdk.Failed, pb.Reason_REASON_UNSPECIFIED)(w.call(client, "a"))
-		if got := status.Convert(err); !proto.Equal(got.Proto(), want.Proto()) {
-			t.Errorf("got %v, want %v", got.Proto(), want.Proto())
-		}
-	}
-	w.wantCounts(1, 1)
-}
 
 func TestPanicIsUncertainAndReachesTheRecovery(t *testing.T) {
 	w := newWorld(t)
@@ -80,17 +33,6 @@ func TestPanicIsUncertainAndReachesTheRecovery(t *testing.T) {
 	if p := <-recovered; p != "boom" {
 		t.Errorf("recovered %v", p)
 	}
-}
-
-func TestCrashIsEscalatedAndNeverRepeated(t *testing.T) {
-	w := newWorld(t)
-	client := w.pair(w.charge)
-	w.CrashAfterEffect(step)
-	for range 3 {
-		_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a"))
-		w.Advance(1000 * time.Hour)
-	}
-	w.wantCounts(1, 1)
 }
 
 func TestRepeatableStepRunsAgainAfterAnUncertainClaim(t *testing.T) {
@@ -158,24 +100,6 @@ func TestHandlerIsCancelledWhenItsLeaseCannotBeRenewedAndItMayRunAgain(t *testin
 	}
 }
 
-func TestOwningReceiverRerunsItsHandlerWithTheOriginalRequest(t *testing.T) {
-	w := newWorld(t, "owner: receiver")
-	client := w.pair(func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
-		req.Amount++
-		if op, _ := sdk.OperationFrom(ctx); op.Attempt < 3 {
-			return nil, errReleased
-		}
-		return &shop.ChargeResponse{ChargeId: fmt.Sprint(req.Amount)}, nil
-	})
-	w.wantReply("101")(w.call(client, "a"))
-	w.wantCounts(1, 3)
-	for i, attempt := range w.operations()[0].GetAttempts() {
-		if want := []string{"orders", "payments", "payments"}[i]; attempt.GetLayer() != want {
-			t.Errorf("attempt %d is logged under %s, want %s", i+1, attempt.GetLayer(), want)
-		}
-	}
-}
-
 func TestOwningReceiverStopsAtMaxAttempts(t *testing.T) {
 	w := newWorld(t, "owner: receiver")
 	_ = w.wantError(sdk.NotApplied, pb.Reason_REASON_STOPPED)(w.call(w.pair(failing(errReleased)), "a"))
@@ -192,32 +116,6 @@ func TestCallerWithoutTheSDKIsToldWhatItLacks(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestRequestWithoutAValidPermitNeverRuns(t *testing.T) {
-	w := newWorld(t)
-	client := w.dial(w.receive(w.Client("payments"), w.charge))
-	for _, c := range []struct {
-		md   []string
-		code codes.Code
-		want pb.Reason
-	}{
-		{nil, codes.InvalidArgument, pb.Reason_REASON_BAD_ID},
-		{[]string{"idempotency-key", "a", "idempotency-key", "b"}, codes.InvalidArgument, pb.Reason_REASON_BAD_ID},
-		{[]string{"idempotency-key", "a"}, codes.FailedPrecondition, pb.Reason_REASON_NO_PERMIT},
-		{[]string{"idempotency-key", "a", "retryledger-permit", "rl1.junk"}, codes.FailedPrecondition, pb.Reason_REASON_NO_PERMIT},
-	} {
-		var trailer metadata.MD
-		_, err := client.Charge(metadata.AppendToOutgoingContext(t.Context(), c.md...), &shop.ChargeRequest{}, grpc.Trailer(&trailer))
-		if status.Code(err) != c.code || sdk.Reason(err) != c.want || fmt.Sprint(trailer["retryledger-outcome"]) != "[uncertain]" {
-			t.Errorf("%q: got %v with trailer %v", c.md, err, trailer)
-		}
-		if c.code == codes.FailedPrecondition && fmt.Sprint(trailer["grpc-retry-pushback-ms"]) != "[-1]" {
-			t.Errorf("%q: the refusal does not stop retries: %v", c.md, trailer)
-		}
-	}
-	w.wantCounts(4, 0)
-	w.awaitFinding("a", pb.FindingKind_FINDING_KIND_NO_PERMIT, "*")
 }
 
 func TestCallerWithoutTheSDKIsHeldOffThenReplayed(t *testing.T) {

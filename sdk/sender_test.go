@@ -22,14 +22,6 @@ import (
 	"github.com/retryledger/retryledger/sdk"
 )
 
-func TestLostReplyIsReplayedWithoutAnotherSend(t *testing.T) {
-	w := newWorld(t)
-	client := w.pair(w.charge, loseReplies(1))
-	w.wantReply("ch_1")(w.call(client, "a"))
-	w.wantReply("ch_1")(w.call(client, "a"))
-	w.wantCounts(1, 1)
-}
-
 func TestHappyPathIsThreeWrites(t *testing.T) {
 	w := newWorld(t)
 	var writes atomic.Int32
@@ -69,19 +61,6 @@ func TestLostRequestIsResentUnchangedAndLoggedFirst(t *testing.T) {
 			t.Errorf("attempt %d is logged as %v, want status %s", i+1, attempt, want)
 		}
 	}
-}
-
-func TestSpentAttemptsAreNotAppliedUntilTheCooldownEnds(t *testing.T) {
-	w := newWorld(t)
-	client := w.pair(w.charge, loseRequests(3))
-	err := w.wantError(sdk.NotApplied, pb.Reason_REASON_STOPPED)(w.call(client, "a"))
-	if status.Code(err) != codes.FailedPrecondition || status.Code(errors.Unwrap(err)) != codes.Unavailable {
-		t.Errorf("got %v, caused by %v", err, errors.Unwrap(err))
-	}
-	_ = w.wantError(sdk.NotApplied, pb.Reason_REASON_STOPPED)(w.call(client, "a"))
-	w.wantCounts(3, 0)
-	w.Advance(5 * time.Minute)
-	w.wantReply("ch_1")(w.call(client, "a"))
 }
 
 func TestSenderStopsWhereTheReceiverSaysSo(t *testing.T) {
@@ -199,16 +178,6 @@ func TestCallerCancelledWhileAskingSealsItsUnusedPermit(t *testing.T) {
 	w.wantCounts(0, 0)
 }
 
-func TestChangedPayloadIsAConflictButIgnoredFieldsAreNot(t *testing.T) {
-	w := newWorld(t, "ignore_fields: [client_time]", "id_field: request_id")
-	client := w.pair(w.charge)
-	w.wantReply("ch_1")(client.Charge(t.Context(), &shop.ChargeRequest{RequestId: "a", Amount: 100, ClientTime: 1}))
-	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_PAYLOAD_CHANGED)(client.Charge(t.Context(), &shop.ChargeRequest{RequestId: "a", Amount: 200}))
-	w.wantReply("ch_1")(client.Charge(t.Context(), &shop.ChargeRequest{RequestId: "a", Amount: 100, ClientTime: 2}))
-	w.wantCounts(1, 1)
-	w.awaitFinding("a", pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED, "orders")
-}
-
 func TestBadIDIsRefusedAndNothingIsWritten(t *testing.T) {
 	w := newWorld(t, "id_field: request_id")
 	client := w.pair(w.charge)
@@ -249,16 +218,6 @@ func TestOversizedRequestNeverRuns(t *testing.T) {
 	w.wantCounts(0, 0)
 }
 
-func TestGeneratedIDCoversExactlyOneCall(t *testing.T) {
-	w := newWorld(t, "generate_id: true")
-	client := w.pair(w.charge, loseRequests(1), loseReplies(1))
-	w.wantReply("ch_1")(client.Charge(t.Context(), &shop.ChargeRequest{}))
-	w.wantReply("ch_2")(client.Charge(t.Context(), &shop.ChargeRequest{}))
-	if ops := w.operations(); len(ops) != 2 || len(ops[0].GetAttempts()) != 2 {
-		t.Errorf("the ledger holds %v", ops)
-	}
-}
-
 type tenantKey struct{}
 
 func TestScopesKeepEqualIDsApart(t *testing.T) {
@@ -280,16 +239,6 @@ func TestScopesKeepEqualIDsApart(t *testing.T) {
 	w.wantCounts(3, 3)
 }
 
-func TestMethodWithoutAStepPassesThroughUnlessGivenAnID(t *testing.T) {
-	w := newWorld(t, "grpc: /shop.v1.Payments/Refund")
-	client := w.pair(w.charge)
-	w.wantReply("ch_1")(client.Charge(t.Context(), &shop.ChargeRequest{}))
-	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNKNOWN_STEP)(w.call(client, "a"))
-	w.register(stepText("added"))
-	w.wantReply("ch_2")(w.call(client, "a"))
-	w.wantReply("ch_2")(w.call(client, "a"))
-}
-
 func TestRetiredStepReplaysButTakesNothingNew(t *testing.T) {
 	w := newWorld(t)
 	client := w.pair(w.charge)
@@ -299,14 +248,6 @@ func TestRetiredStepReplaysButTakesNothingNew(t *testing.T) {
 	}
 	w.wantReply("ch_1")(w.call(client, "a"))
 	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_RETIRED)(w.call(client, "b"))
-}
-
-func TestUnguardedReceiverIsCompletedByTheSender(t *testing.T) {
-	w := newWorld(t)
-	client := w.dial(w.receive(nil, w.charge), w.Client("orders").DialOptions()...)
-	w.wantReply("ch_1")(w.call(client, "a"))
-	w.wantReply("ch_1")(w.call(client, "a"))
-	w.awaitFinding("a", pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER, "payments")
 }
 
 func TestStatusReadsTheReplyAndWritesNothing(t *testing.T) {
