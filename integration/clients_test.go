@@ -12,7 +12,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -158,37 +157,12 @@ func passOn(to string, r *http.Request) (passedReply, error) {
 type intentSeen struct {
 	ID, Error string
 	Status    int
+	// Kind is the type of a Stripe library's own error.
+	Kind string
 }
 
 // intentClient creates an intent, with two retries. Given no key, it makes one.
 type intentClient func(t *testing.T, url string, amount int, key string) intentSeen
-
-func printedIntent(t *testing.T, p *harness.Process) (seen intentSeen) {
-	t.Helper()
-	harness.Must(t, json.Unmarshal([]byte(p.Wait().Stdout), &seen))
-	return seen
-}
-
-// stripeGo is a module of its own, which keeps stripe-go out of ours and away from the race detector.
-func stripeGo(t *testing.T) intentClient {
-	t.Helper()
-	binary := filepath.Join(harness.Folder(t), "stripe-go")
-	build := exec.CommandContext(t.Context(), "go", "build", "-C", "testdata/stripe-go", "-buildvcs=false", "-ldflags=-s -w", "-o", binary)
-	if output, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("build stripe-go: %v\n%s", err, output)
-	}
-	return func(t *testing.T, url string, amount int, key string) intentSeen {
-		t.Helper()
-		return printedIntent(t, harness.Start(t, binary, url, strconv.Itoa(amount), key))
-	}
-}
-
-func stripeNode(*testing.T) intentClient {
-	return func(t *testing.T, url string, amount int, key string) intentSeen {
-		t.Helper()
-		return printedIntent(t, startNode(t, "testdata/stripe-node", "client.js", url, strconv.Itoa(amount), key))
-	}
-}
 
 func curlWith(flags ...string) func(*testing.T) intentClient {
 	client := func(t *testing.T, url string, amount int, key string) (seen intentSeen) {
@@ -217,14 +191,20 @@ func curlWith(flags ...string) func(*testing.T) intentClient {
 // proxiedIntents starts a ledger, and `retryledger proxy` before a new service. It returns the proxy's URL.
 func proxiedIntents(t *testing.T) (*intentService, string) {
 	t.Helper()
+	service := newIntentService()
+	return service, proxyBefore(t, service)
+}
+
+func proxyBefore(t *testing.T, service http.Handler, flags ...string) string {
+	t.Helper()
 	server := harness.Serve(t, harness.SQLite(t), harness.Agreements(t, `
 workflow: billing
 steps:
   pay: {sender: "*", receiver: payments, http: POST /v1/payment_intents, lease: 1m}`))
-	service := newIntentService()
-	proxy := harness.Start(t, harness.Binary(t), "proxy", "--server="+server.Addr, "--listen="+harness.AnyPort,
-		"--upstream="+serveLocally(t, service), "--as=payments", "--scope-header=none")
-	return service, "http://" + proxy.Await(`msg=serving listen=(\S+) `)[1]
+	proxy := harness.Start(t, harness.Binary(t), append([]string{
+		"proxy", "--server=" + server.Addr, "--listen=" + harness.AnyPort, "--upstream=" + serveLocally(t, service), "--as=payments", "--scope-header=none",
+	}, flags...)...)
+	return "http://" + proxy.Await(`msg=serving listen=(\S+) `)[1]
 }
 
 func wantIntent(t *testing.T, got, want intentSeen) {
@@ -253,9 +233,10 @@ func TestRealClientsHaveOneEffectThroughTheProxy(t *testing.T) {
 		needsTimeout bool
 	}
 	allAtOnce(t, map[string]client{
-		"stripe-go":    {start: stripeGo},
-		"stripe-node":  {start: stripeNode},
-		"curl --retry": {start: curlWith("--retry", "2"), needsTimeout: true},
+		"stripe-go":     {start: oneIntent(stripeGo)},
+		"stripe-node":   {start: oneIntent(stripeNode)},
+		"stripe-python": {start: oneIntent(stripePython)},
+		"curl --retry":  {start: curlWith("--retry", "2"), needsTimeout: true},
 	}, func(t *testing.T, c client) {
 		create := c.start(t)
 		service, proxy := proxiedIntents(t)
@@ -302,12 +283,19 @@ func TestRealClientsHaveOneEffectThroughTheProxy(t *testing.T) {
 
 func TestRealClientsWaitOutARequestThatIsStillRunning(t *testing.T) {
 	t.Parallel()
-	allAtOnce(t, map[string]func(*testing.T) intentClient{
-		"stripe-go":               stripeGo,
-		"stripe-node":             stripeNode,
-		"curl --retry-all-errors": curlWith("--retry", "2", "--retry-all-errors"),
-	}, func(t *testing.T, start func(*testing.T) intentClient) {
-		create := start(t)
+	type client struct {
+		start func(*testing.T) intentClient
+		// busy is the status that it gets meanwhile, and kind its error for that.
+		busy int
+		kind string
+	}
+	allAtOnce(t, map[string]client{
+		"stripe-go":               {oneIntent(stripeGo), 429, "idempotency_error"},
+		"stripe-node":             {oneIntent(stripeNode), 409, "StripeAPIError"},
+		"stripe-python":           {oneIntent(stripePython), 409, "APIError"},
+		"curl --retry-all-errors": {curlWith("--retry", "2", "--retry-all-errors"), 409, ""},
+	}, func(t *testing.T, c client) {
+		create := c.start(t)
 		service, proxy := proxiedIntents(t)
 		hop, first, finished := &lossyHop{to: proxy}, make(chan bool, 1), make(chan struct{})
 		first <- true
@@ -332,8 +320,8 @@ func TestRealClientsWaitOutARequestThatIsStillRunning(t *testing.T) {
 				hop.ServeHTTP(w, r)
 			}
 		})), heldAmount, "order-1")
-		if got.ID != "" || got.Error == "" {
-			t.Errorf("with its retries spent, the caller got %+v, want an error", got)
+		if got.ID != "" || got.Error == "" || got.Status != c.busy || got.Kind != c.kind {
+			t.Errorf("with its retries spent, the caller got %+v, want its own error", got)
 		}
 
 		// It ends once a second call has been refused too.
@@ -343,6 +331,6 @@ func TestRealClientsWaitOutARequestThatIsStillRunning(t *testing.T) {
 			finish()
 		})), heldAmount, "order-1")
 		wantIntent(t, got, intentSeen{ID: service.only(t, heldAmount), Status: 200})
-		hop.want(t, 409, 409, 409, 200)
+		hop.want(t, c.busy, c.busy, c.busy, 200)
 	})
 }
