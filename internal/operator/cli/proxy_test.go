@@ -131,6 +131,7 @@ func TestProxyNamesWhatIsWrongWithItsFlags(t *testing.T) {
 		{"--client-timeout", "0s", exitWrongCall, "above zero"},
 		{"--metrics", "everywhere", exitWrongCall, "--metrics must be HOST:PORT"},
 		{"--key-ring", scratchFile(t, "keys", "one=short\n"), exitFailure, "--key-ring"},
+		{"--allow-origin", "shop.example", exitWrongCall, "an origin is a scheme and a host"},
 		{"--verify-url", "/verify", exitWrongCall, "--verify-url must be an http or https URL"},
 		{"--verify-url", "", exitWrongCall, "--verify-url is empty"},
 		{"--agreements", "", exitWrongCall, "--agreements is empty"},
