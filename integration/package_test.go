@@ -65,13 +65,13 @@ func TestProgramInAnotherModuleLinksNoServerOrDatabase(t *testing.T) {
 	goTool("mod", "edit", "-module=example.com/mailer", "-require="+harness.Module+"@v0.0.0", "-replace="+harness.Module+"="+root)
 	goTool("build", "-ldflags=-s -w", "-o=mailer", ".")
 
-	linked, inServer := goTool("list", "-deps", "."), goTool("list", "-deps", harness.Module+"/server")
-	for _, prefix := range []string{"github.com/jackc/", "modernc.org/", harness.Module + "/server", harness.Module + "/internal/server/store", harness.Module + "/migrations"} {
+	linked, elsewhere := goTool("list", "-deps", "."), goTool("list", "-deps", harness.Module+"/server", harness.Module+"/sdk/connectguard")
+	for _, prefix := range []string{"github.com/jackc/", "modernc.org/", "connectrpc.com/", harness.Module + "/server", harness.Module + "/internal/server/store", harness.Module + "/migrations"} {
 		if strings.Contains(linked, "\n"+prefix) {
 			t.Errorf("the program links %s", prefix)
 		}
-		if !strings.Contains(inServer, "\n"+prefix) {
-			t.Errorf("not even the server links %s, so its absence proves nothing", prefix)
+		if !strings.Contains(elsewhere, "\n"+prefix) {
+			t.Errorf("not even the server or connectguard links %s, so its absence proves nothing", prefix)
 		}
 	}
 
