@@ -153,13 +153,13 @@ func (r *rig) saw(arrivals int32) {
 // acme is the scope of the account acme: printf %s acme | sha256sum.
 const acme = "822b33ad87c148a0a20a5ba7cd5ebcaa68d36a18e7aad165554903f52ca82757"
 
-// reaches waits until an operation of the account acme is in the state.
-func (r *rig) reaches(step, id string, state pb.State) {
+// reaches waits until an operation of the account acme is in the state, and returns its record.
+func (r *rig) reaches(step, id string, state pb.State) *pb.Operation {
 	r.Helper()
 	for deadline := time.Now().Add(20 * time.Second); ; time.Sleep(5 * time.Millisecond) {
 		op, err := r.client.Status(r.Context(), step, id, sdk.Scope(acme))
 		if op.Record.GetState() == state {
-			return
+			return op.Record
 		}
 		if time.Now().After(deadline) {
 			r.Fatalf("%s is %v (%v), want %v", id, op.Record.GetState(), err, state)

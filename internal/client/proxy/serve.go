@@ -13,6 +13,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/retryledger/retryledger/sdk"
 )
 
 const idleTimeout = 2 * time.Minute
@@ -20,29 +22,41 @@ const idleTimeout = 2 * time.Minute
 // Serve serves until ctx ends, then lets the requests under way finish. If
 // monitor is not nil, it serves the metrics and the health checks there.
 func (p *Proxy) Serve(ctx context.Context, l, monitor net.Listener, metrics prometheus.Gatherer) error {
+	defer p.upstream.CloseIdleConnections()
+	front := front{config: p.config, client: p.client, server: &http.Server{Handler: p}, steps: "HTTP", idle: p.routes.Empty()}
+	return front.serve(ctx, l, monitor, metrics)
+}
+
+// front is the side of a proxy that faces its clients.
+type front struct {
+	config Config
+	client *sdk.Client
+	// server has a handler, and any settings that its protocol needs.
+	server *http.Server
+	// steps is the kind that the proxy guards, and idle means that it has none.
+	steps string
+	idle  bool
+}
+
+func (p front) serve(ctx context.Context, l, monitor net.Listener, metrics prometheus.Gatherer) error {
 	log := p.config.Logger
 	if credential(p.config.ScopeHeader) {
 		log.Warn("the scope header holds a login: one that is refreshed between attempts makes a new operation, and the work runs twice; "+
 			"have whatever authenticates set a stable identity in a header of its own", "header", p.config.ScopeHeader)
 	}
-	if p.routes.Empty() {
-		log.Warn("no HTTP step gives this service this part, so every request passes through unguarded until one does; " +
+	if p.idle {
+		log.Warn("no " + p.steps + " step gives this service this part, so every request passes through unguarded until one does; " +
 			"compare --as and --outgoing with `retryledger steps`")
 	}
 	// Requests outlive ctx. Their own context ends the upgraded connections, which Shutdown does not track.
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
 	defer end()
-	defer p.upstream.CloseIdleConnections()
 
 	failed := make(chan error, 2)
-	start := func(l net.Listener, handler http.Handler) *http.Server {
-		s := &http.Server{
-			Handler:           handler,
-			BaseContext:       func(net.Listener) context.Context { return life },
-			ReadHeaderTimeout: p.config.ClientTimeout,
-			IdleTimeout:       idleTimeout,
-			ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
-		}
+	start := func(l net.Listener, s *http.Server) *http.Server {
+		s.BaseContext = func(net.Listener) context.Context { return life }
+		s.ReadHeaderTimeout, s.IdleTimeout = p.config.ClientTimeout, idleTimeout
+		s.ErrorLog = slog.NewLogLogger(log.Handler(), slog.LevelWarn)
 		go func() { failed <- s.Serve(impatientListener{l, p.config.ClientTimeout}) }()
 		return s
 	}
@@ -51,14 +65,14 @@ func (p *Proxy) Serve(ctx context.Context, l, monitor net.Listener, metrics prom
 		mode = "outgoing"
 	}
 	attrs := []any{"listen", l.Addr().String(), "mode", mode, "upstream", p.config.Upstream.String()}
-	server := start(l, p)
+	server := start(l, p.server)
 	defer server.Close()
 	if monitor != nil {
 		mux := http.NewServeMux()
 		mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
 		mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 		mux.Handle("GET /readyz", p.client.ReadyHandler())
-		defer start(monitor, mux).Close()
+		defer start(monitor, &http.Server{Handler: mux}).Close()
 		attrs = append(attrs, "metrics", monitor.Addr().String())
 	}
 	log.Info("serving", attrs...)

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -21,6 +22,7 @@ import (
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/client/proxy"
+	"github.com/retryledger/retryledger/internal/client/proxy/schema"
 	"github.com/retryledger/retryledger/internal/protocol/keyring"
 	"github.com/retryledger/retryledger/internal/protocol/servemux"
 	"github.com/retryledger/retryledger/registry"
@@ -41,6 +43,7 @@ type proxyFlags struct {
 	outgoing                       bool
 	agreements                     []string
 	verifyURL                      string
+	descriptors, upstreamCA        string
 	origins                        proxy.Origins
 	keyRing, maxBody               string
 	clientTimeout, stopTimeout     time.Duration
@@ -50,10 +53,12 @@ type proxyFlags struct {
 func newProxyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "proxy --listen ADDR --upstream URL --as SERVICE --scope-header NAME|none",
-		Short: "Guard an HTTP service that does not run the SDK",
+		Short: "Guard an HTTP or gRPC service that does not run the SDK",
 		Long: "Stand before an HTTP service and run each Idempotency-Key at most once, on the\n" +
 			"routes that the service's steps name. Other requests pass through. Put the proxy\n" +
 			"behind whatever authenticates, which must set the scope header.\n\n" +
+			"With a grpc:// or grpcs:// upstream, guard the unary methods that the steps name.\n" +
+			"Their schemas come from the upstream's reflection, or from --descriptors.\n\n" +
 			"With --outgoing, guard the service's own calls to the upstream instead, and report\n" +
 			"how each ended in the Retryledger-Outcome header.",
 		Example: "  retryledger proxy --listen 127.0.0.1:8080 --upstream http://127.0.0.1:3000 --as payments --scope-header X-Account",
@@ -65,7 +70,9 @@ func newProxyCommand() *cobra.Command {
 	timeout.DefValue, timeout.Usage = proxyDialTime.String(), "how long to wait for the server at the start"
 	flags := cmd.Flags()
 	flags.StringVar(&f.listen, "listen", "", "take requests at `HOST:PORT`")
-	flags.StringVar(&f.upstream, "upstream", "", "send every request to this `URL`: a scheme and a host")
+	flags.StringVar(&f.upstream, "upstream", "", "send every request to this `URL`: http, https, grpc or grpcs, and a host")
+	flags.StringVar(&f.upstreamCA, "upstream-tls-ca", "", "for a grpcs upstream, trust the authorities in this PEM `FILE` instead of the system's")
+	flags.StringVar(&f.descriptors, "descriptors", "", "read a gRPC upstream's schema from this FileDescriptorSet `FILE`, and not by reflection")
 	flags.StringVar(&f.service, "as", "", "the `SERVICE` to act for, as its agreements name it")
 	flags.StringVar(&f.scopeHeader, "scope-header", "", "the header `NAME` that holds the caller's stable identity, or \"none\" if all callers are one")
 	flags.BoolVar(&f.outgoing, "outgoing", false, "guard the service's outgoing calls, as their sender")
@@ -84,13 +91,17 @@ func newProxyCommand() *cobra.Command {
 }
 
 func (f *proxyFlags) run(cmd *cobra.Command) error {
-	for _, name := range []string{"agreements", "verify-url"} {
-		// A script's unset variable must not switch either off in silence.
+	for _, name := range []string{"agreements", "verify-url", "descriptors", "upstream-tls-ca"} {
+		// A script's unset variable must not switch one off in silence.
 		if flag := cmd.Flag(name); flag.Changed && blank(strings.Trim(flag.Value.String(), "[]")) {
 			return wrongCall("--%s is empty: give it a value, or leave it out", name)
 		}
 	}
 	config, err := f.config()
+	if err != nil {
+		return err
+	}
+	grpcConfig, err := f.grpcConfig(config.Upstream.Scheme)
 	if err != nil {
 		return err
 	}
@@ -120,6 +131,9 @@ func (f *proxyFlags) run(cmd *cobra.Command) error {
 		return err
 	}
 	defer client.Close()
+	if grpcConfig != nil {
+		return proxy.NewGRPC(client, config, *grpcConfig).Serve(cmd.Context(), l, monitor, metrics)
+	}
 	return proxy.New(client, config).Serve(cmd.Context(), l, monitor, metrics)
 }
 
@@ -150,7 +164,7 @@ func (f *proxyFlags) config() (config proxy.Config, err error) {
 		return config, wrongCall("--client-timeout, --stop-timeout and --timeout must be above zero")
 	}
 	if f.verifyURL != "" {
-		if config.VerifyURL = parseHTTPURL(f.verifyURL); config.VerifyURL == nil {
+		if config.VerifyURL = parseURL(f.verifyURL, "http", "https"); config.VerifyURL == nil {
 			return config, wrongCall("--verify-url must be an http or https URL, such as http://127.0.0.1:3000/internal/verify")
 		}
 	}
@@ -158,10 +172,36 @@ func (f *proxyFlags) config() (config proxy.Config, err error) {
 	return config, err
 }
 
-// parseHTTPURL returns nil for anything else.
-func parseHTTPURL(text string) *url.URL {
+// grpcConfig is nil for an HTTP upstream.
+func (f *proxyFlags) grpcConfig(scheme string) (_ *proxy.GRPCConfig, err error) {
+	switch isGRPC := strings.HasPrefix(scheme, "grpc"); {
+	case f.upstreamCA != "" && scheme != "grpcs":
+		return nil, wrongCall("--upstream-tls-ca needs an --upstream of grpcs://")
+	case !isGRPC && f.descriptors != "":
+		return nil, wrongCall("--descriptors needs an --upstream of grpc:// or grpcs://")
+	case !isGRPC:
+		return nil, nil
+	case len(f.origins) > 0:
+		return nil, wrongCall("--allow-origin needs an HTTP upstream: browsers do not speak gRPC")
+	}
+	config := new(proxy.GRPCConfig)
+	if scheme == "grpcs" {
+		if config.TLS, err = link.ReadTLS(link.File{Setting: "--upstream-tls-ca", Path: f.upstreamCA}, link.File{}, link.File{}); err != nil {
+			return nil, err
+		}
+	}
+	if f.descriptors != "" {
+		if config.Descriptors, err = schema.ReadFile(f.descriptors); err != nil {
+			return nil, fmt.Errorf("--descriptors: %w", err)
+		}
+	}
+	return config, nil
+}
+
+// parseURL returns nil unless the text has a host and one of the schemes.
+func parseURL(text string, schemes ...string) *url.URL {
 	u, err := url.Parse(text)
-	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" {
+	if err != nil || !slices.Contains(schemes, u.Scheme) || u.Hostname() == "" {
 		return nil
 	}
 	return u
@@ -169,10 +209,12 @@ func parseHTTPURL(text string) *url.URL {
 
 // parseUpstream never quotes the URL, which may hold a password.
 func parseUpstream(text string) (*url.URL, error) {
-	u := parseHTTPURL(text)
+	u := parseURL(text, "http", "https", "grpc", "grpcs")
 	switch {
 	case u == nil:
-		return nil, wrongCall("--upstream must be an http or https URL, such as http://127.0.0.1:3000")
+		return nil, wrongCall("--upstream must be an http or https URL, such as http://127.0.0.1:3000, or a grpc or grpcs one")
+	case strings.HasPrefix(u.Scheme, "grpc") && u.Port() == "":
+		return nil, wrongCall("--upstream needs a port for gRPC, as in grpc://127.0.0.1:50051")
 	case u.User != nil || u.Path != "" && u.Path != "/" || u.RawQuery != "" || u.Fragment != "":
 		return nil, wrongCall("--upstream takes only a scheme, a host and a port: each request keeps its own path, query and login")
 	}

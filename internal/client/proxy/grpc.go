@@ -1,0 +1,146 @@
+package proxy
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/http"
+	"net/url"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.opentelemetry.io/otel/propagation"
+	"golang.org/x/time/rate"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/proxy/schema"
+	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/sdk"
+)
+
+// GRPCConfig is what a gRPC upstream needs besides a [Config].
+type GRPCConfig struct {
+	// Descriptors, if set, takes the place of the upstream's reflection.
+	Descriptors *schema.File
+	// TLS is set for a grpcs upstream, and only then.
+	TLS *tls.Config
+}
+
+// GRPC forwards every call to one gRPC upstream.
+type GRPC struct {
+	config   Config
+	client   *sdk.Client
+	guard    *guard.Guard
+	origin   *url.URL
+	upstream httpwire.Upstream
+	schemas  schema.Source
+	// verifying carries the questions for the verify URL, which need not speak HTTP/2.
+	verifying  *http.Transport
+	private    privatePath
+	refusalLog rate.Sometimes
+}
+
+// NewGRPC is [New] for a grpc or grpcs upstream, which must have a port.
+func NewGRPC(client *sdk.Client, config Config, grpc GRPCConfig) *GRPC {
+	p := &GRPC{
+		config: config, client: client, guard: (*guard.Guard)(client), origin: &url.URL{Scheme: "http", Host: config.Upstream.Host},
+		upstream: httpwire.NewUpstream(), verifying: httpwire.NewUpstream().Transport,
+		schemas: schema.Reflect(config.Upstream.Host, grpc.TLS), refusalLog: rate.Sometimes{First: 5, Interval: time.Minute},
+	}
+	if grpc.Descriptors != nil {
+		p.schemas = grpc.Descriptors
+	}
+	if grpc.TLS != nil {
+		p.origin.Scheme, p.upstream.TLSClientConfig = "https", grpc.TLS.Clone()
+	}
+	p.upstream.Protocols = new(http.Protocols)
+	p.upstream.Protocols.SetHTTP2(true)
+	p.upstream.Protocols.SetUnencryptedHTTP2(true)
+	if config.VerifyURL != nil {
+		p.private = privatePathOf(config.VerifyURL, p.origin)
+		p.guard.VerifyEach(p.claims, p.look)
+	}
+	return p
+}
+
+// Serve is as [Proxy.Serve].
+func (p *GRPC) Serve(ctx context.Context, l, monitor net.Listener, metrics prometheus.Gatherer) error {
+	defer p.schemas.Close()
+	defer p.upstream.CloseIdleConnections()
+	defer p.verifying.CloseIdleConnections()
+	server := &http.Server{Handler: p, Protocols: new(http.Protocols), HTTP2: &http.HTTP2Config{
+		// A client has one connection for all its calls. With the defaults, 250 streams or a single stalled one would hold up the rest.
+		MaxConcurrentStreams: 10_000, MaxReceiveBufferPerStream: 256 << 10, MaxReceiveBufferPerConnection: 64 << 20,
+	}}
+	server.Protocols.SetUnencryptedHTTP2(true)
+	server.Protocols.SetHTTP1(true) // Only to say what is wrong.
+	idle := !slices.ContainsFunc(p.guard.Steps().Bindings(), p.takesPart)
+	return front{config: p.config, client: p.client, server: server, steps: "gRPC", idle: idle}.serve(ctx, l, monitor, metrics)
+}
+
+func (p *GRPC) takesPart(b protocol.Binding) bool {
+	if p.config.Outgoing {
+		return b.GRPC != "" && p.guard.SenderStep([]protocol.Binding{b}, "") != nil
+	}
+	return b.GRPC != "" && b.Receiver == p.guard.Service() && !b.Agreement.GetExternal()
+}
+
+func (p *GRPC) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	ctx := propagation.TraceContext{}.Extract(withCaller(r, p.config.ScopeHeader), propagation.HeaderCarrier(r.Header))
+	if timeout, set := timeoutOf(r.Header); set {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, timeout)
+		defer cancel()
+	}
+	r = r.WithContext(guard.WithRemoteHandler(ctx))
+	bound := p.guard.Steps().Method(r.URL.RequestURI())
+	switch {
+	case r.ProtoMajor != 2 || r.Method != http.MethodPost || grpcFormat(r.Header) == "":
+		// An upstream may serve its methods in other protocols too, which would be a way past the guard.
+		http.Error(w, "retryledger: this proxy takes only gRPC, over HTTP/2", http.StatusUnsupportedMediaType)
+	case p.private.asked(r), len(bound) == 0 && p.respelt(r):
+		statusReply(status.New(codes.Unimplemented, "retryledger: the proxy does not forward this path")).write(w, p.config.ClientTimeout)
+	default:
+		p.serveCall(w, p.outbound(r), bound)
+	}
+}
+
+// respelt reports a path that some servers would take for an enforced method's.
+func (p *GRPC) respelt(r *http.Request) bool {
+	clean := path.Clean(r.URL.Path)
+	return slices.ContainsFunc(p.guard.Steps().Bindings(), func(b protocol.Binding) bool {
+		return strings.EqualFold(b.GRPC, clean) && p.takesPart(b) && !protocol.Observed(b.Agreement)
+	})
+}
+
+// errNotRead is for a call that had no step when it began. It refuses one that has got a step since.
+var errNotRead = errors.New("its step was registered after the call began")
+
+func (p *GRPC) serveCall(w http.ResponseWriter, out *http.Request, bound []protocol.Binding) {
+	ctx, u := out.Context(), &unary{GRPC: p, w: w, out: out, unreadable: errNotRead}
+	// Whatever the steps known here say, a permit is claimed.
+	if slices.ContainsFunc(bound, p.takesPart) || !p.config.Outgoing && len(out.Header[httpwire.PermitHeader]) > 0 {
+		u.types, u.unreadable = schema.Find(ctx, p.schemas, u.method())
+	}
+	switch {
+	case u.unreadable == nil:
+		defer limitStalls(w, out, p.config.ClientTimeout)()
+		u.unreadable = u.read()
+	case len(bound) == 0 && errors.Is(u.unreadable, schema.ErrStreaming):
+		// No guard puts a permit on a stream. Its client has only passed on all its metadata.
+		p.relay(w, out)
+		return
+	}
+	if p.config.Outgoing {
+		u.send(ctx, bound)
+	} else {
+		u.receive(ctx)
+	}
+}

@@ -1,0 +1,252 @@
+package proxy
+
+import (
+	"bytes"
+	"cmp"
+	"compress/gzip"
+	"compress/zlib"
+	"encoding/base64"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	rpcstatus "google.golang.org/genproto/googleapis/rpc/status"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/retryledger/retryledger/internal/client/httpwire"
+)
+
+// This file is gRPC as HTTP/2 carries it. The proxy works at that level so that what it forwards keeps its
+// bytes: a gRPC library would hold each message whole, recompress it, and put in headers of its own.
+
+const (
+	grpcType       = "application/grpc"
+	statusHeader   = "Grpc-Status"
+	messageHeader  = "Grpc-Message"
+	detailsHeader  = "Grpc-Status-Details-Bin"
+	timeoutHeader  = "Grpc-Timeout"
+	encodingHeader = "Grpc-Encoding"
+	acceptHeader   = "Grpc-Accept-Encoding"
+
+	// prefixSize is that of the compression flag and the length before each message.
+	prefixSize = 5
+)
+
+var errTooLarge = errors.New("the message is too large")
+
+// decompressors are those that gRPC's libraries have built in.
+var decompressors = map[string]func(io.Reader) (io.ReadCloser, error){
+	"gzip":    func(r io.Reader) (io.ReadCloser, error) { return gzip.NewReader(r) },
+	"deflate": zlib.NewReader,
+}
+
+// grpcFormat is the format of the messages under these headers, such as "proto". It is empty if they are not gRPC's.
+func grpcFormat(h http.Header) string {
+	kind, _, _ := strings.Cut(strings.ToLower(h.Get("Content-Type")), ";")
+	if base, format, _ := strings.Cut(kind, "+"); base == grpcType {
+		return cmp.Or(format, "proto")
+	}
+	return ""
+}
+
+// readMessage reads a body that has one message, of at most limit bytes both before and after it is decompressed.
+func readMessage(h http.Header, body io.Reader, limit int64) ([]byte, error) {
+	var prefix [prefixSize]byte
+	if _, err := io.ReadFull(body, prefix[:]); err != nil {
+		return nil, errors.New("no message came")
+	}
+	size := int64(binary.BigEndian.Uint32(prefix[1:]))
+	if size > limit {
+		return nil, errTooLarge
+	}
+	message, err := io.ReadAll(io.LimitReader(body, size+1))
+	switch encoding := h.Get(encodingHeader); {
+	case err != nil || int64(len(message)) < size:
+		return nil, errors.New("the message broke off")
+	case int64(len(message)) > size:
+		return nil, errors.New("more than one message came")
+	case prefix[0] == 0:
+		return message, nil
+	case prefix[0] > 1 || decompressors[encoding] == nil:
+		return nil, fmt.Errorf("the message is compressed with %.40q, and the proxy reads only gzip and deflate", encoding)
+	default:
+		return decompress(encoding, message, limit)
+	}
+}
+
+func decompress(encoding string, message []byte, limit int64) ([]byte, error) {
+	r, err := decompressors[encoding](bytes.NewReader(message))
+	if err == nil {
+		message, err = io.ReadAll(io.LimitReader(r, limit+1))
+	}
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("the message is not valid %s", encoding)
+	case int64(len(message)) > limit:
+		return nil, errTooLarge
+	}
+	return message, nil
+}
+
+// frame is a body with one uncompressed message.
+func frame(message []byte) []byte {
+	return append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(message))), message...)
+}
+
+// askReadable makes a request accept only a compression that the proxy can undo.
+func askReadable(h http.Header) {
+	accepted := httpwire.Elements(h, acceptHeader)
+	readable := slices.DeleteFunc(slices.Clone(accepted), func(name string) bool { return name != "identity" && decompressors[name] == nil })
+	if len(readable) < len(accepted) {
+		h.Set(acceptHeader, cmp.Or(strings.Join(readable, ","), "identity"))
+	}
+}
+
+var timeoutUnits = map[string]string{"H": "h", "M": "m", "S": "s", "m": "ms", "u": "us", "n": "ns"}
+
+// timeoutOf is the time that a client gives its call, if it sets one.
+func timeoutOf(h http.Header) (_ time.Duration, set bool) {
+	text := h.Get(timeoutHeader)
+	digits := strings.TrimRight(text, "HMSmun")
+	d, err := time.ParseDuration(digits + timeoutUnits[text[len(digits):]])
+	return d, err == nil
+}
+
+// setTimeout writes a time of at most the eight digits that gRPC allows.
+func setTimeout(h http.Header, d time.Duration) {
+	if ms := max(d.Milliseconds(), 0) + 1; ms < 1e8 {
+		h.Set(timeoutHeader, fmt.Sprint(ms, "m"))
+	} else {
+		h.Set(timeoutHeader, fmt.Sprint(int64(d.Minutes())/60+1, "H"))
+	}
+}
+
+// metadataOf is headers as grpc-go would show them, without those of the status.
+func metadataOf(h http.Header) metadata.MD {
+	md := metadata.MD{}
+	for name, values := range h {
+		switch {
+		case name == statusHeader, name == messageHeader, name == detailsHeader:
+		case strings.HasSuffix(name, "-Bin"):
+			for _, value := range values {
+				// Something on the path may have joined several.
+				for element := range strings.SplitSeq(value, ",") {
+					md.Append(name, string(decodeBinary(element)))
+				}
+			}
+		default:
+			md.Append(name, values...)
+		}
+	}
+	return md
+}
+
+// decodeBinary gives as much of a value as is base64.
+func decodeBinary(value string) []byte {
+	data, _ := base64.RawStdEncoding.DecodeString(strings.Trim(value, "= "))
+	return data
+}
+
+// setMetadata replaces in h each name that md has.
+func setMetadata(h http.Header, md metadata.MD) {
+	for name, values := range md {
+		h.Del(name)
+		for _, value := range values {
+			if strings.HasSuffix(name, "-bin") {
+				value = base64.RawStdEncoding.EncodeToString([]byte(value))
+			}
+			h.Add(name, value)
+		}
+	}
+}
+
+// statusOf reads the status in a reply's trailers.
+func statusOf(trailer http.Header) *status.Status {
+	code, err := strconv.ParseUint(trailer.Get(statusHeader), 10, 31)
+	if err != nil {
+		return status.New(codes.Internal, "retryledger: the upstream's reply has no gRPC status")
+	}
+	s := new(rpcstatus.Status)
+	if proto.Unmarshal(decodeBinary(trailer.Get(detailsHeader)), s) != nil {
+		s.Reset()
+	}
+	s.Code, s.Message = int32(code), trailer.Get(messageHeader)
+	if plain, err := url.PathUnescape(s.GetMessage()); err == nil {
+		s.Message = plain
+	}
+	return status.FromProto(s)
+}
+
+func setStatus(trailer http.Header, s *status.Status) {
+	trailer.Set(statusHeader, strconv.Itoa(int(s.Code())))
+	trailer.Set(messageHeader, strings.ReplaceAll(url.PathEscape(s.Message()), "%20", " "))
+	trailer.Del(detailsHeader)
+	if details, err := proto.Marshal(s.Proto()); err == nil && len(s.Proto().GetDetails()) > 0 {
+		trailer.Set(detailsHeader, base64.RawStdEncoding.EncodeToString(details))
+	}
+}
+
+// httpCodes is how gRPC's clients read the status of a reply that is not gRPC, such as a load balancer's.
+var httpCodes = map[int]codes.Code{
+	http.StatusBadRequest: codes.Internal, http.StatusUnauthorized: codes.Unauthenticated, http.StatusForbidden: codes.PermissionDenied,
+	http.StatusNotFound: codes.Unimplemented, http.StatusTooManyRequests: codes.Unavailable, http.StatusBadGateway: codes.Unavailable,
+	http.StatusServiceUnavailable: codes.Unavailable, http.StatusGatewayTimeout: codes.Unavailable,
+}
+
+// reply is the whole of a unary reply.
+type reply struct {
+	// header is nil if there were only trailers. A client's retry policy applies only then.
+	header, trailer http.Header
+	body            []byte
+}
+
+// statusReply is a reply of nothing but an error.
+func statusReply(s *status.Status) reply {
+	r := reply{trailer: http.Header{"Content-Type": {grpcType}}}
+	setStatus(r.trailer, s)
+	return r
+}
+
+// write gives up on a client that takes nothing for a while.
+func (r reply) write(w http.ResponseWriter, patience time.Duration) {
+	if r.header == nil {
+		writeHeader(w, http.StatusOK, r.trailer)
+		return
+	}
+	writeHeader(w, http.StatusOK, r.header)
+	for part := range slices.Chunk(r.body, 64<<10) {
+		// If the client is gone, the write says so.
+		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(patience))
+		if _, err := w.Write(part); err != nil {
+			return
+		}
+	}
+	writeTrailer(w, r.trailer)
+}
+
+func writeHeader(w http.ResponseWriter, code int, h http.Header) {
+	// net/http would add these, and a gRPC client would show them as metadata.
+	w.Header()["Date"], w.Header()["Content-Length"] = nil, nil
+	for name, values := range h {
+		if name != "Content-Length" {
+			w.Header()[name] = values
+		}
+	}
+	w.WriteHeader(code)
+}
+
+func writeTrailer(w http.ResponseWriter, trailer http.Header) {
+	for name, values := range trailer {
+		w.Header()[http.TrailerPrefix+name] = values
+	}
+}
