@@ -20,6 +20,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
@@ -60,6 +61,7 @@ func TestPrometheusScrapesAServerUnderLoad(t *testing.T) {
 	program := pgtest.Need(t, "prometheus")
 	ledger, target := startServer(t)
 	prometheus := startPrometheus(t, program, target)
+	spendRatio(t, ledger)
 
 	// Calls go on until Prometheus has seen the count rise, and an alert fire.
 	operations := 0
@@ -77,7 +79,7 @@ func TestPrometheusScrapesAServerUnderLoad(t *testing.T) {
 	callUntil(`ALERTS{alertname="RetryledgerAgreementBreached", alertstate="firing", kind="payload_changed"}`)
 
 	queries := []string{
-		fmt.Sprintf(`sum(retryledger_attempts_total) == %d`, operations),
+		fmt.Sprintf(`sum(retryledger_attempts_total{step="shop/charge"}) == %d`, operations),
 		fmt.Sprintf(`sum(retryledger_uncertain_operations) == %d`, operations/perCall),
 	}
 	// No alert and no line of the manual may rest on a metric that does not exist.
@@ -98,8 +100,12 @@ func TestPrometheusScrapesAServerUnderLoad(t *testing.T) {
 
 func startServer(t *testing.T) (_ pb.LedgerClient, httpAddress string) {
 	step := &pb.Agreement{Step: "shop/charge", Sender: "orders", Receiver: "payments", Binding: &pb.Agreement_Grpc{Grpc: "/shop.v1.Payments/Charge"}}
+	limited := &pb.Agreement{
+		Step: "shop/refund", Sender: "orders", Receiver: "payments", Binding: &pb.Agreement_Grpc{Grpc: "/shop.v1.Payments/Refund"},
+		RetryRatioPercent: new(0.0), Backoff: &pb.Backoff{Initial: durationpb.New(0)},
+	}
 	now := time.Now() // no deadline passes, however slow the machine
-	s, err := server.Open(t.Context(), server.Config{DB: ":memory:", Agreements: []*pb.Agreement{step}, Now: func() time.Time { return now }})
+	s, err := server.Open(t.Context(), server.Config{DB: ":memory:", Agreements: []*pb.Agreement{step, limited}, Now: func() time.Time { return now }})
 	check(t, err)
 	rpc, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
@@ -115,6 +121,22 @@ func startServer(t *testing.T) (_ pb.LedgerClient, httpAddress string) {
 		check(t, s.Close())
 	})
 	return pb.NewLedgerClient(conn), web.Addr().String()
+}
+
+// spendRatio asks for more retries than a step's ratio allows.
+func spendRatio(t *testing.T, ledger pb.LedgerClient) {
+	for range 11 {
+		req := &pb.RecordAttemptRequest{
+			Key: &pb.OperationKey{Step: "shop/refund", Id: rand.Text()}, Service: "orders", Revision: 1, Token: []byte(rand.Text()),
+			Intent: pb.Intent_INTENT_SEND, Fingerprint: &pb.Fingerprint{Digest: []byte("a")},
+		}
+		sent, err := ledger.RecordAttempt(t.Context(), req)
+		check(t, err)
+		req.Token, req.Round = []byte(rand.Text()), 1
+		req.Ending = &pb.Ending{Permit: sent.GetAnswer().GetPermit(), Status: "UNAVAILABLE"}
+		_, err = ledger.RecordAttempt(t.Context(), req)
+		check(t, err)
+	}
 }
 
 const perCall = 20

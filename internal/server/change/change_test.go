@@ -109,6 +109,8 @@ var rows = []row{
 	{field: "max_rounds", from: overGRPC, to: "max_rounds: 20"},
 	{field: "cooldown", from: overGRPC, to: "cooldown: 0s"},
 	{field: "retry_ratio_percent", from: overGRPC, to: "retry_ratio: 20%"},
+	{field: "refuse_duplicates", name: "set", from: overGRPC, to: "refuse_duplicates: true"},
+	{field: "refuse_duplicates", name: "removed", from: overHTTP + anyone + "refuse_duplicates: true;", to: "refuse_duplicates:"},
 	{field: "paused", from: overGRPC, to: "note: Paused and resumed first."},
 	{field: "effects", from: overGRPC, to: "effects: guarded"},
 	{field: "lease", from: overHTTP, to: "lease: 1m"},

@@ -151,9 +151,11 @@ func (*Backlog) Describe(descs chan<- *prometheus.Desc) {
 // Collect implements prometheus.Collector.
 func (b *Backlog) Collect(samples chan<- prometheus.Metric) {
 	for _, a := range b.Catalog.Now().All() {
+		var paused float64
 		if a.GetPaused() {
-			samples <- prometheus.MustNewConstMetric(stepPaused, prometheus.GaugeValue, 1, a.GetStep())
+			paused = 1
 		}
+		samples <- prometheus.MustNewConstMetric(stepPaused, prometheus.GaugeValue, paused, a.GetStep())
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
