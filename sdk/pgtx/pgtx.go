@@ -8,22 +8,15 @@ package pgtx
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"net/http"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/anypb"
 
-	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/client/guard"
-)
-
-var (
-	errUnguarded = errors.New("pgtx: Run needs the context of a guarded handler: pass the handler's own, and check that a step names it")
-	errTwice     = errors.New("pgtx: a handler has one transaction, and this one's has begun or may have committed")
+	"github.com/retryledger/retryledger/internal/client/appdb"
+	"github.com/retryledger/retryledger/internal/client/appdb/pgxdb"
+	"github.com/retryledger/retryledger/internal/client/receipt"
+	"github.com/retryledger/retryledger/sdk"
 )
 
 // Run calls fn in a transaction, and commits fn's writes together with a receipt
@@ -45,112 +38,58 @@ var (
 // an isolation level. A serialization failure or a deadlock is Aborted, for the
 // step's owner to retry.
 func Run[R proto.Message](ctx context.Context, pool *pgxpool.Pool, fn func(pgx.Tx) (R, error)) (R, error) {
-	var reply, none R
-	work := func(tx pgx.Tx) (stored *pb.Reply, err error) {
-		if reply, err = fn(tx); err != nil {
-			return nil, err
-		}
-		return pack(reply)
-	}
-	earlier, err := once(ctx, pool, work)
-	if earlier != nil {
-		reply, err = unpack[R](earlier)
-	}
-	if err != nil {
-		return none, err
-	}
-	guard.RunFrom(ctx).Committed()
-	return reply, nil
+	return receipt.Run(ctx, pgxdb.New(pool), fn)
 }
 
-// work is a handler's part of a transaction.
-type work func(pgx.Tx) (*pb.Reply, error)
-
-// once commits w, or returns the reply of the earlier claim that did. It keeps
-// the guard told of what the handler's error could mean.
-func once(ctx context.Context, pool *pgxpool.Pool, w work) (earlier *pb.Reply, err error) {
-	run := guard.RunFrom(ctx)
-	switch {
-	case guard.Unclaimed(ctx):
-		_, err := transact(ctx, pool, nil, w)
-		return nil, err
-	case run == nil:
-		return nil, errUnguarded
-	case !run.Begin():
-		return nil, errTwice
-	}
-
-	c, err := claimOf(ctx, run)
-	if err != nil {
-		run.RolledBack()
-		return nil, err
-	}
-	enforced := c != nil && !c.observed()
-	if enforced {
-		if err := c.takeOver(ctx, pool); err != nil {
-			run.RolledBack()
-			return nil, err
-		}
-		switch r, err := c.earlierReceipt(ctx, pool); {
-		case err != nil:
-			run.RolledBack()
-			return nil, err
-		case r != nil:
-			return c.replay(ctx, pool)
-		}
-	}
-	rolledBack, err := transact(ctx, pool, c, w)
-	if !rolledBack {
-		return nil, err
-	}
-	if enforced {
-		// The ledger keeps the claims that it knows from speaking for each other.
-		// One that it has forgotten may have committed meanwhile, and caused this error.
-		switch forgotten, lookErr := c.forgottenReceipt(ctx, pool); {
-		case forgotten:
-			return c.replay(ctx, pool)
-		case lookErr != nil && keyTaken(err):
-			return nil, err
-		}
-	}
-	run.RolledBack()
-	return nil, err
+// Setup is all that a replica must do before it serves. It calls [Migrate], gives each of
+// the steps the [Verifier], and calls [Clean] every few minutes until rl is closed.
+//
+// Name only the steps whose handlers do all their writes in [Run]: the verifier takes
+// a missing receipt for "not applied". A service that only has an outbox names none.
+func Setup(ctx context.Context, rl *sdk.Client, pool *pgxpool.Pool, steps ...string) error {
+	return receipt.Setup(ctx, rl, pgxdb.New(pool), steps...)
 }
 
-// pack is the stored form of a reply.
-func pack(reply proto.Message) (*pb.Reply, error) {
-	raw, ok := reply.(*pb.Reply)
-	if !ok {
-		message, err := anypb.New(reply)
-		if err != nil {
-			return nil, fmt.Errorf("pgtx: the reply cannot be stored: %w", err)
-		}
-		return &pb.Reply{Kind: &pb.Reply_Message{Message: message}}, nil
-	}
-	// A receipt means COMPLETED, and must not hold what says otherwise.
-	switch kind := raw.GetKind().(type) {
-	case nil, *pb.Reply_Status:
-		return nil, errors.New("pgtx: the Reply holds no success: set Http or Data, or return an error to roll back")
-	case *pb.Reply_Http:
-		if code := kind.Http.GetStatus(); code < http.StatusOK || code >= http.StatusBadRequest {
-			return nil, fmt.Errorf("pgtx: HTTP status %d is no success: give 200 to 399, or return an error to roll back", code)
-		}
-	}
-	return raw, nil
+// Verifier settles the operations of a step whose handler uses [Run] on the
+// same database. Give it to [sdk.Client.Verify] in every replica, before serving.
+//
+// With a receipt, the operation is completed with its reply. Without one, the
+// verifier first writes a marker that makes each claim in doubt fail at its
+// commit, so "not applied" is proved without waiting for that claim, unless it
+// has begun a guarded call. Later claims are not affected. On a standby the
+// marker fails, and nothing is settled; nor is anything while a synchronous
+// standby may lack the receipt or the marker.
+//
+// It never says "not applied" in observe mode, of a claim made by a process with
+// no verifier, or while a guarded call that the handler made may have applied.
+// A call that cannot be traced, such as one on a step with sender "*", rules
+// "not applied" out for the operation whose handler made it.
+func Verifier(rl *sdk.Client, pool *pgxpool.Pool) sdk.Verifier {
+	return receipt.Verifier(rl, pgxdb.New(pool))
 }
 
-func unpack[R proto.Message](stored *pb.Reply) (R, error) {
-	if reply, ok := proto.Message(stored).(R); ok {
-		return reply, nil
-	}
-	var reply R
-	message := stored.GetMessage()
-	if message == nil || proto.Message(reply) == nil {
-		return reply, errors.New("pgtx: an earlier attempt committed, with a reply of another type")
-	}
-	reply = reply.ProtoReflect().New().Interface().(R)
-	if err := proto.Unmarshal(message.GetValue(), reply); err != nil {
-		return reply, fmt.Errorf("pgtx: an earlier attempt committed, but its reply is not a %s", proto.MessageName(reply))
-	}
-	return reply, nil
+// Clean removes what is no longer needed of the steps that rl's service receives,
+// and returns how many receipts that was. Call it every few minutes; replicas may
+// do so at the same time.
+//
+// A receipt goes once it is older than keep_log and the ledger has purged its
+// operation. Its reply goes after keep_result, or once the operation is erased.
+// Markers stay, because nothing proves that a silent claimant will never wake.
+func Clean(ctx context.Context, rl *sdk.Client, pool *pgxpool.Pool) (removed int, err error) {
+	return receipt.Clean(ctx, rl, pgxdb.New(pool))
 }
+
+// Migrate creates the tables of this package and of the outbox, in the first
+// schema of the pool's search path. Any number of replicas may call it at once.
+// Once the tables exist it needs no right to create or alter any: it adds the
+// columns and indexes that they lack only if it may.
+//
+// It refuses to create them while another schema has them, unless the search
+// path was set to that end, in the URL or for the role.
+func Migrate(ctx context.Context, pool *pgxpool.Pool) error {
+	return appdb.Migrate(ctx, pgxdb.New(pool))
+}
+
+// Schema is the SQL that [Migrate] runs, for a migration tool of your own. It
+// also brings the tables of an earlier release up to date.
+func Schema() string { return appdb.Postgres.Schema() }

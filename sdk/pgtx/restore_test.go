@@ -315,8 +315,8 @@ func TestRelease1ReplicaBesideThisOneSeesItsCommits(t *testing.T) {
 	w := newRestorable(t)
 	restore := w.backUp()
 	w.wantReply("a", "booked by 1")
-	key := pgtx.RowKey(w.status("a").Record)
-	var result []byte
+	var key, result []byte
+	w.must(w.pool.QueryRow(t.Context(), `SELECT operation FROM `+committedClaims).Scan(&key))
 	w.must(w.pool.QueryRow(t.Context(), `SELECT result FROM retryledger_receipts WHERE operation = $1 AND NOT marker`, key).Scan(&result))
 	if !strings.Contains(string(result), "booked by 1") {
 		t.Errorf("its verifier would find %q", result)

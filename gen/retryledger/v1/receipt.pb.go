@@ -33,7 +33,10 @@ type Receipt struct {
 	// For how long after that the ID cannot be a new operation's.
 	KeepLog *Period `protobuf:"bytes,3,opt,name=keep_log,json=keepLog,proto3" json:"keep_log,omitempty"`
 	// The request as the receiver saw it. Unset if that is not known.
-	Fingerprint   *Fingerprint `protobuf:"bytes,4,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	Fingerprint *Fingerprint `protobuf:"bytes,4,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	// The handler's writes may have committed only in part, as it ended its transaction in SQL.
+	// The work must not run again, and only a person can say how it ended.
+	Partial       bool `protobuf:"varint,5,opt,name=partial,proto3" json:"partial,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -96,17 +99,25 @@ func (x *Receipt) GetFingerprint() *Fingerprint {
 	return nil
 }
 
+func (x *Receipt) GetPartial() bool {
+	if x != nil {
+		return x.Partial
+	}
+	return false
+}
+
 var File_retryledger_v1_receipt_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_receipt_proto_rawDesc = "" +
 	"\n" +
-	"\x1cretryledger/v1/receipt.proto\x12\x0eretryledger.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xce\x01\n" +
+	"\x1cretryledger/v1/receipt.proto\x12\x0eretryledger.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xe8\x01\n" +
 	"\aReceipt\x12\x16\n" +
 	"\x06record\x18\x01 \x01(\fR\x06record\x129\n" +
 	"\n" +
 	"granted_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tgrantedAt\x121\n" +
 	"\bkeep_log\x18\x03 \x01(\v2\x16.retryledger.v1.PeriodR\akeepLog\x12=\n" +
-	"\vfingerprint\x18\x04 \x01(\v2\x1b.retryledger.v1.FingerprintR\vfingerprintBEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
+	"\vfingerprint\x18\x04 \x01(\v2\x1b.retryledger.v1.FingerprintR\vfingerprint\x12\x18\n" +
+	"\apartial\x18\x05 \x01(\bR\apartialBEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
 var (
 	file_retryledger_v1_receipt_proto_rawDescOnce sync.Once

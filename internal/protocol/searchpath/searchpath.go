@@ -2,22 +2,18 @@
 package searchpath
 
 import (
-	"context"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
-
-	"github.com/jackc/pgx/v5"
 )
 
 const (
-	// A search path that the whole server or database shares says nothing of these tables.
-	selectSearchPath = `SELECT coalesce(current_schema(), ''), setting, source IN ('client', 'session', 'user', 'database user')
+	selectSearchPath = `SELECT unnest(ARRAY[coalesce(current_schema(), '')::text, setting, source])
 		FROM pg_settings WHERE name = 'search_path'`
 
 	// Processes that start together, each in its role's schema, take turns to look.
-	lockCreation = `SELECT pg_advisory_xact_lock(1919706215, 0)`
+	lockCreation = `SELECT pg_advisory_xact_lock(1919706215, 0)::text`
 
 	// The catalog also lists the schemas that the role may not use.
 	selectOtherSchemas = `SELECT nspname::text FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
@@ -25,29 +21,31 @@ const (
 			AND nspname IS DISTINCT FROM current_schema() ORDER BY 1`
 )
 
+// Query returns the one column of text that a statement selects.
+type Query func(sql string, args ...any) ([]string, error)
+
 // RefuseSecond comes before table is created, in the same transaction. It allows
 // one beside another only if the search path was set to begin with the new one's
 // schema. PostgreSQL skips a schema that is missing or that the role may not use,
 // so any other path may have been meant for the table that exists.
 //
 // The refusal wraps harm, which says what a second one would do.
-func RefuseSecond(ctx context.Context, tx pgx.Tx, table string, harm error) error {
-	var (
-		target, setting string
-		ownSetting      bool
-	)
-	if err := tx.QueryRow(ctx, selectSearchPath).Scan(&target, &setting, &ownSetting); err != nil {
+func RefuseSecond(query Query, table string, harm error) error {
+	found, err := query(selectSearchPath)
+	if err != nil {
 		return err
 	}
+	target, setting, source := found[0], found[1], found[2]
+	// A search path that the whole server or database shares says nothing of these tables.
+	ownSetting := slices.Contains([]string{"client", "session", "user", "database user"}, source)
 	path := schemasOf(setting)
 	chosen := ownSetting && len(path) > 0 && path[0] == target
 	if !chosen {
-		if _, err := tx.Exec(ctx, lockCreation); err != nil {
+		if _, err := query(lockCreation); err != nil {
 			return err
 		}
 	}
-	rows, _ := tx.Query(ctx, selectOtherSchemas, table) // CollectRows returns the error.
-	others, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	others, err := query(selectOtherSchemas, table)
 	if chosen {
 		others = slices.DeleteFunc(others, func(other string) bool { return !slices.Contains(path, other) })
 	}
@@ -55,7 +53,7 @@ func RefuseSecond(ctx context.Context, tx pgx.Tx, table string, harm error) erro
 		return err
 	}
 	for i, other := range others {
-		others[i] = pgx.Identifier{other}.Sanitize()
+		others[i] = `"` + strings.ReplaceAll(other, `"`, `""`) + `"`
 	}
 	return fmt.Errorf("%w: the database has one in schema %s, which this role does not reach through its search_path (%s). "+
 		"To use it, grant the role USAGE on that schema and put the schema in its search_path. "+

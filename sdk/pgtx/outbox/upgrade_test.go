@@ -52,7 +52,7 @@ func TestTableThatWasNotMigratedDoesAllThatItDid(t *testing.T) {
 	s := newShop(t, brief)
 	s.useRelease1Tables()
 	err := pgx.BeginFunc(t.Context(), s.pool, func(tx pgx.Tx) error { return s.publishIn(tx, "events", "k", "a") })
-	if !strings.Contains(fmt.Sprint(err), "run pgtx.Migrate") {
+	if !strings.Contains(fmt.Sprint(err), "run Migrate") {
 		t.Errorf("an ordering key got %v, want to be told of the migration", err)
 	}
 	r := s.relay()

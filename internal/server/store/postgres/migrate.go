@@ -43,7 +43,10 @@ func (s *Store) migrate(ctx context.Context) (change schema.Change, err error) {
 		if exists {
 			_, err = tx.Exec(ctx, enterLedgerSchema)
 		} else {
-			err = searchpath.RefuseSecond(ctx, tx, "retryledger_migrations", errSecondLedger)
+			err = searchpath.RefuseSecond(func(sql string, args ...any) ([]string, error) {
+				rows, _ := tx.Query(ctx, sql, args...) // CollectRows returns the error.
+				return pgx.CollectRows(rows, pgx.RowTo[string])
+			}, "retryledger_migrations", errSecondLedger)
 		}
 		if err != nil {
 			return err

@@ -4,20 +4,14 @@ import (
 	"context"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/prometheus/client_golang/prometheus"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/appdb"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
-const (
-	scrapeTime = 3 * time.Second
-
-	selectBacklog = `SELECT destination, CASE WHEN due_at IS NULL THEN 'parked' ELSE 'pending' END,
-		count(*)::float8, extract(epoch FROM now() - min(written_at))::float8 FROM retryledger_outbox GROUP BY 1, 2`
-)
+const scrapeTime = 3 * time.Second
 
 var (
 	messagesDesc = prometheus.NewDesc("retryledger_outbox_messages", "Messages in the outbox.", []string{"destination", "state"}, nil)
@@ -26,13 +20,13 @@ var (
 
 // metrics counts one relay's deliveries, and reads the whole outbox's backlog at each scrape.
 type metrics struct {
-	pool       *pgxpool.Pool
+	db         appdb.DB
 	deliveries *prometheus.CounterVec
 }
 
-func newMetrics(pool *pgxpool.Pool) *metrics {
+func newMetrics(db appdb.DB) *metrics {
 	opts := prometheus.CounterOpts{Name: "retryledger_outbox_deliveries_total", Help: "Deliveries, by what became of the message."}
-	return &metrics{pool: pool, deliveries: prometheus.NewCounterVec(opts, []string{"destination", "result"})}
+	return &metrics{db: db, deliveries: prometheus.NewCounterVec(opts, []string{"destination", "result"})}
 }
 
 func (m *metrics) count(destination string, next plan) {
@@ -56,14 +50,21 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	m.deliveries.Collect(out)
 	ctx, cancel := context.WithTimeout(context.Background(), scrapeTime)
 	defer cancel()
-	var (
-		destination, state string
-		count, age         float64
-	)
-	rows, _ := m.pool.Query(ctx, selectBacklog) // ForEachRow meets the error too.
-	_, _ = pgx.ForEachRow(rows, []any{&destination, &state, &count, &age}, func() error {
-		out <- prometheus.MustNewConstMetric(messagesDesc, prometheus.GaugeValue, count, destination, state)
-		out <- prometheus.MustNewConstMetric(oldestDesc, prometheus.GaugeValue, age, destination, state)
-		return nil
+	e := m.db.Engine()
+	_ = m.db.Commit(ctx, func(b *appdb.Batch) {
+		b.Query(func(scan appdb.Scan) error {
+			var (
+				destination, state string
+				count              int64
+				oldest, now        time.Time
+			)
+			if err := scan(&destination, &state, &count, (*appdb.Time)(&oldest), (*appdb.Time)(&now)); err != nil {
+				return err
+			}
+			out <- prometheus.MustNewConstMetric(messagesDesc, prometheus.GaugeValue, float64(count), destination, state)
+			out <- prometheus.MustNewConstMetric(oldestDesc, prometheus.GaugeValue, now.Sub(oldest).Seconds(), destination, state)
+			return nil
+		}, `SELECT destination, CASE WHEN due_at IS NULL THEN 'parked' ELSE 'pending' END, count(*), `+
+			e.Time(`min(written_at)`)+`, `+e.Time(e.Now())+` FROM retryledger_outbox GROUP BY 1, 2`)
 	})
 }

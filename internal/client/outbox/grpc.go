@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/protobuf/proto"
@@ -16,12 +14,13 @@ import (
 	"google.golang.org/protobuf/types/dynamicpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/appdb"
 	"github.com/retryledger/retryledger/sdk"
 )
 
 // Call is [Publish] for a unary gRPC method, such as "/shop.v1.Receipts/SendReceipt",
-// whose route is [GRPC]. To hear how it ended, see [RelayFor].
-func Call(ctx context.Context, tx pgx.Tx, method string, req proto.Message, opts ...sdk.CallOption) error {
+// whose route is [GRPC].
+func Call(ctx context.Context, tx appdb.Runner, method string, req proto.Message, opts ...sdk.CallOption) error {
 	desc, err := findMethod(method)
 	if err != nil {
 		return fmt.Errorf("outbox: %w", err)
@@ -36,9 +35,8 @@ func Call(ctx context.Context, tx pgx.Tx, method string, req proto.Message, opts
 	return Publish(ctx, tx, method, payload, opts...)
 }
 
-// RelayFor returns a relay for the messages that [Call] writes for one method. It sends
-// them as [GRPC] does, and gives their outcomes to a function as [Then] does.
-func RelayFor[R proto.Message](pool *pgxpool.Pool, conn grpc.ClientConnInterface, method string, outcome func(context.Context, pgx.Tx, Result[R]) error) Relay {
+// RouteFor is the route for one method, with an outcome function. The error is for [Relay.Invalid].
+func RouteFor[R proto.Message, H any](conn grpc.ClientConnInterface, method string, outcome func(context.Context, H, Result[R]) error) (Route, error) {
 	desc, err := findMethod(method)
 	if err == nil {
 		err = checkReply(desc, proto.MessageName(newReply[R]()))
@@ -46,7 +44,7 @@ func RelayFor[R proto.Message](pool *pgxpool.Pool, conn grpc.ClientConnInterface
 	if outcome == nil {
 		err = errors.New("the outcome function is nil")
 	}
-	return Relay{Pool: pool, Routes: map[string]Route{method: Then(GRPC(conn), outcome)}, invalid: err}
+	return Then(GRPC(conn), outcome), err
 }
 
 // GRPC is the route for messages written with [Call]. The connection must have

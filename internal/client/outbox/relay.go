@@ -9,13 +9,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/retryledger/retryledger/internal/client/appdb"
 	"github.com/retryledger/retryledger/internal/protocol/backoff"
-	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
 )
 
 const (
@@ -26,49 +24,27 @@ const (
 	maxWatched = 1024
 )
 
-// Route delivers one message, and must pass its Scope and ID on to the consumer.
-// It returns nil once the message is delivered. After an error it is called
-// again later, unless [sdk.OutcomeOf] the error is Failed, which parks the message.
-//
-// The relay sees the guarded calls that a route makes with its context, over gRPC or
-// HTTP or to a function. It waits out their outages, and gives them successors.
+// Route delivers one message.
 type Route func(context.Context, Message) error
 
-// Relay delivers an outbox's messages. Any number may run, in any processes.
+// Relay is the public packages' Relay, on any database.
 type Relay struct {
-	Pool *pgxpool.Pool
-	// Routes has a route for each destination that this relay serves. Other
-	// messages are left for other relays.
-	Routes map[string]Route
-	// Workers is how many messages of each destination are delivered at once. The default is 16.
-	Workers int
-	// Interval is how often an idle relay looks for messages. It is also the first
-	// pause after an error, which doubles up to 5 minutes and is never shorter than
-	// the ledger's cooldown. The default is 250 ms.
-	Interval time.Duration
-	// Timeout bounds one delivery, and should cover the step's budget. It bounds an outcome
-	// function too. If a relay dies, its messages are taken again after twice this. The default is 30 s.
-	Timeout time.Duration
-	// MaxTries is how many deliveries a message gets before it is parked, not counting
-	// its [Message.Waits]. The default is 100.
-	MaxTries int
-	// Logger takes a line for each failure. The default is [slog.Default].
-	Logger *slog.Logger
-	// Metrics has the relay's Prometheus metrics while it runs. By default there are none.
-	Metrics prometheus.Registerer
-
-	// invalid is a mistake in the arguments of [RelayFor].
-	invalid error
+	DB                appdb.DB
+	Routes            map[string]Route
+	Workers, MaxTries int
+	Interval, Timeout time.Duration
+	Logger            *slog.Logger
+	Metrics           prometheus.Registerer
+	// Invalid is a mistake that was found while the relay was made.
+	Invalid error
 }
 
-// Run delivers messages until ctx ends, then lets the deliveries under way
-// finish and returns nil. It outlasts outages of the database, and returns an
-// error only if the relay's fields cannot work. It logs that error too.
+// Run delivers messages until ctx ends.
 func (r Relay) Run(ctx context.Context) error {
 	r.Workers, r.MaxTries = cmp.Or(r.Workers, 16), cmp.Or(r.MaxTries, 100)
 	r.Interval, r.Timeout = cmp.Or(r.Interval, 250*time.Millisecond), cmp.Or(r.Timeout, 30*time.Second)
 	r.Logger = cmp.Or(r.Logger, slog.Default())
-	run := &relay{Relay: r, metrics: newMetrics(r.Pool), watchers: semaphore.NewWeighted(maxWatched), nudges: map[string]chan struct{}{}}
+	run := &relay{Relay: r, metrics: newMetrics(r.DB), watchers: semaphore.NewWeighted(maxWatched), nudges: map[string]chan struct{}{}}
 	err := r.check()
 	if err == nil && r.Metrics != nil {
 		if err = r.Metrics.Register(run.metrics); err != nil {
@@ -95,10 +71,8 @@ func (r Relay) Run(ctx context.Context) error {
 
 func (r Relay) check() error {
 	switch {
-	case r.invalid != nil:
-		return r.invalid
-	case r.Pool == nil:
-		return errors.New("the relay has no Pool")
+	case r.Invalid != nil:
+		return r.Invalid
 	case len(r.Routes) == 0:
 		return errors.New("the relay has no Routes")
 	case r.Workers < 0 || r.Interval < 0 || r.Timeout < 0 || r.MaxTries < 0:
@@ -161,17 +135,17 @@ func (r *relay) take(ctx context.Context, destination string, limit int, migrate
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statementTime)
 	defer cancel()
 	if !*migrated {
-		ready, err := isMigrated(ctx, r.Pool)
+		ready, err := isMigrated(ctx, r.DB.Engine(), r.DB.Commit)
 		if ready {
 			// The relay that was waiting for their verdicts may be the one that this one replaces.
-			err = r.exec(ctx, wakeUncertain, destination)
+			err = r.commit(ctx, func(b *appdb.Batch) { queueWakeUncertain(b, r.DB.Engine(), destination) })
 		}
 		if err != nil {
 			return nil, err
 		}
 		*migrated = ready
 	}
-	return take(ctx, r.Pool, *migrated, destination, limit, 2*r.Timeout)
+	return take(ctx, r.DB, *migrated, destination, limit, 2*r.Timeout)
 }
 
 func (r *relay) nudge(destination string) {
@@ -181,15 +155,11 @@ func (r *relay) nudge(destination string) {
 	}
 }
 
-func (r *relay) exec(ctx context.Context, sql string, args ...any) error {
-	return r.commit(ctx, func(batch *pgx.Batch) { batch.Queue(sql, args...) })
-}
-
 // commit outlasts ctx, so that a relay that is stopping still records what it did.
-func (r *relay) commit(ctx context.Context, queue func(*pgx.Batch)) error {
+func (r *relay) commit(ctx context.Context, queue func(*appdb.Batch)) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statementTime)
 	defer cancel()
-	return pipeline.Commit(ctx, r.Pool, queue)
+	return r.DB.Commit(ctx, queue)
 }
 
 // pause follows the nth error in a row. Jitter takes off up to half.

@@ -1,4 +1,4 @@
--- The tables of sdk/pgtx and sdk/pgtx/outbox, in the application's own database.
+-- The receipts and the outbox, in the application's own PostgreSQL database.
 
 -- The start of `operation` says what a row is.
 --

@@ -1,8 +1,6 @@
-package pgtx
+package receipt
 
 import (
-	"fmt"
-
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -19,9 +17,9 @@ func (o operation) notApplied() (sdk.Verdict, error) {
 			// A handler that writes no receipt there has no effect but its calls.
 		case !c.GetVerifier():
 			// During a roll-out, such a claim may have been run by a release that writes no receipts.
-			return sdk.Verdict{}, fmt.Errorf("pgtx: there is no receipt, but attempt %d ran in a process with no verifier, which may write none", attempt.GetNumber())
+			return sdk.Verdict{}, o.errorf("there is no receipt, but attempt %d ran in a process with no verifier, which may write none", attempt.GetNumber())
 		case !o.guard.ListsCalls(o.record, c):
-			return sdk.Verdict{}, fmt.Errorf("pgtx: the transaction did not commit, but attempt %d may have made a call that is not on record, "+
+			return sdk.Verdict{}, o.errorf("the transaction did not commit, but attempt %d may have made a call that is not on record, "+
 				"as one on a step in observe mode need not be", attempt.GetNumber())
 		}
 	}

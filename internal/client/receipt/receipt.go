@@ -1,4 +1,4 @@
-package pgtx
+package receipt
 
 import (
 	"bytes"
@@ -12,13 +12,14 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/appdb"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // This file is what the rows of retryledger_receipts mean, whatever driver reads
-// them. schema.sql describes the three kinds.
+// them. appdb's postgres.sql describes the three kinds.
 //
 // The first release knows only claims' rows, and removes one once its operation
 // is settled. Each commit still writes one, with the reply, so that release's
@@ -30,7 +31,11 @@ const (
 	receiptPrefix = "\xff\xff\xff\xff\xff\xff\xff\x02"
 )
 
-const otherRequest = "the ID has committed with a different payload, in work that the ledger has forgotten"
+// Why a receipt may settle nothing.
+const (
+	otherRequest = "the ID has committed with a different payload, in work that the ledger has forgotten"
+	partialWork  = "the handler's transaction ended under it, so a part of its writes may have committed: a person must look"
+)
 
 // rowKey names the rows of the claims in a record.
 func rowKey(record *pb.Operation) []byte {
@@ -69,7 +74,7 @@ type receipt struct {
 func (r row) receipt() (*receipt, error) {
 	read := &receipt{Receipt: &pb.Receipt{}, attempt: r.attempt}
 	if err := proto.Unmarshal(r.result, read.Receipt); err != nil {
-		return nil, fmt.Errorf("pgtx: the receipt of attempt %d is damaged: %w", r.attempt, err)
+		return nil, fmt.Errorf("the receipt of attempt %d is damaged: %w", r.attempt, err)
 	}
 	return read, nil
 }
@@ -107,8 +112,13 @@ func (r *receipt) listedIn(record *pb.Operation) bool {
 // operation is the ledger's record of one, with what it takes to read its rows.
 type operation struct {
 	guard     *guard.Guard
+	db        appdb.DB
 	record    *pb.Operation
 	agreement *pb.Agreement
+}
+
+func (o operation) errorf(format string, args ...any) error {
+	return appdb.Errorf(o.db, format, args...)
 }
 
 func (o operation) observed() bool { return protocol.Observed(o.agreement) }
@@ -125,7 +135,7 @@ func (o operation) receiptAmong(rows []row) (*receipt, error) {
 		case bytes.HasPrefix(r.key, []byte(receiptPrefix)):
 			var err error
 			if own, err = r.receipt(); err != nil {
-				return nil, err
+				return nil, o.errorf("%w", err)
 			}
 		case bytes.HasPrefix(r.key, []byte(replyPrefix)):
 			reply = r.result
@@ -172,33 +182,38 @@ func (o operation) reply(r *receipt) (*pb.Reply, error) {
 	}
 	result := &pb.Result{}
 	if err := proto.Unmarshal(r.result, result); err != nil {
-		return nil, fmt.Errorf("pgtx: the receipt of attempt %d is damaged: %w", r.attempt, err)
+		return nil, o.errorf("the receipt of attempt %d is damaged: %w", r.attempt, err)
 	}
 	reply, err := o.guard.Decode(o.record.GetKey(), result)
 	if err != nil {
-		return nil, fmt.Errorf("pgtx: read the receipt of attempt %d: %w", r.attempt, err)
+		return nil, o.errorf("read the receipt of attempt %d: %w", r.attempt, err)
 	}
 	return reply, nil
 }
 
-// committedRows is what an attempt commits together with its work.
-func (o operation) committedRows(attempt int64, reply *pb.Reply) ([]row, error) {
-	key := o.record.GetKey()
-	proof, err := proto.Marshal(&pb.Receipt{
+// proof is the content of an attempt's receipt.
+func (o operation) proof(attempt int64, partial bool) []byte {
+	proof, _ := proto.Marshal(&pb.Receipt{ // Its strings came out of a message.
 		Record:      rowKey(o.record),
 		GrantedAt:   cmp.Or(grantedAt(o.record, attempt), o.record.GetUpdatedAt()),
 		KeepLog:     o.agreement.GetKeepLog(),
 		Fingerprint: o.record.GetReceiverFingerprint(),
+		Partial:     partial,
 	})
-	rows := []row{{key: rowKey(o.record), attempt: attempt}, {key: receiptKey(key), attempt: attempt, result: proof}}
-	if result := o.guard.Encode(key, o.agreement, reply); result != nil && err == nil {
-		rows[0].result, err = proto.Marshal(result)
-		rows = append(rows, row{key: replyKey(key), attempt: attempt, result: rows[0].result})
+	return proof
+}
+
+// result is a reply as the rows hold it, or nil if the ledger would keep none.
+func (o operation) result(reply *pb.Reply) ([]byte, error) {
+	result := o.guard.Encode(o.record.GetKey(), o.agreement, reply)
+	if result == nil {
+		return nil, nil
 	}
+	stored, err := proto.Marshal(result)
 	if err != nil {
-		return nil, fmt.Errorf("pgtx: the reply cannot be stored: %w", err)
+		return nil, o.errorf("the reply cannot be stored: %w", err)
 	}
-	return rows, nil
+	return stored, nil
 }
 
 // grantedAt is when an attempt got its claim, or nil if the record lists no such claim.

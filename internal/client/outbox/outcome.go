@@ -4,11 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"math"
-	"strconv"
 	"strings"
 
-	"github.com/jackc/pgx/v5"
 	rpcstatus "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -16,12 +13,10 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/appdb"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/sdk"
 )
-
-// A relay that is paused must not keep its message, or the application's rows, locked.
-const limitIdleTime = `SELECT set_config('idle_in_transaction_session_timeout', $1, true)`
 
 // Result is how a message ended.
 type Result[R proto.Message] struct {
@@ -36,19 +31,17 @@ type Result[R proto.Message] struct {
 	Err error
 }
 
-// Then gives a route an outcome function. Once a message has its final outcome, the relay
-// calls outcome in the transaction that removes the message. That commits once, however
-// many relays race. If outcome fails or panics it is rolled back, and called again later
-// with the same result. It must not end the transaction.
-//
-// The route's last guarded call decides the outcome, unless that completed and the route
-// then failed, or the route used [sdk.WithOutcome].
-func Then[R proto.Message](route Route, outcome func(context.Context, pgx.Tx, Result[R]) error) Route {
+// Then gives a route an outcome function, whose transaction's handle is an H.
+func Then[R proto.Message, H any](route Route, outcome func(context.Context, H, Result[R]) error) Route {
 	if route == nil || outcome == nil {
 		return nil
 	}
-	f := &outcomeFunc{reply: proto.MessageName(newReply[R]()), call: func(ctx context.Context, tx pgx.Tx, m Message, end *final) error {
-		return outcome(ctx, tx, resultOf[R](m, end))
+	f := &outcomeFunc{reply: proto.MessageName(newReply[R]()), call: func(ctx context.Context, tx appdb.Tx, m Message, end *final) error {
+		handle, ok := appdb.Handle[H](tx)
+		if !ok {
+			return errors.New("it is for another package's relay")
+		}
+		return outcome(ctx, handle, resultOf[R](m, end))
 	}}
 	return func(ctx context.Context, m Message) error {
 		d := deliveryFrom(ctx)
@@ -65,7 +58,7 @@ func Then[R proto.Message](route Route, outcome func(context.Context, pgx.Tx, Re
 // outcomeFunc is an outcome function, whatever the type of its reply.
 type outcomeFunc struct {
 	reply protoreflect.FullName
-	call  func(context.Context, pgx.Tx, Message, *final) error
+	call  func(context.Context, appdb.Tx, Message, *final) error
 }
 
 // newReply returns an empty R. If R is an interface, the reply stays in its stored form.
@@ -123,14 +116,25 @@ func resultOf[R proto.Message](m Message, f *final) Result[R] {
 func (r *relay) finish(ctx context.Context, d *delivery) error {
 	ctx, cancel := context.WithTimeout(ctx, r.Timeout)
 	defer cancel()
-	return pgx.BeginFunc(ctx, r.Pool, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, limitIdleTime, strconv.FormatInt(min(r.Timeout.Milliseconds()+1, math.MaxInt32), 10)); err != nil {
-			return err
-		}
-		removed, err := tx.Exec(ctx, deleteMessage, d.Serial)
-		if err != nil || removed.RowsAffected() == 0 {
-			return err
-		}
+	// A relay that is paused must not keep its message, or the application's rows, locked.
+	tx, err := r.DB.Begin(ctx, appdb.TxOptions{Idle: r.Timeout})
+	if err != nil {
+		return err
+	}
+	defer tx.Close(ctx)
+	var removed int
+	if err := tx.Run(ctx, func(b *appdb.Batch) { b.Count(&removed, deleteMessage, d.Serial) }); err != nil || removed == 0 {
+		return err
+	}
+	ended, err := tx.Lend(ctx, func() error {
 		return recovered("it", func() error { return d.outcome.call(ctx, tx, d.Message, d.progress.Final) })
 	})
+	switch {
+	case err != nil:
+		return err
+	case ended != nil:
+		// If it committed, the message is gone, and no further try follows.
+		return cmp.Or(ended.Lost, errors.New("its transaction ended before it returned"))
+	}
+	return tx.Commit(ctx)
 }

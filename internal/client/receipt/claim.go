@@ -1,4 +1,4 @@
-package pgtx
+package receipt
 
 import (
 	"bytes"
@@ -6,20 +6,10 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
-	"google.golang.org/grpc/codes"
-
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/appdb"
 	"github.com/retryledger/retryledger/internal/client/guard"
-	"github.com/retryledger/retryledger/sdk/pgtx/internal/pipeline"
 )
-
-var errSuperseded = &outsideError{
-	code:    codes.Aborted,
-	message: "pgtx: cannot commit, because this attempt was ruled not applied, or another has committed",
-	cause:   errors.New("a later attempt has its receipt"),
-}
 
 // claim is the attempt that a handler is running.
 type claim struct {
@@ -32,8 +22,8 @@ type claim struct {
 
 // claimOf reads the record that run belongs to. It returns nil for observed
 // work that must go on without the ledger.
-func claimOf(ctx context.Context, run *guard.Run) (*claim, error) {
-	c := &claim{operation: operation{guard: run.Guard(), agreement: run.Agreement}, run: run, attempt: int64(run.Attempt)}
+func claimOf(ctx context.Context, db appdb.DB, run *guard.Run) (*claim, error) {
+	c := &claim{operation: operation{guard: run.Guard(), db: db, agreement: run.Agreement}, run: run, attempt: int64(run.Attempt)}
 	if c.observed() {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, guard.ObserveWait)
@@ -53,24 +43,24 @@ func (c *claim) readRecord(ctx context.Context) (*pb.Operation, error) {
 	key := c.run.Key
 	record, _, err := c.guard.Status(ctx, key.GetStep(), key.GetId(), &key.Scope)
 	if err != nil {
-		return nil, failure("read the operation from the ledger", err)
+		return nil, failure(c.db, "read the operation from the ledger", err)
 	}
 	return record, nil
 }
 
 // takeOver does what effects: guarded needs before a transaction. The ledger must know that this
 // claim may commit. And an earlier claim that still may is fenced, or no error of this one could be certain.
-func (c *claim) takeOver(ctx context.Context, pool *pgxpool.Pool) error {
+func (c *claim) takeOver(ctx context.Context) error {
 	if err := c.run.MayCommit(ctx); err != nil {
-		return failure("tell the ledger of the transaction", err)
+		return failure(c.db, "tell the ledger of the transaction", err)
 	}
 	earlier := slices.DeleteFunc(attempts(c.record, (*pb.Claim).GetMayCommit), func(n uint32) bool { return n >= c.run.Attempt })
 	if len(earlier) == 0 {
 		return nil
 	}
-	r, err := c.fence(ctx, pool, earlier)
+	r, err := c.fence(ctx, earlier)
 	if err != nil {
-		return failure("fence an earlier attempt", err)
+		return failure(c.db, "fence an earlier attempt", err)
 	}
 	if r == nil {
 		c.run.Fenced(earlier)
@@ -80,22 +70,22 @@ func (c *claim) takeOver(ctx context.Context, pool *pgxpool.Pool) error {
 
 // earlierReceipt is the receipt of a claim before this one, or nil. A later
 // claim's is an error: this one was superseded, and must report no effect.
-func (c *claim) earlierReceipt(ctx context.Context, pool *pgxpool.Pool) (*receipt, error) {
-	rows, r, err := c.lookUp(ctx, pool)
+func (c *claim) earlierReceipt(ctx context.Context) (*receipt, error) {
+	rows, r, err := c.lookUp(ctx)
 	switch {
 	case err != nil:
 		return nil, err
 	case r == nil:
 		c.expired = rows
 	case r.attempt > c.attempt && c.remembered(ctx, r):
-		return nil, errSuperseded
+		return nil, failure(c.db, "commit", errSuperseded)
 	}
 	return r, nil
 }
 
 // forgottenReceipt reports whether there is a receipt of a claim that the ledger does not know.
-func (c *claim) forgottenReceipt(ctx context.Context, pool *pgxpool.Pool) (bool, error) {
-	_, r, err := c.lookUp(ctx, pool)
+func (c *claim) forgottenReceipt(ctx context.Context) (bool, error) {
+	_, r, err := c.lookUp(ctx)
 	return r != nil && !c.remembered(ctx, r), err
 }
 
@@ -114,20 +104,22 @@ func (c *claim) remembered(ctx context.Context, r *receipt) bool {
 }
 
 // replay answers with a receipt that was seen, once no failover can lose it.
-func (c *claim) replay(ctx context.Context, pool *pgxpool.Pool) (*pb.Reply, error) {
+func (c *claim) replay(ctx context.Context) (*pb.Reply, error) {
 	var rows []row
-	err := pipeline.CommitDurably(ctx, pool, func(batch *pgx.Batch) { c.queueLookup(batch, &rows) }, func() string { return writeNothing })
+	err := c.db.CommitDurably(ctx, func(b *appdb.Batch) { c.queueLookup(b, &rows) }, c.witness)
 	if err != nil {
-		return nil, failure("confirm the receipt", err)
+		return nil, failure(c.db, "confirm the receipt", err)
 	}
 	switch r, err := c.receiptAmong(rows); {
 	case err != nil:
 		return nil, err
 	case r == nil:
-		return nil, failure("confirm the receipt", errors.New("it is gone"))
+		return nil, failure(c.db, "confirm the receipt", errors.New("it is gone"))
 	case c.otherRequest(r):
 		// This request did not apply, but its ID did, so neither outcome may be recorded.
 		return nil, c.run.Conclude(pb.Outcome_OUTCOME_UNCERTAIN, pb.Reason_REASON_PAYLOAD_CHANGED, otherRequest)
+	case r.GetPartial():
+		return nil, c.run.Conclude(pb.Outcome_OUTCOME_UNCERTAIN, pb.Reason_REASON_UNCERTAIN, partialWork)
 	default:
 		reply, err := c.reply(r)
 		if reply == nil && err == nil {
@@ -138,23 +130,36 @@ func (c *claim) replay(ctx context.Context, pool *pgxpool.Pool) (*pb.Reply, erro
 }
 
 // queueReceipt adds the statements that fail if the claim was fenced, or another has committed.
-func (c *claim) queueReceipt(batch *pgx.Batch, reply *pb.Reply) error {
-	rows, err := c.committedRows(c.attempt, reply)
-	if err != nil {
-		return err
+func (c *claim) queueReceipt(b *appdb.Batch, result []byte) {
+	c.queueExpired(b)
+	c.queueRow(b, rowKey(c.record), result, c.observed())
+	c.queueRow(b, receiptKey(c.record.GetKey()), c.proof(c.attempt, false), c.observed())
+	if result != nil {
+		c.queueRow(b, replyKey(c.record.GetKey()), result, c.observed())
 	}
+}
+
+func (c *claim) queueExpired(b *appdb.Batch) {
 	for _, r := range c.expired {
 		// A claim's row is not in the way, and still fences that operation's other claims.
 		if bytes.Compare(r.key, []byte(replyPrefix)) > 0 {
-			batch.Queue(deleteRow, r.key, r.writtenAt)
+			b.Exec(deleteRow, r.key, r.writtenAt)
 		}
 	}
-	key, insert := c.record.GetKey(), insertRow
-	if c.observed() {
-		insert += ` ON CONFLICT DO NOTHING`
+}
+
+// queueReply adds the reply to a receipt that was written without.
+func (c *claim) queueReply(b *appdb.Batch, result []byte) {
+	if result != nil {
+		b.Exec(updateRow, rowKey(c.record), c.attempt, result)
+		c.queueRow(b, replyKey(c.record.GetKey()), result, false)
 	}
-	for _, r := range rows {
-		batch.Queue(insert, r.key, r.attempt, key.GetStep(), key.GetScope(), key.GetId(), r.result)
+}
+
+func (c *claim) queueRow(b *appdb.Batch, key, result []byte, unlessTaken bool) {
+	insert, name := insertRow(c.db.Engine()), c.record.GetKey()
+	if unlessTaken {
+		insert += orKeep(c.db.Engine())
 	}
-	return nil
+	b.Exec(insert, key, c.attempt, name.GetStep(), name.GetScope(), name.GetId(), result)
 }

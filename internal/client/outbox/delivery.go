@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"go.opentelemetry.io/otel/propagation"
 
+	"github.com/retryledger/retryledger/internal/client/appdb"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/link"
 )
@@ -140,10 +140,10 @@ func (r *relay) record(stop context.Context, held time.Time, m *row, next plan) 
 		pause = &next.pause
 	}
 
-	var due *time.Time
-	queue := func(batch *pgx.Batch) { m.queueReturn(batch, pause, next.cause, &due) }
+	var due time.Time
+	queue := func(b *appdb.Batch) { m.queueReturn(b, r.DB.Engine(), pause, next.cause, &due) }
 	if next.fate == finished {
-		queue = func(batch *pgx.Batch) { batch.Queue(deleteMessage, m.Serial) }
+		queue = func(b *appdb.Batch) { b.Exec(deleteMessage, m.Serial) }
 	}
 	for err := r.commit(stop, queue); err != nil; err = r.commit(stop, queue) {
 		if !link.Pause(stop) || time.Now().After(held) {
@@ -151,13 +151,13 @@ func (r *relay) record(stop context.Context, held time.Time, m *row, next plan) 
 			return
 		}
 	}
-	if p.Uncertain && due != nil && r.watchers.TryAcquire(1) {
+	if p.Uncertain && !due.IsZero() && r.watchers.TryAcquire(1) {
 		serial, destination := m.Serial, m.Destination
 		r.tasks.Go(func() {
 			defer r.watchers.Release(1)
 			r.watch(stop, next.uncertain, *pause, func() error {
 				defer r.nudge(destination)
-				return r.exec(stop, wakeMessage, serial, *due)
+				return r.commit(stop, func(b *appdb.Batch) { b.Exec(wake(r.DB.Engine())+stillHeld, serial, due) })
 			})
 		})
 	}

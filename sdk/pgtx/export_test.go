@@ -1,3 +1,0 @@
-package pgtx
-
-var RowKey = rowKey
