@@ -32,7 +32,7 @@ func TestRetryingClientGetsTheOriginalAfterLostReplies(t *testing.T) {
 		// The first reply is lost on both sides of the gateway, and the second beyond it.
 		w.LoseNextReply("shop/charge")
 		w.lose.Store(2)
-		return w.read(client.StandardClient().Do(w.request(t.Context(), customer, "Idempotency-Key: "+customer))) //nolint:bodyclose // read closes it.
+		return w.read(client.StandardClient().Do(w.request(t.Context(), customer, "Idempotency-Key: "+customer)))
 	}
 	post("ann").is(200, "completed", "charge-1").has("Idempotent-Replayed", "true")
 	post("declined").is(400, "failed", "declined charge-2").has("Idempotent-Replayed", "true")
@@ -74,7 +74,7 @@ func TestOneMethodServesPlainCallersAndAnExternalStepsSender(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, "charge: {"+onMethod+"}, call: {sender: orders, external: true, repeatable: 1h, "+onRoute+"}")
 	w.lose.Store(1)
-	w.read(w.send("ann")).is(200, "completed", "charge-1") //nolint:bodyclose // read closes it.
+	w.read(w.send("ann")).is(200, "completed", "charge-1")
 	w.post("bob", key).is(200, "completed", "charge-2")
 	w.ran(2)
 }
@@ -161,8 +161,10 @@ func TestClientCannotDeclareAnOutcome(t *testing.T) {
 
 func TestCallThatNothingWouldGuardIsRefused(t *testing.T) {
 	t.Parallel()
-	for _, sender := range []string{"orders", `"*"`} {
-		w := newWorld(t, "charge: {sender: "+sender+", receiver: payments, http: POST /v1/charges}")
+	for _, parties := range []string{
+		"sender: orders, receiver: payments", `sender: "*", receiver: payments`, "sender: orders, passive: [payments], receiver: cards",
+	} {
+		w := newWorld(t, "charge: {"+parties+", http: POST /v1/charges}")
 		w.post("ann", key).is(412, "uncertain", "need a step on /shop.v1.Payments/Charge")
 		w.ran(0)
 	}
@@ -192,7 +194,7 @@ func TestHandlerServerNeverRunsAnEnforcedMethod(t *testing.T) {
 	// The middleware can guard the route in the interceptor's place.
 	w.serve(httpguard.Middleware(w.rl)(mux))
 	w.lose.Store(1)
-	w.read(w.send("bob")).is(200, "completed", "charge-1") //nolint:bodyclose // read closes it.
+	w.read(w.send("bob")).is(200, "completed", "charge-1")
 	w.ran(1)
 
 	w = newWorld(t, "charge: {mode: observe, "+onMethod+"}")

@@ -116,7 +116,7 @@ func (w *world) request(ctx context.Context, customer string, headers ...string)
 
 func (w *world) post(customer string, headers ...string) reply {
 	w.Helper()
-	return w.read(http.DefaultClient.Do(w.request(w.Context(), customer, headers...))) //nolint:bodyclose // read closes it.
+	return w.read(http.DefaultClient.Do(w.request(w.Context(), customer, headers...)))
 }
 
 type reply struct {
