@@ -17,14 +17,13 @@ import (
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"github.com/grpc-ecosystem/grpc-gateway/v2/utilities"
+	extShopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/grpclog"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-
-	extShopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 )
 
 // Suppress "imported and not used" errors
