@@ -42,13 +42,19 @@ func stripeNode(*testing.T) stripeProgram {
 	}
 }
 
+// debianPython is the Python that has a Debian package's module. The first on PATH may be another.
+func debianPython(t *testing.T, module, pkg string) string {
+	t.Helper()
+	const python = "/usr/bin/python3"
+	if exec.CommandContext(t.Context(), python, "-B", "-c", "import "+module).Run() != nil {
+		pgtest.Missing(t, pkg, "it is not installed")
+	}
+	return python
+}
+
 func stripePython(t *testing.T) stripeProgram {
 	t.Helper()
-	// Debian's packages are for this Python, and the first on PATH may be another.
-	const python = "/usr/bin/python3"
-	if exec.CommandContext(t.Context(), python, "-B", "-c", "import stripe").Run() != nil {
-		pgtest.Missing(t, "python3-stripe", "it is not installed")
-	}
+	python := debianPython(t, "stripe", "python3-stripe")
 	script, err := filepath.Abs("testdata/stripe-python/client.py")
 	harness.Must(t, err)
 	return func(t *testing.T, url, amounts, key string) *harness.Process {

@@ -78,6 +78,9 @@ func TestMethodWithoutAStepPassesThroughUnlessGivenAnID(t *testing.T) {
 	overEachTransport(t, func(w *wire) {
 		client := w.pair(w.charge)
 		w.wantReply("ch_1")(client.Charge(w.Context(), &shop.ChargeRequest{}))
+		if strings.HasPrefix(w.transport.name, "the proxy") {
+			return // Its client can give only a key, which asks for no protection.
+		}
 		_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNKNOWN_STEP)(w.call(client, "a"))
 		w.register(stepText("added"))
 		w.wantReply("ch_2")(w.call(client, "a"))

@@ -30,6 +30,8 @@ var transports = []transport{
 	{"gRPC-Web", dialConnect(connect.WithGRPCWeb()), serveConnect},
 	{"grpc-go to Connect", dialGRPC, serveConnect},
 	{"Connect to grpc-go", dialConnect(connect.WithGRPC()), serveGRPC},
+	{"grpc-go to the proxy", dialGRPC, serveProxy},
+	{"the proxy to grpc-go", dialProxy, serveGRPC},
 }
 
 // wire is a world whose services talk over one transport, through a relay that counts and loses requests.

@@ -21,6 +21,7 @@ import (
 	"github.com/retryledger/retryledger/internal/client/httpwire"
 	"github.com/retryledger/retryledger/internal/client/proxy/schema"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
 // maxReadReply is far above what can be stored. A larger reply goes to its client unread.
@@ -212,6 +213,12 @@ func (u *unary) answer(answer grpcwire.Answer, marks metadata.MD) {
 	r := u.last
 	switch {
 	case !answer.Live || r.trailer == nil:
+		if u.config.Outgoing && u.lastCode != codes.OK && rpcerr.Reason(answer.Err) != pb.Reason_REASON_UNSPECIFIED {
+			// The SDK's caller can unwrap the cause. The proxy's has only the message.
+			s := status.Convert(answer.Err).Proto()
+			s.Message += fmt.Sprintf("; the last attempt ended with %v: %.500s", u.lastCode, statusOf(r.trailer).Message())
+			answer.Err = status.ErrorProto(s)
+		}
 		r = u.render(answer.Response)
 	case status.Code(answer.Err) != u.lastCode:
 		r.body = nil

@@ -140,15 +140,29 @@ func TestProxyNamesWhatIsWrongWithItsFlags(t *testing.T) {
 	} {
 		f.run(slices.Concat(good, []string{c.flag, c.value})...).want(c.status, c.message)
 	}
+	for message, flags := range map[string][]string{
+		"--descriptors needs an --upstream of grpc": {"--descriptors", "shop.binpb"},
+		"--descriptors is empty":                    {"--upstream", "grpc://" + f.address, "--descriptors", ""},
+		"--upstream needs a port":                   {"--upstream", "grpc://127.0.0.1"},
+		"--upstream-tls-ca needs":                   {"--upstream", "grpc://" + f.address, "--upstream-tls-ca", "ca.pem"},
+		"--allow-origin needs an HTTP upstream":     {"--upstream", "grpc://" + f.address, "--allow-origin", "https://shop.example"},
+	} {
+		f.run(slices.Concat(good, flags)...).want(exitWrongCall, message)
+	}
+	for flag, message := range map[string]string{"--descriptors": "--descriptor_set_out", "--upstream-tls-ca": "holds no PEM certificate"} {
+		f.run(slices.Concat(good, []string{"--upstream", "grpcs://" + f.address, flag, scratchFile(t, "shop.proto", `syntax = "proto3";`)})...).want(exitFailure, message)
+	}
 	mute := loopbackListener(t).Addr().String()
 	f.run(slices.Concat(good, []string{"--server", mute, "--timeout", "50ms"})...).want(exitFailure, mute)
 }
 
 func TestProxyThatGuardsNothingSaysSo(t *testing.T) {
 	t.Parallel()
-	_, _, log := newFixture(t).runProxy("--upstream", countingUpstream(t), "--as", "ordres", "--scope-header", "none")
-	if !strings.Contains(log, "passes through unguarded") {
-		t.Errorf("the log is %q", log)
+	f := newFixture(t)
+	for _, upstream := range []string{countingUpstream(t), "grpc://" + f.address} {
+		if _, _, log := f.runProxy("--upstream", upstream, "--as", "ordres", "--scope-header", "none"); !strings.Contains(log, "passes through unguarded") {
+			t.Errorf("the log is %q", log)
+		}
 	}
 }
 
