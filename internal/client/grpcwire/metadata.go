@@ -89,10 +89,12 @@ func (m *handlerMetadata) missing(stored *pb.Reply) (header, trailer metadata.MD
 	return header, trailer
 }
 
-// KeepMetadata adds to the reply in a receipt what the handler of ctx has set so far.
+// KeepMetadata adds to a gRPC reply in a receipt what the handler of ctx has set so far.
 func KeepMetadata(ctx context.Context, reply *pb.Reply) {
-	header, trailer := metadataFrom(ctx).get()
-	reply.Headers, reply.Trailers = storeMetadata(header), storeMetadata(trailer)
+	if m := metadataFrom(ctx); m != nil && reply.GetMessage() != nil {
+		header, trailer := m.get()
+		reply.Headers, reply.Trailers = storeMetadata(header), storeMetadata(trailer)
+	}
 }
 
 // RestoreMetadata sets the metadata in an earlier run's receipt, on behalf of the handler of ctx.

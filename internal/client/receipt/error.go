@@ -19,6 +19,7 @@ var (
 // outsideError is a failure of the database or the ledger. Its status leaves out
 // the driver's text, and is never one that could pass for a rejection.
 type outsideError struct {
+	guard.Own
 	code    codes.Code
 	message string
 	cause   error

@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/appdb"
+	"github.com/retryledger/retryledger/internal/client/grpcwire"
 	"github.com/retryledger/retryledger/internal/client/guard"
 )
 
@@ -23,10 +24,13 @@ func Run[R proto.Message, H any](ctx context.Context, db appdb.DB, fn func(H) (R
 		if reply, err = fn(handle); err != nil {
 			return nil, err
 		}
-		return pack(db, reply)
+		stored, err = pack(db, reply)
+		grpcwire.KeepMetadata(ctx, stored)
+		return stored, err
 	}
 	earlier, err := once(ctx, db, work)
 	if earlier != nil {
+		grpcwire.RestoreMetadata(ctx, earlier)
 		reply, err = unpack[R](db, earlier)
 	}
 	if err != nil {
