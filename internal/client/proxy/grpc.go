@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"math"
 	"net"
 	"net/http"
 	"net/url"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.opentelemetry.io/otel/propagation"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -75,14 +77,26 @@ func (p *GRPC) Serve(ctx context.Context, l, monitor net.Listener, metrics prome
 	defer p.schemas.Close()
 	defer p.upstream.CloseIdleConnections()
 	defer p.verifying.CloseIdleConnections()
-	server := &http.Server{Handler: p, Protocols: new(http.Protocols), HTTP2: &http.HTTP2Config{
+	// HTTP/2 forgets a call whose client has left, but its work goes on, and a stop must wait for that.
+	calls := semaphore.NewWeighted(math.MaxInt64)
+	counted := func(w http.ResponseWriter, r *http.Request) {
+		if !calls.TryAcquire(1) {
+			statusReply(status.New(codes.Unavailable, "retryledger: the proxy is stopping")).write(w, p.config.ClientTimeout)
+			return
+		}
+		defer calls.Release(1)
+		p.ServeHTTP(w, r)
+	}
+	server := &http.Server{Handler: http.HandlerFunc(counted), Protocols: new(http.Protocols), HTTP2: &http.HTTP2Config{
 		// A client has one connection for all its calls. With the defaults, 250 streams or a single stalled one would hold up the rest.
 		MaxConcurrentStreams: 10_000, MaxReceiveBufferPerStream: 256 << 10, MaxReceiveBufferPerConnection: 64 << 20,
 	}}
 	server.Protocols.SetUnencryptedHTTP2(true)
 	server.Protocols.SetHTTP1(true) // Only to say what is wrong.
-	idle := !slices.ContainsFunc(p.guard.Steps().Bindings(), p.takesPart)
-	return front{config: p.config, client: p.client, server: server, steps: "gRPC", idle: idle}.serve(ctx, l, monitor, metrics)
+	return front{
+		config: p.config, client: p.client, server: server, steps: "gRPC", idle: !slices.ContainsFunc(p.guard.Steps().Bindings(), p.takesPart),
+		drain: func(ctx context.Context) error { return calls.Acquire(ctx, math.MaxInt64) },
+	}.serve(ctx, l, monitor, metrics)
 }
 
 func (p *GRPC) takesPart(b protocol.Binding) bool {

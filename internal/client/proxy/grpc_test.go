@@ -356,6 +356,32 @@ func TestGRPCStopFinishesTheCallsUnderWay(t *testing.T) {
 	r.stopped()
 }
 
+func TestGRPCStopFinishesACallWhoseClientLeft(t *testing.T) {
+	t.Parallel()
+	s, entered, release := gated()
+	r := newGRPCRig(t, grpcStep(unaryCall, received), s)
+	ctx, leave := context.WithCancel(r.of("1"))
+	go func() {
+		<-entered
+		leave()
+	}()
+	r.call(ctx).is(codes.Canceled, "")
+	r.stop()
+	stopped := make(chan struct{})
+	go func() {
+		r.stopped()
+		close(stopped)
+	}()
+	select {
+	case <-stopped:
+		t.Error("the proxy stopped with the call under way")
+	case <-time.After(time.Second):
+	}
+	close(release)
+	<-stopped
+	r.reaches("1", pb.State_STATE_COMPLETED)
+}
+
 func TestGRPCVerifyURLSettlesWithAReplyInJSON(t *testing.T) {
 	t.Parallel()
 	eachSide(t, func(t *testing.T, fields string, side func(*Config)) {

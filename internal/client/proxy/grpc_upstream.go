@@ -73,7 +73,7 @@ func (f flusher) Write(data []byte) (int, error) {
 	return n, cmp.Or(err, http.NewResponseController(f.w).Flush())
 }
 
-// doubtNotApplied is as the function of that name, for a reply that no guard here has judged.
+// doubtNotApplied turns an upstream's own "not applied" into "uncertain", as it speaks of one arrival only.
 func (p *GRPC) doubtNotApplied(h http.Header) {
 	if p.config.Outgoing && guard.ParseOutcome(h.Values(httpwire.OutcomeHeader)) == pb.Outcome_OUTCOME_NOT_APPLIED {
 		httpwire.SetOutcome(h, pb.Outcome_OUTCOME_UNCERTAIN)

@@ -23,8 +23,10 @@ const idleTimeout = 2 * time.Minute
 // monitor is not nil, it serves the metrics and the health checks there.
 func (p *Proxy) Serve(ctx context.Context, l, monitor net.Listener, metrics prometheus.Gatherer) error {
 	defer p.upstream.CloseIdleConnections()
-	front := front{config: p.config, client: p.client, server: &http.Server{Handler: p}, steps: "HTTP", idle: p.routes.Empty()}
-	return front.serve(ctx, l, monitor, metrics)
+	return front{
+		config: p.config, client: p.client, server: &http.Server{Handler: p}, steps: "HTTP", idle: p.routes.Empty(),
+		drain: func(context.Context) error { return nil },
+	}.serve(ctx, l, monitor, metrics)
 }
 
 // front is the side of a proxy that faces its clients.
@@ -33,6 +35,8 @@ type front struct {
 	client *sdk.Client
 	// server has a handler, and any settings that its protocol needs.
 	server *http.Server
+	// drain waits for the requests that the server no longer tracks.
+	drain func(context.Context) error
 	// steps is the kind that the proxy guards, and idle means that it has none.
 	steps string
 	idle  bool
@@ -85,7 +89,7 @@ func (p front) serve(ctx context.Context, l, monitor net.Listener, metrics prome
 	log.Info("stopping")
 	grace, cancel := context.WithTimeout(life, p.config.StopTimeout)
 	defer cancel()
-	if errors.Is(server.Shutdown(grace), context.DeadlineExceeded) {
+	if errors.Is(errors.Join(server.Shutdown(grace), p.drain(grace)), context.DeadlineExceeded) {
 		log.Warn("requests were still under way, and were cut off; any that was guarded will be uncertain", "waited", p.config.StopTimeout)
 	}
 	return err

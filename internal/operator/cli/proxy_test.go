@@ -15,6 +15,14 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/health"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/reflection"
+	"google.golang.org/grpc/status"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/testkit/relay"
 )
@@ -212,4 +220,27 @@ func TestProxyWithAgreementsStartsWhileTheServerIsDown(t *testing.T) {
 	if got := f.throughProxy("POST", listen+"/orders", ""); got != "200 effect 2" {
 		t.Errorf("a repeat got %q", got)
 	}
+}
+
+func TestGRPCProxyWithAgreementsStartsWhileTheServerIsDown(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	upstream, l := grpc.NewServer(), loopbackListener(t)
+	healthpb.RegisterHealthServer(upstream, health.NewServer())
+	reflection.Register(upstream)
+	go func() { _ = upstream.Serve(l) }()
+	t.Cleanup(upstream.Stop)
+	network := relay.New(t, f.address)
+	network.Cut()
+	steps := scratchFile(t, "shop.yaml", "workflow: shop\nsteps:\n  check: {sender: \"*\", receiver: orders, grpc: /grpc.health.v1.Health/Check, id_field: service}\n")
+	listen, _, _ := f.runProxy("--server", network.Addr(), "--upstream", "grpc://"+l.Addr().String(), "--as", "orders", "--scope-header", "none", "--agreements", steps)
+	conn, err := grpc.NewClient(listen, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	f.must(err)
+	defer conn.Close()
+	client := healthpb.NewHealthClient(conn)
+	if _, err := client.Check(t.Context(), &healthpb.HealthCheckRequest{Service: "1"}); status.Code(err) != codes.Unavailable || !strings.Contains(err.Error(), "the ledger has not answered") {
+		t.Errorf("the enforced method got %v", err)
+	}
+	_, err = client.List(t.Context(), &healthpb.HealthListRequest{})
+	f.must(err)
 }

@@ -185,7 +185,7 @@ func TestReflectionFollowsTheUpstreamThroughItsDeployments(t *testing.T) {
 	deployed(func(server *grpc.Server) {
 		files, err := protodesc.NewFiles(&descriptorpb.FileDescriptorSet{File: compile(t, "alpha")})
 		must(t, err)
-		grpc_reflection_v1alpha.RegisterServerReflectionServer(server, reflection.NewServer(reflection.ServerOptions{Services: server, DescriptorResolver: files})) //nolint:staticcheck // Many servers have only this version.
+		grpc_reflection_v1alpha.RegisterServerReflectionServer(server, reflection.NewServer(reflection.ServerOptions{Services: server, DescriptorResolver: files}))
 	}, func() { finds(t, r, charge, "alpha with cents") })
 	deployed(serving(&sparing{files: compile(t, "partial")[1:]}), func() { finds(t, r, charge, "partial without cents") })
 	deployed(func(*grpc.Server) {}, func() { finds(t, r, charge, "has no reflection") })
