@@ -61,7 +61,7 @@ func TestClaimThatTheLedgersStandbyLacksStartsNoWork(t *testing.T) {
 		// A server that is without the standby soon stops deciding, so the Claim's write is held up until then.
 		lock, err := pool.Begin(t.Context())
 		harness.Must(t, err)
-		defer lock.Rollback(t.Context())
+		defer func() { _ = lock.Rollback(t.Context()) }()
 		_, err = lock.Exec(t.Context(), "LOCK retryledger_operations IN SHARE MODE")
 		harness.Must(t, err)
 		var first sync.WaitGroup
