@@ -38,6 +38,9 @@ type Store interface {
 
 	// Load returns the rows that exist, in any order.
 	Load(ctx context.Context, keys []Key) ([]Row, error)
+	// Skim is Load in bounded memory. It leaves out each result over SmallResult, and
+	// stops at the row that takes it to SkimBytes. Only fewer bytes prove a key absent.
+	Skim(ctx context.Context, keys []Key) ([]Row, error)
 	// Versions is Load without the records and results.
 	Versions(ctx context.Context, keys []Key) (map[Key]int64, error)
 	// Commit applies each write whose expected version still holds, and reports
@@ -69,6 +72,12 @@ type Store interface {
 	Close() error
 }
 
+// The bounds of Skim, in bytes.
+const (
+	SmallResult = 4 << 10
+	SkimBytes   = 2 << 20
+)
+
 // Key is a hash of an operation's identity.
 type Key [16]byte
 
@@ -85,6 +94,16 @@ type Row struct {
 	Record []byte
 	// Result is the serialized result, or nil.
 	Result []byte
+	// Unread is the length of a result that Skim left out.
+	Unread int
+}
+
+// Bytes is how much of records and results the rows hold.
+func Bytes(rows ...Row) (n int) {
+	for i := range rows {
+		n += len(rows[i].Record) + len(rows[i].Result)
+	}
+	return n
 }
 
 // Unattended marks an uncertain row that waits for no person. It is the bit of
@@ -154,6 +173,8 @@ type Query struct {
 	// After is the last row of the previous page.
 	After *Cursor
 	Limit int
+	// MaxBytes ends the page at the row that takes it to so many bytes.
+	MaxBytes int
 }
 
 // Advance moves the query past a page that it returned, and reports whether another may follow.
@@ -161,7 +182,7 @@ func (q *Query) Advance(page []Row) bool {
 	if n := len(page); n > 0 {
 		q.After = new(q.CursorAt(page[n-1]))
 	}
-	return len(page) == q.Limit
+	return len(page) == q.Limit || q.MaxBytes > 0 && Bytes(page...) >= q.MaxBytes
 }
 
 // CursorAt is a row's place in the query's order.

@@ -54,6 +54,33 @@ func rowsComeBackUnchanged(t *testing.T, s store.Store) {
 	}
 }
 
+func readsAreBoundedInBytes(t *testing.T, s store.Store) {
+	ctx := t.Context()
+	for n, size := range []int{0, store.SmallResult, store.SmallResult + 1} {
+		w := Insert(n + 1)
+		w.Result = make([]byte, size)
+		Apply(t, s, w)
+		if size > store.SmallResult {
+			w.Result, w.Unread = nil, size
+		}
+		is(t, "Skim", []store.Row{w.Row})(s.Skim(ctx, []store.Key{w.Key, Key(99)}))
+	}
+	var keys []store.Key
+	for n := range 4 {
+		w := Insert(n + 10)
+		w.Record, keys = make([]byte, store.SkimBytes/2), append(keys, w.Key)
+		Apply(t, s, w)
+	}
+	rows, err := s.Skim(ctx, keys)
+	is(t, "rows that fill a Skim", 2)(len(rows), err)
+	query := store.Query{From: At(10), Limit: 10, MaxBytes: store.SkimBytes + 1}
+	for _, want := range []int{3, 1} {
+		rows, err := s.List(ctx, query)
+		is(t, "rows of a page", want)(len(rows), err)
+		is(t, "another may follow", want > 1)(query.Advance(rows), nil)
+	}
+}
+
 func writeAppliesOnlyAtItsVersion(t *testing.T, s store.Store) {
 	Apply(t, s, Insert(1), Insert(2), Insert(3), Insert(4), Insert(5))
 	again := Insert(1)

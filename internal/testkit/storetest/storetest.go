@@ -26,6 +26,7 @@ func Run(t *testing.T, newStore func(*testing.T) store.Store) {
 	each(t, newStore, map[string]func(*testing.T, store.Store){
 		"EmptyStoreAnswersEveryRead":           emptyStoreAnswersEveryRead,
 		"RowsComeBackUnchanged":                rowsComeBackUnchanged,
+		"ReadsAreBoundedInBytes":               readsAreBoundedInBytes,
 		"WriteAppliesOnlyAtItsVersion":         writeAppliesOnlyAtItsVersion,
 		"ResultIsKeptReplacedOrRemoved":        resultIsKeptReplacedOrRemoved,
 		"MalformedCommitWritesNothing":         malformedCommitWritesNothing,

@@ -14,6 +14,7 @@ import (
 const (
 	byKeys         = ` FROM retryledger_operations WHERE key = ANY ($1::uuid[])`
 	selectRows     = `SELECT ` + statement.RowColumns + `, result` + byKeys
+	skimRows       = `SELECT ` + statement.RowColumns + `, ` + statement.SmallResult + byKeys
 	selectVersions = `SELECT key, version` + byKeys
 )
 
@@ -39,7 +40,13 @@ func query[T any](ctx context.Context, s *Store, first prelude, sql string, args
 }
 
 func readOperations(first prelude, sql string, args []any, scan pgx.RowToFunc[store.Row]) read[store.Row] {
-	return read[store.Row]{first, sql, args, scan, func(row store.Row) store.Key { return row.Key }}
+	return read[store.Row]{first: first, sql: sql, args: args, scan: scan, key: func(row store.Row) store.Key { return row.Key }}
+}
+
+// upTo ends a read at the row that takes it to so many bytes.
+func upTo(bytes int, r read[store.Row]) read[store.Row] {
+	r.enough = func() func(*store.Row) bool { return statement.UpTo(bytes) }
+	return r
 }
 
 // Load implements store.Store.
@@ -48,6 +55,14 @@ func (s *Store) Load(ctx context.Context, keys []store.Key) ([]store.Row, error)
 		err = r.Scan(append(rowFields(&row), &row.Result)...)
 		return row, err
 	}).confirmed(ctx, s)
+}
+
+// Skim implements store.Store.
+func (s *Store) Skim(ctx context.Context, keys []store.Key) ([]store.Row, error) {
+	return upTo(store.SkimBytes, readOperations(forKeys, skimRows, []any{column(keys, uuid)}, func(r pgx.CollectableRow) (row store.Row, err error) {
+		err = r.Scan(append(rowFields(&row), &row.Result, &row.Unread)...)
+		return row, err
+	})).confirmed(ctx, s)
 }
 
 func scanVersion(r pgx.CollectableRow) (row store.Row, err error) {
@@ -72,10 +87,10 @@ func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key,
 // List implements store.Store.
 func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
 	sql, args := dialect.List(q)
-	return readOperations(listPrelude(q), sql, args, func(r pgx.CollectableRow) (row store.Row, err error) {
+	return upTo(q.MaxBytes, readOperations(listPrelude(q), sql, args, func(r pgx.CollectableRow) (row store.Row, err error) {
 		err = r.Scan(rowFields(&row)...)
 		return row, err
-	}).confirmed(ctx, s)
+	})).confirmed(ctx, s)
 }
 
 func listPrelude(q store.Query) prelude {

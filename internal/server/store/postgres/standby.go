@@ -59,6 +59,24 @@ type read[T any] struct {
 	scan  pgx.RowToFunc[T]
 	// key is set to confirm operations, which Citus keeps on its workers.
 	key func(T) store.Key
+	// enough, if it is set, makes for each run the test of whether to stop after an item.
+	enough func() func(*T) bool
+}
+
+func (r read[T]) collect(rows pgx.Rows) (all []T, err error) {
+	if r.enough == nil {
+		return pgx.AppendRows(all, rows, r.scan)
+	}
+	for enough := r.enough(); rows.Next(); {
+		item, err := r.scan(rows)
+		if err != nil {
+			return nil, err
+		}
+		if all = append(all, item); enough(&all[len(all)-1]) {
+			break
+		}
+	}
+	return all, rows.Err()
 }
 
 // confirmed returns only what a failover would keep.
@@ -87,7 +105,7 @@ func (r read[T]) run(ctx context.Context, s *Store, withBarrier bool) (all []T, 
 	err = retryAborted(func() error {
 		batch := newBatchAsking(r.first, &synchronous)
 		batch.Queue(r.sql, r.args...).Query(func(rows pgx.Rows) (err error) {
-			all, err = pgx.AppendRows([]T(nil), rows, r.scan)
+			all, err = r.collect(rows)
 			return err
 		})
 		if withBarrier {

@@ -33,6 +33,7 @@ func answers(t *testing.T, s *Store) map[string]func() error {
 	ctx := t.Context()
 	return map[string]func() error{
 		"Load":             func() error { return errorOf(s.Load(ctx, []store.Key{storetest.Key(1)})) },
+		"Skim":             func() error { return errorOf(s.Skim(ctx, []store.Key{storetest.Key(1)})) },
 		"Load of no row":   func() error { return errorOf(s.Load(ctx, []store.Key{storetest.Key(99)})) },
 		"List":             func() error { return errorOf(s.List(ctx, store.Query{})) },
 		"List with a term": func() error { return errorOf(s.List(ctx, store.Query{Term: new(int64(1))})) },

@@ -8,6 +8,11 @@ import (
 
 // query runs one read and scans each row into the fields of an item.
 func query[T any](ctx context.Context, s *Store, text string, args []any, fields func(*T) []any) ([]T, error) {
+	return queryUntil(ctx, s, text, args, fields, func(*T) bool { return false })
+}
+
+// queryUntil stops after the item that is enough.
+func queryUntil[T any](ctx context.Context, s *Store, text string, args []any, fields func(*T) []any, enough func(*T) bool) ([]T, error) {
 	if s.readers == s.writer {
 		if err := ctx.Err(); err != nil {
 			return nil, err
@@ -25,7 +30,9 @@ func query[T any](ctx context.Context, s *Store, text string, args []any, fields
 		if err := rows.Scan(fields(&item)...); err != nil {
 			return nil, err
 		}
-		all = append(all, item)
+		if all = append(all, item); enough(&item) {
+			break
+		}
 	}
 	if err := rows.Err(); err != nil {
 		return nil, err

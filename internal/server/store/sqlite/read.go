@@ -14,6 +14,7 @@ import (
 const (
 	byKeys         = ` FROM retryledger_operations WHERE key IN (SELECT unhex(value) FROM json_each($1))`
 	selectRows     = `SELECT ` + statement.RowColumns + `, result, result IS NOT NULL` + byKeys
+	skimRows       = `SELECT ` + statement.RowColumns + `, ` + statement.SmallResult + `, octet_length(result) = 0` + byKeys
 	selectVersions = `SELECT key, version` + byKeys
 )
 
@@ -38,6 +39,13 @@ func (s *Store) Load(ctx context.Context, keys []store.Key) ([]store.Row, error)
 	})
 }
 
+// Skim implements store.Store.
+func (s *Store) Skim(ctx context.Context, keys []store.Key) ([]store.Row, error) {
+	return queryUntil(ctx, s, skimRows, []any{keyList(keys)}, func(row *store.Row) []any {
+		return append(rowFields(row), &row.Result, &row.Unread, (*presenceColumn)(&row.Result))
+	}, statement.UpTo(store.SkimBytes))
+}
+
 // Versions implements store.Store.
 func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]int64, error) {
 	found, err := query(ctx, s, selectVersions, []any{keyList(keys)}, func(row *store.Row) []any { return rowFields(row)[:2] })
@@ -53,7 +61,7 @@ func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key,
 // List implements store.Store.
 func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
 	text, args := dialect.List(q)
-	return query(ctx, s, text, args, rowFields)
+	return queryUntil(ctx, s, text, args, rowFields, statement.UpTo(q.MaxBytes))
 }
 
 // Backlog implements store.Store.

@@ -16,6 +16,10 @@ import (
 // RowColumns are the columns of a store.Row, but for its result.
 const RowColumns = `key, version, created_at, due_at, inspect_at, record`
 
+// SmallResult is two columns: the result unless it is over store.SmallResult, and its length if it is.
+const SmallResult = `CASE WHEN octet_length(result) <= 4096 THEN result END,
+	CASE WHEN octet_length(result) > 4096 THEN octet_length(result) ELSE 0 END`
+
 const (
 	// Due takes a time and a limit. Its index has two halves, each in order.
 	Due = `SELECT key FROM (
@@ -109,6 +113,16 @@ func KeyOrder(writes []store.Write) ([]int, error) {
 		}
 	}
 	return order, nil
+}
+
+// UpTo returns a function that sees each row of one read, and reports whether they
+// now hold so many bytes. Zero means no limit.
+func UpTo(bytes int) func(*store.Row) bool {
+	held := 0
+	return func(row *store.Row) bool {
+		held += store.Bytes(*row)
+		return bytes > 0 && held >= bytes
+	}
 }
 
 // Versions indexes the rows' versions by key.
