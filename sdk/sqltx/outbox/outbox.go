@@ -1,0 +1,144 @@
+// Package outbox makes calls that always finish, and only if a transaction of database/sql commits.
+//
+// [Call] and [Publish] write a message in the transaction. A [Relay] delivers it through
+// any outage, with one effect at a guarded consumer, and [Then] tells the application how
+// it ended. sqltx.Setup creates the table.
+package outbox
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"iter"
+	"log/slog"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/retryledger/retryledger/internal/client/appdb/sqldb"
+	core "github.com/retryledger/retryledger/internal/client/outbox"
+	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/sqltx"
+)
+
+// Message is a message that has not been delivered yet. Its Serial names it in this outbox, and its
+// Scope and ID name its operation, the same in every delivery. Its DueAt is zero while it is parked.
+// It also has Destination, Payload, OrderingKey, References, WrittenAt, Tries, Waits, LastError and Successor.
+type Message = core.Message
+
+// Result is how a message ended: the Message, its Outcome, and its Reply if one is kept.
+// Err is nil if, and only if, the outcome is Completed.
+type Result[R proto.Message] = core.Result[R]
+
+// Route delivers one message, and must pass its Scope and ID on to the consumer.
+// It returns nil once the message is delivered. After an error it is called
+// again later, unless [sdk.OutcomeOf] the error is Failed, which parks the message.
+//
+// The relay sees the guarded calls that a route makes with its context, over gRPC or
+// HTTP or to a function. It waits out their outages, and gives them successors.
+type Route = core.Route
+
+// Publish writes a message for the route named destination, which is sent once tx commits.
+//
+// Of the options it uses [sdk.OperationID], [sdk.Scope], [sdk.Reference] and [OrderingKey].
+// By default the ID is random, and the scope is that of the guarded handler that ctx
+// belongs to, or empty. The message carries the trace context of ctx.
+func Publish(ctx context.Context, db *sqltx.DB, tx *sql.Tx, destination string, payload []byte, opts ...sdk.CallOption) error {
+	return core.Publish(ctx, (*sqldb.DB)(db).In(tx), destination, payload, opts...)
+}
+
+// Call is [Publish] for a unary gRPC method, such as "/shop.v1.Receipts/SendReceipt",
+// whose route is [GRPC]. To hear how it ended, see [RelayFor].
+func Call(ctx context.Context, db *sqltx.DB, tx *sql.Tx, method string, req proto.Message, opts ...sdk.CallOption) error {
+	return core.Call(ctx, (*sqldb.DB)(db).In(tx), method, req, opts...)
+}
+
+// OrderingKey holds a message back until every earlier one with the same key is gone,
+// whatever their destinations. The key is 1 to 255 printable ASCII characters.
+//
+// Writing the message locks the key until the transaction ends, so the order is that of the commits.
+func OrderingKey(key string) sdk.CallOption {
+	return core.OrderingKey(key)
+}
+
+// GRPC is the route for messages written with [Call]. The connection must have
+// [sdk.Client.DialOptions], and the method's generated package must be linked in.
+func GRPC(conn grpc.ClientConnInterface) Route {
+	return core.GRPC(conn)
+}
+
+// Then gives a route an outcome function. Once a message has its final outcome, the relay
+// calls outcome in the transaction that removes the message. That commits once, however
+// many relays race. If outcome fails or panics it is rolled back, and called again later
+// with the same result. It must not end the transaction.
+//
+// The route's last guarded call decides the outcome, unless that completed and the route
+// then failed, or the route used [sdk.WithOutcome].
+func Then[R proto.Message](route Route, outcome func(context.Context, *sql.Tx, Result[R]) error) Route {
+	return core.Then(route, outcome)
+}
+
+// List yields every message that has not been delivered, parked or not, oldest
+// first. It ends after yielding an error.
+func List(ctx context.Context, db *sqltx.DB) iter.Seq2[Message, error] {
+	return core.List(ctx, (*sqldb.DB)(db))
+}
+
+// Requeue gives a parked message its tries again, under the same operation ID or its successor.
+func Requeue(ctx context.Context, db *sqltx.DB, serial int64) error {
+	return core.Requeue(ctx, (*sqldb.DB)(db), serial)
+}
+
+// Discard removes a parked message for good. Its outcome function is not called.
+func Discard(ctx context.Context, db *sqltx.DB, serial int64) error {
+	return core.Discard(ctx, (*sqldb.DB)(db), serial)
+}
+
+// Relay delivers an outbox's messages. Any number may run, in any processes.
+type Relay struct {
+	DB *sqltx.DB
+	// Routes has a route for each destination that this relay serves. Other
+	// messages are left for other relays.
+	Routes map[string]Route
+	// Workers is how many messages of each destination are delivered at once. The default is 16.
+	Workers int
+	// Interval is how often an idle relay looks for messages. It is also the first
+	// pause after an error, which doubles up to 5 minutes and is never shorter than
+	// the ledger's cooldown. The default is 250 ms.
+	Interval time.Duration
+	// Timeout bounds one delivery, and should cover the step's budget. It bounds an outcome
+	// function too. If a relay dies, its messages are taken again after twice this. The default is 30 s.
+	Timeout time.Duration
+	// MaxTries is how many deliveries a message gets before it is parked, not counting
+	// its Waits. The default is 100.
+	MaxTries int
+	// Logger takes a line for each failure. The default is [slog.Default].
+	Logger *slog.Logger
+	// Metrics has the relay's Prometheus metrics while it runs. By default there are none.
+	Metrics prometheus.Registerer
+
+	// invalid is a mistake in the arguments of [RelayFor].
+	invalid error
+}
+
+// RelayFor returns a relay for the messages that [Call] writes for one method. It sends
+// them as [GRPC] does, and gives their outcomes to a function as [Then] does.
+func RelayFor[R proto.Message](db *sqltx.DB, conn grpc.ClientConnInterface, method string, outcome func(context.Context, *sql.Tx, Result[R]) error) Relay {
+	route, err := core.RouteFor(conn, method, outcome)
+	return Relay{DB: db, Routes: map[string]Route{method: route}, invalid: err}
+}
+
+// Run delivers messages until ctx ends, then lets the deliveries under way
+// finish and returns nil. It outlasts outages of the database, and returns an
+// error only if the relay's fields cannot work. It logs that error too.
+func (r Relay) Run(ctx context.Context) error {
+	if r.DB == nil {
+		r.invalid = errors.New("the relay has no DB")
+	}
+	return core.Relay{
+		DB: (*sqldb.DB)(r.DB), Routes: r.Routes, Workers: r.Workers, Interval: r.Interval, Timeout: r.Timeout,
+		MaxTries: r.MaxTries, Logger: r.Logger, Metrics: r.Metrics, Invalid: r.invalid,
+	}.Run(ctx)
+}
