@@ -17,18 +17,18 @@ VERSION ?= $(shell git describe --tags --always --dirty)
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
 # The folder of every module that holds code of ours.
-MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
+MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod examples/*/go.mod))
 NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules integration/testdata/nestjs/node_modules
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-connect-go .bin/protoc-gen-grpc-gateway
 
 .PHONY: test prepared compiled programs lint generate check-generated tools
 .PHONY: check-compat baseline dist check-dist sim soak soak-sim soak-faults soak-memory bench
 
-# Runs every test beside a private PostgreSQL, and fails if one is skipped.
+# Runs every test beside a private PostgreSQL and MariaDB, and fails if one is skipped.
 # Most tests wait rather than compute, so more run at once than there are cores.
 # Lint runs go vet.
 test: prepared
-	RETRYLEDGER_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go run ./internal/testkit/pgtest/withpg -- \
+	RETRYLEDGER_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go run ./internal/testkit/pgtest/withpg -mariadb -- \
 		go test -race -vet=off -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/testkit/pgtest/noskip
 
 prepared: compiled programs $(NPM_PACKAGES)
@@ -41,6 +41,7 @@ programs:
 compiled:
 	GOGC=400 go build ./...
 	GOGC=400 go build -race ./...
+	GOGC=400 go -C examples/gorm build -buildvcs=false -o /dev/null .
 	GOGC=400 go -C integration/testdata/stripe-go build -buildvcs=false ./...
 	GOGC=400 go -C integration/testdata/middleware-v1 build -buildvcs=false -o /dev/null .
 

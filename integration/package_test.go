@@ -66,6 +66,12 @@ func TestProgramInAnotherModuleLinksNoServerOrDatabase(t *testing.T) {
 	goTool("build", "-ldflags=-s -w", "-o=mailer", ".")
 
 	linked, elsewhere := goTool("list", "-deps", "."), goTool("list", "-deps", harness.Module+"/server", harness.Module+"/sdk/connectguard")
+	withSQL := goTool("list", "-deps", harness.Module+"/sdk/sqltx/...")
+	for _, driver := range []string{"github.com/jackc/", "github.com/go-sql-driver/", "modernc.org/"} {
+		if strings.Contains(linked+withSQL, "\n"+driver) {
+			t.Errorf("sdk or sqltx links %s", driver)
+		}
+	}
 	for _, prefix := range []string{"github.com/jackc/", "modernc.org/", "connectrpc.com/", harness.Module + "/server", harness.Module + "/internal/server/store", harness.Module + "/migrations"} {
 		if strings.Contains(linked, "\n"+prefix) {
 			t.Errorf("the program links %s", prefix)

@@ -124,7 +124,7 @@ func startPgtxReceiver(t *testing.T, ledger, db string) (addr string) {
 	socket, err := listener.(*net.TCPListener).File()
 	harness.Must(t, err)
 	defer socket.Close()
-	cmd := exec.Command(harness.Program(t, "integration/internal/pgtxreceiver"), "-ledger="+ledger, "-db="+db, "-victim=nobody")
+	cmd := exec.Command(harness.Program(t, "integration/internal/txreceiver"), "-ledger="+ledger, "-db="+db, "-victim=nobody")
 	cmd.ExtraFiles = append(cmd.ExtraFiles, socket)
 	harness.StartCommand(t, cmd).Await("serving")
 	return listener.Addr().String()

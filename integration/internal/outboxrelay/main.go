@@ -11,16 +11,14 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/testkit/stack"
 	"github.com/retryledger/retryledger/sdk"
-	"github.com/retryledger/retryledger/sdk/pgtx"
-	"github.com/retryledger/retryledger/sdk/pgtx/outbox"
+	"github.com/retryledger/retryledger/sdk/sqltx/outbox"
 )
 
 const functionStep = "checkout/count"
@@ -28,6 +26,7 @@ const functionStep = "checkout/count"
 var (
 	ledgerAddr   = flag.String("ledger", "", "the ledger's address")
 	dsn          = flag.String("db", "", "the application's database")
+	kind         = flag.String("stack", "", "its library and kind")
 	receiptsAddr = flag.String("receipts", "", "the gRPC consumer's address")
 	fatal        = flag.String("fatal", "", "the destination whose deliveries are counted")
 	dieAfter     = flag.Int64("die-after", 0, "the delivery after which to die, or 0")
@@ -36,11 +35,11 @@ var (
 func main() {
 	flag.Parse()
 	ctx := context.Background()
-	pool, err := pgxpool.New(ctx, *dsn)
+	app, err := stack.Kind(*kind).Open(*dsn, nil)
 	must(err)
 	rl, err := sdk.Dial(ctx, *ledgerAddr, sdk.AsService("payments"))
 	must(err)
-	must(rl.Verify(functionStep, pgtx.Verifier(rl, pool)))
+	must(rl.Verify(functionStep, app.Verifier(rl)))
 	conn, err := grpc.NewClient(*receiptsAddr, append(rl.DialOptions(), grpc.WithTransportCredentials(insecure.NewCredentials()))...)
 	must(err)
 
@@ -48,8 +47,8 @@ func main() {
 		shopv1.Receipts_SendReceipt_FullMethodName: outbox.GRPC(conn),
 		"count": func(ctx context.Context, m outbox.Message) error {
 			_, err := rl.Do(ctx, functionStep, m.ID, m.Payload, func(ctx context.Context) ([]byte, error) {
-				_, err := pgtx.Run(ctx, pool, func(tx pgx.Tx) (*pb.Reply, error) {
-					_, err := tx.Exec(ctx, `INSERT INTO effects VALUES ('function', $1)`, string(m.Payload))
+				_, err := stack.Run(ctx, app, func(tx stack.Tx) (*pb.Reply, error) {
+					err := tx.Exec(ctx, `INSERT INTO effects VALUES ('function', $1)`, string(m.Payload))
 					return &pb.Reply{Kind: &pb.Reply_Data{}}, err
 				})
 				return nil, err
@@ -69,7 +68,7 @@ func main() {
 			return err
 		}
 	}
-	must(outbox.Relay{Pool: pool, Routes: routes, Workers: 4, Interval: 20 * time.Millisecond, Timeout: 2 * time.Second}.Run(ctx))
+	must(app.Relay(ctx, outbox.Relay{Routes: routes, Workers: 4, Interval: 20 * time.Millisecond, Timeout: 2 * time.Second}))
 }
 
 func must(err error) {

@@ -7,20 +7,17 @@ import (
 	"fmt"
 	"os"
 	"strconv"
-	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
+	"github.com/retryledger/retryledger/internal/client/appdb"
+	"github.com/retryledger/retryledger/internal/client/outbox"
 	"github.com/retryledger/retryledger/internal/operator/explain"
-	"github.com/retryledger/retryledger/sdk/pgtx/outbox"
 )
 
 // outboxVariable is not the ledger's own, as an outbox is in an application's database.
 const outboxVariable = "RETRYLEDGER_OUTBOX_DB"
-
-const outboxConnectTime = 10 * time.Second
 
 type outboxFlags struct{ db, urlFile string }
 
@@ -30,14 +27,14 @@ func newOutboxCommand() *cobra.Command {
 		Short: "List, requeue and discard the messages in an application's outbox",
 	}
 	f := &outboxFlags{}
-	cmd.PersistentFlags().StringVar(&f.db, "db", "", "the postgres:// `URL` of the application's database (default $"+outboxVariable+")")
+	cmd.PersistentFlags().StringVar(&f.db, "db", "", "the postgres:// or mysql:// `URL` of the application's database (default $"+outboxVariable+")")
 	cmd.PersistentFlags().StringVar(&f.urlFile, "db-url-file", "", "read that URL from `FILE`")
 	cmd.AddCommand(newOutboxListCommand(f), newOutboxRequeueCommand(f), newOutboxDiscardCommand(f))
 	return cmd
 }
 
 // with runs do on the application's database.
-func (f *outboxFlags) with(ctx context.Context, do func(*pgxpool.Pool) error) (err error) {
+func (f *outboxFlags) with(ctx context.Context, do func(appdb.DB) error) (err error) {
 	url := cmp.Or(f.db, os.Getenv(outboxVariable))
 	switch {
 	case f.db != "" && f.urlFile != "":
@@ -47,20 +44,14 @@ func (f *outboxFlags) with(ctx context.Context, do func(*pgxpool.Pool) error) (e
 			return err
 		}
 	case blank(url):
-		return wrongCall("missing --db: give the postgres:// URL of the application's database, or set %s", outboxVariable)
+		return wrongCall("missing --db: give the postgres:// or mysql:// URL of the application's database, or set %s", outboxVariable)
 	}
-	config, err := pgxpool.ParseConfig(url)
-	if err != nil || !strings.Contains(url, "://") {
-		// The parser's error may quote a password.
-		return wrongCall("the database is not a valid postgres:// URL")
-	}
-	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, outboxConnectTime)
-	pool, err := pgxpool.NewWithConfig(ctx, config)
+	db, closeDB, err := openOutbox(ctx, url)
 	if err != nil {
 		return err
 	}
-	defer pool.Close()
-	return do(pool)
+	defer closeDB()
+	return do(db)
 }
 
 // messageJSON leaves the payload out, as `ops show` does a result.
@@ -91,9 +82,9 @@ func newOutboxListCommand(f *outboxFlags) *cobra.Command {
 	destination := cmd.Flags().String("destination", "", "only those for this `DESTINATION`")
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		return f.with(cmd.Context(), func(pool *pgxpool.Pool) error {
+		return f.with(cmd.Context(), func(db appdb.DB) error {
 			messages := []messageJSON{}
-			for m, err := range outbox.List(cmd.Context(), pool) {
+			for m, err := range outbox.List(cmd.Context(), db) {
 				if err != nil {
 					return err
 				}
@@ -150,7 +141,7 @@ func newOutboxDiscardCommand(f *outboxFlags) *cobra.Command {
 }
 
 // withSerials has cmd change each message that its arguments name. One that cannot be changed stops no other.
-func withSerials(f *outboxFlags, change func(context.Context, *pgxpool.Pool, int64) error, done string, cmd *cobra.Command) *cobra.Command {
+func withSerials(f *outboxFlags, change func(context.Context, appdb.DB, int64) error, done string, cmd *cobra.Command) *cobra.Command {
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if len(args) == 0 {
 			return wrongCall("missing SERIAL")
@@ -161,12 +152,13 @@ func withSerials(f *outboxFlags, change func(context.Context, *pgxpool.Pool, int
 				return wrongCall("%.40q is not a serial: give the number that `retryledger outbox list` prints first", arg)
 			}
 		}
-		return f.with(cmd.Context(), func(pool *pgxpool.Pool) (failures error) {
-			if err := pool.Ping(cmd.Context()); err != nil {
+		return f.with(cmd.Context(), func(db appdb.DB) (failures error) {
+			// A database that is out of reach is one error, and not one for each message.
+			if err := db.Commit(cmd.Context(), func(*appdb.Batch) {}); err != nil {
 				return err
 			}
 			for _, serial := range serials {
-				if err := change(cmd.Context(), pool, serial); err != nil {
+				if err := change(cmd.Context(), db, serial); err != nil {
 					failures = errors.Join(failures, err)
 				} else {
 					fmt.Fprintf(cmd.OutOrStdout(), "%s message %d.\n", done, serial)

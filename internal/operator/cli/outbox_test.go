@@ -6,24 +6,28 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/testkit/pgtest"
-	"github.com/retryledger/retryledger/sdk/pgtx"
+	"github.com/retryledger/retryledger/internal/testkit/stack"
 )
 
 func TestOutboxListsRequeuesAndDiscards(t *testing.T) {
-	t.Parallel()
-	dsn := pgtest.DSN(t)
+	stack.On(t, testOutboxCommands, stack.Pgx, stack.MariaDB)
+}
+
+func testOutboxCommands(t *testing.T, on stack.Kind) {
+	dsn := on.DSN(t)
+	admin := on.Admin(t, dsn)
+	url := on.Pick(dsn, "mysql://"+strings.NewReplacer("tcp(", "", ")", "").Replace(dsn))
 	run := func(line string) printed {
-		return runLine(t.Context(), t, "", append(strings.Fields("outbox "+line), "--db", dsn)...)
+		return runLine(t.Context(), t, "", append(strings.Fields("outbox "+line), "--db", url)...)
 	}
-	run("list").want(exitFailure, `"retryledger_outbox" does not exist`)
-	pgtest.Exec(t, dsn, pgtx.Schema())
+	run("list").want(exitFailure, on.Pick(`"retryledger_outbox" does not exist`, `retryledger_outbox' doesn't exist`))
+	admin.Exec(admin.Schema())
 	run("list").want(exitOK, "No message matches.")
 	run("list --json").want(exitOK, `"messages": []`)
-	pgtest.Exec(t, dsn, `INSERT INTO retryledger_outbox (destination, scope, id, payload, tries, due_at, last_error, progress) VALUES
-		('charges', '', 'order-1', 'card 4242', 3, NULL, E'down\x1b[2J', NULL),
-		('charges', '', 'order-2', 'card 4242', 9, now(), '', '{"successors": [{"id": "order-2", "successor": "successor-ab"}]}'),
-		('mail', 'tenant', 'order-3', '', 1, NULL, 'no mailbox', NULL)`)
+	admin.Exec(`INSERT INTO retryledger_outbox (destination, scope, id, payload, tries, due_at, last_error, progress, written_at) VALUES
+		('charges', '', 'order-1', 'card 4242', 3, NULL, 'down` + "\x1b" + `[2J', NULL, now()),
+		('charges', '', 'order-2', 'card 4242', 9, now(), '', '{"successors": [{"id": "order-2", "successor": "successor-ab"}]}', now()),
+		('mail', 'tenant', 'order-3', '', 1, NULL, 'no mailbox', NULL, now())`)
 
 	run("list").want(exitOK, `parked 3 down\x1b[2J`, "order-2, continued as successor-ab", "3 mail tenant order-3").without("card")
 	run("list --parked --destination charges --json").want(exitOK, `"serial": "1"`, `"parked": true`).without("order-2", "order-3", "dueAt", "card")
@@ -35,7 +39,7 @@ func TestOutboxListsRequeuesAndDiscards(t *testing.T) {
 
 	runLine(t.Context(), t, "", "outbox", "list").want(exitWrongCall, "missing --db")
 	runLine(t.Context(), t, "", "outbox", "list", "--db", "").want(exitWrongCall, "--db is empty")
-	runLine(t.Context(), t, "", "outbox", "list", "--db", "postgres://app:hunter2@127.0.0.1:port/shop").want(exitWrongCall, "not a valid").without("hunter2")
+	runLine(t.Context(), t, "", "outbox", "list", "--db", on.Pick("postgres", "mysql")+"://app:hunter2@127.0.0.1:port/shop").want(exitWrongCall, "not a valid").without("hunter2")
 }
 
 func TestNoCommandShowsNotAppliedWithoutTheSuccessor(t *testing.T) {

@@ -1,10 +1,11 @@
-// Package pgtest gives tests a real PostgreSQL, and says what they skip without one.
+// Package pgtest gives tests a real PostgreSQL or MariaDB, and says what they skip without one.
 package pgtest
 
 import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"io"
 	"net/url"
 	"os"
 	"strings"
@@ -85,17 +86,17 @@ func Standby(t testing.TB, primary *Cluster, replication Replication) *Cluster {
 	return owned(t, cluster, err)
 }
 
-func owned(t testing.TB, cluster *Cluster, err error) *Cluster {
+func owned[S io.Closer](t testing.TB, server S, err error) S {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {
-		if err := cluster.Close(); err != nil {
+		if err := server.Close(); err != nil {
 			t.Error(err)
 		}
 	})
-	return cluster
+	return server
 }
 
 func connected(dsn string, use func(context.Context, *pgx.Conn) error) error {

@@ -1,0 +1,6 @@
+workflow: shop
+steps:
+  book:
+    sender: "*"
+    receiver: payments
+    function: true
