@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -134,4 +135,22 @@ func TestRoleThatCannotSeeTheStandbyIsRefusedByName(t *testing.T) {
 	w.wantRefusal(w.app.Migrate(t.Context()), `role "app"`, "pg_read_all_stats")
 	w.exec(`GRANT pg_read_all_stats TO app`)
 	w.wantReply("a", "booked by 1")
+}
+
+func TestPgxAddsFourRoundTripsToAHandlersOwn(t *testing.T) {
+	w := newWorld(t, stack.Pgx, "")
+	var writes atomic.Int32
+	w.app = w.app.Via(t, stack.Tapped(func(data string, send func()) {
+		if !strings.Contains(data, "ping") {
+			writes.Add(1)
+		}
+		send()
+	}))
+	w.wantReply("prepares the statements", "booked by 1")
+	writes.Store(0)
+	w.wantReply("a", "booked by 1")
+	// The look for a receipt, BEGIN, the handler's insert, the receipt with its commit, and the end of the empty transaction.
+	if n := writes.Load(); n != 5 {
+		t.Errorf("%d round trips, want 5", n)
+	}
 }
