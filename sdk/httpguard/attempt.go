@@ -1,7 +1,6 @@
 package httpguard
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -12,6 +11,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
@@ -20,11 +20,12 @@ import (
 type attempts struct {
 	*transport
 	req  *http.Request
-	body []byte
+	body *spool.Spool
 
 	// The latest attempt: resp is nil if it got no whole reply.
 	last     guard.Return
 	resp     *http.Response
+	held     *spool.Spool
 	observed bool
 }
 
@@ -37,21 +38,18 @@ func (a *attempts) send(ctx context.Context, ticket guard.Ticket) guard.Return {
 	if out.Header == nil {
 		out.Header = http.Header{}
 	}
-	out.Body = bodyOf(a.body)
+	out.Body = httpwire.BodyOf(a.body)
 	label(out.Header, ticket)
-	var (
-		held *httpwire.Spool
-		err  error
-	)
-	if a.observed = ticket.Observed; a.observed {
-		held, err = a.pass(out, ticket)
+	var err error
+	if a.held, a.observed = new(spool.Spool), ticket.Observed; a.observed {
+		err = a.pass(out, ticket)
 	} else {
-		held, err = a.exchange(out, ticket)
+		err = a.exchange(out, ticket)
 	}
 	if err != nil {
 		a.last = noReply(ctx, err)
 	} else {
-		a.last = a.describe(held, ticket)
+		a.last = a.describe(ticket)
 	}
 	return a.last
 }
@@ -86,11 +84,11 @@ func label(h http.Header, ticket guard.Ticket) {
 }
 
 // exchange sends once, and reads the reply to its end while the attempt's context lasts.
-func (a *attempts) exchange(out *http.Request, ticket guard.Ticket) (*httpwire.Spool, error) {
+func (a *attempts) exchange(out *http.Request, ticket guard.Ticket) error {
 	ctx, cancel := context.WithCancel(out.Context())
 	defer cancel()
-	out.ContentLength, out.GetBody = int64(len(a.body)), func() (io.ReadCloser, error) { return bodyOf(a.body), nil }
-	if len(out.Trailer) > 0 && len(a.body) > 0 {
+	out.ContentLength, out.GetBody = a.body.Len(), httpwire.Rewinder(a.body)
+	if len(out.Trailer) > 0 && a.body.Len() > 0 {
 		out.ContentLength = -1
 	}
 	if !ticket.AsIs {
@@ -98,7 +96,7 @@ func (a *attempts) exchange(out *http.Request, ticket guard.Ticket) (*httpwire.S
 	}
 	resp, err := httpwire.SendOnce(a.base, out.WithContext(ctx), ticket.IDHeader)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if resp.Body == nil {
 		// http.Client forgives a transport this, and so must we.
@@ -109,32 +107,33 @@ func (a *attempts) exchange(out *http.Request, ticket guard.Ticket) (*httpwire.S
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode == http.StatusSwitchingProtocols {
-		return nil, errors.New("a guarded request cannot switch protocols")
+		return errors.New("a guarded request cannot switch protocols")
 	}
-	held := new(httpwire.Spool)
-	if _, err := io.Copy(held, resp.Body); err != nil {
-		held.Close()
-		return nil, err
+	if err := spool.Copy(a.held, resp.Body); err != nil {
+		a.held.Close()
+		return err
 	}
-	resp.Body, a.resp = held.Reader(), resp
-	return held, nil
+	resp.Body, a.resp = a.held.Body(), resp
+	return nil
 }
 
 // pass sends as the caller would have, and leaves the reply to stream, unless its outcome is read from its start.
-func (a *attempts) pass(out *http.Request, ticket guard.Ticket) (*httpwire.Spool, error) {
+func (a *attempts) pass(out *http.Request, ticket guard.Ticket) error {
+	if a.body.Len() > 0 {
+		// The request may still be leaving when the call returns, so base closes it.
+		out.Body = a.body.Body()
+	}
 	resp, err := a.base.RoundTrip(out) //nolint:bodyclose // The body goes to the caller.
 	if err != nil {
-		return nil, err
+		return err
 	}
 	a.resp = resp
-	held := new(httpwire.Spool)
 	if ticket.External && a.readOutcome != nil && resp.StatusCode != http.StatusSwitchingProtocols {
 		// The caller meets any error again when it reads on.
-		_, _ = io.CopyN(held, resp.Body, ident.MaxResult)
-		head, _ := held.Head()
-		resp.Body = httpwire.ReadCloser{Reader: io.MultiReader(bytes.NewReader(head), resp.Body), Closer: resp.Body}
+		_ = a.held.Keep(resp.Body, resp.ContentLength, ident.MaxResult)
+		resp.Body = reread{io.MultiReader(a.held.Reader(), resp.Body), a.held, resp.Body}
 	}
-	return held, nil
+	return nil
 }
 
 func noReply(ctx context.Context, err error) guard.Return {
@@ -147,14 +146,13 @@ func noReply(ctx context.Context, err error) guard.Return {
 }
 
 // describe gathers the evidence in the latest reply.
-func (a *attempts) describe(held *httpwire.Spool, ticket guard.Ticket) guard.Return {
-	ret := httpwire.Exchange{Request: a.req, Status: a.resp.StatusCode, Header: a.resp.Header, Trailer: a.resp.Trailer, Body: held}.Return()
+func (a *attempts) describe(ticket guard.Ticket) guard.Return {
+	ret := httpwire.Exchange{Request: a.req, Status: a.resp.StatusCode, Header: a.resp.Header, Trailer: a.resp.Trailer, Body: a.held}.Return()
 	if ticket.Observed {
 		ret.Reply = nil
 	}
 	if ticket.External && a.readOutcome != nil && ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED && ret.Reason == pb.Reason_REASON_UNSPECIFIED {
-		head, _ := held.Head()
-		if outcome, known := a.readOutcome(a.resp, httpwire.Plain(a.resp.Header, head)); known {
+		if outcome, known := a.readOutcome(a.resp, httpwire.Plain(a.resp.Header, a.held)); known {
 			ret.Declared = declaration(outcome)
 		}
 	}
@@ -191,6 +189,16 @@ func (a *attempts) shown(c guard.Conclusion) *http.Response {
 		a.resp.StatusCode, a.resp.Status = status, strconv.Itoa(status)+" "+http.StatusText(status)
 	}
 	return a.resp
+}
+
+// end frees all but the reply, which is now the caller's to close.
+func (a *attempts) end() {
+	if a.held != nil {
+		a.held.Yield()
+	}
+	if !a.observed {
+		a.body.Close()
+	}
 }
 
 func (a *attempts) discard() {

@@ -1,68 +1,54 @@
 package httpguard
 
 import (
-	"bytes"
+	"bufio"
 	"cmp"
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"net/http"
 	"net/textproto"
 	"reflect"
 	"strings"
+	"unicode"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 )
-
-// readBody reads a request's body, and at most one byte more than limit. With
-// an error it returns what it had read.
-func readBody(req *http.Request, limit int64) ([]byte, error) {
-	tooLarge := &http.MaxBytesError{Limit: limit}
-	switch {
-	case req.Body == nil:
-		return nil, nil
-	case req.ContentLength > limit:
-		return nil, tooLarge
-	}
-	body, err := io.ReadAll(io.LimitReader(req.Body, min(limit, math.MaxInt64-1)+1))
-	if int64(len(body)) > limit {
-		err = tooLarge
-	}
-	return body, err
-}
 
 // What is left of a consumed body has the same fingerprint whatever was sent,
 // so a changed request would get a replay.
 var errConsumed = errors.New("something before the guard has consumed it")
 
-// readOutgoing is readBody for a request that is to be sent.
-func readOutgoing(req *http.Request, limit int64) ([]byte, error) {
-	body, err := readBody(req, limit)
-	if err == nil && req.Body != nil && int64(len(body)) < req.ContentLength {
-		err = errConsumed
+// admitOutgoing reads the body of a request that is to be sent.
+func (p *preview) admitOutgoing() error {
+	err := p.admit()
+	if err == nil && p.req.Body != nil && p.body.Len() < p.req.ContentLength {
+		return errConsumed
 	}
-	return body, err
+	return err
 }
 
 // consumed reports a request, as it reached the guard, of whose body only rest was left.
-func consumed(r *http.Request, rest []byte) error {
+func consumed(r *http.Request, rest *spool.Spool) error {
 	if _, untouched := r.Body.(httpwire.Untouched); untouched {
 		return nil
 	}
+	if rest.Len() > 0 && rest.Len() == r.ContentLength {
+		return nil
+	}
 	// A decoder leaves the last line's end behind.
-	empty := len(bytes.TrimSpace(rest)) == 0
+	empty := blank(rest.Reader())
 	// A body that middleware has put back, inflated or decrypted may have any length.
 	original := r.Body != nil && r.Header.Get("Content-Encoding") == "" &&
 		strings.HasPrefix(reflect.Indirect(reflect.ValueOf(r.Body)).Type().PkgPath(), "net/http")
 	switch {
-	case len(rest) > 0 && int64(len(rest)) == r.ContentLength:
 	case (empty || original) && (len(r.PostForm) > 0 || r.MultipartForm != nil):
 		return fmt.Errorf("%w, with ParseForm, FormValue or the like", errConsumed)
-	case (empty || original) && int64(len(rest)) < r.ContentLength:
+	case (empty || original) && rest.Len() < r.ContentLength:
 		return errConsumed
 	case empty && r.ContentLength < 0 && r.Header.Get("Content-Type") != "":
 		return fmt.Errorf("%w, or it is empty and needs Content-Length: 0 to say so", errConsumed)
@@ -70,8 +56,20 @@ func consumed(r *http.Request, rest []byte) error {
 	return nil
 }
 
-// unreadable is the refusal of a request whose body readBody could not give.
+// blank reports a text of nothing but white space.
+func blank(r io.Reader) bool {
+	for text := bufio.NewReaderSize(r, 64); ; {
+		if char, _, err := text.ReadRune(); err != nil || !unicode.IsSpace(char) {
+			return err != nil
+		}
+	}
+}
+
+// unreadable is the refusal of a request whose body could not be read.
 func unreadable(err error) guard.Conclusion {
+	if errors.Is(err, spool.ErrFull) {
+		return guard.Overloaded(err)
+	}
 	c := guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "the request's body cannot be read: %v", err)
 	if tooLarge, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		c = guard.Refusal(pb.Reason_REASON_TOO_LARGE, "the request's body is over the limit of %d bytes", tooLarge.Limit)
@@ -80,24 +78,29 @@ func unreadable(err error) guard.Conclusion {
 	return c
 }
 
-// unread is a copy of req as if read had not been taken from its body.
-func unread(req *http.Request, read []byte) *http.Request {
-	req = req.WithContext(req.Context())
-	if len(read) > 0 {
-		req.Body = httpwire.ReadCloser{Reader: io.MultiReader(bytes.NewReader(read), req.Body), Closer: req.Body}
-	}
-	return req
+// content is a request as it is hashed, and as its fields are read.
+type content struct {
+	req  *http.Request
+	body *spool.Spool
 }
 
-func bodyOf(body []byte) io.ReadCloser {
-	if len(body) == 0 {
-		return http.NoBody
-	}
-	return io.NopCloser(bytes.NewReader(body))
+// digest is empty if the body cannot be read back, which the guard then refuses.
+func (c content) digest(a *pb.Agreement) (digest fingerprint.Digest) {
+	_ = c.body.Parse(func(body string) { digest = c.with(body).Digest(a) })
+	return digest
 }
 
-// contentOf is a request as it is hashed, and as its fields are read.
-func contentOf(req *http.Request, body []byte) fingerprint.HTTP {
+func (c content) field(path string) (text string, err error) {
+	lost := c.body.Parse(func(body string) {
+		text, err = c.with(body).Field(path)
+		// A part of the body would keep all of it in memory.
+		text = strings.Clone(text)
+	})
+	return text, cmp.Or(lost, err)
+}
+
+func (c content) with(body string) fingerprint.HTTP {
+	req := c.req
 	header := func(name string) []string {
 		if name == "host" {
 			return []string{strings.ToLower(cmp.Or(req.Host, req.URL.Host))}
@@ -108,5 +111,5 @@ func contentOf(req *http.Request, body []byte) fingerprint.HTTP {
 		}
 		return values
 	}
-	return fingerprint.HTTP{Method: cmp.Or(req.Method, http.MethodGet), Target: httpwire.KeepSlashes(req.URL).RequestURI(), Header: header, Body: string(body)}
+	return fingerprint.HTTP{Method: cmp.Or(req.Method, http.MethodGet), Target: httpwire.KeepSlashes(req.URL).RequestURI(), Header: header, Body: body}
 }

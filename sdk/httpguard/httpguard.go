@@ -36,8 +36,8 @@ func settingsOf(opts []Option) settings {
 	return s
 }
 
-// WithMaxBody limits the body of a guarded request, which is held in memory. A
-// larger one is refused before the ledger is asked. The default is 4 MiB.
+// WithMaxBody limits the body of a guarded request. A larger one is
+// refused before the ledger is asked. The default is 4 MiB.
 func WithMaxBody(bytes int64) Option { return func(s *settings) { s.maxBody = max(bytes, 0) } }
 
 // WithVerdict lets a [Transport] read the outcome from the body of an external

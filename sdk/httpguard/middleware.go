@@ -3,7 +3,6 @@ package httpguard
 import (
 	"context"
 	"errors"
-	"io"
 	"maps"
 	"net/http"
 	"os"
@@ -13,6 +12,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -68,8 +68,9 @@ func (rc *receiver) pass(w http.ResponseWriter, r *http.Request, in guard.Arriva
 func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	in := guard.Arrival{Permits: r.Header.Values(httpwire.PermitHeader), ResentBy: guard.ResentBy(r.Header.Values)}
 	arrived, preview := r, &preview{req: r, limit: rc.maxBody}
+	defer preview.discard()
 	in.Scopes, in.Keys, in.Field = r.Header.Values(httpwire.ScopeHeader), keysOf(r.Header), preview.field
-	bound, redirect := rc.routes.Match(r, preview.body)
+	bound, redirect := rc.routes.Match(r, preview.parse)
 	guarded := rc.guard.Govern(r.Context(), &in, bound)
 	if r = preview.req; !guarded {
 		rc.pass(w, r, in)
@@ -94,15 +95,15 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_BAD_ID, "%v", malformed)).Write(w, r)
 		return
 	}
-	body, err := readBody(r, rc.maxBody)
+	err := preview.admit()
 	if err == nil {
-		err = consumed(arrived, body)
+		err = consumed(arrived, preview.body)
 	}
 	switch {
 	case err == nil:
-		rc.receive(w, r, in, body)
+		rc.receive(w, r, in, preview.body)
 	case enforced:
-		problem := httpwire.ProblemOf(unreadable(err))
+		problem := httpwire.ProblemOf(unreadable(err).OfArrival())
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			problem.Status = http.StatusRequestTimeout
 		}
@@ -113,7 +114,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		problem.Write(w, r)
 	default:
 		rc.guard.WouldRefuse(in.Agreement, nil, unreadable(err).Err())
-		rc.next.ServeHTTP(w, unread(r, body))
+		rc.next.ServeHTTP(w, preview.req)
 	}
 }
 
@@ -123,7 +124,7 @@ func strays(a *pb.Agreement, r *http.Request) bool {
 	return isHTTP && !strings.EqualFold(method, r.Method) && (method != http.MethodGet || r.Method != http.MethodHead)
 }
 
-func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arrival, body []byte) {
+func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arrival, body *spool.Spool) {
 	// held is the latest run's reply. It stays nil if that was observed, and has left already.
 	var held *recorder
 	streamed, concluded := false, false
@@ -135,8 +136,8 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 		}
 	}()
 
-	content := contentOf(r, body)
-	in.Digest, in.Field = content.Digest, content.Field
+	content := content{r, body}
+	in.Digest, in.Field = content.digest, content.field
 	in.Run = func(ctx context.Context, a *pb.Agreement) guard.Return {
 		if !in.Route.Admits(a) {
 			streamed = true
@@ -145,7 +146,7 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 		}
 		// A handler may change its request, and the next run needs the original.
 		own := r.Clone(ctx)
-		own.Body = bodyOf(body)
+		own.Body = httpwire.BodyOf(body)
 		own.Header.Del(httpwire.PermitHeader)
 		defer func() {
 			// The server cleans up only after the request that it made.
@@ -156,14 +157,18 @@ func (rc *receiver) receive(w http.ResponseWriter, r *http.Request, in guard.Arr
 		if streamed = protocol.Observed(a); streamed {
 			return observe(rc.next, w, own, a)
 		}
-		own.ContentLength, own.TransferEncoding = int64(len(body)), nil
+		if own.ContentLength, own.TransferEncoding = body.Len(), nil; body.Len() > 0 {
+			own.Body = httpwire.HeldBody{ReadCloser: own.Body, Spool: body}
+		}
 		httpwire.AskStorable(own.Header)
 		held.discard()
 		held = newRecorder(w)
 		return held.run(rc.next, own)
 	}
 	c := rc.guard.Receive(r.Context(), in)
-	concluded = true
+	if concluded = true; held != nil {
+		held.body.Yield()
+	}
 	switch {
 	case streamed:
 	case c.Live:
@@ -195,5 +200,5 @@ func answer(w http.ResponseWriter, r *http.Request, c guard.Conclusion) {
 	}
 	w.WriteHeader(resp.StatusCode)
 	// A client that has left can ask again.
-	_, _ = io.Copy(w, resp.Body)
+	_ = spool.Copy(w, resp.Body)
 }

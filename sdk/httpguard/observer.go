@@ -9,6 +9,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
@@ -25,7 +26,8 @@ type observer struct {
 
 func observe(handler http.Handler, w http.ResponseWriter, r *http.Request, a *pb.Agreement) guard.Return {
 	o := &observer{ResponseWriter: w, agreement: a, run: guard.RunFrom(r.Context())}
-	o.exchange = httpwire.Exchange{Request: &http.Request{Host: r.Host, URL: new(*r.URL)}, Body: new(httpwire.Spool)}
+	o.exchange = httpwire.Exchange{Request: &http.Request{Host: r.Host, URL: new(*r.URL)}, Body: new(spool.Spool)}
+	defer o.exchange.Body.Close()
 	handler.ServeHTTP(o, r)
 	o.note(http.StatusOK)
 	silent := r.Context().Err() != nil && defaultStatus(o.exchange.Status, o.exchange.Header) && !o.hasBody
@@ -63,7 +65,7 @@ func (o *observer) Write(p []byte) (int, error) {
 	o.note(http.StatusOK)
 	o.hasBody = o.hasBody || len(p) > 0
 	if body := o.exchange.Body; httpwire.Enveloped(o.exchange.Header) && body.Len() < ident.MaxResult {
-		// Its status comes last. What fits in memory is kept for that, and cannot fail.
+		// Its status comes last. What could be stored is kept for that, and cannot fail.
 		_, _ = body.Write(p[:min(int64(len(p)), ident.MaxResult-body.Len())])
 	}
 	return o.ResponseWriter.Write(p)

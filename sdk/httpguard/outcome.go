@@ -10,6 +10,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -45,7 +46,7 @@ func evidenceOf(resp *http.Response, err error) protocol.Evidence {
 		return protocol.Evidence{Status: protocol.Disconnected}
 	}
 	request := cmp.Or(resp.Request, &http.Request{URL: &url.URL{}})
-	return httpwire.Exchange{Request: request, Status: resp.StatusCode, Header: resp.Header, Trailer: resp.Trailer, Body: new(httpwire.Spool)}.Return().Evidence
+	return httpwire.Exchange{Request: request, Status: resp.StatusCode, Header: resp.Header, Trailer: resp.Trailer, Body: new(spool.Spool)}.Return().Evidence
 }
 
 // SetOutcome lets a guarded handler say what its reply means, in place of what

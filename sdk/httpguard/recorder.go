@@ -3,7 +3,6 @@ package httpguard
 import (
 	"bufio"
 	"fmt"
-	"io"
 	"maps"
 	"net"
 	"net/http"
@@ -14,6 +13,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
@@ -23,7 +23,7 @@ type recorder struct {
 	// header is the handler's map. sent is its state at WriteHeader; what changes later is a trailer.
 	header, sent http.Header
 	status       int
-	body         httpwire.Spool
+	body         spool.Spool
 	// broken means that the handler did not finish its reply.
 	broken bool
 	// ret is how the run ended.
@@ -94,8 +94,7 @@ func (rec *recorder) run(handler http.Handler, r *http.Request) guard.Return {
 		own[name] = rec.header.Values(name)
 	}
 	rec.ret = httpwire.Exchange{Request: asked, Status: rec.status, Header: own, Trailer: trailers(rec.header), Body: &rec.body}.HandlerReturn()
-	head, whole := rec.body.Head()
-	rec.ret.Silent = ended && defaultStatus(rec.status, own) && whole && len(httpwire.Plain(own, head)) == 0
+	rec.ret.Silent = ended && defaultStatus(rec.status, own) && httpwire.Empty(own, &rec.body)
 	if rec.ret.Silent && rec.ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED {
 		rec.ret.Status = protocol.Timeout
 	}
@@ -159,7 +158,7 @@ func (rec *recorder) send(r *http.Request, c guard.Conclusion) {
 		}
 		w.WriteHeader(status)
 		// A client that has left can ask again.
-		_, _ = io.Copy(w, rec.body.Reader())
+		_ = spool.Copy(w, rec.body.Reader())
 		// The server takes the trailers from among these.
 		httpwire.DeleteOutcome(rec.header)
 		maps.Copy(w.Header(), rec.header)

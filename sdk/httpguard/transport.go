@@ -9,6 +9,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	option "github.com/retryledger/retryledger/internal/guard"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
@@ -54,7 +55,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return t.follow(req, first)
 	}
 	call := guard.Call{Request: guard.Request{Options: option.Collect(callOptions(req.Context())), Keys: keysOf(req.Header)}}
-	preview := &preview{req: req, limit: t.maxBody}
+	original, preview := req, &preview{req: req, limit: t.maxBody}
 	err := t.bind(preview, &call)
 	if req = preview.req; err != nil {
 		closeBody(req)
@@ -68,16 +69,17 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return t.base.RoundTrip(req)
 	}
 
-	body, err := readOutgoing(req, t.maxBody)
+	err = preview.admitOutgoing()
 	if err != nil && protocol.Observed(call.Agreement) {
 		t.guard.WouldRefuse(call.Agreement, nil, unreadable(err).Err())
-		return t.pass(unread(req, body), call.Agreement)
+		return t.pass(preview.req, call.Agreement)
 	}
-	closeBody(req)
+	closeBody(original)
 	if err != nil {
+		preview.discard()
 		return nil, unreadable(err).Err()
 	}
-	return t.send(req, call, body)
+	return t.send(original, call, preview.body)
 }
 
 // pass sends a request unguarded. a is the step that it fits, or nil.
@@ -116,7 +118,7 @@ func (t *transport) bind(preview *preview, call *guard.Call) error {
 	// No more of the body is read until the call is known to be guarded.
 	defer func() { call.Field = nil }()
 	match := func() []protocol.Binding {
-		bound, _ := t.routes.Match(req, preview.body)
+		bound, _ := t.routes.Match(req, preview.parse)
 		return bound
 	}
 	return t.guard.Bind(req.Context(), call, match, func() string { return describe(req) })
@@ -143,9 +145,11 @@ func (t *transport) nameless(req *http.Request, call guard.Call) bool {
 	return scope == ""
 }
 
-func (t *transport) send(req *http.Request, call guard.Call, body []byte) (*http.Response, error) {
-	content := contentOf(req, body)
-	call.Digest, call.Field = content.Digest, content.Field
+func (t *transport) send(req *http.Request, call guard.Call, body *spool.Spool) (*http.Response, error) {
+	a := &attempts{transport: t, req: req, body: body}
+	defer a.end()
+	content := content{req, body}
+	call.Digest, call.Field = content.digest, content.field
 	var (
 		generates bool
 		digest    fingerprint.Digest
@@ -155,10 +159,9 @@ func (t *transport) send(req *http.Request, call guard.Call, body []byte) (*http
 		generates = name.Source == pb.IdSource_ID_SOURCE_GENERATED
 	}
 	if generates {
-		digest = content.Digest(call.Agreement)
+		digest = content.digest(call.Agreement)
 		call.ID = t.generated.recall(req, digest)
 	}
-	a := &attempts{transport: t, req: req, body: body}
 	call.Send = a.send
 	c := t.guard.Send(req.Context(), call)
 

@@ -40,6 +40,7 @@ type claim struct {
 
 // claim asks the ledger. own has the fields that differ between a receiver and a sender.
 func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
+	s.hashEarly()
 	c := &claim{subject: s, token: newToken(), sent: time.Now(), run: &Run{Key: s.key, guard: s.Guard}}
 	verifier := s.hasVerifier(s.key.GetStep())
 	c.answer, c.err = s.ask(ctx, c.sent.Add(claimWait), func() *pb.BatchItem {
@@ -112,7 +113,7 @@ func (c *claim) refusal() (refusal Conclusion, refused bool) {
 	case c.unanswered():
 		c.reportBlind(c.report(pb.Outcome_OUTCOME_NOT_APPLIED, ""))
 	}
-	return failure(c.key, c.err).ofArrival(), true
+	return failure(c.key, c.err).OfArrival(), true
 }
 
 // enforce does the work for as long as its claim allows, and returns its report.

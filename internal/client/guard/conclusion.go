@@ -63,6 +63,13 @@ func Refusal(reason pb.Reason, format string, args ...any) Conclusion {
 	return Conclusion{Outcome: pb.Outcome_OUTCOME_UNCERTAIN, Reason: reason, Message: fmt.Sprintf(format, args...)}
 }
 
+// Overloaded refuses a request for which this process has no room.
+func Overloaded(cause error) Conclusion {
+	c := Refusal(pb.Reason_REASON_OVERLOADED, "%v", cause)
+	c.Cause, c.RetryAfter = cause, time.Second
+	return c
+}
+
 func live(key *pb.OperationKey, outcome pb.Outcome) Conclusion {
 	return Conclusion{Key: key, Outcome: outcome, Live: true}
 }
@@ -86,8 +93,8 @@ func failure(key *pb.OperationKey, err error) Conclusion {
 	return c
 }
 
-// ofArrival is a refusal as it applies to one arrival. If it is for want of the ledger, that arrival did not run.
-func (c Conclusion) ofArrival() Conclusion {
+// OfArrival is a refusal as it applies to one arrival. If it is for want of the ledger or of room, that arrival did not run.
+func (c Conclusion) OfArrival() Conclusion {
 	if c.Unreachable() {
 		c.Outcome, c.Message = pb.Outcome_OUTCOME_NOT_APPLIED, "this request did not run: "+c.Message
 	}

@@ -64,6 +64,8 @@ type Delivered struct {
 	agreement *pb.Agreement
 	// returned is how its latest send or run ended, or nil if there was none.
 	returned *Return
+	// reply is built when the call ends, as its transport holds it no longer.
+	reply *pb.Reply
 	// observed means that nothing would deduplicate that send or run.
 	observed bool
 	// heldBack means that it was not made, for fear of an earlier one.
@@ -179,6 +181,7 @@ func (d *Delivery) withReferences(own []*pb.Reference) []*pb.Reference {
 
 func (d *Delivery) note(made *Delivered, c Conclusion) Conclusion {
 	made.Conclusion = c
+	made.reply = made.buildReply()
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.calls = append(d.calls, made)
@@ -217,7 +220,9 @@ func (c *Delivered) generated() bool {
 }
 
 // OwnReply is the reply or error of a settled call, or nil if that is not kept.
-func (c *Delivered) OwnReply() *pb.Reply {
+func (c *Delivered) OwnReply() *pb.Reply { return c.reply }
+
+func (c *Delivered) buildReply() *pb.Reply {
 	// On a step with sender "*", the receiver's guard sends its own error in the place of a reply that it lacks.
 	lacking := c.Reason == pb.Reason_REASON_NO_RESULT || c.Reason == pb.Reason_REASON_MISSING_KEY
 	if c.Live && !lacking && c.returned != nil && c.returned.Reply != nil {

@@ -43,7 +43,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 		defer showAs(in.Agreement, &c)
 	}
 	if refusal, barred := g.barred(in.Agreement); barred {
-		return refusal.ofArrival()
+		return refusal.OfArrival()
 	}
 
 	r := receiver{subject: g.subject(nil, in.Agreement, in.Request), in: in}

@@ -69,11 +69,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 		return failure(nil, err)
 	}
 	s := sender{call: call, name: name, child: child}
-	s.retrier = retrier{
-		subject:  g.subject(name.Key, a, call.Request),
-		intent:   pb.Intent_INTENT_SEND,
-		deadline: time.Now().Add(a.GetBudget().AsDuration()),
-	}
+	s.retrier = retrier{subject: g.subject(name.Key, a, call.Request), intent: pb.Intent_INTENT_SEND}
 	if protocol.Open(a) {
 		return s.sendWithoutPermit(ctx)
 	}
@@ -81,6 +77,8 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 		return failure(nil, err)
 	}
 	s.sends, s.references, s.comesBack = true, call.referencesFor(name.Key), call.delivered != nil
+	s.hashEarly()
+	s.deadline = time.Now().Add(a.GetBudget().AsDuration())
 	// A ledger that answered the call's last request knows what the caller was told.
 	defer func() { s.handOver(ctx, c, s.last != nil && c.Unreachable()) }()
 	if call.sentBefore {

@@ -26,7 +26,7 @@ const (
 
 var errSkipped = errors.New("the ledger failed a moment ago")
 
-// Digester hashes a request under an agreement.
+// Digester hashes a request under an agreement. The digest is empty if the request cannot be read.
 type Digester func(*pb.Agreement) fingerprint.Digest
 
 // subject is one request as this side presents it to the ledger. The ledger
@@ -88,6 +88,13 @@ func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.
 		}
 	}
 	return nil, Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "the agreement kept changing").Err()
+}
+
+// hashEarly hashes the request before any clock runs, as a large one waits its turn for that. ask meets any error again.
+func (s *subject) hashEarly() {
+	if s.fingerprint == nil && s.digest != nil && s.hash() != nil {
+		s.fingerprint = nil
+	}
 }
 
 // hash describes the request under the agreement and the key that are now in use.

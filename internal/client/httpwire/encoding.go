@@ -1,13 +1,14 @@
 package httpwire
 
 import (
-	"bytes"
+	"cmp"
 	"compress/gzip"
 	"io"
 	"net/http"
 	"strconv"
 	"strings"
 
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
@@ -43,12 +44,12 @@ func acceptsGzip(request http.Header) bool {
 }
 
 // gunzip reads a reply's body decompressed. It returns nil if the body is not gzip.
-func gunzip(reply http.Header, body []byte) io.Reader {
+func gunzip(reply http.Header, body io.Reader) io.Reader {
 	codings := Elements(reply, "Content-Encoding")
 	if len(codings) != 1 || strings.TrimPrefix(strings.ToLower(codings[0]), "x-") != "gzip" {
 		return nil
 	}
-	r, err := gzip.NewReader(bytes.NewReader(body))
+	r, err := gzip.NewReader(body)
 	if err != nil {
 		return nil
 	}
@@ -56,12 +57,16 @@ func gunzip(reply http.Header, body []byte) io.Reader {
 }
 
 // Plain is a reply's body without gzip, cut off at the size of the largest stored result.
-func Plain(reply http.Header, body []byte) []byte {
-	r := gunzip(reply, body)
-	if r == nil {
-		return body
-	}
+func Plain(reply http.Header, body *spool.Spool) []byte {
+	return plainStart(reply, body, ident.MaxResult)
+}
+
+// Empty reports a reply's body that has nothing in it, once it is without gzip.
+func Empty(reply http.Header, body *spool.Spool) bool { return len(plainStart(reply, body, 1)) == 0 }
+
+func plainStart(reply http.Header, body *spool.Spool, size int64) []byte {
+	r := cmp.Or(gunzip(reply, body.Reader()), body.Reader())
 	// What can be read of a damaged body is all that there is to judge.
-	plain, _ := io.ReadAll(io.LimitReader(r, ident.MaxResult))
+	plain, _ := io.ReadAll(io.LimitReader(r, size))
 	return plain
 }

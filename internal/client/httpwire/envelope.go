@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"cmp"
+	"compress/gzip"
 	"encoding/base64"
 	"encoding/binary"
 	"encoding/json"
@@ -20,6 +21,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
@@ -91,7 +93,7 @@ func connectStatus(end []byte) string {
 
 // endMessage finds the message that ends the body. Its flags are 0 if there is none.
 func (x Exchange) endMessage() (flags byte, message []byte) {
-	var body io.Reader = x.Body.Reader()
+	body := x.Body.Reader()
 	if strings.HasPrefix(mediaType(x.Header), "application/grpc-web-text") {
 		body = &base64Quanta{text: bufio.NewReader(body)}
 	}
@@ -112,7 +114,9 @@ func (x Exchange) endMessage() (flags byte, message []byte) {
 		}
 		if flags&compressed != 0 {
 			// Any other compression leaves a message that cannot be read, which is no success.
-			message = Plain(http.Header{"Content-Encoding": {"gzip"}}, message)
+			if plain, err := gzip.NewReader(bytes.NewReader(message)); err == nil {
+				message, _ = io.ReadAll(io.LimitReader(plain, ident.MaxResult))
+			}
 		}
 		return flags, message
 	}

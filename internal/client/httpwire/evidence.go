@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
@@ -18,12 +19,11 @@ type Exchange struct {
 	Status          int
 	Header, Trailer http.Header
 	// Body is empty if it was not held.
-	Body *Spool
+	Body *spool.Spool
 }
 
 // Return describes the reply as a sender sees it.
 func (x Exchange) Return() guard.Return {
-	head, whole := x.Body.Head()
 	ret := guard.Return{
 		Evidence: protocol.Evidence{
 			Status:        strconv.Itoa(x.Status),
@@ -37,13 +37,14 @@ func (x Exchange) Return() guard.Return {
 	if enveloped {
 		ret.Status, ret.Reason = x.rpcStatus()
 	} else if x.Status >= 400 {
-		ret.Reason = reasonOf(x.Header, head)
+		ret.Reason = reasonOf(x.Header, x.Body)
 	}
 	ret.Reply = func() *pb.Reply {
+		body, whole := x.Body.Result()
 		if !whole {
 			return nil
 		}
-		reply := Store(x.Status, x.Header, head)
+		reply := Store(x.Status, x.Header, body)
 		if enveloped {
 			reply.GetHttp().Trailers = StoreHeader(x.Trailer)
 		}

@@ -11,6 +11,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
@@ -18,6 +19,8 @@ const (
 	problemType = "application/problem+json"
 	// typePrefix tells the guard's problems from an application's.
 	typePrefix = "urn:retryledger:"
+	// maxProblem is far above the size of any that a guard writes.
+	maxProblem = 64 << 10
 )
 
 // Problem is a reply that the guard makes itself.
@@ -123,12 +126,12 @@ func ShownStatus(shown string, own int) int {
 }
 
 // reasonOf is the reason in a reply, if that is a guard's refusal.
-func reasonOf(h http.Header, body []byte) pb.Reason {
+func reasonOf(h http.Header, body *spool.Spool) pb.Reason {
 	if !strings.HasPrefix(h.Get("Content-Type"), problemType) {
 		return pb.Reason_REASON_UNSPECIFIED
 	}
 	var problem struct{ Type, Reason string }
-	if json.Unmarshal(Plain(h, body), &problem) != nil || !strings.HasPrefix(problem.Type, typePrefix) || problem.Reason == "" {
+	if json.Unmarshal(plainStart(h, body, maxProblem), &problem) != nil || !strings.HasPrefix(problem.Type, typePrefix) || problem.Reason == "" {
 		return pb.Reason_REASON_UNSPECIFIED
 	}
 	return rpcerr.Named(problem.Reason)

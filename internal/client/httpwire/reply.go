@@ -1,9 +1,7 @@
 package httpwire
 
 import (
-	"bytes"
 	"errors"
-	"io"
 	"maps"
 	"net/http"
 	"slices"
@@ -15,6 +13,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/spool"
 )
 
 // unstored are the headers that no replay repeats.
@@ -77,28 +76,35 @@ func endToEnd(h http.Header) http.Header {
 
 // Replay is a conclusion's stored reply, in a form that the sender of request
 // can read. If there is none to give, it returns nil and makes c say why.
+// It takes the reply from c, so that a slow reader holds no more than a [spool.Spool].
 func Replay(c *guard.Conclusion, request http.Header) *http.Response {
 	if c.Reply == nil {
 		return nil
 	}
 	stored, err := storedReply(c.Reply, c.Outcome)
+	body := new(spool.Spool)
+	if err == nil {
+		_, err = body.Write(stored.GetBody())
+	}
 	if err != nil {
+		body.Close()
 		c.Reason, c.Message = pb.Reason_REASON_NO_RESULT, err.Error()
 		return nil
 	}
+	c.Reply = nil
 	status := int(stored.GetStatus())
 	resp := &http.Response{
 		Status: strconv.Itoa(status) + " " + http.StatusText(status), StatusCode: status,
 		Proto: "HTTP/1.1", ProtoMajor: 1, ProtoMinor: 1,
 		Header: LoadHeader(stored.GetHeaders()),
-		Body:   io.NopCloser(bytes.NewReader(stored.GetBody())), ContentLength: int64(len(stored.GetBody())),
+		Body:   body.Body(), ContentLength: body.Len(),
 	}
 	resp.Header.Set(ReplayedHeader, "true")
 	if trailers := stored.GetTrailers(); len(trailers) > 0 {
 		resp.Trailer, resp.ContentLength = LoadHeader(trailers), -1
 	}
-	if plain := gunzip(resp.Header, stored.GetBody()); plain != nil && !acceptsGzip(request) {
-		resp.Body, resp.ContentLength, resp.Uncompressed = io.NopCloser(plain), -1, true
+	if plain := gunzip(resp.Header, body.Reader()); plain != nil && !acceptsGzip(request) {
+		resp.Body, resp.ContentLength, resp.Uncompressed = spool.ReadCloser{Reader: plain, Closer: body}, -1, true
 		for _, name := range []string{"Content-Encoding", "Content-Digest", "Repr-Digest"} {
 			resp.Header.Del(name)
 		}

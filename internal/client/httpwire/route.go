@@ -73,7 +73,7 @@ func (r *Router) Empty() bool { return len(r.current().all.methods) == 0 }
 // as it stands is tried again in the spellings that they would serve, and then under
 // the methods that it asks for. body, which may be nil, is called only if the request
 // would fit a step under another method.
-func (r *Router) Match(req *http.Request, body func() []byte) (bound []protocol.Binding, redirect http.Handler) {
+func (r *Router) Match(req *http.Request, body func(use func(string))) (bound []protocol.Binding, redirect http.Handler) {
 	t := r.current()
 	bound, redirect = t.all.match(req, body)
 	if len(bound) == 0 || slices.ContainsFunc(bound, func(b protocol.Binding) bool { return !observedWildcard(b) }) {
@@ -112,7 +112,7 @@ func (t *routes) add(part string, b protocol.Binding, rank int) {
 	}
 }
 
-func (t *routes) match(req *http.Request, body func() []byte) (bound []protocol.Binding, redirect http.Handler) {
+func (t *routes) match(req *http.Request, body func(use func(string))) (bound []protocol.Binding, redirect http.Handler) {
 	if len(t.methods) == 0 {
 		return nil, nil
 	}

@@ -1,7 +1,6 @@
 package httpwire
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"io"
@@ -109,7 +108,7 @@ func mayOverride(req *http.Request) bool {
 func isPost(req *http.Request) bool { return strings.EqualFold(req.Method, http.MethodPost) }
 
 // overrides is every method that a request asks for. Frameworks differ on which of several counts.
-func overrides(req *http.Request, body func() []byte) []string {
+func overrides(req *http.Request, body func(use func(string))) []string {
 	var asked []string
 	for _, name := range overrideHeaders {
 		asked = append(asked, Values(req.Header, name)...)
@@ -126,29 +125,33 @@ func overrides(req *http.Request, body func() []byte) []string {
 }
 
 // overridesInBody takes what it can from a body that is malformed or cut off, as frameworks do.
-func overridesInBody(contentType string, body func() []byte) (asked []string) {
+func overridesInBody(contentType string, body func(use func(string))) (asked []string) {
 	switch media, params, _ := mime.ParseMediaType(contentType); {
 	case media == "", media == "application/x-www-form-urlencoded":
-		for pair := range bytes.SplitSeq(body(), []byte("&")) {
-			name, value, _ := bytes.Cut(pair, []byte("="))
-			if name, _ := url.QueryUnescape(string(name)); name == overrideField {
-				method, _ := url.QueryUnescape(string(value))
-				asked = append(asked, method)
+		body(func(text string) {
+			for pair := range strings.SplitSeq(text, "&") {
+				name, value, _ := strings.Cut(pair, "=")
+				if name, _ := url.QueryUnescape(name); name == overrideField {
+					method, _ := url.QueryUnescape(value)
+					asked = append(asked, method)
+				}
 			}
-		}
+		})
 	case media == "multipart/form-data":
-		form := multipart.NewReader(bytes.NewReader(body()), params["boundary"])
-		for part, err := form.NextPart(); err == nil; part, err = form.NextPart() {
-			if part.FormName() == overrideField {
-				value, _ := io.ReadAll(part)
-				asked = append(asked, string(value))
+		body(func(text string) {
+			form := multipart.NewReader(strings.NewReader(text), params["boundary"])
+			for part, err := form.NextPart(); err == nil; part, err = form.NextPart() {
+				if part.FormName() == overrideField {
+					value, _ := io.ReadAll(part)
+					asked = append(asked, string(value))
+				}
 			}
-		}
+		})
 	case strings.HasSuffix(media, "/json"), strings.HasSuffix(media, "+json"):
 		var fields struct {
 			Method string `json:"_method"`
 		}
-		_ = json.Unmarshal(body(), &fields)
+		body(func(text string) { _ = json.Unmarshal([]byte(text), &fields) })
 		asked = append(asked, fields.Method)
 	}
 	return asked

@@ -1,18 +1,15 @@
 package httpwire
 
 import (
-	"bytes"
 	"context"
 	"crypto/tls"
 	"errors"
-	"io"
 	"net"
 	"net/http"
 	"sync/atomic"
 	"time"
 
 	"github.com/retryledger/retryledger/internal/client/guard"
-	"github.com/retryledger/retryledger/internal/protocol"
 )
 
 // Upstream is the proxy's transport. As it makes its own connections, it
@@ -42,19 +39,8 @@ func NewUpstream() Upstream {
 
 // RoundTrip sends the path as it was parsed. It lets net/http resend a request only if its method is safe and it is not guarded.
 func (u Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
-	run := guard.RunFrom(req.Context())
-	if run == nil && Safe(req.Method) {
+	if guard.RunFrom(req.Context()) == nil && Safe(req.Method) {
 		return u.Transport.RoundTrip(verbatim(req))
-	}
-	if run != nil && run.Agreement != nil && !protocol.Observed(run.Agreement) && req.Body != nil {
-		// The guard has the body in memory already, so it is within the limit.
-		body, err := io.ReadAll(req.Body)
-		if req.Body.Close(); err != nil {
-			return nil, UnsentError{err}
-		}
-		req = req.WithContext(req.Context())
-		req.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
-		req.Body = io.NopCloser(bytes.NewReader(body))
 	}
 	return SendOnce(u, req, KeyHeader)
 }

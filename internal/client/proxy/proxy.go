@@ -17,6 +17,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/httpguard"
@@ -62,6 +63,7 @@ func New(client *sdk.Client, config Config) *Proxy {
 		Rewrite:      p.rewrite,
 		Transport:    p.upstream,
 		ErrorHandler: p.fail,
+		BufferPool:   spool.Buffers,
 		ErrorLog:     slog.NewLogLogger(config.Logger.Handler(), slog.LevelWarn),
 	}
 	g, limit := (*guard.Guard)(client), httpguard.WithMaxBody(config.MaxBody)
@@ -115,6 +117,10 @@ func (p *Proxy) rewrite(r *httputil.ProxyRequest) {
 	out.URL = &url.URL{
 		Scheme: p.config.Upstream.Scheme, Host: p.config.Upstream.Host,
 		Path: in.URL.Path, RawPath: in.URL.RawPath, RawQuery: in.URL.RawQuery, ForceQuery: in.URL.ForceQuery,
+	}
+	if held, enforced := in.Body.(httpwire.HeldBody); enforced {
+		// With this it is sent again, but only on proof that it was not processed.
+		out.Body, out.GetBody = held.ReadCloser, httpwire.Rewinder(held.Spool)
 	}
 	// An upstream that echoes headers would let the client declare the outcome.
 	for _, h := range []http.Header{out.Header, out.Trailer} {

@@ -104,6 +104,9 @@ func (r *Ring) derive(keyID, purpose string, op *pb.OperationKey) ([]byte, error
 
 // Fingerprint applies the named key, if any, to a request's digest.
 func (r *Ring) Fingerprint(keyID string, op *pb.OperationKey, digest fingerprint.Digest) (*pb.Fingerprint, error) {
+	if len(digest.Sum) == 0 {
+		return nil, errNoDigest
+	}
 	f := &pb.Fingerprint{Scheme: fingerprint.Scheme, KeyId: keyID, Digest: digest.Sum, WholeDigest: digest.Whole, CanonicalDigest: digest.Canonical}
 	if keyID == "" {
 		return f, nil
@@ -116,9 +119,15 @@ func (r *Ring) Fingerprint(keyID string, op *pb.OperationKey, digest fingerprint
 	return f, nil
 }
 
+// errNoDigest keeps all requests that could not be hashed from passing for the same one.
+var errNoDigest = errors.New("the request could not be read back to be hashed")
+
 // Likenesses applies each key to the digest of a request without its ID. Two
 // rings that share a key then agree on the request, whichever key each has first.
 func (r *Ring) Likenesses(op *pb.OperationKey, digest []byte) ([]*pb.Likeness, error) {
+	if len(digest) == 0 {
+		return nil, errNoDigest
+	}
 	if r == nil {
 		return []*pb.Likeness{{Digest: digest[:protocol.LikenessSize]}}, nil
 	}
