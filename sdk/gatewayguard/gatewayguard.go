@@ -16,7 +16,7 @@ import (
 	"github.com/retryledger/retryledger/sdk"
 )
 
-// NewServeMux is [runtime.NewServeMux] with the guard's options after opts. An error
+// NewServeMux is [runtime.NewServeMux] with the guard's options added to opts. An error
 // handler among those gets every error but the guard's refusals.
 //
 // The client only reads the agreements. It is that of the service behind the gateway, or of a
@@ -25,10 +25,11 @@ import (
 func NewServeMux(client *sdk.Client, opts ...runtime.ServeMuxOption) *runtime.ServeMux {
 	g := (*guard.Guard)(client)
 	gw := &gateway{guard: g, received: httpwire.Receiving(g), forwarded: httpwire.Sending(g), plain: runtime.NewServeMux(opts...)}
-	return runtime.NewServeMux(append(slices.Clip(opts),
+	// The label goes first, as the application's own forwarding options may write the status.
+	opts = slices.Insert(slices.Clip(opts), 0, runtime.WithForwardResponseOption(labelReply))
+	return runtime.NewServeMux(append(opts,
 		runtime.WithMiddlewares(answerRefusals),
 		runtime.WithMetadata(gw.annotate),
-		runtime.WithForwardResponseOption(labelReply),
 		runtime.WithErrorHandler(gw.fail),
 	)...)
 }

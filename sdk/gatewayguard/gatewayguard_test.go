@@ -13,6 +13,7 @@ import (
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"github.com/hashicorp/go-retryablehttp"
 	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/retryledger/retryledger/internal/testkit/example"
 	shopgateway "github.com/retryledger/retryledger/internal/testkit/gateway/shop/v1"
@@ -210,4 +211,14 @@ func TestOnlyThisPackageLinksTheGateway(t *testing.T) {
 			t.Errorf("%s links the gateway: %v", pkg, got)
 		}
 	}
+}
+
+func TestOptionThatWritesTheStatusKeepsTheOutcome(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, "charge: {"+onMethod+"}", runtime.WithForwardResponseOption(func(_ context.Context, out http.ResponseWriter, _ proto.Message) error {
+		out.WriteHeader(http.StatusCreated)
+		return nil
+	}))
+	w.post("ann", key).is(201, "completed", "charge-1")
+	w.post("ann", key).is(201, "completed", "charge-1").has("Idempotent-Replayed", "true")
 }

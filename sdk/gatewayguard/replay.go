@@ -7,11 +7,11 @@ import (
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	rpcstatus "google.golang.org/genproto/googleapis/rpc/status"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/grpcwire"
 	"github.com/retryledger/retryledger/sdk/httpguard"
 )
 
@@ -22,13 +22,8 @@ func Replays(opts ...runtime.ServeMuxOption) httpguard.Option {
 	mux := runtime.NewServeMux(opts...)
 	return httpguard.WithStoredReplies(func(r *http.Request, stored *pb.Reply) *pb.Reply {
 		w := &rendering{header: http.Header{}}
-		header := metadata.MD{}
-		for _, h := range stored.GetHeaders() {
-			for _, value := range h.GetValues() {
-				header.Append(h.GetName(), string(value))
-			}
-		}
-		ctx := runtime.NewServerMetadataContext(r.Context(), runtime.ServerMetadata{HeaderMD: header})
+		md := runtime.ServerMetadata{HeaderMD: grpcwire.LoadMetadata(stored.GetHeaders()), TrailerMD: grpcwire.LoadMetadata(stored.GetTrailers())}
+		ctx := runtime.NewServerMetadataContext(r.Context(), md)
 		_, marshaler := runtime.MarshalerForRequest(mux, r)
 		if message, err := stored.GetMessage().UnmarshalNew(); err == nil {
 			runtime.ForwardResponseMessage(ctx, mux, marshaler, w, r, message, mux.GetForwardResponseOptions()...)

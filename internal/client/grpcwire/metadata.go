@@ -23,7 +23,8 @@ func storeMetadata(md metadata.MD) []*pb.HttpHeader {
 
 var framing = []string{"accept-encoding", "content-encoding", "content-type"}
 
-func loadMetadata(stored []*pb.HttpHeader) metadata.MD {
+// LoadMetadata reads a stored reply's headers or trailers.
+func LoadMetadata(stored []*pb.HttpHeader) metadata.MD {
 	md := metadata.MD{}
 	for name, values := range httpwire.LoadHeader(stored) {
 		md.Set(name, values...)
@@ -83,7 +84,7 @@ func addedTo(before, after metadata.MD) metadata.MD {
 // missing is a stored reply's metadata, less the names that the handler has set again. Those cannot be taken back.
 func (m *handlerMetadata) missing(stored *pb.Reply) (header, trailer metadata.MD) {
 	setHeader, setTrailer := m.get()
-	header, trailer = loadMetadata(stored.GetHeaders()), loadMetadata(stored.GetTrailers())
+	header, trailer = LoadMetadata(stored.GetHeaders()), LoadMetadata(stored.GetTrailers())
 	maps.DeleteFunc(header, func(name string, _ []string) bool { return setHeader[name] != nil })
 	maps.DeleteFunc(trailer, func(name string, _ []string) bool { return setTrailer[name] != nil })
 	return header, trailer
