@@ -91,6 +91,8 @@ func oneIntent(prepare func(*testing.T) stripeProgram) func(*testing.T) intentCl
 type stripeRefusal struct {
 	httpwire.Problem
 	retried bool
+	// finalInGo means that stripe-go does not retry it: only a 429 would make it, which says that nothing ran.
+	finalInGo bool
 	// plainInGo means that stripe-go retries it as it does a lost connection, and ends as it would then.
 	plainInGo bool
 }
@@ -104,7 +106,8 @@ func everyRefusal() []stripeRefusal {
 		{Problem: httpwire.Problem{Reason: pb.Reason_REASON_BAD_REQUEST, Status: 405}},
 		{Problem: httpwire.Problem{Reason: pb.Reason_REASON_NO_RESULT, Outcome: pb.Outcome_OUTCOME_COMPLETED}},
 		{Problem: httpwire.Problem{Reason: pb.Reason_REASON_UNCERTAIN, Outcome: uncertain, Shown: "502"}},
-		{Problem: httpwire.Problem{Reason: pb.Reason_REASON_IN_PROGRESS, Outcome: uncertain, Shown: "502"}, retried: true, plainInGo: true},
+		{Problem: httpwire.Problem{Reason: pb.Reason_REASON_IN_PROGRESS, Outcome: uncertain, Shown: "502"}, retried: true, finalInGo: true},
+		{Problem: httpwire.Problem{Reason: pb.Reason_REASON_LEDGER_UNAVAILABLE, Outcome: uncertain}, retried: true, finalInGo: true},
 		{Problem: httpwire.Problem{Outcome: uncertain}, retried: true, plainInGo: true},
 	}
 	for _, number := range slices.Sorted(maps.Keys(pb.Reason_name)) {
@@ -145,7 +148,7 @@ func TestStripesClientsRaiseTheirOwnErrorOnEveryRefusal(t *testing.T) {
 		}))
 		for i, got := range c.prepare(t).create(t, url, "", amounts...) {
 			want, tries := refusals[i], int32(1)
-			if want.retried {
+			if want.retried && (!c.isGo || !want.finalInGo) {
 				tries = 3
 			}
 			ordinary := got.Error == want.Detail && slices.Contains(c.kinds, got.Kind)

@@ -29,16 +29,18 @@ func (p Problem) forStripe(r *http.Request, code string, status int, curable boo
 	stripe := strings.HasPrefix(client, "Stripe/")
 	stripeGo := stripe && strings.Contains(client, " GoBindings/")
 	didNotRun := status < http.StatusInternalServerError || p.Outcome == pb.Outcome_OUTCOME_NOT_APPLIED
-	switch {
-	case p.Outcome == pb.Outcome_OUTCOME_UNSPECIFIED:
+	if p.Outcome == pb.Outcome_OUTCOME_UNSPECIFIED || !didNotRun {
+		// This is Stripe's own word for a request that may have applied.
 		object.Type = "api_error"
-	case !curable, stripe && !stripeGo:
+	}
+	switch {
+	case !curable, p.Outcome == pb.Outcome_OUTCOME_UNSPECIFIED:
+	case !stripe, stripeGo && !didNotRun && p.Reason == pb.Reason_REASON_UNSPECIFIED:
+		// Release 1 gave everyone this form. stripe-go retries it as the lost reply that it is, and then learns the outcome.
+		return stripeMembers{Error: code, Description: p.Detail}, status
 	case stripeGo && didNotRun && p.Shown == "" && r.Header.Get(PermitHeader) == "":
 		// A 429 says that this request did not run. It must not replace a status that uncertain_as or retry_on relies on.
 		object.Code, status = "lock_timeout", http.StatusTooManyRequests
-	default:
-		// stripe-go retries this as it does a lost connection. It is also the form that release 1 gave everyone.
-		return stripeMembers{Error: code, Description: p.Detail}, status
 	}
 	return stripeMembers{Error: object}, status
 }
