@@ -170,3 +170,24 @@ func TestGuardedHandlerChoosesItsCompressorAndSendsItsHeaders(t *testing.T) {
 		}
 	}
 }
+
+func TestReplyOverTheSendersLimitIsNoRefusal(t *testing.T) {
+	w := newWorld(t, "external: true", "not_applied_on: [RESOURCE_EXHAUSTED]")
+	client := w.dial(w.receive(nil, w.charge), w.Client("orders").DialOptions()...)
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a", grpc.MaxCallRecvMsgSize(1)))
+	w.wantCounts(1, 1)
+}
+
+func TestTrailerOfARefusalSpeaksOfTheWholeCall(t *testing.T) {
+	w := newWorld(t, "repeatable: forever")
+	var got received
+	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(w.pair(func(context.Context, *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		if w.runs.Load() == 1 {
+			return nil, errUnavailable
+		}
+		return nil, errReleased
+	}), "a", got.options()...))
+	if outcomes := got.trailer["retryledger-outcome"]; !slices.Equal(outcomes, []string{"uncertain"}) {
+		t.Errorf("the trailer has the outcomes %q", outcomes)
+	}
+}

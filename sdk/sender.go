@@ -52,21 +52,24 @@ func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 			},
 			Send: onward.Send,
 		})
-		if answer.Replayed() {
-			fillMetadata(opts, answer.Response)
-		}
+		fillMetadata(opts, answer)
 		return answer.Err
 	}
 }
 
-// fillMetadata does for a reply from the ledger what gRPC does for one from a stream.
-func fillMetadata(opts []grpc.CallOption, r grpcwire.Response) {
+// fillMetadata does for a reply from the ledger what gRPC does for one from a stream, and corrects the outcome in any other.
+func fillMetadata(opts []grpc.CallOption, answer grpcwire.Answer) {
 	for _, opt := range opts {
 		switch opt := opt.(type) {
 		case grpc.HeaderCallOption:
-			*opt.HeaderAddr = r.Header.Copy()
+			if answer.Replayed() {
+				*opt.HeaderAddr = answer.Header.Copy()
+			}
 		case grpc.TrailerCallOption:
-			*opt.TrailerAddr = r.Trailer.Copy()
+			if answer.Replayed() {
+				*opt.TrailerAddr = answer.Trailer.Copy()
+			}
+			answer.Relabel(*opt.TrailerAddr)
 		}
 	}
 }

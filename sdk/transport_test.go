@@ -76,13 +76,18 @@ func TestGeneratedIDCoversExactlyOneCall(t *testing.T) {
 
 func TestMethodWithoutAStepPassesThroughUnlessGivenAnID(t *testing.T) {
 	overEachTransport(t, func(w *wire) {
-		client := w.pair(w.charge)
+		orders := w.Client("orders")
+		client := w.dial(orders, w.receive(w.Client("payments"), w.charge))
 		w.wantReply("ch_1")(client.Charge(w.Context(), &shop.ChargeRequest{}))
-		if strings.HasPrefix(w.transport.name, "the proxy") {
-			return // Its client can give only a key, which asks for no protection.
+		// The proxy's client can give only a key, which asks for no protection.
+		proxied := strings.HasPrefix(w.transport.name, "the proxy")
+		if !proxied {
+			_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNKNOWN_STEP)(w.call(client, "a"))
 		}
-		_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNKNOWN_STEP)(w.call(client, "a"))
 		w.register(stepText("added"))
+		w.eventually(func() bool {
+			return !proxied || len((*guard.Guard)(orders).Steps().Method(shop.Payments_Charge_FullMethodName)) > 0
+		})
 		w.wantReply("ch_2")(w.call(client, "a"))
 		w.wantReply("ch_2")(w.call(client, "a"))
 	}, "grpc: /shop.v1.Payments/Refund")
@@ -286,4 +291,50 @@ func TestEveryReceiverReplaysWhatAnotherStored(t *testing.T) {
 			}
 		}
 	}, `sender: "*"`, "match_headers: [account-bin]")
+}
+
+func TestNotAppliedOnSpeaksOnlyOfTheReceiversOwnStatus(t *testing.T) {
+	overEachTransport(t, func(w *wire) {
+		w.loseReplies.Store(1)
+		client := w.dial(w.Client("orders"), w.receive(nil, func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+			if w.runs.Load() == 2 {
+				// Connect always sends headers, and after those grpc-go needs a trailer to tell this from a broken connection.
+				_ = grpc.SetTrailer(ctx, metadata.Pairs("region", "eu"))
+				return nil, errUnavailable
+			}
+			return w.charge(ctx, req)
+		}))
+		_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "lost"))
+		w.wantReply("ch_3")(w.call(client, "turned away"))
+	}, "external: true", "not_applied_on: [UNAVAILABLE]")
+}
+
+func TestCopyOfAnotherGuardsDoubtIsNoRejection(t *testing.T) {
+	overEachTransport(t, func(w *wire) {
+		_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(w.pair(func(ctx context.Context, _ *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+			_ = grpc.SetTrailer(ctx, metadata.Pairs(guard.OutcomeHeader, "uncertain", guard.GuardHeader, "uncertain"))
+			return nil, status.Error(codes.NotFound, "the child's own words")
+		}), "a"))
+	})
+}
+
+func TestHandlerThatCopiesItsChildsTrailersShowsOneOutcome(t *testing.T) {
+	overEachTransport(t, func(w *wire) {
+		if strings.Contains(w.transport.name, "the proxy") {
+			return // A service beside it has no children.
+		}
+		w.register(stepText("charge", `sender: "*"`), stepText("capture", "sender: payments", "receiver: cards"))
+		rl := w.Client("payments")
+		child := w.dial(rl, w.receive(w.Client("cards"), failing(errReleased)))
+		parent := w.dial(nil, w.receive(rl, func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+			var trailer metadata.MD
+			_, _ = child.Charge(ctx, req, grpc.Trailer(&trailer))
+			return &shop.ChargeResponse{ChargeId: "by other means"}, grpc.SetTrailer(ctx, trailer)
+		}))
+		var got received
+		w.wantReply("by other means")(parent.Charge(keyed(w.Context(), "a"), &shop.ChargeRequest{}, got.options()...))
+		if outcomes := got.trailer[guard.OutcomeHeader]; !slices.Equal(outcomes, []string{"completed"}) {
+			w.Errorf("the reply has the outcomes %q", outcomes)
+		}
+	})
 }

@@ -52,7 +52,7 @@ type Evidence struct {
 	Reason pb.Reason
 	// Unsent means that the request provably never left.
 	Unsent bool
-	// Silent means that the handler's context had ended, and it chose no status.
+	// Silent means that the handler chose no status: its context had ended, or its reply never came.
 	Silent bool
 	// SlashRedirect is a 307 or 308 that only adds or removes the path's last slash.
 	SlashRedirect bool

@@ -126,7 +126,7 @@ func (c *call) send(ctx context.Context, header metadata.MD, ticket guard.Ticket
 	if !coded {
 		e = connect.NewError(connect.CodeUnknown, err)
 	}
-	r := grpcwire.Response{Err: statusError{err, statusOf(e)}, Trailer: metaOf(e)}
+	r := grpcwire.Response{Err: statusError{err, statusOf(e)}, Trailer: metaOf(e), Unconfirmed: !connect.IsWireError(e)}
 	switch code := e.Code(); {
 	case !begun.Swap(true), errors.As(err, new(httpwire.UnsentError)):
 		r.Unsent = true
@@ -140,7 +140,7 @@ func (c *call) send(ctx context.Context, header metadata.MD, ticket guard.Ticket
 // newReply has Connect make a response of the client's own type, as nothing else can, and returns its empty message.
 func (c *call) newReply(ctx context.Context) proto.Message {
 	var err error
-	if c.resp, err = c.through(context.WithoutCancel(ctx), emptyReply); err != nil {
+	if c.resp, err = c.through(context.WithoutCancel(ctx), blankReply(c.req.Spec())); err != nil {
 		return nil
 	}
 	clear(c.resp.Header())

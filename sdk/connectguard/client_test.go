@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"github.com/bufbuild/protocompile"
+	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/structpb"
 
@@ -159,4 +161,25 @@ func TestRetrierOfTheApplicationsAsksTheLedger(t *testing.T) {
 	})
 	w.wantReply("ch_1")(w.call(w.dial(w.Client("orders"), w.serve(connect.NewUnaryHandler(method, w.charge)), connect.WithInterceptors(twice)), "a"))
 	w.wantRuns(1)
+}
+
+func TestReplayFromTheLedgerHasItsRequiredFields(t *testing.T) {
+	w := newWorld(t, external)
+	type part = descriptorpb.UninterpretedOption_NamePart
+	url := w.serve(connect.NewUnaryHandlerSimple(method, func(context.Context, *emptypb.Empty) (*part, error) {
+		return &part{NamePart: new(fmt.Sprint("ch_", w.runs.Add(1))), IsExtension: new(true)}, nil
+	}))
+	source := `syntax = "proto2"; import "google/protobuf/descriptor.proto"; import "google/protobuf/empty.proto";
+		service Payments { rpc Charge(google.protobuf.Empty) returns (google.protobuf.UninterpretedOption.NamePart); }`
+	resolver := &protocompile.SourceResolver{Accessor: protocompile.SourceAccessorFromMap(map[string]string{"old.proto": source})}
+	files, err := (&protocompile.Compiler{Resolver: protocompile.WithStandardImports(resolver)}).Compile(t.Context(), "old.proto")
+	w.must(err)
+	rl, schema, json := w.Client("orders"), connect.WithSchema(files[0].Services().Get(0).Methods().Get(0)), connect.WithProtoJSON()
+	for i, opts := range [][]connect.ClientOption{nil, nil, {json}, {connect.WithGRPC()}, {connect.WithGRPC(), json}, {connect.WithGRPCWeb(), json}} {
+		client := connectguard.NewClient(rl, connect.NewClient[emptypb.Empty, part], w.http1(), url+method, append(opts, schema)...)
+		resp, err := client.CallUnary(connectguard.NewContext(t.Context(), sdk.OperationID("a")), connect.NewRequest(&emptypb.Empty{}))
+		if err != nil || resp.Msg.GetNamePart() != "ch_1" {
+			t.Errorf("call %d got %v, %v", i, resp, err)
+		}
+	}
 }

@@ -1,14 +1,22 @@
 package connectguard
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"encoding/binary"
 	"io"
 	"net/http"
 	"slices"
 	"strings"
 
+	"connectrpc.com/connect"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/dynamicpb"
+	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/retryledger/retryledger/internal/client/httpwire"
 )
@@ -66,25 +74,43 @@ func (t onceTransport) RoundTrip(req *http.Request) (*http.Response, error) {
 	return httpwire.SendOnce(t.base, req, t.keyHeader)
 }
 
-// emptyReply sends nothing, and answers with an empty message in the request's protocol and codec.
-func emptyReply(_ *http.Client, req *http.Request) (*http.Response, error) {
-	const emptyFrame, webTrailer = "\x00\x00\x00\x00\x00", "\x80\x00\x00\x00\x10grpc-status: 0\r\n"
-	kind, body := req.Header.Get("Content-Type"), ""
-	if req.Method == http.MethodGet {
-		kind = "application/" + req.URL.Query().Get("encoding")
+// blankReply sends nothing, and answers with the method's smallest reply, in the request's protocol and codec.
+func blankReply(spec connect.Spec) exchange {
+	var blank proto.Message = new(emptypb.Empty)
+	if method, known := spec.Schema.(protoreflect.MethodDescriptor); known && method.Output().RequiredNumbers().Len() > 0 {
+		blank = withRequired(dynamicpb.NewMessage(method.Output())).Interface()
 	}
-	switch {
-	case strings.HasPrefix(kind, "application/grpc-web"):
-		body = emptyFrame + webTrailer
-	case strings.HasPrefix(kind, "application/grpc"):
-		body = emptyFrame
-	case strings.HasPrefix(kind, "application/json"):
-		body = "{}"
+	return func(_ *http.Client, req *http.Request) (*http.Response, error) {
+		kind, marshal := req.Header.Get("Content-Type"), proto.Marshal
+		if req.Method == http.MethodGet {
+			kind = "application/" + req.URL.Query().Get("encoding")
+		}
+		if strings.Contains(kind, "json") {
+			marshal = protojson.Marshal
+		}
+		body, err := marshal(blank)
+		if strings.HasPrefix(kind, "application/grpc") {
+			body = append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(body))), body...)
+		}
+		if strings.HasPrefix(kind, "application/grpc-web") {
+			body = append(body, "\x80\x00\x00\x00\x10grpc-status: 0\r\n"...)
+		}
+		return &http.Response{
+			StatusCode: http.StatusOK,
+			Header:     http.Header{"Content-Type": {kind}},
+			Body:       io.NopCloser(bytes.NewReader(body)),
+			Trailer:    http.Header{"Grpc-Status": {"0"}},
+		}, err
 	}
-	return &http.Response{
-		StatusCode: http.StatusOK,
-		Header:     http.Header{"Content-Type": {kind}},
-		Body:       io.NopCloser(strings.NewReader(body)),
-		Trailer:    http.Header{"Grpc-Status": {"0"}},
-	}, nil
+}
+
+// withRequired sets the fields without which m cannot be read.
+func withRequired(m protoreflect.Message) protoreflect.Message {
+	for i, numbers := 0, m.Descriptor().RequiredNumbers(); i < numbers.Len(); i++ {
+		field := m.Descriptor().Fields().ByNumber(numbers.Get(i))
+		if m.Set(field, m.NewField(field)); field.Message() != nil {
+			withRequired(m.Mutable(field).Message())
+		}
+	}
+	return m
 }

@@ -9,6 +9,7 @@ package connectguard
 import (
 	"context"
 	"errors"
+	"net/http"
 	"reflect"
 
 	"connectrpc.com/connect"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/retryledger/retryledger/internal/client/grpcwire"
 	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/httpwire"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -62,22 +64,35 @@ func receive(ctx context.Context, g *guard.Guard, req connect.AnyRequest, stream
 		Stream: stream,
 		Mark: func(trailer metadata.MD) {
 			guarded = true
+			dropOutcome(stream.ResponseHeader(), stream.ResponseTrailer())
 			stream.Add(nil, trailer)
 		},
 	})
 	switch {
-	case answer.Live && answer.Err == nil:
-		return resp, nil
 	case !guarded:
-		return nil, errors.Unwrap(answer.Err)
+		return resp, errors.Unwrap(answer.Err)
+	case answer.Live && answer.Err == nil:
+		dropOutcome(resp.Header(), resp.Trailer())
+		return resp, nil
 	case answer.Err != nil:
 		if !answer.Live {
 			stream.Add(answer.Header, nil)
 		}
+		grpcwire.DeleteOutcome(answer.Trailer)
 		return nil, connectError(connect.NewError, answer.Err, answer.Trailer)
 	}
 	stream.Add(answer.Header, answer.Trailer)
 	return replay{message: answer.Message, Response: new(connect.Response[struct{}])}, nil
+}
+
+// dropOutcome removes an outcome that the handler has copied from a child's reply.
+func dropOutcome(headers ...http.Header) {
+	for _, h := range headers {
+		// A response without one may be a variable that all calls share.
+		if h.Get(httpwire.OutcomeHeader) != "" {
+			httpwire.DeleteOutcome(h)
+		}
+	}
 }
 
 // dynamicReplyType is nil for a handler of generated messages, whose types are registered.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -207,4 +208,26 @@ func TestInterceptorOnAClientSendsNothing(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	w.wantRuns(0)
+}
+
+func TestOutcomeCopiedFromAnUnguardedCallIsNotShown(t *testing.T) {
+	w := newWorld(t, `sender: "*"`)
+	copied := http.Header{"Retryledger-Outcome": {"not_applied"}, "Retryledger-Guard-Outcome": {"not_applied"}}
+	c := w.dial(nil, w.receive(w.Client("payments"), func(ctx context.Context, req *request) (*response, error) {
+		if req.Header().Get("Idempotency-Key") == "error" {
+			e := connect.NewError(connect.CodeUnavailable, nil)
+			maps.Copy(e.Meta(), copied)
+			return nil, e
+		}
+		resp, err := w.charge(ctx, req)
+		maps.Copy(resp.Trailer(), copied)
+		return resp, err
+	}))
+	if got := w.wantReply("ch_1")(w.call(c, "reply")).Trailer()["Retryledger-Outcome"]; !slices.Equal(got, []string{"completed"}) {
+		t.Errorf("the reply has the outcomes %q", got)
+	}
+	_, err := w.call(c, "error")
+	if e, _ := errors.AsType[*connect.Error](err); !slices.Equal(e.Meta()["Retryledger-Outcome"], []string{"uncertain"}) {
+		t.Errorf("the error has %v", e.Meta())
+	}
 }

@@ -4,7 +4,9 @@
 package grpcwire
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"strings"
 
 	"google.golang.org/grpc/metadata"
@@ -14,6 +16,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
 // Request is a unary request, on either side.
@@ -36,6 +39,8 @@ type Response struct {
 
 	// Unsent means that the request provably reached no handler.
 	Unsent bool
+	// Unconfirmed means that Err may have been made on the way, and not by the receiver.
+	Unconfirmed bool
 	// Declared is the outcome that another process gave in the trailer.
 	Declared pb.Outcome
 }
@@ -45,10 +50,27 @@ type Answer struct {
 	Response
 	// Live means that this is the last run's or send's own response, and no replay or refusal.
 	Live bool
+	// child means that this answers a guarded call of a handler's.
+	child bool
 }
 
 // Replayed reports whether [Send] took the answer from the ledger's record of a settled operation.
 func (a Answer) Replayed() bool { return !a.Live && len(a.Trailer[guard.ReplayedHeader]) > 0 }
+
+// Relabel corrects the outcome in a trailer that the last of [Send]'s attempts has left with the caller.
+func (a Answer) Relabel(trailer metadata.MD) {
+	switch {
+	case a.child:
+		DeleteOutcome(trailer)
+	case !a.Live && trailer[guard.OutcomeHeader] != nil:
+		maps.Copy(trailer, OutcomeMarks(a.Outcome()))
+	}
+}
+
+// Outcome is that of the whole call, from [Send]. A request that was refused before it had an operation says nothing of earlier ones.
+func (a Answer) Outcome() pb.Outcome {
+	return cmp.Or(guard.ParseOutcome(a.Trailer[guard.OutcomeHeader]), pb.Outcome_OUTCOME_UNCERTAIN)
+}
 
 // describe is what the guard needs to know of a request with these headers.
 func (r Request) describe(header fingerprint.Header) guard.Request {
@@ -81,6 +103,11 @@ func (r Request) checkOn(a *pb.Agreement) (refusal error) {
 		return r.notProtobuf()
 	}
 	return refusal
+}
+
+// refusedOn is a refusal as the application sees it, which follows the step's uncertain_as.
+func refusedOn(a *pb.Agreement, outcome pb.Outcome, refusal error) error {
+	return guard.Conclusion{Outcome: outcome, Reason: rpcerr.Reason(refusal), UncertainAs: a.GetUncertainAs()}.Wrap(refusal)
 }
 
 // notProtobuf refuses a request that has no Message.

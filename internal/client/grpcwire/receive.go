@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"path"
+	"slices"
 	"strings"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -52,6 +54,13 @@ func Receive(ctx context.Context, g *guard.Guard, arrival Arrival) Answer {
 	// Deferred, so that the reply to a panic has an outcome too.
 	defer func() { arrival.Mark(marks(conclusion)) }()
 	if refusal != nil {
+		if status.Code(refusal) == codes.Unavailable {
+			// As when the ledger is out of reach, this arrival did not run, and the next one may.
+			conclusion.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
+		}
+		if protocol.Open(in.Agreement) {
+			refusal = refusedOn(in.Agreement, conclusion.Outcome, refusal)
+		}
 		return Answer{Response: Response{Err: refusal}}
 	}
 
@@ -111,7 +120,9 @@ func (arrival Arrival) run(ctx context.Context, a *pb.Agreement, handler *handle
 	header, trailer := handler.get()
 	whole.Header, whole.Trailer = metadata.Join(header, r.Header), metadata.Join(trailer, r.Trailer)
 	ret := whole.asReturn()
-	ret.Declared, ret.Silent = cmp.Or(r.Declared, guard.Declared(r.Err)), silent
+	ret.Declared, ret.Silent = r.Declared, ret.Silent || silent
+	ret.Relays(guard.ParseOutcome(slices.Concat(whole.Header[guard.GuardHeader], whole.Trailer[guard.GuardHeader])))
+	ret.Declared = cmp.Or(guard.Declared(r.Err), ret.Declared)
 	return r, ret
 }
 

@@ -3,6 +3,7 @@ package grpcwire
 import (
 	"cmp"
 	"errors"
+	"slices"
 	"strings"
 
 	rpccode "google.golang.org/genproto/googleapis/rpc/code"
@@ -41,10 +42,15 @@ func ReturnOf(reply func() *pb.Reply, err error) guard.Return {
 	return ret
 }
 
+// faultCodes are what gRPC makes of a reply that is late, lost or unreadable. A step's
+// not_applied_on may have one of them, but it speaks only of the receiver's own.
+var faultCodes = []codes.Code{codes.Canceled, codes.Unknown, codes.DeadlineExceeded, codes.ResourceExhausted, codes.Internal, codes.Unavailable}
+
 func (r Response) asReturn() guard.Return {
 	ret := ReturnOf(func() *pb.Reply { return MessageReply(r.Message) }, r.Err)
 	bare := ret.Reply
-	ret.Unsent, ret.Reply = r.Unsent, func() *pb.Reply {
+	ret.Unsent, ret.Silent = r.Unsent, r.Unconfirmed && !r.Unsent && slices.Contains(faultCodes, status.Code(r.Err))
+	ret.Reply = func() *pb.Reply {
 		reply := bare()
 		reply.Headers, reply.Trailers = storeMetadata(r.Header), storeMetadata(r.Trailer)
 		return reply
@@ -124,8 +130,7 @@ func replayed(c guard.Conclusion, handler *handlerMetadata, newReply func(*pb.Re
 
 // marks are the trailers by which the guard tells a caller its conclusion.
 func marks(c guard.Conclusion) metadata.MD {
-	outcome := guard.FormatOutcome(c.Outcome)
-	md := metadata.Pairs(guard.OutcomeHeader, outcome, guard.GuardHeader, outcome)
+	md := OutcomeMarks(c.Outcome)
 	if c.Live {
 		return md
 	}
@@ -136,6 +141,18 @@ func marks(c guard.Conclusion) metadata.MD {
 		md.Set(pushbackHeader, "-1")
 	}
 	return md
+}
+
+// OutcomeMarks is an outcome as a guard writes it.
+func OutcomeMarks(outcome pb.Outcome) metadata.MD {
+	word := guard.FormatOutcome(outcome)
+	return metadata.Pairs(guard.OutcomeHeader, word, guard.GuardHeader, word)
+}
+
+// DeleteOutcome removes what [OutcomeMarks] makes.
+func DeleteOutcome(md metadata.MD) {
+	md.Delete(guard.OutcomeHeader)
+	md.Delete(guard.GuardHeader)
 }
 
 // AsMessage is a gRPC request or reply as a message, or nil if another codec is in use.

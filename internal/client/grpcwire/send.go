@@ -34,7 +34,8 @@ type Call struct {
 }
 
 // Send makes a call as the step of its method allows. With no step, it just makes it.
-// The trailer of a guarded call's answer has the outcome of the whole call.
+// The trailer of a guarded call's answer has the outcome of the whole call, except in
+// a guarded handler: one that passed it on would show its caller two outcomes.
 func Send(ctx context.Context, g *guard.Guard, c Call) Answer {
 	call := guard.Call{
 		Request: c.describe(c.Header.Get),
@@ -59,7 +60,7 @@ func Send(ctx context.Context, g *guard.Guard, c Call) Answer {
 		g.WouldRefuse(call.Agreement, nil, refusal)
 		return c.passOn(ctx, call.Agreement)
 	case refusal != nil:
-		return Answer{Response: Response{Err: refusal}}
+		return Answer{Response: Response{Err: refusedOn(call.Agreement, pb.Outcome_OUTCOME_UNCERTAIN, refusal)}}
 	}
 
 	var last Response
@@ -80,6 +81,9 @@ func Send(ctx context.Context, g *guard.Guard, c Call) Answer {
 	}
 	answer.Trailer = metadata.Join(answer.Trailer)
 	maps.Copy(answer.Trailer, marks(conclusion))
+	if answer.child = guard.RunFrom(ctx) != nil; answer.child {
+		DeleteOutcome(answer.Trailer)
+	}
 	return answer
 }
 

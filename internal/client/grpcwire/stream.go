@@ -3,6 +3,7 @@ package grpcwire
 import (
 	"errors"
 	"slices"
+	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -38,7 +39,16 @@ func (s *stream) response(reply proto.Message, err error) Response {
 	if !s.opened() {
 		return Response{Message: reply, Err: err}
 	}
-	return Response{Message: reply, Err: err, Header: s.header, Trailer: s.trailer}
+	return Response{Message: reply, Err: err, Header: s.header, Trailer: s.trailer, Unconfirmed: s.unconfirmed(err)}
+}
+
+// unconfirmed reports whether gRPC may have made err itself. A status that came alone has a content-type
+// in its trailer. One that followed headers may have no trailer, and then looks like a broken connection.
+func (s *stream) unconfirmed(err error) bool {
+	if st := status.Convert(err); st.Code() == codes.ResourceExhausted && len(s.header) > 0 {
+		return strings.Contains(st.Message(), "larger than max")
+	}
+	return len(s.trailer) == 0
 }
 
 func (s *stream) opened() bool {

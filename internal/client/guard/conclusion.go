@@ -27,6 +27,21 @@ type Return struct {
 	Err error
 }
 
+// Relays takes in the outcome that a handler's reply has copied from a guard's, if it has one. That speaks of a child.
+func (ret *Return) Relays(child pb.Outcome) {
+	if child == pb.Outcome_OUTCOME_UNSPECIFIED {
+		return
+	}
+	ret.Child = child != pb.Outcome_OUTCOME_FAILED
+	if ret.Declared == child {
+		ret.Declared = pb.Outcome_OUTCOME_UNSPECIFIED
+		// A status that proved no success further on, as a 302 to a login page, proves none here.
+		if !settles(child) && ret.Success() {
+			ret.Declared = pb.Outcome_OUTCOME_UNCERTAIN
+		}
+	}
+}
+
 // Conclusion is what a transport tells its caller: the last Return if Live is
 // set, else Reply if there is one, else the refusal that Err describes.
 type Conclusion struct {

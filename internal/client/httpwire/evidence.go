@@ -53,20 +53,10 @@ func (x Exchange) Return() guard.Return {
 	return ret
 }
 
-// HandlerReturn describes the reply as that of a service's own handler. An
-// outcome that the handler only passed on from a guard speaks of a child.
+// HandlerReturn describes the reply as that of a service's own handler.
 func (x Exchange) HandlerReturn() guard.Return {
 	ret := x.Return()
-	if relayed := guard.ParseOutcome(x.Header.Values(GuardHeader)); relayed != pb.Outcome_OUTCOME_UNSPECIFIED {
-		ret.Child = relayed != pb.Outcome_OUTCOME_FAILED
-		if ret.Declared == relayed {
-			ret.Declared = pb.Outcome_OUTCOME_UNSPECIFIED
-			// A status that proved no success further on, as a 302 to a login page, proves none here.
-			if ret.Child && relayed != pb.Outcome_OUTCOME_COMPLETED && ret.Success() {
-				ret.Declared = pb.Outcome_OUTCOME_UNCERTAIN
-			}
-		}
-	}
+	ret.Relays(guard.ParseOutcome(x.Header.Values(GuardHeader)))
 	return ret
 }
 

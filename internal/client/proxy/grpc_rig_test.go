@@ -144,7 +144,12 @@ func (d *door) open() bool {
 
 func newGRPCRig(t *testing.T, agreement string, s *service, changes ...func(*Config)) *grpcRig {
 	t.Helper()
-	r := &grpcRig{T: t, service: s, ledger: sdktest.New(t, agreement)}
+	return newGRPCRigOn(t, sdktest.New(t, agreement), s, changes...)
+}
+
+func newGRPCRigOn(t *testing.T, ledger *sdktest.Ledger, s *service, changes ...func(*Config)) *grpcRig {
+	t.Helper()
+	r := &grpcRig{T: t, service: s, ledger: ledger}
 	r.origin = &door{Listener: r.listen()}
 	r.deploy(func(s *grpc.Server) { reflection.Register(s) })
 	go r.origin.run()

@@ -103,8 +103,12 @@ func TestGRPCCallThatCannotBeGuardedIsRefusedByName(t *testing.T) {
 					}
 					return r, r.dial(r.addr).Invoke(r.of("1"), c.method, &testpb.SimpleRequest{Payload: payload(c.size)}, &testpb.Empty{}, c.opts...)
 				}
+				code := codes.FailedPrecondition
+				if c.size > 0 {
+					code = codes.InvalidArgument
+				}
 				r, err := invoke(fields + c.fields)
-				if s := status.Convert(err); s.Code() != codes.InvalidArgument || !strings.Contains(s.Message(), c.method+", on step shop/pay") || !strings.Contains(s.Message(), c.want) {
+				if s := status.Convert(err); s.Code() != code || !strings.Contains(s.Message(), c.method+", on step shop/pay") || !strings.Contains(s.Message(), c.want) {
 					t.Errorf("got %v, want %q", err, c.want)
 				}
 				r.saw(0)
@@ -227,7 +231,8 @@ func TestGRPCUpstreamIsNotAppliedOnlyIfTheCallNeverLeft(t *testing.T) {
 		restart := func() { r.deploy(func(s *grpc.Server) { reflection.Register(s) }) }
 
 		r.origin.behind.Store(&hall{done: closed()})
-		r.call(r.of("early")).is(codes.Unavailable, "uncertain", "was not sent")
+		// The sender's outcome is the operation's, and the receiver's that of one arrival.
+		r.call(r.of("early")).is(codes.Unavailable, map[string]string{received: "not_applied", sent: "uncertain"}[fields], "was not sent")
 		restart()
 		r.call(r.of("early")).is(codes.OK, "completed", "1")
 

@@ -2,12 +2,12 @@ package proxy
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -78,7 +78,11 @@ func (u *unary) request() grpcwire.Request {
 
 // check refuses a request that step a cannot guard.
 func (u *unary) check(a *pb.Agreement) error {
-	method, cause := u.method(), u.unreadable
+	method, cause, reason := u.method(), u.unreadable, pb.Reason_REASON_UNKNOWN_STEP
+	if cause != nil && u.types.Request != nil {
+		// Only this is the request's fault. One that the schema cannot serve may have applied under an earlier schema.
+		reason = pb.Reason_REASON_BAD_REQUEST
+	}
 	if cause == nil && a.GetIdField() != "" && a.GetGrpc() == method {
 		// Even beside a key: the same request without one would be another operation.
 		_, cause = grpcwire.IDFromField(u.message, a.GetIdField())
@@ -99,7 +103,7 @@ func (u *unary) check(a *pb.Agreement) error {
 	case errors.Is(cause, errTooLarge):
 		return guard.Refusal(pb.Reason_REASON_TOO_LARGE, "%s has a request over the limit of %d bytes", subject, u.config.MaxBody).Err()
 	}
-	return guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s cannot be guarded: %v", subject, cause).Err()
+	return guard.Refusal(reason, "%s cannot be guarded: %v", subject, cause).Err()
 }
 
 // storedType has the guard hand over a stored reply as it is, so that a replay keeps its bytes.
@@ -112,25 +116,17 @@ func (u *unary) receive(ctx context.Context) {
 		Request: u.request(), Header: metadataOf(u.out.Header).Get, ReplyType: storedType,
 		Mark: func(md metadata.MD) { marks = md },
 		Handle: func(ctx context.Context, _ proto.Message) grpcwire.Response {
-			run := guard.RunFrom(ctx)
-			response := u.forward(u.out.Clone(ctx), run != nil && run.Agreement != nil && !protocol.Observed(run.Agreement))
-			response.Declared = declared(metadata.Join(response.Header, response.Trailer), response.Err)
+			run, out := guard.RunFrom(ctx), u.out.Clone(ctx)
+			if run != nil {
+				// A service that passes on its metadata would have another take the permit for its own to claim.
+				out.Header.Del(httpwire.PermitHeader)
+			}
+			response := u.forward(out, run != nil && run.Agreement != nil && !protocol.Observed(run.Agreement))
+			response.Declared = guard.ParseOutcome(slices.Concat(response.Header[guard.OutcomeHeader], response.Trailer[guard.OutcomeHeader]))
 			return response
 		},
 	})
 	u.answer(answer, marks)
-}
-
-// declared is what the service's reply says of its own work. An outcome that it copied from a guard's reply speaks of a child.
-func declared(md metadata.MD, err error) pb.Outcome {
-	own, child := guard.ParseOutcome(md[guard.OutcomeHeader]), guard.ParseOutcome(md[guard.GuardHeader])
-	switch {
-	case child == pb.Outcome_OUTCOME_UNSPECIFIED, own != child && own != pb.Outcome_OUTCOME_UNSPECIFIED:
-		return own
-	case child == pb.Outcome_OUTCOME_FAILED, child == pb.Outcome_OUTCOME_COMPLETED && err == nil:
-		return pb.Outcome_OUTCOME_UNSPECIFIED
-	}
-	return pb.Outcome_OUTCOME_UNCERTAIN
 }
 
 // send serves the call as its sender.
@@ -152,9 +148,7 @@ func (u *unary) send(ctx context.Context, bound []protocol.Binding) {
 			return u.forward(out, !ticket.Observed)
 		},
 	})
-	// A request that was refused before it had an operation says nothing of earlier ones.
-	outcome := guard.FormatOutcome(cmp.Or(guard.ParseOutcome(answer.Trailer[guard.OutcomeHeader]), pb.Outcome_OUTCOME_UNCERTAIN))
-	u.answer(answer, metadata.Pairs(guard.OutcomeHeader, outcome, guard.GuardHeader, outcome))
+	u.answer(answer, grpcwire.OutcomeMarks(answer.Outcome()))
 }
 
 // passOn relays a call that is not guarded after all.
@@ -181,8 +175,9 @@ func (u *unary) forward(out *http.Request, enforced bool) (response grpcwire.Res
 	}
 	u.last, response.Unsent = u.exchange(out, u.body.Bytes())
 	response.Header, response.Trailer = metadataOf(u.last.header), metadataOf(u.last.trailer)
-	if response.Err = statusOf(u.last.trailer).Err(); response.Err == nil {
+	if response.Err, response.Unconfirmed = statusOf(u.last.trailer).Err(), u.last.own; response.Err == nil {
 		response.Message, response.Err = u.lastMessage()
+		response.Unconfirmed = response.Err != nil
 	}
 	u.lastCode = status.Code(response.Err)
 	return response

@@ -103,9 +103,8 @@ func (p *GRPC) exchange(out *http.Request, body []byte) (_ reply, unsent bool) {
 	if err != nil {
 		return statusReply(p.noReply(out, err)), false
 	}
-	if resp.Trailer == nil {
-		resp.Trailer = http.Header{}
-		setStatus(resp.Trailer, statusOf(nil))
+	if resp.Trailer.Get(statusHeader) == "" {
+		return statusReply(statusOf(nil)), false
 	}
 	return reply{header: resp.Header, body: whole, trailer: resp.Trailer}, false
 }

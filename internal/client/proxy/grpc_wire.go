@@ -208,11 +208,13 @@ type reply struct {
 	// header is nil if there were only trailers. A client's retry policy applies only then.
 	header, trailer http.Header
 	body            []byte
+	// own means that the proxy made it up.
+	own bool
 }
 
 // statusReply is a reply of nothing but an error.
 func statusReply(s *status.Status) reply {
-	r := reply{trailer: http.Header{"Content-Type": {grpcType}}}
+	r := reply{trailer: http.Header{"Content-Type": {grpcType}}, own: true}
 	setStatus(r.trailer, s)
 	return r
 }

@@ -138,10 +138,11 @@ func (r *Reflection) fetch(ctx context.Context, service protoreflect.FullName) (
 	}
 	switch code := status.Code(err); code {
 	case codes.OK:
-	case codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.ResourceExhausted:
-		return nil, fmt.Errorf("%w: %w", ErrUnreachable, err)
 	case codes.Unimplemented:
 		return nil, errors.New("the upstream has no reflection: switch it on, or start the proxy with --descriptors")
+	case codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.ResourceExhausted, codes.Aborted, codes.Internal:
+		// Internal is also a stream that was reset, as by an upstream that is stopping.
+		return nil, fmt.Errorf("%w: %w", ErrUnreachable, err)
 	default:
 		return nil, fmt.Errorf("the upstream's reflection answered %v: open it to the proxy, or start the proxy with --descriptors", code)
 	}
