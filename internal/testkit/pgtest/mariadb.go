@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -45,7 +46,7 @@ func NewMariaDB(settings ...string) (_ *MariaDB, err error) {
 		return nil, err
 	}
 	port := strconv.Itoa(m.Port)
-	args := append(common, "--bind-address=127.0.0.1", "--port="+port, "--server-id="+port, "--socket=socket", "--skip-name-resolve")
+	args := slices.Concat(common, []string{"--bind-address=127.0.0.1", "--port=" + port, "--server-id=" + port, "--socket=socket", "--skip-name-resolve"})
 	for _, setting := range settings {
 		args = append(args, "--"+setting)
 	}

@@ -48,8 +48,10 @@ func (s *session) Engine() appdb.Engine { return s.db.Engine() }
 func (s *session) Run(ctx context.Context, queue func(*appdb.Batch)) error {
 	var b appdb.Batch
 	queue(&b)
-	for i := 0; i < len(b.Statements); i++ { // A callback may add more.
-		if err := s.run(ctx, b.Statements[i]); err != nil {
+	for len(b.Statements) > 0 { // A callback may add more.
+		next := b.Statements[0]
+		b.Statements = b.Statements[1:]
+		if err := s.run(ctx, next); err != nil {
 			return err
 		}
 	}
