@@ -8,8 +8,12 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"google.golang.org/grpc/metadata"
+
+	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/integration/internal/harness"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
 func releasedSend(t *testing.T, server *harness.Server, url, id string) harness.Result {
@@ -115,6 +119,43 @@ func TestOldAndNewProxiesShareAnOperationInTheSpellingThatBothKnow(t *testing.T)
 			curlPost(t, current, "new", respelt...).is(t, 200, "completed", "pi_2").isReplay(t)
 			if got := charges.Load(); got != 2 {
 				t.Errorf("%d charges, want 2", got)
+			}
+		})
+	}
+}
+
+func TestReleasedReceiverReplaysAReplyThatWasStoredWithMetadata(t *testing.T) {
+	t.Parallel()
+	released, current := harness.Released(t, "receiver"), harness.Program(t, "integration/testdata/released/receiver")
+	for name, keys := range map[string]string{"in the clear": "", "encrypted": "test=" + strings.Repeat("A", 43) + "="} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			db := pgtest.DSN(t)
+			server := harness.Serve(t, harness.SQLite(t), harness.Agreements(t,
+				`{workflow: shop, steps: {charge: {sender: "*", receiver: payments, grpc: /shop.v1.Payments/Charge, repeatable: 24h, lease: 3s}}}`))
+			start := func(program string) (*harness.Process, func(md ...string) (*shop.ChargeResponse, error)) {
+				p := harness.Start(t, program, server.Addr, db, keys)
+				client := shop.NewPaymentsClient(harness.Conn(t, p.Await(`serving (\S+)\n`)[1]))
+				return p, func(md ...string) (*shop.ChargeResponse, error) {
+					return client.Charge(metadata.AppendToOutgoingContext(t.Context(), md...), &shop.ChargeRequest{})
+				}
+			}
+			fresh, callFresh := start(current)
+			old, callOld := start(released)
+			_, err := callFresh("idempotency-key", "in the ledger")
+			harness.Must(t, err)
+			_, _ = callFresh("idempotency-key", "in a receipt", "crash", "yes")
+			charges := fresh.Await(`(?s)charged (\w+)\n.*charged (\w+)\n`)
+			for i, id := range []string{"in the ledger", "in a receipt"} {
+				harness.Eventually(t, func() error {
+					if reply, err := callOld("idempotency-key", id); reply.GetChargeId() != charges[i+1] {
+						return fmt.Errorf("for the reply %s, got %v, %w", id, reply, err)
+					}
+					return nil
+				})
+			}
+			if strings.Contains(old.Output(), "charged") {
+				t.Errorf("the old replica printed %s", old.Output())
 			}
 		})
 	}
