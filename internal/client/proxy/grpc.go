@@ -46,6 +46,7 @@ type GRPC struct {
 	// verifying carries the questions for the verify URL, which need not speak HTTP/2.
 	verifying  *http.Transport
 	private    privatePath
+	admission  admission
 	refusalLog rate.Sometimes
 }
 
@@ -62,6 +63,7 @@ func NewGRPC(client *sdk.Client, config Config, grpc GRPCConfig) *GRPC {
 	if grpc.TLS != nil {
 		p.origin.Scheme, p.upstream.TLSClientConfig = "https", grpc.TLS.Clone()
 	}
+	p.admission, p.upstream.HTTP2 = newAdmission(config, p.guard), http2Config(config)
 	p.upstream.Protocols = new(http.Protocols)
 	p.upstream.Protocols.SetHTTP2(true)
 	p.upstream.Protocols.SetUnencryptedHTTP2(true)
@@ -70,6 +72,15 @@ func NewGRPC(client *sdk.Client, config Config, grpc GRPCConfig) *GRPC {
 		p.guard.VerifyEach(p.claims, p.look)
 	}
 	return p
+}
+
+// http2Config bounds what each stream may have unread, and not each connection. A client
+// has one connection for all its calls, so there a few stalled ones would hold up the rest.
+func http2Config(config Config) *http.HTTP2Config {
+	return &http.HTTP2Config{
+		MaxConcurrentStreams: int(config.maxRequests()), MaxReadFrameSize: 16 << 10,
+		MaxReceiveBufferPerStream: 64 << 10, MaxReceiveBufferPerConnection: 1 << 30,
+	}
 }
 
 // Serve is as [Proxy.Serve].
@@ -87,10 +98,7 @@ func (p *GRPC) Serve(ctx context.Context, l, monitor net.Listener, metrics prome
 		defer calls.Release(1)
 		p.ServeHTTP(w, r)
 	}
-	server := &http.Server{Handler: http.HandlerFunc(counted), Protocols: new(http.Protocols), HTTP2: &http.HTTP2Config{
-		// A client has one connection for all its calls. With the defaults, 250 streams or a single stalled one would hold up the rest.
-		MaxConcurrentStreams: 10_000, MaxReceiveBufferPerStream: 256 << 10, MaxReceiveBufferPerConnection: 64 << 20,
-	}}
+	server := &http.Server{Handler: http.HandlerFunc(counted), Protocols: new(http.Protocols), HTTP2: http2Config(p.config)}
 	server.Protocols.SetUnencryptedHTTP2(true)
 	server.Protocols.SetHTTP1(true) // Only to say what is wrong.
 	return front{
@@ -115,10 +123,17 @@ func (p *GRPC) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	r = r.WithContext(guard.WithRemoteHandler(ctx))
 	bound := p.guard.Steps().Method(r.URL.RequestURI())
+	places := p.admission.enter(r, func() []protocol.Binding { return bound })
+	defer p.admission.leave(places)
 	switch {
 	case r.ProtoMajor != 2 || r.Method != http.MethodPost || grpcFormat(r.Header) == "":
 		// An upstream may serve its methods in other protocols too, which would be a way past the guard.
 		http.Error(w, "retryledger: this proxy takes only gRPC, over HTTP/2", http.StatusUnsupportedMediaType)
+	case places == 0:
+		refusal := p.admission.refusal()
+		refused := statusReply(status.Convert(refusal.Err()))
+		httpwire.SetOutcome(refused.trailer, refusal.Outcome)
+		refused.write(w, p.config.ClientTimeout)
 	case p.private.asked(r), len(bound) == 0 && p.respelt(r):
 		statusReply(status.New(codes.Unimplemented, "retryledger: the proxy does not forward this path")).write(w, p.config.ClientTimeout)
 	default:

@@ -35,6 +35,8 @@ type Config struct {
 	// ScopeHeader names the caller. If it is empty, all callers share one scope.
 	ScopeHeader string
 	MaxBody     int64
+	// MaxRequests is how many are served at once. The other limits on clients follow from it. 0 is the default.
+	MaxRequests int
 	// VerifyURL, if set, is asked what became of each uncertain operation that the proxy claimed.
 	VerifyURL *url.URL
 	Origins   Origins
@@ -54,6 +56,7 @@ type Proxy struct {
 	forwarder http.Handler
 	status    http.Handler
 	private   privatePath
+	admission admission
 }
 
 // New returns a Proxy. The client must have been dialled with sdk.WithScope([Scope]).
@@ -67,6 +70,7 @@ func New(client *sdk.Client, config Config) *Proxy {
 		ErrorLog:     slog.NewLogLogger(config.Logger.Handler(), slog.LevelWarn),
 	}
 	g, limit := (*guard.Guard)(client), httpguard.WithMaxBody(config.MaxBody)
+	p.admission = newAdmission(config, g)
 	if config.Outgoing {
 		p.routes, forwarder.ModifyResponse = httpwire.Sending(g), doubtNotApplied
 		forwarder.Transport = detached(g, p.routes, httpguard.Transport(client, forwarder.Transport, limit))
@@ -90,7 +94,16 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 func (p *Proxy) route(w http.ResponseWriter, r *http.Request) {
+	places := p.admission.enter(r, func() []protocol.Binding {
+		bound, _ := p.routes.Match(p.asMatched(r), nil)
+		return bound
+	})
+	defer p.admission.leave(places)
 	switch {
+	case places == 0:
+		// To keep the connection, the server would wait for the body first.
+		w.Header().Set("Connection", "close")
+		httpwire.ProblemOf(p.admission.refusal()).Write(w, r)
 	case r.Method == http.MethodConnect:
 		w.Header().Set("Allow", "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS, TRACE")
 		httpwire.Problem{
@@ -109,6 +122,15 @@ func (p *Proxy) route(w http.ResponseWriter, r *http.Request) {
 	default:
 		p.forwarder.ServeHTTP(w, r)
 	}
+}
+
+// asMatched is r under the host that steps' patterns are matched against.
+func (p *Proxy) asMatched(r *http.Request) *http.Request {
+	if p.config.Outgoing {
+		r = r.WithContext(r.Context())
+		r.Host = p.config.Upstream.Host
+	}
+	return r
 }
 
 func (p *Proxy) rewrite(r *httputil.ProxyRequest) {

@@ -17,7 +17,10 @@ import (
 	"github.com/retryledger/retryledger/sdk"
 )
 
-const idleTimeout = 2 * time.Minute
+const (
+	idleTimeout    = 2 * time.Minute
+	minConnections = 64
+)
 
 // Serve serves until ctx ends, then lets the requests under way finish. If
 // monitor is not nil, it serves the metrics and the health checks there.
@@ -57,11 +60,13 @@ func (p front) serve(ctx context.Context, l, monitor net.Listener, metrics prome
 	defer end()
 
 	failed := make(chan error, 2)
-	start := func(l net.Listener, s *http.Server) *http.Server {
+	start := func(inner net.Listener, connections int64, s *http.Server) *http.Server {
+		l := newListener(inner, connections, p.config.ClientTimeout)
+		s.ConnState, s.MaxHeaderBytes = l.track, maxHead
 		s.BaseContext = func(net.Listener) context.Context { return life }
 		s.ReadHeaderTimeout, s.IdleTimeout = p.config.ClientTimeout, idleTimeout
 		s.ErrorLog = slog.NewLogLogger(log.Handler(), slog.LevelWarn)
-		go func() { failed <- s.Serve(impatientListener{l, p.config.ClientTimeout}) }()
+		go func() { failed <- s.Serve(l) }()
 		return s
 	}
 	mode := "incoming"
@@ -69,14 +74,14 @@ func (p front) serve(ctx context.Context, l, monitor net.Listener, metrics prome
 		mode = "outgoing"
 	}
 	attrs := []any{"listen", l.Addr().String(), "mode", mode, "upstream", p.config.Upstream.String()}
-	server := start(l, p.server)
+	server := start(l, max(2*p.config.maxRequests(), minConnections), p.server)
 	defer server.Close()
 	if monitor != nil {
 		mux := http.NewServeMux()
 		mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
 		mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 		mux.Handle("GET /readyz", p.client.ReadyHandler())
-		defer start(monitor, &http.Server{Handler: mux}).Close()
+		defer start(monitor, minConnections, &http.Server{Handler: mux}).Close()
 		attrs = append(attrs, "metrics", monitor.Addr().String())
 	}
 	log.Info("serving", attrs...)
@@ -93,41 +98,6 @@ func (p front) serve(ctx context.Context, l, monitor net.Listener, metrics prome
 		log.Warn("requests were still under way, and were cut off; any that was guarded will be uncertain", "waited", p.config.StopTimeout)
 	}
 	return err
-}
-
-// impatientListener drops a client that takes nothing for a while. A deadline
-// for the whole reply would end healthy streams too.
-type impatientListener struct {
-	net.Listener
-	timeout time.Duration
-}
-
-func (l impatientListener) Accept() (net.Conn, error) {
-	conn, err := l.Listener.Accept()
-	if err != nil {
-		return nil, err
-	}
-	return impatientConn{conn, l.timeout}, nil
-}
-
-type impatientConn struct {
-	net.Conn
-	timeout time.Duration
-}
-
-func (c impatientConn) Write(p []byte) (int, error) {
-	if err := c.SetWriteDeadline(time.Now().Add(c.timeout)); err != nil {
-		return 0, err
-	}
-	return c.Conn.Write(p)
-}
-
-// CloseWrite lets a refusal reach a client that is still sending.
-func (c impatientConn) CloseWrite() error {
-	if conn, ok := c.Conn.(interface{ CloseWrite() error }); ok {
-		return conn.CloseWrite()
-	}
-	return errors.ErrUnsupported
 }
 
 // limitStalls makes r's body fail when its client sends nothing for a while.

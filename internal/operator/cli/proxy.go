@@ -32,8 +32,10 @@ import (
 const (
 	// proxyDialTime is how long the proxy waits for the server at its start, by default.
 	proxyDialTime = 10 * time.Second
-	// largestProxyBody bounds --max-body: each guarded request is held in memory.
+	// largestProxyBody bounds --max-body: a guarded request is in memory while it is hashed.
 	largestProxyBody = 1 << 30
+	// mostProxyRequests keeps the windows of all streams within their connection's.
+	mostProxyRequests = 16_000
 )
 
 type proxyFlags struct {
@@ -46,6 +48,7 @@ type proxyFlags struct {
 	descriptors, upstreamCA        string
 	origins                        proxy.Origins
 	keyRing, maxBody               string
+	maxRequests                    int
 	clientTimeout, stopTimeout     time.Duration
 	logFormat, logLevel            string
 }
@@ -81,6 +84,7 @@ func newProxyCommand() *cobra.Command {
 	flags.Var(&f.origins, "allow-origin", "let pages from `ORIGIN`, such as https://shop.example, call and read every reply; may be repeated")
 	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies and key fingerprints with the keys in `FILE`")
 	flags.StringVar(&f.maxBody, "max-body", "4MiB", "the largest `SIZE` of a guarded request's body")
+	flags.IntVar(&f.maxRequests, "max-requests", proxy.DefaultMaxRequests, "how many requests and streams to serve at once; more take more memory")
 	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics, /healthz and /readyz at `HOST:PORT`")
 	flags.DurationVar(&f.clientTimeout, "client-timeout", 30*time.Second, "how long a client may stall, sending or receiving")
 	flags.DurationVar(&f.stopTimeout, "stop-timeout", time.Minute, "how long a stop waits for the requests under way")
@@ -149,7 +153,7 @@ func (f *proxyFlags) config() (config proxy.Config, err error) {
 	if err := registry.CheckName(f.service); err != nil {
 		return config, wrongCall("--as: %v", err)
 	}
-	config = proxy.Config{Outgoing: f.outgoing, Origins: f.origins, ClientTimeout: f.clientTimeout, StopTimeout: f.stopTimeout}
+	config = proxy.Config{Outgoing: f.outgoing, Origins: f.origins, MaxRequests: f.maxRequests, ClientTimeout: f.clientTimeout, StopTimeout: f.stopTimeout}
 	if f.scopeHeader != "none" {
 		config.ScopeHeader = f.scopeHeader
 	}
@@ -160,6 +164,8 @@ func (f *proxyFlags) config() (config proxy.Config, err error) {
 		return config, wrongCall("--scope-header must be a header's name, or none, not %q", f.scopeHeader)
 	case err != nil || size == 0 || size > largestProxyBody:
 		return config, wrongCall("--max-body must be a size from 1 byte to 1GiB, such as 65536 or 4MiB, not %q", f.maxBody)
+	case f.maxRequests < 1 || f.maxRequests > mostProxyRequests:
+		return config, wrongCall("--max-requests must be from 1 to %d, not %d", mostProxyRequests, f.maxRequests)
 	case f.clientTimeout <= 0 || f.stopTimeout <= 0 || f.server.timeout <= 0:
 		return config, wrongCall("--client-timeout, --stop-timeout and --timeout must be above zero")
 	}
