@@ -26,6 +26,8 @@ type Request struct {
 	Authority string
 	// Message is nil if the request is no protobuf message.
 	Message proto.Message
+	// Lend, if set, decodes the request for as long as use runs. Message then only has its type.
+	Lend func(use func(proto.Message)) error
 	// Check, if set, may refuse the request on step a, which is nil for a permit of an unknown revision.
 	Check func(a *pb.Agreement) error
 }
@@ -37,6 +39,8 @@ type Response struct {
 	Err             error
 	Header, Trailer metadata.MD
 
+	// TooLarge means that Message lacks the reply, which cannot be stored.
+	TooLarge bool
 	// Unsent means that the request provably reached no handler.
 	Unsent bool
 	// Unconfirmed means that Err may have been made on the way, and not by the receiver.
@@ -80,14 +84,32 @@ func (r Request) describe(header fingerprint.Header) guard.Request {
 		described.Field = func(string) (string, error) { return "", r.notProtobuf() }
 		return described
 	}
-	described.Field = func(path string) (string, error) { return IDFromField(r.Message, path) }
-	described.Digest = fingerprint.GRPC{Method: r.Method, Message: r.Message, Header: func(name string) []string {
+	named := func(name string) []string {
 		if name == "host" {
 			return []string{strings.ToLower(r.Authority)}
 		}
 		return header(name)
-	}}.Digest
+	}
+	described.Field = func(path string) (id string, err error) {
+		lost := r.lend(func(m proto.Message) { id, err = IDFromField(m, path) })
+		return id, cmp.Or(lost, err)
+	}
+	described.Digest = func(a *pb.Agreement) (digest fingerprint.Digest) {
+		// The guard refuses a digest that stays empty.
+		_ = r.lend(func(m proto.Message) {
+			digest = fingerprint.GRPC{Method: r.Method, Message: m, Header: named}.Digest(a)
+		})
+		return digest
+	}
 	return described
+}
+
+func (r Request) lend(use func(proto.Message)) error {
+	if r.Lend != nil {
+		return r.Lend(use)
+	}
+	use(r.Message)
+	return nil
 }
 
 func keysOf(header fingerprint.Header) func(string) ([]string, error) {

@@ -51,6 +51,9 @@ func (r Response) asReturn() guard.Return {
 	bare := ret.Reply
 	ret.Unsent, ret.Silent = r.Unsent, r.Unconfirmed && !r.Unsent && slices.Contains(faultCodes, status.Code(r.Err))
 	ret.Reply = func() *pb.Reply {
+		if r.TooLarge && r.Err == nil {
+			return nil
+		}
 		reply := bare()
 		reply.Headers, reply.Trailers = storeMetadata(r.Header), storeMetadata(r.Trailer)
 		return reply

@@ -154,6 +154,7 @@ var errNotRead = errors.New("its step was registered after the call began")
 
 func (p *GRPC) serveCall(w http.ResponseWriter, out *http.Request, bound []protocol.Binding) {
 	ctx, u := out.Context(), &unary{GRPC: p, w: w, out: out, unreadable: errNotRead}
+	defer u.discard()
 	// Whatever the steps known here say, a permit is claimed.
 	if slices.ContainsFunc(bound, p.takesPart) || !p.config.Outgoing && len(out.Header[httpwire.PermitHeader]) > 0 {
 		u.types, u.unreadable = schema.Find(ctx, p.schemas, u.method())

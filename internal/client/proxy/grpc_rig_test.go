@@ -279,3 +279,6 @@ func (r *grpcRig) reaches(id string, state pb.State) *pb.Operation {
 }
 
 func payload(size int) *testpb.Payload { return &testpb.Payload{Body: make([]byte, size)} }
+
+// frame is a body with one uncompressed message.
+func frame(message []byte) []byte { return append(prefixOf(message), message...) }

@@ -1,7 +1,7 @@
 package proxy
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,12 +20,23 @@ import (
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
 	"github.com/retryledger/retryledger/internal/client/proxy/schema"
+	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
-// maxReadReply is far above what can be stored. A larger reply goes to its client unread.
-const maxReadReply = 64 << 20
+const (
+	// maxReadReply is far above what can be stored. A larger reply goes to its client unread.
+	maxReadReply = 64 << 20
+	// maxValues bounds the memory that one request takes once it is decoded.
+	maxValues = 1_000_000
+)
+
+var (
+	errTooManyValues = fmt.Errorf("its request has over %d values, with each nested message as ten", maxValues)
+	errNotHeld       = guard.Refusal(pb.Reason_REASON_NO_RESULT, "the reply was too large for memory, and no temporary file could hold it").Err()
+)
 
 // unary is a call that a step may govern.
 type unary struct {
@@ -34,9 +45,10 @@ type unary struct {
 	out   *http.Request
 	types schema.Method
 	// body is as much of the request as has been read.
-	body bytes.Buffer
-	// message is the request. If it is nil, unreadable says why.
+	body spool.Spool
+	// message is the request, or only of its type if lend is set. If it is nil, unreadable says why.
 	message    proto.Message
+	lend       func(use func(proto.Message)) error
 	unreadable error
 
 	// last is the upstream's latest reply, and lastCode how the guard was told that it ended.
@@ -47,20 +59,47 @@ type unary struct {
 }
 
 // read decodes the request, for the guard alone: the upstream gets its bytes.
-func (u *unary) read() (err error) {
+func (u *unary) read() error {
 	if format := grpcFormat(u.out.Header); format != "proto" {
 		return fmt.Errorf("its messages must be protobuf, not %.40s", format)
 	}
-	data, err := readMessage(u.out.Header, io.TeeReader(u.out.Body, &u.body), u.config.MaxBody)
+	if err := admitMessage(&u.body, u.out.Body, u.config.MaxBody); err != nil {
+		return err
+	}
+	request, err := framedIn(u.out.Header, &u.body, u.config.MaxBody)
 	if err != nil {
 		return err
 	}
-	message := u.types.Request.New().Interface()
-	if !decodes(data, message) {
-		return fmt.Errorf("the request is not a valid %s", proto.MessageName(message))
+	var values int64
+	if err := request.parse(request.size, func(data []byte) error {
+		if values = schema.Values(u.types.Request.Descriptor(), data); values > maxValues {
+			return errTooManyValues
+		}
+		return nil
+	}); err != nil {
+		return err
 	}
-	u.message = message
-	return nil
+	decodedSize := request.size + values*schema.ValueSize
+	lend := func(use func(proto.Message)) error {
+		return request.parse(decodedSize, func(data []byte) error {
+			message := u.types.Request.New().Interface()
+			if !decodes(data, message) {
+				return fmt.Errorf("the request is not a valid %s", proto.MessageName(message))
+			}
+			use(message)
+			return nil
+		})
+	}
+	return lend(func(message proto.Message) {
+		if u.message = message; !u.body.Keeps(decodedSize) {
+			u.message, u.lend = u.types.Request.New().Interface(), lend
+		}
+	})
+}
+
+func (u *unary) discard() {
+	u.body.Close()
+	u.last.dropBody()
 }
 
 // decodes reports whether data could be read into m. For a dynamic type, the
@@ -73,7 +112,7 @@ func decodes(data []byte, m proto.Message) (ok bool) {
 func (u *unary) method() string { return u.out.URL.RequestURI() }
 
 func (u *unary) request() grpcwire.Request {
-	return grpcwire.Request{Method: u.method(), Authority: u.out.Host, Message: u.message, Check: u.check}
+	return grpcwire.Request{Method: u.method(), Authority: u.out.Host, Message: u.message, Lend: u.lend, Check: u.check}
 }
 
 // check refuses a request that step a cannot guard.
@@ -100,6 +139,10 @@ func (u *unary) check(a *pb.Agreement) error {
 	switch {
 	case errors.Is(cause, schema.ErrUnreachable):
 		return status.Errorf(codes.Unavailable, "retryledger: %s was not sent: %v", subject, schema.ErrUnreachable)
+	case errors.Is(cause, spool.ErrFull):
+		return guard.Overloaded(cause).Err()
+	case errors.Is(cause, errTooManyValues):
+		reason = pb.Reason_REASON_TOO_LARGE
 	case errors.Is(cause, errTooLarge):
 		return guard.Refusal(pb.Reason_REASON_TOO_LARGE, "%s has a request over the limit of %d bytes", subject, u.config.MaxBody).Err()
 	}
@@ -153,10 +196,7 @@ func (u *unary) send(ctx context.Context, bound []protocol.Binding) {
 
 // passOn relays a call that is not guarded after all.
 func (u *unary) passOn() grpcwire.Response {
-	u.relayed, u.out.Body = true, struct {
-		io.Reader
-		io.Closer
-	}{io.MultiReader(&u.body, u.out.Body), u.out.Body}
+	u.relayed, u.out.Body = true, spool.ReadCloser{Reader: io.MultiReader(u.body.Reader(), u.out.Body), Closer: u.out.Body}
 	u.relay(u.w, u.out)
 	return grpcwire.Response{}
 }
@@ -173,31 +213,34 @@ func (u *unary) forward(out *http.Request, enforced bool) (response grpcwire.Res
 		// Where the work outlasts its client, this is the step's time and not the client's.
 		setTimeout(out.Header, time.Until(deadline))
 	}
-	u.last, response.Unsent = u.exchange(out, u.body.Bytes())
+	u.last.dropBody()
+	u.last, response.Unsent = u.exchange(out, &u.body)
 	response.Header, response.Trailer = metadataOf(u.last.header), metadataOf(u.last.trailer)
 	if response.Err, response.Unconfirmed = statusOf(u.last.trailer).Err(), u.last.own; response.Err == nil {
-		response.Message, response.Err = u.lastMessage()
+		response.Message, response.TooLarge, response.Err = u.lastMessage(enforced)
 		response.Unconfirmed = response.Err != nil
 	}
 	u.lastCode = status.Code(response.Err)
 	return response
 }
 
-// lastMessage is the message of the last reply, which is a success. It is nil if that cannot be stored.
-func (u *unary) lastMessage() (proto.Message, error) {
-	data, err := readMessage(u.last.header, bytes.NewReader(u.last.body), maxReadReply)
-	switch {
-	case errors.Is(err, errTooLarge):
-		return nil, nil
-	case err != nil:
-		return nil, status.Errorf(codes.Internal, "retryledger: the upstream's reply cannot be read: %v", err)
+// lastMessage is the message of the last reply, which is a success. It has its bytes only if they may be stored.
+func (u *unary) lastMessage(enforced bool) (_ proto.Message, tooLarge bool, _ error) {
+	body := cmp.Or(u.last.body, new(spool.Spool))
+	last, err := framedIn(u.last.header, body, maxReadReply)
+	tooLarge = body.Err() != nil || errors.Is(err, errTooLarge) || err == nil && last.size > ident.MaxResult
+	if err != nil && !tooLarge {
+		return nil, false, status.Errorf(codes.Internal, "retryledger: the upstream's reply cannot be read: %v", err)
 	}
+	message, err := schema.Opaque(u.types.Reply.Descriptor())
+	if err != nil || tooLarge || !enforced {
+		return u.types.Reply.New().Interface(), true, nil
+	}
+	body.Hold(last.size)
+	data, err := last.load()
 	// As unknown fields, the bytes are stored as they came.
-	message := u.types.Reply.New().Interface()
-	if message.ProtoReflect().SetUnknown(data); proto.CheckInitialized(message) != nil && !decodes(data, message) {
-		return nil, nil
-	}
-	return message, nil
+	message.SetUnknown(data)
+	return message, err != nil, nil
 }
 
 // answer gives the client the upstream's own reply if that stands, and else the replay or the refusal.
@@ -205,8 +248,11 @@ func (u *unary) answer(answer grpcwire.Answer, marks metadata.MD) {
 	if u.relayed {
 		return
 	}
-	r := u.last
+	r := &u.last
 	switch {
+	case answer.Live && answer.Err == nil && r.body != nil && r.body.Err() != nil:
+		r.dropBody()
+		setStatus(r.trailer, status.Convert(errNotHeld))
 	case !answer.Live || r.trailer == nil:
 		if u.config.Outgoing && u.lastCode != codes.OK && rpcerr.Reason(answer.Err) != pb.Reason_REASON_UNSPECIFIED {
 			// The SDK's caller can unwrap the cause. The proxy's has only the message.
@@ -214,25 +260,28 @@ func (u *unary) answer(answer grpcwire.Answer, marks metadata.MD) {
 			s.Message += fmt.Sprintf("; the last attempt ended with %v: %.500s", u.lastCode, statusOf(r.trailer).Message())
 			answer.Err = status.ErrorProto(s)
 		}
-		r = u.render(answer.Response)
+		r.dropBody()
+		*r = u.render(answer.Response)
 	case status.Code(answer.Err) != u.lastCode:
-		r.body = nil
+		r.dropBody()
 		setStatus(r.trailer, status.Convert(answer.Err))
 	}
 	if len(marks) > 0 {
 		httpwire.DeleteOutcome(r.header)
 		setMetadata(r.trailer, marks)
 	}
+	if r.body != nil {
+		r.body.Yield()
+	}
 	r.write(u.w, u.config.ClientTimeout)
 }
 
 // render is the reply for a replay or a refusal.
 func (u *unary) render(response grpcwire.Response) reply {
-	var body []byte
+	r := reply{trailer: http.Header{}}
 	if stored, ok := response.Message.(*pb.Reply); ok {
-		body, response.Err = u.bodyOf(stored)
+		r.body, response.Err = u.bodyOf(stored)
 	}
-	r := reply{trailer: http.Header{}, body: body}
 	setMetadata(r.trailer, response.Trailer)
 	setStatus(r.trailer, status.Convert(response.Err))
 	first := r.trailer
@@ -245,9 +294,9 @@ func (u *unary) render(response grpcwire.Response) reply {
 	return r
 }
 
-func (u *unary) bodyOf(stored *pb.Reply) ([]byte, error) {
+func (u *unary) bodyOf(stored *pb.Reply) (*spool.Spool, error) {
 	if packed := stored.GetMessage(); packed != nil {
-		return frame(packed.GetValue()), nil
+		return spoolFrame(packed.GetValue())
 	}
 	// A person's verdict has its reply in JSON.
 	var data []byte
@@ -259,5 +308,5 @@ func (u *unary) bodyOf(stored *pb.Reply) ([]byte, error) {
 	if err != nil {
 		return nil, guard.Refusal(pb.Reason_REASON_NO_RESULT, "the operation is completed, but %v", err).Err()
 	}
-	return frame(data), nil
+	return spoolFrame(data)
 }

@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -15,6 +14,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 )
 
 // outbound is the upstream's copy of a client's request.
@@ -53,7 +53,7 @@ func (p *GRPC) relay(w http.ResponseWriter, out *http.Request) {
 	}
 	client := flusher{w}
 	if _, err = client.Write(nil); err == nil {
-		_, err = io.Copy(client, resp.Body)
+		err = spool.Copy(client, resp.Body)
 	}
 	trailer := resp.Trailer
 	if err != nil {
@@ -81,12 +81,11 @@ func (p *GRPC) doubtNotApplied(h http.Header) {
 }
 
 // exchange has the upstream process a unary request at most once. unsent means that it provably did not.
-func (p *GRPC) exchange(out *http.Request, body []byte) (_ reply, unsent bool) {
+func (p *GRPC) exchange(out *http.Request, body *spool.Spool) (_ reply, unsent bool) {
 	ctx, cancel := context.WithCancel(out.Context())
 	defer cancel()
 	req := out.WithContext(ctx)
-	req.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
-	req.Body, _ = req.GetBody()
+	req.Body, req.GetBody = httpwire.BodyOf(body), httpwire.Rewinder(body)
 	resp, err := httpwire.SendOnce(p.upstream, req, httpwire.KeyHeader)
 	if err != nil {
 		return statusReply(p.noReply(out, err)), errors.As(err, new(httpwire.UnsentError))
@@ -99,14 +98,20 @@ func (p *GRPC) exchange(out *http.Request, body []byte) (_ reply, unsent bool) {
 	case onlyTrailers(resp):
 		return reply{trailer: resp.Header}, false
 	}
-	whole, err := io.ReadAll(resp.Body)
-	if err != nil {
-		return statusReply(p.noReply(out, err)), false
+	whole := reply{header: resp.Header, body: new(spool.Spool)}
+	if err = spool.Copy(whole.body, resp.Body); whole.body.Err() != nil {
+		// A reply that cannot be held is no reason to doubt the work. Its status comes last.
+		_, err = io.Copy(io.Discard, resp.Body)
 	}
-	if resp.Trailer.Get(statusHeader) == "" {
+	switch whole.trailer = resp.Trailer; {
+	case err != nil:
+		whole.dropBody()
+		return statusReply(p.noReply(out, err)), false
+	case whole.trailer.Get(statusHeader) == "":
+		whole.dropBody()
 		return statusReply(statusOf(nil)), false
 	}
-	return reply{header: resp.Header, body: whole, trailer: resp.Trailer}, false
+	return whole, false
 }
 
 // noReply is the status of a request whose reply did not come, or broke off. The

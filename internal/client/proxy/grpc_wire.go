@@ -1,15 +1,9 @@
 package proxy
 
 import (
-	"bytes"
 	"cmp"
-	"compress/gzip"
-	"compress/zlib"
 	"encoding/base64"
-	"encoding/binary"
-	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"net/url"
 	"slices"
@@ -24,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 )
 
 // This file is gRPC as HTTP/2 carries it. The proxy works at that level so that what it forwards keeps its
@@ -37,18 +32,7 @@ const (
 	timeoutHeader  = "Grpc-Timeout"
 	encodingHeader = "Grpc-Encoding"
 	acceptHeader   = "Grpc-Accept-Encoding"
-
-	// prefixSize is that of the compression flag and the length before each message.
-	prefixSize = 5
 )
-
-var errTooLarge = errors.New("the message is too large")
-
-// decompressors are those that gRPC's libraries have built in.
-var decompressors = map[string]func(io.Reader) (io.ReadCloser, error){
-	"gzip":    func(r io.Reader) (io.ReadCloser, error) { return gzip.NewReader(r) },
-	"deflate": zlib.NewReader,
-}
 
 // grpcFormat is the format of the messages under these headers, such as "proto". It is empty if they are not gRPC's.
 func grpcFormat(h http.Header) string {
@@ -57,50 +41,6 @@ func grpcFormat(h http.Header) string {
 		return cmp.Or(format, "proto")
 	}
 	return ""
-}
-
-// readMessage reads a body that has one message, of at most limit bytes both before and after it is decompressed.
-func readMessage(h http.Header, body io.Reader, limit int64) ([]byte, error) {
-	var prefix [prefixSize]byte
-	if _, err := io.ReadFull(body, prefix[:]); err != nil {
-		return nil, errors.New("no message came")
-	}
-	size := int64(binary.BigEndian.Uint32(prefix[1:]))
-	if size > limit {
-		return nil, errTooLarge
-	}
-	message, err := io.ReadAll(io.LimitReader(body, size+1))
-	switch encoding := h.Get(encodingHeader); {
-	case err != nil || int64(len(message)) < size:
-		return nil, errors.New("the message broke off")
-	case int64(len(message)) > size:
-		return nil, errors.New("more than one message came")
-	case prefix[0] == 0:
-		return message, nil
-	case prefix[0] > 1 || decompressors[encoding] == nil:
-		return nil, fmt.Errorf("the message is compressed with %.40q, and the proxy reads only gzip and deflate", encoding)
-	default:
-		return decompress(encoding, message, limit)
-	}
-}
-
-func decompress(encoding string, message []byte, limit int64) ([]byte, error) {
-	r, err := decompressors[encoding](bytes.NewReader(message))
-	if err == nil {
-		message, err = io.ReadAll(io.LimitReader(r, limit+1))
-	}
-	switch {
-	case err != nil:
-		return nil, fmt.Errorf("the message is not valid %s", encoding)
-	case int64(len(message)) > limit:
-		return nil, errTooLarge
-	}
-	return message, nil
-}
-
-// frame is a body with one uncompressed message.
-func frame(message []byte) []byte {
-	return append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(message))), message...)
 }
 
 // askReadable makes a request accept only a compression that the proxy can undo.
@@ -207,7 +147,8 @@ var httpCodes = map[int]codes.Code{
 type reply struct {
 	// header is nil if there were only trailers. A client's retry policy applies only then.
 	header, trailer http.Header
-	body            []byte
+	// body is nil if there is none.
+	body *spool.Spool
 	// own means that the proxy made it up.
 	own bool
 }
@@ -226,14 +167,35 @@ func (r reply) write(w http.ResponseWriter, patience time.Duration) {
 		return
 	}
 	writeHeader(w, http.StatusOK, r.header)
-	for part := range slices.Chunk(r.body, 64<<10) {
-		// If the client is gone, the write says so.
-		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(patience))
-		if _, err := w.Write(part); err != nil {
-			return
-		}
+	if r.body != nil && spool.Copy(impatientWriter{w, patience}, r.body.Reader()) != nil {
+		// With its trailers, what has left would pass for the whole reply.
+		panic(http.ErrAbortHandler)
 	}
 	writeTrailer(w, r.trailer)
+}
+
+func (r *reply) dropBody() {
+	if r.body != nil {
+		r.body.Close()
+	}
+	r.body = nil
+}
+
+type impatientWriter struct {
+	w        http.ResponseWriter
+	patience time.Duration
+}
+
+func (w impatientWriter) Write(data []byte) (written int, err error) {
+	for part := range slices.Chunk(data, 64<<10) {
+		// If the client is gone, the write says so.
+		_ = http.NewResponseController(w.w).SetWriteDeadline(time.Now().Add(w.patience))
+		n, err := w.w.Write(part)
+		if written += n; err != nil {
+			return written, err
+		}
+	}
+	return written, nil
 }
 
 func writeHeader(w http.ResponseWriter, code int, h http.Header) {

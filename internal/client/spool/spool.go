@@ -127,15 +127,17 @@ func (s *Spool) grow(need, most int) bool {
 		return true
 	}
 	size := min(max(need, 2*cap(s.head)), most)
-	if size < need || !s.Reserve(int64(max(size, free)-max(cap(s.head), free))) {
+	if size < need || !s.reserve(int64(max(size, free)-max(cap(s.head), free))) {
 		return false
 	}
 	s.head = append(make([]byte, 0, size), s.head...)
 	return true
 }
 
-// Reserve takes n bytes of memory until the Spool is closed, if the budget has them.
-func (s *Spool) Reserve(n int64) bool { return n == 0 || s.holding().reserve(n) }
+func (s *Spool) reserve(n int64) bool { return n == 0 || s.holding().reserve(n) }
+
+// Keeps reports whether something of that size, made from the body, may stay in memory until the Spool is closed.
+func (s *Spool) Keeps(size int64) bool { return size <= free || size <= small && s.reserve(size) }
 
 // Len is the size of the body.
 func (s *Spool) Len() int64 { return s.size }
