@@ -33,6 +33,8 @@ type Config struct {
 	// DB is a postgres:// URL, the path of a SQLite file, or ":memory:" for a
 	// SQLite database that lasts until Close. It is migrated on opening.
 	DB string
+	// NoMigrate refuses a database that is not up to date, and leaves it to `retryledger migrate`.
+	NoMigrate bool
 	// Logger gets the server's log, which never holds a payload. Default: no log.
 	Logger *slog.Logger
 	// Agreements are registered where their step is missing. They never change a step.
@@ -67,11 +69,14 @@ type Server struct {
 }
 
 // Open opens the database and reads the agreements. Nothing runs until Serve.
-func Open(ctx context.Context, config Config) (*Server, error) {
+func Open(ctx context.Context, config Config) (*Server, error) { return openServer(ctx, config, 0) }
+
+// openServer takes a pool size of 0 for the store's default.
+func openServer(ctx context.Context, config Config, poolSize int32) (*Server, error) {
 	if err := servemux.Check(); err != nil {
 		return nil, err
 	}
-	db, err := openStore(ctx, config)
+	db, err := openStore(ctx, config, poolSize)
 	if err != nil {
 		return nil, err
 	}
@@ -82,14 +87,14 @@ func Open(ctx context.Context, config Config) (*Server, error) {
 	return s, nil
 }
 
-func openStore(ctx context.Context, config Config) (store.Store, error) {
+func openStore(ctx context.Context, config Config, poolSize int32) (store.Store, error) {
 	switch config.DB {
 	case "":
 		return nil, errors.New("the database is missing: give a file's path or a postgres:// URL")
 	case sqlite.Memory:
 		return sqlite.Open(ctx, config.DB, sqlite.Options{Now: config.Now})
 	}
-	return open.WithClock(ctx, config.DB, config.Now)
+	return open.With(ctx, config.DB, open.Options{Now: config.Now, NoMigrate: config.NoMigrate, PoolSize: poolSize})
 }
 
 func newServer(ctx context.Context, db store.Store, config Config, set limits.Set) (_ *Server, err error) {

@@ -25,7 +25,7 @@ type serveFlags struct {
 	agreements          []string
 	logFormat, logLevel string
 	cert, key, clientCA string
-	insecure            bool
+	insecure, noMigrate bool
 }
 
 func newServeCommand() *cobra.Command {
@@ -41,6 +41,7 @@ func newServeCommand() *cobra.Command {
 	flags.StringVar(&f.listen, "listen", defaultServer, "serve gRPC at `HOST:PORT`")
 	flags.StringVar(&f.http, "http", defaultHTTPAddress, "serve pages, metrics and health checks at `HOST:PORT`, or \"off\"")
 	flags.StringSliceVar(&f.agreements, "agreements", nil, "register the steps in `FILE` that are missing; may be repeated")
+	flags.BoolVar(&f.noMigrate, "no-migrate", false, "refuse a database that is not up to date, and leave it to the migrate command")
 	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
 	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")
 	flags.StringVar(&f.cert, "tls-cert", "", "serve TLS on both ports, with the certificate chain in this PEM `FILE`")
@@ -116,7 +117,7 @@ func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) 
 	if (f.cert == "") != (f.key == "") || f.cert == "" && f.clientCA != "" {
 		return config, wrongCall("TLS needs both --tls-cert and --tls-key")
 	}
-	config = server.Config{TLSCert: f.cert, TLSKey: f.key, TLSClientCA: f.clientCA, Insecure: f.insecure}
+	config = server.Config{NoMigrate: f.noMigrate, TLSCert: f.cert, TLSKey: f.key, TLSClientCA: f.clientCA, Insecure: f.insecure}
 	if config.Logger, err = newLogger(stderr, f.logFormat, f.logLevel); err != nil {
 		return config, err
 	}

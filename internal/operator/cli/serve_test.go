@@ -64,6 +64,16 @@ func TestServeReadsThePostgreSQLURLFromAFile(t *testing.T) {
 	runLine(t.Context(), t, "", "migrate", "--db-url-file", file).want(exitOK, "up to date")
 }
 
+func TestServeWithoutMigratingStartsOnlyAfterMigrate(t *testing.T) {
+	t.Parallel()
+	for _, db := range []string{filepath.Join(t.TempDir(), "missing.db"), scratchFile(t, "empty.db", ""), pgtest.DSN(t)} {
+		flags := []string{"--listen", "127.0.0.1:0", "--http", "off", "--log-format", "json", "--db", db, "--no-migrate"}
+		runLine(t.Context(), t, "", append([]string{"serve"}, flags...)...).want(exitFailure, "at schema 0", "run `retryledger migrate`")
+		runLine(t.Context(), t, "", "migrate", "--db", db).want(exitOK, "from schema 0")
+		serveLine(t, flags...)
+	}
+}
+
 func TestServeNamesEachMistakeAndLeavesNoDatabase(t *testing.T) {
 	t.Parallel()
 	db, taken := filepath.Join(t.TempDir(), "ledger.db"), loopbackListener(t).Addr().String()

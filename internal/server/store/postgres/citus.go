@@ -142,10 +142,13 @@ const (
 
 // distribute spreads the operations over the workers, and reports whether this
 // call did so. Like migrate, it only reads if there is nothing to do.
-func (s *Store) distribute(ctx context.Context) (bool, error) {
+func (s *Store) distribute(ctx context.Context, onlyCheck bool) (bool, error) {
 	var already bool
 	if err := s.pool.QueryRow(ctx, selectDistributed).Scan(&already); err != nil || already {
 		return false, err
+	}
+	if onlyCheck {
+		return false, errors.New("the operations table is not distributed with Citus yet, and the server was told not to migrate: run `retryledger migrate`")
 	}
 	err := s.transact(ctx, func(tx pgx.Tx) error {
 		if _, err := tx.Exec(ctx, lockMigrations); err != nil {

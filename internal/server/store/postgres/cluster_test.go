@@ -52,7 +52,7 @@ func TestStandbyIsRefusedUntilPromoted(t *testing.T) {
 	moved := &Store{clock: clock{local: both.clock.local}}
 	moved.Entries = moved.entries
 	var err error
-	moved.pool, err = connect(t.Context(), standby.DSN()+"&target_session_attrs=standby")
+	moved.pool, err = connect(t.Context(), standby.DSN()+"&target_session_attrs=standby", defaultPoolSize)
 	must(t, err)
 	defer moved.Close()
 	_, load := moved.Load(t.Context(), []store.Key{storetest.Key(3)})

@@ -4,13 +4,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/retryledger/retryledger/internal/server/store"
 )
 
 const (
@@ -21,13 +26,13 @@ const (
 var errMalformedURL = errors.New("the URL is malformed, and is not shown because it may hold a password: " +
 	"write postgres://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode any of @ / ? # % & in a value, such as %40 for @")
 
-func connect(ctx context.Context, rawURL string) (*pgxpool.Pool, error) {
+func connect(ctx context.Context, rawURL string, poolSize int32) (*pgxpool.Pool, error) {
 	config, err := parseURL(rawURL)
 	if err != nil {
 		return nil, err
 	}
 	if !strings.Contains(rawURL, "pool_max_conns=") {
-		config.MaxConns = defaultPoolSize
+		config.MaxConns = poolSize
 	}
 	config.AfterConnect = func(_ context.Context, conn *pgx.Conn) error { return acceptArrays(conn.TypeMap()) }
 	conn := config.ConnConfig
@@ -53,6 +58,18 @@ func connect(ctx context.Context, rawURL string) (*pgxpool.Pool, error) {
 		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
 	}
 	return pgxpool.NewWithConfig(context.WithoutCancel(ctx), config)
+}
+
+// Unreachable reports whether Open failed for a reason that time may mend, and not for a wrong setting.
+func Unreachable(err error) bool {
+	if refusal, ok := errors.AsType[*pgconn.PgError](err); ok {
+		// The classes are: a broken connection, too many of them, and a server that is starting or stopping.
+		return slices.Contains([]string{"08", "53", "57"}, refusal.Code[:min(2, len(refusal.Code))])
+	}
+	_, network := errors.AsType[*net.OpError](err)
+	_, lookup := errors.AsType[*net.DNSError](err)
+	return network || lookup || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF) ||
+		errors.Is(err, store.ErrStandby)
 }
 
 // refuseStandby makes pgx go on to the URL's next host, if it has one.

@@ -22,7 +22,7 @@ const enterLedgerSchema = `SELECT set_config('search_path', relnamespace::regnam
 
 // migrate only reads a database that is up to date, so a server needs no right
 // to create tables once the migrate command has run.
-func (s *Store) migrate(ctx context.Context) (change schema.Change, err error) {
+func (s *Store) migrate(ctx context.Context, onlyCheck bool) (change schema.Change, err error) {
 	var (
 		exists bool
 		state  schema.State
@@ -35,8 +35,8 @@ func (s *Store) migrate(ctx context.Context) (change schema.Change, err error) {
 			return change, err
 		}
 	}
-	if state.Version >= len(s.release) {
-		return schema.Change{Before: state.Version, After: state.Version}, s.release.Check(state)
+	if onlyCheck || state.Version >= len(s.release) {
+		return schema.Change{Before: state.Version, After: state.Version}, s.release.Require(state)
 	}
 
 	err = s.transact(ctx, func(tx pgx.Tx) (err error) {

@@ -4,6 +4,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +27,10 @@ const maxWriters = 4
 type Options struct {
 	// LocalNow is this machine's clock, used only to measure intervals. Default: time.Now.
 	LocalNow func() time.Time
+	// NoMigrate refuses a database that is not up to date.
+	NoMigrate bool
+	// PoolSize is the most connections, unless the URL says. Default: 10.
+	PoolSize int32
 }
 
 // Store is a store.Store in PostgreSQL.
@@ -53,7 +58,7 @@ func Open(ctx context.Context, url string, options Options) (*Store, error) {
 	if s.clock.local == nil {
 		s.clock.local = time.Now
 	}
-	if err := s.open(ctx, url); err != nil {
+	if err := s.open(ctx, url, options); err != nil {
 		if s.pool != nil {
 			s.pool.Close()
 		}
@@ -62,12 +67,12 @@ func Open(ctx context.Context, url string, options Options) (*Store, error) {
 	return s, nil
 }
 
-func (s *Store) open(ctx context.Context, url string) (err error) {
+func (s *Store) open(ctx context.Context, url string, options Options) (err error) {
 	s.Entries = s.entries
 	if s.release, err = schema.Load(migrations.Files, "postgres"); err != nil {
 		return err
 	}
-	if s.pool, err = connect(ctx, url); err != nil {
+	if s.pool, err = connect(ctx, url, cmp.Or(options.PoolSize, defaultPoolSize)); err != nil {
 		return err
 	}
 	// Half the connections stay free for reads.
@@ -76,11 +81,11 @@ func (s *Store) open(ctx context.Context, url string) (err error) {
 	if err != nil {
 		return err
 	}
-	if s.migrated, err = s.migrate(ctx); err != nil {
+	if s.migrated, err = s.migrate(ctx, options.NoMigrate); err != nil {
 		return err
 	}
 	if extension {
-		if s.migrated.Distributed, err = s.distribute(ctx); err != nil {
+		if s.migrated.Distributed, err = s.distribute(ctx, options.NoMigrate); err != nil {
 			return err
 		}
 	}

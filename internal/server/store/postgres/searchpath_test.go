@@ -91,7 +91,7 @@ func TestUpgradeStaysInTheLedgersSchema(t *testing.T) {
 	pgtest.Exec(t, cluster.DSN(), "CREATE SCHEMA postgres")
 	s := openAt(t, cluster.DSN())
 	s.release = append(s.release, schema.Migration{Version: len(s.release) + 1, Oldest: 1, SQL: "CREATE TABLE later ()"})
-	must(t, errorOf(s.migrate(t.Context())))
+	must(t, errorOf(s.migrate(t.Context(), false)))
 	pgtest.Exec(t, cluster.DSN(), "TABLE public.later; DROP SCHEMA postgres RESTRICT")
 	storetest.Stored(t, s, storetest.Insert(1))
 }

@@ -82,6 +82,14 @@ func (r Release) Check(database State) error {
 	return nil
 }
 
+// Require is Check for a server that may not migrate, so it also refuses a database that lacks a migration.
+func (r Release) Require(database State) error {
+	if database.Version < len(r) {
+		return fmt.Errorf("it is at schema %d, but this release needs schema %d and was told not to migrate: run `retryledger migrate`", database.Version, len(r))
+	}
+	return r.Check(database)
+}
+
 // Upgrade calls apply with each migration that the database lacks.
 func (r Release) Upgrade(database State, apply func(Migration) error) (Change, error) {
 	if err := r.Check(database); err != nil {

@@ -6,6 +6,8 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,6 +25,8 @@ const Memory = ":memory:"
 type Options struct {
 	// Now is the store's clock. Default: time.Now.
 	Now func() time.Time
+	// NoMigrate refuses a file that is missing or not up to date.
+	NoMigrate bool
 }
 
 // Store is a store.Store in SQLite.
@@ -50,22 +54,25 @@ func Open(ctx context.Context, path string, options Options) (*Store, error) {
 	if s.now == nil {
 		s.now = time.Now
 	}
-	if err := s.open(ctx, path); err != nil {
+	if err := s.open(ctx, path, options.NoMigrate); err != nil {
 		_ = s.Close()
 		return nil, fmt.Errorf("open SQLite database %q: %w", path, err)
 	}
 	return s, nil
 }
 
-func (s *Store) open(ctx context.Context, path string) (err error) {
+func (s *Store) open(ctx context.Context, path string, noMigrate bool) (err error) {
 	s.Entries = s.entries
 	if s.release, err = schema.Load(migrations.Files, "sqlite"); err != nil {
 		return err
 	}
+	if _, err := os.Stat(path); noMigrate && errors.Is(err, fs.ErrNotExist) {
+		return s.release.Require(schema.State{})
+	}
 	if err := s.connect(ctx, path); err != nil {
 		return err
 	}
-	if err := s.write(ctx, s.migrate); err != nil {
+	if err := s.write(ctx, func(ctx context.Context, tx *sql.Tx) error { return s.migrate(ctx, tx, noMigrate) }); err != nil {
 		return err
 	}
 	if s.insert, err = s.writer.PrepareContext(ctx, insertRow); err != nil {
@@ -79,13 +86,16 @@ func (s *Store) open(ctx context.Context, path string) (err error) {
 }
 
 // migrate runs under the write lock, so processes that start together take turns.
-func (s *Store) migrate(ctx context.Context, tx *sql.Tx) (err error) {
+func (s *Store) migrate(ctx context.Context, tx *sql.Tx, onlyCheck bool) (err error) {
 	if _, err := tx.ExecContext(ctx, schema.CreateTable); err != nil {
 		return err
 	}
 	var state schema.State
 	if err := tx.QueryRowContext(ctx, schema.SelectState).Scan(&state.Version, &state.Oldest); err != nil {
 		return err
+	}
+	if onlyCheck {
+		return s.release.Require(state)
 	}
 	s.migrated, err = s.release.Upgrade(state, func(m schema.Migration) error {
 		if _, err := tx.ExecContext(ctx, m.SQL); err != nil {
