@@ -36,7 +36,7 @@ linters:
             - pkg: github.com/retryledger/retryledger
               desc: protocol imports only gen
         client:
-          files: ["**/internal/client/**", "**/internal/guard/**", "**/sdk/**", "!**/sdk/sdktest/**", "!$test"]
+          files: ["**/internal/client/**", "**/internal/guard/**", "**/sdk/**", "!**/sdk/sdktest/**", "!**/sdk/embedded/**", "!$test"]
           deny:
             - pkg: github.com/retryledger/retryledger/internal/server
               desc: the client side links no server

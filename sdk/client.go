@@ -64,8 +64,8 @@ func Dial(ctx context.Context, target string, opts ...Option) (*Client, error) {
 	if err == nil {
 		s.link.Agreements, err = parseAgreements(s.agreements)
 	}
-	if err == nil && s.metrics != nil {
-		s.guard.Metrics, err = guard.NewMetrics(s.metrics)
+	if err == nil && s.link.Metrics != nil {
+		s.guard.Metrics, err = guard.NewMetrics(s.link.Metrics)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("retryledger: %w", err)
@@ -95,9 +95,9 @@ func parseAgreements(files [][]byte) ([]*pb.Agreement, error) {
 	return all, nil
 }
 
-// Close stops the verifiers and disconnects. Stop the servers that use the
-// client first: an outcome that the ledger does not take within 2 seconds is only
-// logged, and leaves its operation uncertain.
+// Close stops the verifiers and disconnects, or stops the embedded server.
+// Stop the servers that use the client first: an outcome that the ledger does not take
+// within 2 seconds is only logged, and leaves its operation uncertain.
 func (c *Client) Close() error { return c.guard().Close() }
 
 // Ready returns an error while the ledger refuses the client's access token. Every
@@ -123,7 +123,6 @@ type Option func(*settings)
 type settings struct {
 	guard      guard.Config
 	link       link.Options
-	metrics    prometheus.Registerer
 	agreements [][]byte
 }
 
@@ -179,7 +178,9 @@ func WithLogger(logger *slog.Logger) Option {
 }
 
 // WithMetrics registers the client's Prometheus metrics. By default there are none.
-func WithMetrics(reg prometheus.Registerer) Option { return func(s *settings) { s.metrics = reg } }
+func WithMetrics(reg prometheus.Registerer) Option {
+	return func(s *settings) { s.link.Metrics = reg }
+}
 
 // WithKeyRing encrypts results and keys fingerprints before they leave the
 // process. Both sides of a step need the same keys.

@@ -185,7 +185,7 @@ func TestTwinOfWorkThatDidNotApplyRunsAndThenHoldsUpItsRestart(t *testing.T) {
 
 func TestParentWithGuardedEffectsStaysUncertainWhenItsChildIsADuplicate(t *testing.T) {
 	t.Parallel()
-	w := &world{T: t, Ledger: sdktest.New(t, workflow(stepText("charge", refusing))+
+	w := &world{T: t, ledger: sdktest.New(t, workflow(stepText("charge", refusing))+
 		`  order: {sender: "*", receiver: orders, function: true, effects: guarded}`+"\n")}
 	orders := w.Client("orders")
 	client := w.dial(w.receive(w.Client("payments"), failing(status.Error(codes.Internal, "who knows"))), orders.DialOptions()...)

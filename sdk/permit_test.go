@@ -14,7 +14,7 @@ import (
 
 func TestMadeUpPermitNeverOpensAnEnforcedMethod(t *testing.T) {
 	t.Parallel()
-	w := &world{T: t, Ledger: sdktest.New(t, workflow(stepText("charge"),
+	w := &world{T: t, ledger: sdktest.New(t, workflow(stepText("charge"),
 		stepText("trial", "grpc: /shop.v1.Payments/Try", "mode: observe"),
 		stepText("theirs", "grpc: /shop.v1.Stock/Try", "receiver: stock", "mode: observe"),
 		stepText("hop", "grpc: /shop.v1.Stock/Hold", "receiver: stock", "passive: [payments]")))}

@@ -47,6 +47,10 @@ func overEachTransport(t *testing.T, test func(*wire), rules ...string) {
 	for _, transport := range transports {
 		t.Run(transport.name, func(t *testing.T) { test(&wire{world: newWorld(t, rules...), transport: transport}) })
 	}
+	t.Run("in process", func(t *testing.T) {
+		t.Parallel()
+		test(&wire{world: &world{T: t, ledger: newInProcess(t, workflow(stepText("charge", rules...)))}, transport: transports[0]})
+	})
 }
 
 func (w *wire) dial(rl *sdk.Client, addr string) shop.PaymentsClient {

@@ -62,17 +62,27 @@ func (p payments) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.Ch
 	return p.charge(ctx, req)
 }
 
+// ledger is a [sdktest.Ledger], or one whose servers are in its clients.
+type ledger interface {
+	Client(service string, opts ...sdk.Option) *sdk.Client
+	Addr() string
+	Now() time.Time
+	Advance(time.Duration)
+	LoseNextReply(step string)
+	CrashAfterEffect(step string)
+}
+
 // world is a ledger, and services that talk to it and to each other over real sockets.
 type world struct {
 	*testing.T
-	*sdktest.Ledger
+	ledger
 	// arrivals counts the requests that reach a receiver, and runs those that reach its handler.
 	arrivals, runs atomic.Int32
 }
 
 func newWorld(t *testing.T, rules ...string) *world {
 	t.Parallel()
-	return &world{T: t, Ledger: sdktest.New(t, workflow(stepText("charge", rules...)))}
+	return &world{T: t, ledger: sdktest.New(t, workflow(stepText("charge", rules...)))}
 }
 
 // serve starts a Payments service behind the interceptors.

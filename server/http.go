@@ -7,6 +7,8 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
@@ -15,10 +17,13 @@ const maxScrapes = 8
 // routes are the HTTP port's handlers, by pattern. Each needs a rule in package auth.
 func (s *Server) routes() map[string]http.Handler {
 	routes := s.pages() // these apply their rules themselves, to show a refusal as a page
+	process := prometheus.NewRegistry()
+	process.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	metrics := prometheus.Gatherers{process, s.parts.Telemetry.Registry}
 	for pattern, handler := range map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(serveLiveness),
 		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
-		"GET /metrics": promhttp.HandlerFor(s.parts.Telemetry.Registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}),
+		"GET /metrics": promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}),
 	} {
 		routes[pattern] = s.api.Route(pattern, handler)
 	}

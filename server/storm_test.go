@@ -53,7 +53,7 @@ func newStorm(t *testing.T, percent *float64) *storm {
 	a := agreement(charge, "orders", "payments")
 	a.Binding, a.RetryRatioPercent = &pb.Agreement_Grpc{Grpc: shop.Payments_Charge_FullMethodName}, percent
 	config := Config{DB: ":memory:", Agreements: []*pb.Agreement{a}, Insecure: true}
-	db := must(openStore(t.Context(), config))(t)
+	db := must(openStore(t.Context(), config, 0))(t)
 	t.Cleanup(func() { db.Close() })
 	ledgers := []*bufconn.Listener{bufconn.Listen(buffer), bufconn.Listen(buffer)}
 	for _, listener := range ledgers {

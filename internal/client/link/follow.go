@@ -61,9 +61,7 @@ func (l *Link) Refused() error {
 // load reads the agreements at the start. With a file, a ledger that is out of reach is no error.
 func (l *Link) load(ctx context.Context) error {
 	wait := dialTimeout
-	if l.file != nil {
-		wait = fileAfter
-	} else if deadline, set := ctx.Deadline(); set {
+	if deadline, set := ctx.Deadline(); set {
 		wait = time.Until(deadline)
 	}
 	limited, cancel := context.WithTimeout(ctx, wait)

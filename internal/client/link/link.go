@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
@@ -38,6 +39,11 @@ const (
 	window = 8 << 20
 )
 
+var reconnect = grpc.WithConnectParams(grpc.ConnectParams{
+	Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+	MinConnectTimeout: 5 * time.Second,
+})
+
 // Options says how to reach the ledger.
 type Options struct {
 	// Service is the name that the link's requests are made under.
@@ -52,6 +58,8 @@ type Options struct {
 	Dial     []grpc.DialOption
 	// Logger may be nil.
 	Logger *slog.Logger
+	// Metrics, which may be nil, is for a server in this process.
+	Metrics prometheus.Registerer
 }
 
 // Link is safe for concurrent use.
@@ -59,7 +67,9 @@ type Link struct {
 	// Ledger is for the calls that join no batch: listings and waits.
 	Ledger pb.LedgerClient
 
-	conn     *grpc.ClientConn
+	conn *grpc.ClientConn
+	// local is nil unless the server is in this process.
+	local    *local
 	registry pb.RegistryClient
 	queue    chan *pending
 	// gathering is held while a batch fills. Waiting for a mutex would stop the clock of a synctest.
@@ -87,15 +97,29 @@ type Link struct {
 // Dial connects to target, which is a gRPC target or several addresses with
 // commas between them. It loads the agreements, and follows them until Close.
 func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
+	if opts.Agreements != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, fileAfter)
+		defer cancel()
+	}
+	local, err := openLocal(ctx, opts)
+	if err != nil {
+		return nil, err
+	}
 	outages := new(outages)
 	opts.Dial = append([]grpc.DialOption{grpc.WithChainUnaryInterceptor(outages.note)}, opts.Dial...)
-	conn, err := connect(target, opts)
+	var conn *grpc.ClientConn
+	if local != nil {
+		conn, err = local.connect(opts)
+	} else {
+		conn, err = connect(target, opts)
+	}
 	if err != nil {
 		return nil, err
 	}
 	l := start(ctx, pb.NewLedgerClient(privateConn{conn}))
 	l.log = cmp.Or(opts.Logger, slog.Default())
-	l.conn, l.registry = conn, pb.NewRegistryClient(privateConn{conn})
+	l.conn, l.local, l.registry = conn, local, pb.NewRegistryClient(privateConn{conn})
 	l.service, l.file, l.outages = opts.Service, opts.Agreements, outages
 	l.steps.Store(fromFile(l.file))
 	if err := l.load(ctx); err != nil {
@@ -124,6 +148,9 @@ func start(ctx context.Context, ledger pb.LedgerClient) *Link {
 func (l *Link) Close() error {
 	l.stop()
 	l.loops.Wait()
+	if l.local != nil {
+		return errors.Join(l.conn.Close(), l.local.close())
+	}
 	return l.conn.Close()
 }
 
@@ -145,10 +172,7 @@ func connect(target string, opts Options) (*grpc.ClientConn, error) {
 		grpc.WithStaticStreamWindowSize(window),
 		grpc.WithStaticConnWindowSize(window),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 5 * time.Second, PermitWithoutStream: true}),
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
-			MinConnectTimeout: 5 * time.Second,
-		}),
+		reconnect,
 	}
 
 	var addresses []resolver.Address

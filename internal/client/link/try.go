@@ -29,6 +29,10 @@ func (l *Link) Try(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, er
 	if l.life.Err() != nil {
 		return nil, errClosed
 	}
+	if l.local != nil {
+		// There is no trip to share, and the server groups its commits.
+		return l.alone(ctx, item)
+	}
 	lone := l.callers.Add(1) == 1 && !l.batching.Load()
 	defer l.callers.Add(-1)
 	// A lone request is quicker without the queue. One with a short deadline still

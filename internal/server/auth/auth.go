@@ -114,6 +114,9 @@ func (a *Authorizer) find(secret string) (Identity, error) {
 // Admit applies the rule of an RPC or a route to the values of an authorization
 // header. A caller without a token is trusted until the first one is made.
 func (a *Authorizer) Admit(ctx context.Context, target string, authorization []string) (Identity, error) {
+	if host, ok := ctx.Value(hostKey{}).(*Identity); ok {
+		return *host, host.May(target)
+	}
 	if allowed := Rules[target]; allowed == probes || allowed == public && len(authorization) == 0 {
 		return Identity{}, nil
 	}

@@ -1,0 +1,31 @@
+// Package inprocess is what a client and a server know of each other when they share a process.
+package inprocess
+
+import (
+	"context"
+	"net"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+)
+
+// Host is the application that a server runs in.
+type Host struct {
+	// Service is the name that every call is admitted under.
+	Service string
+	// Metrics may be nil.
+	Metrics prometheus.Registerer
+}
+
+// Server is a running server with no listener.
+type Server interface {
+	// Dial opens a pipe in memory, on which it speaks gRPC.
+	Dial(context.Context) (net.Conn, error)
+	// Batch is the RPC, with no encoding. The server keeps parts of the request, and the
+	// response has parts of what it keeps, so neither may change. It can outlast ctx,
+	// as the calling goroutine may be given work that other calls share.
+	Batch(context.Context, *pb.BatchRequest) (*pb.BatchResponse, error)
+	// Close finishes the work that was accepted, and releases the database.
+	Close() error
+}
