@@ -29,10 +29,11 @@ const (
 
 	ledgerRole = "ledger"
 	// The other roles serve Charge, each behind another protection.
-	guardedRole = "guarded"
-	recipeRole  = "recipe"
-	dbosRole    = "dbos"
-	halvesRole  = "halves"
+	guardedRole  = "guarded"
+	embeddedRole = "embedded"
+	recipeRole   = "recipe"
+	dbosRole     = "dbos"
+	halvesRole   = "halves"
 )
 
 // chargeID makes a reply of about 256 bytes.
@@ -86,8 +87,8 @@ func (h halves) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.Char
 func serveCharge(ctx context.Context, role, target, poolSize string) error {
 	service := payments{charge: func(context.Context, string) (string, error) { return chargeID, nil }}
 	var opts []grpc.ServerOption
-	if role == guardedRole {
-		rl, err := sdk.Dial(ctx, target, sdk.AsService("payments"))
+	if connect := map[string]connector{guardedRole: sdk.Dial, embeddedRole: embed}[role]; connect != nil {
+		rl, err := connect(ctx, target, sdk.AsService("payments"))
 		if err != nil {
 			return err
 		}

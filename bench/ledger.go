@@ -11,6 +11,8 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/embedded"
+	"github.com/retryledger/retryledger/server"
 )
 
 const (
@@ -43,11 +45,23 @@ func (l *lab) ledgerWith(ctx context.Context, db, steps string) ledger {
 	return ledger{child: server, db: db, stub: pb.NewLedgerClient(l.conn(server.addr))}
 }
 
+// connector is sdk.Dial or embed.
+type connector func(ctx context.Context, target string, opts ...sdk.Option) (*sdk.Client, error)
+
+// embed runs the server in this process, with its default settings, which log only warnings.
+func embed(ctx context.Context, db string, opts ...sdk.Option) (*sdk.Client, error) {
+	return embedded.Open(ctx, server.Config{DB: db}, opts...)
+}
+
 func (l *lab) client(ctx context.Context, server ledger, service string) *sdk.Client {
+	return l.connect(ctx, sdk.Dial, server.addr, service)
+}
+
+func (l *lab) connect(ctx context.Context, connect connector, target, service string) *sdk.Client {
 	if l.err != nil {
 		return nil
 	}
-	rl, err := sdk.Dial(ctx, server.addr, sdk.AsService(service))
+	rl, err := connect(ctx, target, sdk.AsService(service))
 	if l.check(err) {
 		l.cleanup(func() { _ = rl.Close() })
 	}
@@ -89,6 +103,11 @@ func do(rl *sdk.Client, step string, isNew bool) work {
 
 func (l *lab) throughSDK(ctx context.Context, name string, server ledger) *contestant {
 	return &contestant{name: name, work: do(l.client(ctx, server, "payments"), claimStep, true), stored: l.completed(ctx, server, claimStep)}
+}
+
+// inProcess uses only the server's database. The server itself registers the steps, and counts the work.
+func (l *lab) inProcess(ctx context.Context, name string, server ledger) *contestant {
+	return &contestant{name: name, work: do(l.connect(ctx, embed, server.db, "payments"), claimStep, true), stored: l.completed(ctx, server, claimStep)}
 }
 
 func (l *lab) throughStubs(ctx context.Context, name string, server ledger) *contestant {

@@ -19,9 +19,11 @@ func throughput(ctx context.Context, l *lab) error {
 	recipe := l.recipe(ctx, fmt.Sprintf("recipe, pool of %d", pool), pool)
 	viaSDK := l.throughSDK(ctx, "SDK", l.ledger(ctx, l.database(ctx)))
 	viaStubs := l.throughStubs(ctx, "unary stubs", l.ledger(ctx, l.database(ctx)))
-	if err := l.race(ctx, recipe, viaSDK, viaStubs); err != nil {
+	inProcess := l.inProcess(ctx, "SDK in process", l.ledger(ctx, l.database(ctx)))
+	if err := l.race(ctx, recipe, inProcess, viaSDK, viaStubs); err != nil {
 		return err
 	}
+	l.report.faster(inProcess, recipe, 3)
 	l.report.faster(viaSDK, recipe, 2.5)
 	l.report.faster(viaStubs, recipe, 1.2)
 
@@ -39,10 +41,12 @@ func latency(ctx context.Context, l *lab) error {
 	viaSDK := l.throughSDK(ctx, "SDK, one caller", l.ledger(ctx, l.database(ctx)))
 	viaStubs := l.throughStubs(ctx, "unary stubs, one caller", l.ledger(ctx, l.database(ctx)))
 	remote := l.remoteRecipe(ctx, "recipe behind gRPC, one caller")
-	recipe.callers, viaSDK.callers, viaStubs.callers, remote.callers = 1, 1, 1, 1
-	if err := l.race(ctx, recipe, viaSDK, viaStubs, remote); err != nil {
+	inProcess := l.inProcess(ctx, "SDK in process, one caller", l.ledger(ctx, l.database(ctx)))
+	recipe.callers, inProcess.callers, viaSDK.callers, viaStubs.callers, remote.callers = 1, 1, 1, 1, 1
+	if err := l.race(ctx, recipe, inProcess, viaSDK, viaStubs, remote); err != nil {
 		return err
 	}
+	l.report.noSlower(inProcess, recipe, 1.3)
 	l.report.noSlower(viaSDK, recipe, 2)
 	l.report.noSlower(viaStubs, recipe, 2)
 	l.report.Ratios = append(l.report.Ratios, compare(remote, recipe, medianLatency, 0))
@@ -54,6 +58,9 @@ func calls(ctx context.Context, l *lab) error {
 	pool := strconv.Itoa(l.bestPool(ctx))
 	server, recipeDB, dbosDB := l.ledger(ctx, l.database(ctx)), l.recipeDatabase(ctx), l.database(ctx)
 	rl := l.client(ctx, server, "orders")
+	// Each side of this ledger has a server in its own process.
+	shared := l.ledger(ctx, l.database(ctx))
+	own := l.connect(ctx, embed, shared.db, "orders")
 	if l.err != nil {
 		return l.err
 	}
@@ -68,13 +75,15 @@ func calls(ctx context.Context, l *lab) error {
 		}
 	}
 	guarded := &contestant{name: "guarded call", work: charge(guardedRole, server.addr, rl.DialOptions()...), stored: l.completed(ctx, server, "bench/charge")}
+	inProcess := &contestant{name: "guarded call, in process", work: charge(embeddedRole, shared.db, own.DialOptions()...), stored: l.completed(ctx, shared, "bench/charge")}
 	recipe := &contestant{name: "call with the recipe", work: charge(recipeRole, recipeDB), stored: l.counter(ctx, recipeDB, recipeCount)}
 	workflow := &contestant{name: "call with DBOS", work: charge(dbosRole, dbosDB),
 		stored: l.counter(ctx, dbosDB, "SELECT count(*) FROM dbos.workflow_status WHERE status = 'SUCCESS'")}
-	if err := l.race(ctx, guarded, recipe, workflow); err != nil {
+	if err := l.race(ctx, guarded, inProcess, recipe, workflow); err != nil {
 		return err
 	}
-	l.report.faster(guarded, recipe, 1)
+	l.report.faster(guarded, recipe, 1.3)
+	l.report.faster(inProcess, recipe, 1.6)
 	l.report.faster(guarded, workflow, 3)
 	l.reportSize(ctx, "guarded call", server.db, "retryledger_operations")
 	l.reportSize(ctx, "recipe", recipeDB, "idempotency")
