@@ -10,6 +10,7 @@ import (
 var (
 	wantOperations = flag.Int("operations", 5000, "the least number of operations to settle, over both stores")
 	wantFaults     = flag.Int("faults", 56, "the least number of faults to inject, over both stores")
+	embedding      = flag.Int("embedded", 1, "how many of the two senders, and of the two receivers, embed their server")
 	seedFlag       = flag.Uint64("seed", 0, "repeats the order and length of a run's faults; 0 picks a new one")
 )
 

@@ -20,8 +20,10 @@ const (
 
 // world is one ledger with its servers and parties. Every connection between them crosses a proxy.
 type world struct {
-	t                  *testing.T
-	servers            []*harness.Server
+	t       *testing.T
+	servers []*harness.Server
+	// databases has what each server was given as its --db.
+	databases          []string
 	senders, receivers []*member
 	// members is all of those.
 	members []*member
@@ -57,7 +59,7 @@ func newWorld(t *testing.T) *world {
 
 func (w *world) addServer(db string) *harness.Server {
 	server := harness.Serve(w.t, db, harness.Agreements(w.t, workload.Agreements), "--http=off")
-	w.servers = append(w.servers, server)
+	w.servers, w.databases = append(w.servers, server), append(w.databases, db)
 	w.members = append(w.members, &member{"server", server.Process, func() *harness.Process {
 		server.Restart()
 		return server.Process
@@ -72,9 +74,9 @@ func (w *world) addParties(rate float64) {
 		toServers = append(toServers, newProxy(w.t, server.Addr))
 	}
 	w.config.Ledger, w.config.Listen = strings.Join(toServers.addrs(), ","), harness.AnyPort
-	for range receivers {
+	for i := range receivers {
 		var front *proxy
-		w.receivers = append(w.receivers, w.addParty("receiver", "receive", func(addr string) {
+		w.receivers = append(w.receivers, w.addParty(i, "receiver", "receive", func(addr string) {
 			if front == nil {
 				front = newProxy(w.t, addr)
 			}
@@ -83,15 +85,20 @@ func (w *world) addParties(rate float64) {
 		toReceivers = append(toReceivers, front)
 	}
 	w.config.Receivers, w.config.Rate = toReceivers.addrs(), rate/senders
-	for range senders {
-		w.senders = append(w.senders, w.addParty("sender", "send", func(string) {}))
+	for i := range senders {
+		w.senders = append(w.senders, w.addParty(i, "sender", "send", func(string) {}))
 	}
 	w.outages = append(w.outages, toServers.faults("servers")...)
 	w.outages = append(w.outages, toReceivers.faults("receivers")...)
 }
 
-func (w *world) addParty(role, part string, ready func(string)) *member {
-	config, err := json.Marshal(w.config)
+// addParty starts a role's nth process. One that embeds its server reaches the database as some stand-alone server does.
+func (w *world) addParty(n int, role, part string, ready func(string)) *member {
+	settings := w.config
+	if n < *embedding {
+		role, settings.DB = role+" with its own server", w.databases[len(w.members)%len(w.databases)]
+	}
+	config, err := json.Marshal(settings)
 	harness.Must(w.t, err)
 	m := &member{role: role, start: func() *harness.Process {
 		p := harness.Start(w.t, harness.Program(w.t, "integration/faultrun/internal/party"), part, string(config))

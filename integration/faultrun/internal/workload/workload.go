@@ -16,6 +16,8 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/integration/faultrun/internal/history"
 	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/embedded"
+	"github.com/retryledger/retryledger/server"
 )
 
 // Agreements has one step of each kind.
@@ -55,8 +57,8 @@ func stepOf(id string) string {
 
 // Config is the settings of one sender or receiver.
 type Config struct {
-	// Ledger is the target for sdk.Dial.
-	Ledger string
+	// Ledger is the target for sdk.Dial. With a DB, the party embeds a server instead.
+	Ledger, DB string
 	// Logs is the folder in which each process makes a log of its own.
 	Logs string
 
@@ -81,8 +83,12 @@ func join(ctx context.Context, config Config, service string) (p *party, err err
 	if p.log, err = os.OpenFile(filepath.Join(config.Logs, p.instance), os.O_WRONLY|os.O_APPEND|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
 		return nil, err
 	}
-	p.rl, err = sdk.Dial(ctx, config.Ledger, sdk.AsService(service), sdk.WithInstance(p.instance),
-		sdk.WithDialOptions(grpc.WithChainUnaryInterceptor(p.recordAcks)))
+	opts := []sdk.Option{sdk.AsService(service), sdk.WithInstance(p.instance), sdk.WithDialOptions(grpc.WithChainUnaryInterceptor(p.recordAcks))}
+	if config.DB != "" {
+		p.rl, err = embedded.Open(ctx, server.Config{DB: config.DB}, opts...)
+	} else {
+		p.rl, err = sdk.Dial(ctx, config.Ledger, opts...)
+	}
 	return p, err
 }
 
