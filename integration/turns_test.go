@@ -4,14 +4,11 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
-	"os"
-	"regexp"
 	"strings"
 	"testing"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/integration/internal/harness"
-	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -33,14 +30,6 @@ func TestVerifierFindsWhatAReleasedServerLeftBeforeAndAfterTheMigration(t *testi
 			harness.Must(t, err)
 		}
 		leaveUncertain("before")
-		if strings.HasPrefix(db, "postgres") {
-			// The manual has the index built ahead of the migration.
-			manual, err := os.ReadFile("../docs/storage.md")
-			harness.Must(t, err)
-			for _, statement := range regexp.MustCompile(`(?s)(ALTER TABLE [^;]* urgency .*?;)\n(CREATE INDEX CONCURRENTLY .*?;)`).FindSubmatch(manual)[1:] {
-				pgtest.Exec(t, db, string(statement))
-			}
-		}
 		if got := harness.Run(t, "migrate", "--db="+db); !strings.Contains(got.Stdout, "from schema 1 to") {
 			t.Fatalf("migrate gave %+v", got)
 		}

@@ -151,7 +151,7 @@ func (s *Store) distribute(ctx context.Context, onlyCheck bool) (bool, error) {
 		return false, errors.New("the operations table is not distributed with Citus yet, and the server was told not to migrate: run `retryledger migrate`")
 	}
 	err := s.transact(ctx, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, lockMigrations); err != nil {
+		if _, err := tx.Exec(ctx, `SELECT pg_advisory_xact_lock`+migrationsLock+`, `+durable); err != nil {
 			return err
 		}
 		if err := tx.QueryRow(ctx, selectDistributed).Scan(&already); err != nil || already {
