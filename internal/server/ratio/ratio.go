@@ -144,7 +144,7 @@ func (l *Limiter) exchange(ctx context.Context, s *step, percent float64, wanted
 		}
 		data, err := json.Marshal(w)
 		if err == nil {
-			err = l.db.Swap(ctx, s.journal, stored.Data, data)
+			err = l.replace(ctx, s.journal, stored.Position, data)
 		}
 		if errors.Is(err, store.ErrTaken) {
 			continue
@@ -158,4 +158,13 @@ func (l *Limiter) exchange(ctx context.Context, s *step, percent float64, wanted
 		}
 		return granted, nil
 	}
+}
+
+// replace stores a window in place of the one at a position, which is 0 if there was none.
+func (l *Limiter) replace(ctx context.Context, journal string, position uint64, data []byte) error {
+	if position > 0 {
+		return l.db.Swap(ctx, journal, position, data)
+	}
+	// The first entry stays, so that no other server that found none can begin again.
+	return l.db.Append(ctx, []store.Entry{{Journal: journal, Position: 1}, {Journal: journal, Position: 2, Data: data}})
 }

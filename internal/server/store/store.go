@@ -27,6 +27,9 @@ var (
 // Where the database has a synchronous standby, a method returns nil only once
 // the standby has what it wrote or read. Versions, Due and Backlog do not wait
 // for that: they may say where to look, but no answer may rest on them.
+//
+// While the database holds many dead rows, three polls may lag by up to a minute:
+// Backlog, and for a row that was written well after its time, Due and a List of turns.
 type Store interface {
 	// Now is the database's time, carried forward from the last Ping. It does no I/O.
 	Now() time.Time
@@ -64,9 +67,9 @@ type Store interface {
 	Read(ctx context.Context, journal string, after uint64, limit int) ([]Entry, error)
 	// Last returns a journal's newest entry, or the zero Entry if it has none.
 	Last(ctx context.Context, journal string) (Entry, error)
-	// Swap replaces the one entry of a journal that holds a value and no history. It fails
-	// with ErrTaken if there is an entry whose data is not old. Last reads the value.
-	Swap(ctx context.Context, journal string, old, data []byte) error
+	// Swap replaces the entry at a position with one at the next, so that a journal can
+	// hold a value and no history. It fails with ErrTaken if that entry is gone.
+	Swap(ctx context.Context, journal string, position uint64, data []byte) error
 
 	// Close releases the connections.
 	Close() error

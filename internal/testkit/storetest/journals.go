@@ -86,13 +86,23 @@ func namesMayHoldAnyBytes(t *testing.T, s store.Store) {
 }
 
 func swapNeedsTheStoredValue(t *testing.T, s store.Store) {
+	if err := s.Append(t.Context(), []store.Entry{entry("value", 1, "a")}); err != nil {
+		t.Fatal(err)
+	}
 	for _, c := range []struct {
-		old, data, stored string
-		want              error
-	}{{"", "a", "a", nil}, {"", "b", "a", store.ErrTaken}, {"a", "b", "b", nil}, {"a", "c", "b", store.ErrTaken}} {
-		if err := s.Swap(t.Context(), "value", []byte(c.old), []byte(c.data)); !errors.Is(err, c.want) {
-			t.Fatalf("swapping %q for %q: got %v, want %v", c.old, c.data, err, c.want)
+		position uint64
+		data     string
+		want     error
+		stored   store.Entry
+	}{
+		{1, "b", nil, entry("value", 2, "b")},
+		{1, "c", store.ErrTaken, entry("value", 2, "b")},
+		{3, "c", store.ErrTaken, entry("value", 2, "b")},
+		{2, "c", nil, entry("value", 3, "c")},
+	} {
+		if err := s.Swap(t.Context(), "value", c.position, []byte(c.data)); !errors.Is(err, c.want) {
+			t.Fatalf("swapping entry %d for %q: got %v, want %v", c.position, c.data, err, c.want)
 		}
-		is(t, "the journal", []store.Entry{entry("value", 1, c.stored)})(s.Read(t.Context(), "value", 0, 0))
+		is(t, "the journal", []store.Entry{c.stored})(s.Read(t.Context(), "value", 0, 0))
 	}
 }

@@ -284,7 +284,7 @@ func TestCitusWorkersScanNoShard(t *testing.T) {
 		sql, args := dialect.List(l.Query)
 		check(name, listPrelude(l.Query), sql, args, l.Indexes...)
 	}
-	check("Due", forRanges, statement.Due, []any{storetest.At(rows), 100}, "by_due")
+	check("Due", forRanges, statement.Due, []any{time.Time{}, storetest.At(rows), 100}, "by_due")
 	check("Backlog", forRanges, statement.Backlog, nil, "by_inspection")
 
 	writes := make([]*store.Write, 500)

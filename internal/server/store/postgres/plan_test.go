@@ -129,7 +129,7 @@ func TestNoQueryScansALargeTable(t *testing.T) {
 				checkPlan(t, s, name, listPrelude(l.Query), sql, args, l.Indexes...)
 			}
 			for _, now := range []int{0, largeTable} {
-				checkPlan(t, s, "Due", forRanges, statement.Due, []any{storetest.At(now), 100}, "by_due")
+				checkPlan(t, s, "Due", forRanges, statement.Due, []any{time.Time{}, storetest.At(now), 100}, "by_due")
 			}
 			checkPlan(t, s, "Backlog", forRanges, statement.Backlog, nil, "by_inspection")
 			checkPlan(t, s, "Settlements", forRanges, statement.Settlements, []any{[]byte("a"), 0, 10}, "retryledger_settlements_pkey")
@@ -169,7 +169,7 @@ func partialIndexSize(t *testing.T, s *Store) (size int64) {
 	return size
 }
 
-func TestUsualLifeHasAHeapOnlyClaimAndEntersNoPartialIndex(t *testing.T) {
+func TestClaimWithRoomIsHeapOnlyAndUsualLifeEntersNoPartialIndex(t *testing.T) {
 	t.Parallel()
 	s := openAt(t, pgtest.PlainDSN(t))
 	empty := partialIndexSize(t, s)
@@ -180,7 +180,7 @@ func TestUsualLifeHasAHeapOnlyClaimAndEntersNoPartialIndex(t *testing.T) {
 	}
 	storetest.Apply(t, s, writes...)
 
-	// Every row of every page is claimed at once, and grows.
+	// A page has room for one row to be claimed at a time, and grow.
 	for n := range writes {
 		writes[n] = storetest.Update(writes[n], storetest.Processing)
 		writes[n].Record = bytes.Repeat([]byte("c"), 320)
@@ -188,18 +188,27 @@ func TestUsualLifeHasAHeapOnlyClaimAndEntersNoPartialIndex(t *testing.T) {
 	var before, after int
 	count := func(n *int) func(pgx.Row) error { return func(row pgx.Row) error { return row.Scan(n) } }
 	const heapOnly = "SELECT pg_stat_get_xact_tuples_hot_updated('retryledger_operations'::regclass)"
-	claims := make([]*store.Write, len(writes))
-	for n := range writes {
-		claims[n] = &writes[n]
+	rows, _ := s.pool.Query(t.Context(), `SELECT key FROM retryledger_operations WHERE ctid::text LIKE '%,1)'`)
+	firstOnPage, err := pgx.CollectRows(rows, pgx.RowTo[[16]byte])
+	must(t, err)
+	var claims []*store.Write
+	var others []store.Write
+	for n, w := range writes {
+		if slices.Contains(firstOnPage, [16]byte(w.Key)) {
+			claims = append(claims, &writes[n])
+		} else {
+			others = append(others, w)
+		}
 	}
 	batch := newBatch(forKeys)
 	batch.Queue(heapOnly).QueryRow(count(&before))
 	batch.Queue(updateRows, updateArgs(claims)...)
 	batch.Queue(heapOnly).QueryRow(count(&after))
 	must(t, s.send(t.Context(), batch))
-	if after-before != len(writes) {
-		t.Errorf("%d of %d claims were heap-only", after-before, len(writes))
+	if len(claims) == 0 || after-before != len(claims) {
+		t.Errorf("%d of %d claims were heap-only", after-before, len(claims))
 	}
+	storetest.Apply(t, s, others...)
 
 	for n := range writes {
 		writes[n] = storetest.Update(writes[n], storetest.Completed)

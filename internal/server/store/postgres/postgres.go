@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -47,6 +48,9 @@ type Store struct {
 	// synchronous is whether the last read found a synchronous standby. It only
 	// saves a round trip: every read asks again.
 	synchronous atomic.Bool
+	// bookmarks has the bookmark of each queue whose last whole search needed a rest.
+	bookmarks sync.Map
+	backlog   atomic.Pointer[count]
 }
 
 var _ store.Store = (*Store)(nil)

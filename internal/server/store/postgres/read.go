@@ -33,10 +33,8 @@ var dialect = statement.Dialect{
 	Key:     func(key store.Key) any { return uuid(key) },
 }
 
-// query reads rows that a failover may undo, so they are only a hint.
 func query[T any](ctx context.Context, s *Store, first prelude, sql string, args []any, scan pgx.RowToFunc[T]) ([]T, error) {
-	all, _, err := read[T]{first: first, sql: sql, args: args, scan: scan}.run(ctx, s, false)
-	return all, err
+	return read[T]{first: first, sql: sql, args: args, scan: scan}.hint(ctx, s)
 }
 
 func readOperations(first prelude, sql string, args []any, scan pgx.RowToFunc[store.Row]) read[store.Row] {
@@ -76,21 +74,20 @@ func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]i
 	return statement.Versions(found), err
 }
 
-// Due implements store.Store.
-func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key, error) {
-	return query(ctx, s, forRanges, statement.Due, []any{now, statement.Limit(limit)}, func(r pgx.CollectableRow) (key store.Key, err error) {
-		err = r.Scan((*keyColumn)(&key))
-		return key, err
-	})
-}
-
 // List implements store.Store.
 func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
+	if pollsTurns(q) {
+		return s.turns(ctx, q)
+	}
+	return listing(q).confirmed(ctx, s)
+}
+
+func listing(q store.Query) read[store.Row] {
 	sql, args := dialect.List(q)
 	return upTo(q.MaxBytes, readOperations(listPrelude(q), sql, args, func(r pgx.CollectableRow) (row store.Row, err error) {
 		err = r.Scan(rowFields(&row)...)
 		return row, err
-	})).confirmed(ctx, s)
+	}))
 }
 
 func listPrelude(q store.Query) prelude {
@@ -98,16 +95,6 @@ func listPrelude(q store.Query) prelude {
 		return forTerms
 	}
 	return forRanges
-}
-
-// Backlog implements store.Store.
-func (s *Store) Backlog(ctx context.Context) ([]store.Backlog, error) {
-	return query(ctx, s, forRanges, statement.Backlog, nil, func(r pgx.CollectableRow) (b store.Backlog, err error) {
-		var step []byte
-		err = r.Scan(&step, &b.Count, (*timeColumn)(&b.Oldest))
-		b.Step = string(step)
-		return b, err
-	})
 }
 
 // Settlements implements store.Store.

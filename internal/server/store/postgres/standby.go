@@ -61,6 +61,8 @@ type read[T any] struct {
 	key func(T) store.Key
 	// enough, if it is set, makes for each run the test of whether to stop after an item.
 	enough func() func(*T) bool
+	// meter, if it is set, counts the pages that the query reads.
+	meter *meter
 }
 
 func (r read[T]) collect(rows pgx.Rows) (all []T, err error) {
@@ -77,6 +79,12 @@ func (r read[T]) collect(rows pgx.Rows) (all []T, err error) {
 		}
 	}
 	return all, rows.Err()
+}
+
+// hint returns rows that a failover may undo.
+func (r read[T]) hint(ctx context.Context, s *Store) ([]T, error) {
+	all, _, err := r.run(ctx, s, false)
+	return all, err
 }
 
 // confirmed returns only what a failover would keep.
@@ -104,10 +112,16 @@ func (r read[T]) confirmedIfAny(ctx context.Context, s *Store) ([]T, error) {
 func (r read[T]) run(ctx context.Context, s *Store, withBarrier bool) (all []T, synchronous bool, err error) {
 	err = retryAborted(func() error {
 		batch := newBatchAsking(r.first, &synchronous)
+		if r.meter != nil {
+			r.meter.queue(batch, &r.meter.before)
+		}
 		batch.Queue(r.sql, r.args...).Query(func(rows pgx.Rows) (err error) {
 			all, err = r.collect(rows)
 			return err
 		})
+		if r.meter != nil {
+			r.meter.queue(batch, &r.meter.after)
+		}
 		if withBarrier {
 			batch.Queue(barrier)
 		}

@@ -132,11 +132,11 @@ func (s *Store) Append(ctx context.Context, entries []store.Entry) error {
 }
 
 // Swap implements store.Store.
-func (s *Store) Swap(ctx context.Context, journal string, old, data []byte) error {
+func (s *Store) Swap(ctx context.Context, journal string, position uint64, data []byte) error {
 	var swapped bool
 	err := retryAborted(func() error {
 		batch := newBatch(forKeys)
-		batch.Queue(statement.Swap, []byte(journal), statement.NotNull(data), statement.NotNull(old)).Exec(func(tag pgconn.CommandTag) error {
+		batch.Queue(statement.Swap, []byte(journal), statement.After(position), statement.NotNull(data)).Exec(func(tag pgconn.CommandTag) error {
 			swapped = tag.RowsAffected() > 0
 			return nil
 		})

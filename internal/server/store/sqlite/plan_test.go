@@ -57,7 +57,7 @@ func TestNoQueryScansTheTable(t *testing.T) {
 		args    []any
 		indexes []string
 	}{
-		{statement.Due, []any{1, 10}, []string{"by_due"}},
+		{statement.Due, []any{0, 1, 10}, []string{"by_due"}},
 		{statement.Backlog, nil, []string{"by_inspection"}},
 		{statement.Settlements, []any{key[:], 0, 10}, nil},
 		{statement.Read, []any{key[:], 0, 10}, nil},

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"encoding/hex"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/retryledger/retryledger/internal/server/store"
@@ -54,8 +55,8 @@ func (s *Store) Versions(ctx context.Context, keys []store.Key) (map[store.Key]i
 
 // Due implements store.Store.
 func (s *Store) Due(ctx context.Context, now time.Time, limit int) ([]store.Key, error) {
-	args := []any{now.UnixMicro(), statement.Limit(limit)}
-	return query(ctx, s, statement.Due, args, func(key *store.Key) []any { return []any{(*keyColumn)(key)} })
+	args := []any{int64(math.MinInt64), now.UnixMicro(), statement.Limit(limit)}
+	return query(ctx, s, statement.Due, args, func(key *store.Key) []any { return []any{(*keyColumn)(key), new(int64)} })
 }
 
 // List implements store.Store.

@@ -122,10 +122,10 @@ func (s *Store) Append(ctx context.Context, entries []store.Entry) error {
 }
 
 // Swap implements store.Store.
-func (s *Store) Swap(ctx context.Context, journal string, old, data []byte) error {
+func (s *Store) Swap(ctx context.Context, journal string, position uint64, data []byte) error {
 	var swapped bool
 	err := s.write(ctx, func(ctx context.Context, tx *sql.Tx) (err error) {
-		swapped, err = changed(tx.ExecContext(ctx, statement.Swap, []byte(journal), statement.NotNull(data), statement.NotNull(old)))
+		swapped, err = changed(tx.ExecContext(ctx, statement.Swap, []byte(journal), statement.After(position), statement.NotNull(data)))
 		return err
 	})
 	if err == nil && !swapped {

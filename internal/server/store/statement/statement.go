@@ -21,14 +21,14 @@ const SmallResult = `CASE WHEN octet_length(result) <= 4096 THEN result END,
 	CASE WHEN octet_length(result) > 4096 THEN octet_length(result) ELSE 0 END`
 
 const (
-	// Due takes a time and a limit. Its index has two halves, each in order.
-	Due = `SELECT key FROM (
+	// Due takes a first and a last time, and a limit. Its index has two halves, each in order.
+	Due = `SELECT key, due_at FROM (
 		SELECT * FROM (SELECT key, due_at FROM retryledger_operations
-			WHERE in_flight = true AND due_at <= $1 ORDER BY due_at LIMIT $2) AS running
+			WHERE in_flight = true AND due_at BETWEEN $1 AND $2 ORDER BY due_at LIMIT $3) AS running
 		UNION ALL
 		SELECT * FROM (SELECT key, due_at FROM retryledger_operations
-			WHERE in_flight = false AND due_at <= $1 ORDER BY due_at LIMIT $2) AS resting
-		) AS due ORDER BY due_at LIMIT $2`
+			WHERE in_flight = false AND due_at BETWEEN $1 AND $2 ORDER BY due_at LIMIT $3) AS resting
+		) AS due ORDER BY due_at LIMIT $3`
 
 	// attended is the condition that a row is not store.Unattended.
 	attended = `(findings & 1) = 0`
@@ -49,9 +49,9 @@ const (
 
 	// Append takes a journal, a position and data.
 	Append = `INSERT INTO retryledger_journals (journal, position, data) VALUES ($1, $2, $3)`
-	// Swap takes a journal, new data and old data. It changes no row if other data is stored.
-	Swap = `INSERT INTO retryledger_journals AS entry (journal, position, data) VALUES ($1, 1, $2)
-		ON CONFLICT (journal, position) DO UPDATE SET data = excluded.data WHERE entry.data = $3`
+	// Swap takes a journal, a position and data. At its new position the entry is
+	// found at once, however many dead versions an open transaction keeps.
+	Swap = `UPDATE retryledger_journals SET position = position + 1, data = $3 WHERE journal = $1 AND position = $2`
 	// Read takes a journal, a position and a limit.
 	Read = `SELECT position, data FROM retryledger_journals
 		WHERE journal = $1 AND position > $2 ORDER BY position LIMIT $3`
