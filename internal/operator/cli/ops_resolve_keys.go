@@ -11,7 +11,6 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/operator/verdictfile"
-	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 	"github.com/retryledger/retryledger/internal/protocol/keyring"
 )
 
@@ -32,7 +31,7 @@ func keyOf(op *pb.Operation) string {
 // not, as a verdict cannot be taken back.
 func (r *resolver) checkKeys(op *pb.Operation) error {
 	name := keyOf(op)
-	switch _, err := r.keys.Fingerprint(name, op.GetKey(), fingerprint.Digest{}); {
+	switch err := r.keys.Require(name); {
 	case err == nil:
 		return nil
 	case r.keys == nil:

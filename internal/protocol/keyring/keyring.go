@@ -102,6 +102,14 @@ func (r *Ring) derive(keyID, purpose string, op *pb.OperationKey) ([]byte, error
 	return hkdf.Expand(sha256.New, []byte(*r.secrets[keyID]), string(info[:]), keySize)
 }
 
+// Require returns an error unless the ring has the named key. The empty name needs none.
+func (r *Ring) Require(keyID string) (err error) {
+	if keyID != "" {
+		_, err = r.derive(keyID, "", nil)
+	}
+	return err
+}
+
 // Fingerprint applies the named key, if any, to a request's digest.
 func (r *Ring) Fingerprint(keyID string, op *pb.OperationKey, digest fingerprint.Digest) (*pb.Fingerprint, error) {
 	if len(digest.Sum) == 0 {
