@@ -143,7 +143,7 @@ func testKilledReceiver(t *testing.T, on stack.Kind) {
 	const bystanders = 4
 	kills, moments := 200, []string{"before", "during", "after", "before", "during-refused", "after"}
 	if on != stack.Pgx {
-		kills, moments = 42, append(moments, "after-its-own")
+		kills = 42
 	}
 	type strike struct{ moment, id, chargeID string }
 	var (
@@ -195,12 +195,7 @@ func testKilledReceiver(t *testing.T, on stack.Kind) {
 		}
 		if op.Outcome() == sdk.Completed {
 			var reply shopv1.ChargeResponse
-			// A handler that dies after its own commit has yet to give its reply.
-			if i := slices.IndexFunc(strikes, func(k strike) bool { return k.id == id && k.moment == "after-its-own" }); i >= 0 {
-				reply.ChargeId = strikes[i].chargeID
-			} else {
-				harness.Must(t, op.Reply(&reply))
-			}
+			harness.Must(t, op.Reply(&reply))
 			completed = append(completed, id+" "+reply.GetChargeId())
 		}
 		for _, v := range op.Record.GetVerdicts() {
@@ -220,7 +215,7 @@ func testKilledReceiver(t *testing.T, on stack.Kind) {
 
 	// Each kill had the effect of its moment, and took a verdict to settle.
 	for _, k := range strikes {
-		commits := k.moment == "during" || strings.HasPrefix(k.moment, "after")
+		commits := k.moment == "during" || k.moment == "after"
 		want := map[bool]pb.VerdictKind{true: pb.VerdictKind_VERDICT_KIND_COMPLETED, false: pb.VerdictKind_VERDICT_KIND_NOT_APPLIED}[commits]
 		ruled := slices.ContainsFunc(s.settled(k.id).Record.GetVerdicts(), func(v *pb.Verdict) bool { return v.GetKind() == want })
 		if _, committed := slices.BinarySearch(rows, k.id+" "+k.chargeID); committed != commits || !ruled {
@@ -234,6 +229,29 @@ func testKilledReceiver(t *testing.T, on stack.Kind) {
 		return nil
 	})
 	t.Logf("%d kills, %d operations, %d completed, verdicts %v", kills, len(told), len(completed), verdicts)
+}
+
+func TestReceiverKilledAfterItsOwnCommitIsLeftToAPerson(t *testing.T) {
+	stack.EachSQL(t, func(t *testing.T, on stack.Kind) {
+		t.Parallel()
+		s := newReceiptShop(t, on, "1h")
+		replica := s.replica()
+		victim := replica.start("after-its-own/1", nil)
+		ctx, giveUp := context.WithCancel(t.Context())
+		var caller sync.WaitGroup
+		defer caller.Wait()
+		defer giveUp()
+		caller.Go(func() { _, _ = replica.charge(ctx, "a", "after-its-own/1") })
+		victim.Wait()
+
+		// The database cannot tell that commit from one in the middle of the work.
+		replica.start("", nil).Await("a person must look")
+		op, err := s.orders.Status(t.Context(), receiptStep, "a")
+		harness.Must(t, err)
+		if rows := s.admin.Count("charges"); rows != 1 || op.Outcome() != sdk.Uncertain {
+			t.Errorf("the operation is %s, with %d rows", op.Outcome(), rows)
+		}
+	})
 }
 
 func TestPausedReceiverCannotCommitAfterNotApplied(t *testing.T) { stack.Each(t, testPausedReceiver) }

@@ -26,7 +26,7 @@ type Booking struct {
 	Seat string
 }
 
-// in is orm inside a transaction. GORM's own transactions then become savepoints.
+// in is orm inside a transaction. Its Transaction is then a savepoint, and its Begin fails.
 func in(ctx context.Context, orm *gorm.DB, tx *sql.Tx) *gorm.DB {
 	session := orm.Session(&gorm.Session{Context: ctx, SkipDefaultTransaction: true})
 	session.Statement.ConnPool = tx

@@ -49,8 +49,9 @@ func (db *DB) WithIsolation(level sql.IsolationLevel) *DB {
 // After a commit, or one whose answer was lost, any error from the handler is
 // uncertain until [Verifier] has looked. Run may be called again only after a rollback.
 //
-// fn should leave the end of the transaction to Run. If it commits all the same, the
-// work still happens once, as the receipt is written first. Its reply is then stored afterwards.
+// fn should leave the end of the transaction to Run. If it calls Commit all the same, the work
+// still happens once, as the receipt is written first. The operation then completes
+// if fn returns no error. Otherwise, or after a commit in SQL, it is left to a person.
 func Run[R proto.Message](ctx context.Context, db *DB, fn func(*sql.Tx) (R, error)) (R, error) {
 	return receipt.Run(ctx, (*sqldb.DB)(db), fn)
 }

@@ -58,9 +58,11 @@ type Runner interface {
 // Tx is a transaction that the application's code takes part in. It must be closed.
 type Tx interface {
 	Runner
-	// Lend calls work, which may use the [Handle], and returns its error. It
-	// returns an Ended too if the transaction did not last until then.
-	Lend(ctx context.Context, work func() error) (*Ended, error)
+	// Lend comes just before the application's code gets the [Handle].
+	Lend(ctx context.Context) error
+	// TakeBack follows that code, and returns its error. It returns
+	// an Ended too unless all its writes can still be rolled back.
+	TakeBack(ctx context.Context, workErr error) (*Ended, error)
 	// Commit commits, as durably as the application's settings say.
 	Commit(ctx context.Context) error
 	// CommitDurably runs the last statements, and commits to disk. If a standby
@@ -82,11 +84,11 @@ func Handle[H any](tx Tx) (handle H, ok bool) {
 // Ended is what is known of a transaction that ended while it was lent. Only
 // the rows that it held can tell whether it committed.
 type Ended struct {
-	// ByHandle means that the borrower called Commit or Rollback. If the transaction
-	// committed, it was then with all the work that the borrower meant it to have.
+	// ByHandle means that the borrower's Commit or Rollback ended it. If it
+	// committed, none of the borrower's writes can have come after that.
 	ByHandle bool
-	// Strayed means that the borrower may have committed writes, even if the transaction did not commit.
-	Strayed bool
+	// Strayed, if set, is why some of the borrower's writes may stay, even if the transaction did not commit.
+	Strayed error
 	// Lost is the error of a connection that broke.
 	Lost error
 }

@@ -57,9 +57,9 @@ func Migrate(ctx context.Context, db DB) error {
 func migrateMySQL(ctx context.Context, db DB) error {
 	// A driver takes one statement at a time.
 	tables := strings.Split(strings.TrimSuffix(mysqlSchema, ";\n"), ";\n")
-	return db.Commit(ctx, func(b *Batch) {
+	var found int
+	err := db.Commit(ctx, func(b *Batch) {
 		b.Query(func(scan Scan) error {
-			var found int
 			err := scan(&found)
 			if found < len(tables) {
 				for _, create := range tables {
@@ -69,6 +69,11 @@ func migrateMySQL(ctx context.Context, db DB) error {
 			return err
 		}, countMySQLTables)
 	})
+	if err != nil || found == len(tables) {
+		return err
+	}
+	// A server may put another engine in the place of InnoDB, with only a warning.
+	return db.Check(ctx)
 }
 
 func migratePostgres(ctx context.Context, db DB) error {

@@ -41,8 +41,8 @@ func (r *relay) handle(stop context.Context, m *row) {
 		m.progress.Final = next.final
 		if err := r.finish(ctx, d); err != nil {
 			next = plan{fate: retried, cause: fmt.Errorf("the outcome function failed: %w", err)}
-			if !m.migrated && d.unrepeatable() {
-				// The outcome cannot be stored, so another try would call the route again.
+			// Where the outcome cannot be stored, another try would call the route again.
+			if errors.Is(err, errStrayed) || !m.migrated && d.unrepeatable() {
 				next.fate = parked
 			}
 		}

@@ -111,6 +111,9 @@ func resultOf[R proto.Message](m Message, f *final) Result[R] {
 	return r
 }
 
+// errStrayed marks an outcome function that another call could give a second effect.
+var errStrayed = errors.New("some of its writes may have outlasted its transaction")
+
 // finish removes a message and calls its outcome function, in one transaction. The
 // removal comes first, so a relay that loses a race waits for it and then finds nothing.
 func (r *relay) finish(ctx context.Context, d *delivery) error {
@@ -126,10 +129,13 @@ func (r *relay) finish(ctx context.Context, d *delivery) error {
 	if err := tx.Run(ctx, func(b *appdb.Batch) { b.Count(&removed, deleteMessage, d.Serial) }); err != nil || removed == 0 {
 		return err
 	}
-	ended, err := tx.Lend(ctx, func() error {
-		return recovered("it", func() error { return d.outcome.call(ctx, tx, d.Message, d.progress.Final) })
-	})
+	if err := tx.Lend(ctx); err != nil {
+		return err
+	}
+	ended, err := tx.TakeBack(ctx, recovered("it", func() error { return d.outcome.call(ctx, tx, d.Message, d.progress.Final) }))
 	switch {
+	case ended != nil && ended.Strayed != nil:
+		return errors.Join(errStrayed, err)
 	case err != nil:
 		return err
 	case ended != nil:

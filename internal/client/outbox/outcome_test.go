@@ -247,3 +247,20 @@ func TestOutcomeFunctionThatCommitsItselfIsCalledOnce(t *testing.T) {
 		s.wantResults("a completed: charge of a")
 	})
 }
+
+func TestOutcomeFunctionWhoseWritesOutlastItsRollbackIsNotCalledAgain(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		s := newShop(t, on, "")
+		s.order("a")
+		s.run(relayFor(s, func(ctx context.Context, tx stack.Tx, r outbox.Result[*shopv1.ChargeResponse]) error {
+			// On MariaDB a deadlock whose error is ignored does the same as this ROLLBACK.
+			return errors.Join(tx.Exec(ctx, `ROLLBACK AND CHAIN`), note(ctx, tx, r), tx.Exec(ctx, `COMMIT`))
+		}))
+		if m := s.await(1, parked)[0]; !strings.Contains(m.LastError, "outlasted its transaction") {
+			t.Errorf("it was parked with %q", m.LastError)
+		}
+		if n := s.admin.Count("results"); n != 1 {
+			t.Errorf("the application was told %d times", n)
+		}
+	})
+}

@@ -130,10 +130,10 @@ func (c *claim) replay(ctx context.Context) (*pb.Reply, error) {
 }
 
 // queueReceipt adds the statements that fail if the claim was fenced, or another has committed.
-func (c *claim) queueReceipt(b *appdb.Batch, result []byte) {
+func (c *claim) queueReceipt(b *appdb.Batch, result []byte, partial bool) {
 	c.queueExpired(b)
 	c.queueRow(b, rowKey(c.record), result, c.observed())
-	c.queueRow(b, receiptKey(c.record.GetKey()), c.proof(c.attempt, false), c.observed())
+	c.queueRow(b, receiptKey(c.record.GetKey()), c.proof(c.attempt, partial), c.observed())
 	if result != nil {
 		c.queueRow(b, replyKey(c.record.GetKey()), result, c.observed())
 	}
@@ -148,8 +148,9 @@ func (c *claim) queueExpired(b *appdb.Batch) {
 	}
 }
 
-// queueReply adds the reply to a receipt that was written without.
-func (c *claim) queueReply(b *appdb.Batch, result []byte) {
+// queueWhole makes the claim's partial receipt a whole one, with its reply.
+func (c *claim) queueWhole(b *appdb.Batch, result []byte) {
+	b.Exec(updateRow, receiptKey(c.record.GetKey()), c.attempt, c.proof(c.attempt, false))
 	if result != nil {
 		b.Exec(updateRow, rowKey(c.record), c.attempt, result)
 		c.queueRow(b, replyKey(c.record.GetKey()), result, false)

@@ -84,6 +84,14 @@ func TestMySQLTableThatCannotKeepAReceiptIsRefusedByName(t *testing.T) {
 	w.wantRefusal(w.app.Migrate(t.Context()), "table retryledger_outbox has the engine Aria", "column retryledger_receipts.id has the collation")
 }
 
+func TestEngineThatTheServerSubstitutesIsRefused(t *testing.T) {
+	t.Parallel()
+	app := stack.MariaDB.Connect(t, stack.MariaDB.DSN(t)+"&sql_mode=''&enforce_storage_engine=Aria")
+	if err := app.Migrate(t.Context()); !strings.Contains(fmt.Sprint(err), "table retryledger_receipts has the engine Aria") {
+		t.Errorf("got %v, want a refusal that names the engine", err)
+	}
+}
+
 // One test has both parts, since each server takes seconds to make.
 func TestMySQLServerThatCouldLoseAReceipt(t *testing.T) {
 	t.Parallel()

@@ -56,18 +56,28 @@ func TestHandlerThatCommitsItselfHasOneEffect(t *testing.T) {
 		w.await("crashes", pb.State_STATE_COMPLETED)
 		w.wantReplayed("crashes", "booked by 1")
 
-		_, err = w.call("rejects", stack.Tx.Commit, fail(errRejected))
-		w.wantOutcome(err, sdk.Uncertain, "")
-		func() {
-			defer func() { _ = recover() }()
-			_, _ = w.call("panics", stack.Tx.Commit, func(stack.Tx) error { panic("bug") })
-		}()
-		for _, id := range []string{"rejects", "panics"} {
-			w.await(id, pb.State_STATE_COMPLETED)
-			_, err := w.wantNoRun(id, nil)
-			w.wantOutcome(err, sdk.Completed, "")
-		}
-		w.wantCount("bookings", 4)
+		w.wantCount("bookings", 2)
+	})
+}
+
+// panicking is a call whose handler panics after its steps.
+func (w *world) panicking(id string, then ...func(stack.Tx) error) {
+	defer func() { _ = recover() }()
+	_, err := w.call(id, append(then, func(stack.Tx) error { panic("bug") })...)
+	w.Errorf("%s: the panic was swallowed: %v", id, err)
+}
+
+func TestHandlerThatCommitsItselfAndFailsIsNotCompleted(t *testing.T) {
+	stack.EachSQL(t, func(t *testing.T, on stack.Kind) {
+		w := newWorld(t, on, "repeatable: forever")
+		w.verifyByHand()
+		// It may have committed only a note of its refusal.
+		_, err := w.call("rejects", stack.Tx.Commit, fail(errRejected))
+		w.wantOutcome(err, sdk.Uncertain, "sold out")
+		w.wantLeftToAPerson("rejects")
+		w.panicking("panics", stack.Tx.Commit)
+		w.wantLeftToAPerson("panics")
+		w.wantCount("bookings", 2)
 	})
 }
 
@@ -105,19 +115,118 @@ func TestWorkThatCommittedInPartIsNeitherDeniedNorCompleted(t *testing.T) {
 	stack.Each(t, func(t *testing.T, on stack.Kind) {
 		w := newWorld(t, on, "repeatable: forever")
 		w.verifyByHand()
-		// On MariaDB a definition commits too. On PostgreSQL a write that follows a ROLLBACK commits by itself.
-		endings := []string{`COMMIT`, on.Pick(`ROLLBACK; INSERT INTO bookings VALUES (1)`, `CREATE TABLE extra (n int)`)}
+		endings := []string{`COMMIT`, `COMMIT AND CHAIN`, `COMMIT; BEGIN`}
+		if on == stack.MariaDB {
+			// Each of these commits first.
+			endings = append(endings, `CREATE TABLE extra (n int)`, `TRUNCATE bookings`, `START TRANSACTION`)
+		} else {
+			// A write that follows a ROLLBACK commits by itself.
+			endings = append(endings, `ROLLBACK; INSERT INTO bookings VALUES (1)`)
+		}
 		for _, sql := range endings {
 			var steps []func(stack.Tx) error
 			for statement := range strings.SplitSeq(sql, ";") {
-				steps = append(steps, w.statement(statement))
+				steps = append(steps, ignoring(w.statement(statement)))
 			}
-			_, err := w.call(sql, append(steps, fail(errRejected))...)
-			w.wantOutcome(err, sdk.Uncertain, "")
-			w.wantCleaned(0)
-			w.wantLeftToAPerson(sql)
+			for id, end := range map[string]error{sql + " fails": errRejected, sql + " succeeds": nil} {
+				_, err := w.call(id, append(steps, fail(end))...)
+				w.wantOutcome(err, sdk.Uncertain, "")
+				w.wantCleaned(0)
+				w.wantLeftToAPerson(id)
+			}
+			w.panicking(sql+" panics", steps...)
+			w.wantLeftToAPerson(sql + " panics")
 		}
-		w.wantCount("bookings", len(endings))
+		w.wantCount("bookings", 3*len(endings))
+	})
+}
+
+func TestVerifierCompletesNoHandlerThatHasOnlyCommittedAPart(t *testing.T) {
+	stack.EachSQL(t, func(t *testing.T, on stack.Kind) {
+		w := newWorld(t, on, "")
+		w.verifyByHand()
+		// The verifier sees here what it would see if the process died.
+		_, _ = w.call("a", ignoring(w.statement(on.Pick(`COMMIT`, `TRUNCATE bookings`))), func(stack.Tx) error {
+			if verdict, _ := w.look("a"); verdict.Outcome != sdk.Uncertain {
+				t.Errorf("the verdict is %s", verdict.Outcome)
+			}
+			return nil
+		})
+		w.wantCount("bookings", 1)
+	})
+}
+
+func TestCommitVouchesForNoWriteThatFailedAfterAnImplicitOne(t *testing.T) {
+	w := newWorld(t, stack.MariaDB, "repeatable: forever")
+	w.verifyByHand()
+	w.exec(`CREATE PROCEDURE book() BEGIN
+		DECLARE EXIT HANDLER FOR SQLEXCEPTION ROLLBACK;
+		START TRANSACTION; INSERT INTO bookings VALUES (9); COMMIT;
+	END`)
+	_, err := w.call("a", w.statement(`CALL book()`), stack.Tx.Commit)
+	w.wantOutcome(err, sdk.Uncertain, "")
+	w.wantLeftToAPerson("a")
+	w.wantCount("bookings", 1)
+}
+
+func TestWriteThatCannotRollBackIsNotDenied(t *testing.T) {
+	w := newWorld(t, stack.MariaDB, "repeatable: forever")
+	w.verifyByHand()
+	// The check at the start is over.
+	w.exec(`CREATE TABLE mails (n int) ENGINE = MyISAM`)
+	mail := w.statement(`INSERT INTO mails VALUES (1)`)
+	for id, steps := range map[string][]func(stack.Tx) error{
+		"fails":       {mail, fail(errors.New("busy"))},
+		"rolls back":  {mail, stack.Tx.Rollback},
+		"ends in SQL": {mail, w.statement(`COMMIT AND CHAIN`), mail},
+	} {
+		_, err := w.call(id, steps...)
+		w.wantOutcome(err, sdk.Uncertain, "a person must look")
+		w.wantLeftToAPerson(id)
+	}
+	w.panicking("panics", mail)
+	w.wantLeftToAPerson("panics")
+	w.wantCount("mails", 5)
+
+	_, err := w.call("reads", w.statement(`SELECT * FROM mails`), fail(errRejected))
+	w.wantOutcome(err, sdk.Failed, "sold out")
+}
+
+func TestLockWaitTimeoutUndoesOnlyItsStatement(t *testing.T) {
+	w := newWorld(t, stack.MariaDB, "")
+	w.app = w.connect("innodb_lock_wait_timeout=1")
+	w.exec(`CREATE TABLE seats (n int PRIMARY KEY)`)
+	take := w.statement(`INSERT INTO seats VALUES (1)`)
+	holder, err := w.app.Begin(t.Context())
+	w.must(err)
+	defer func() { _ = holder.Rollback() }()
+	w.must(take(holder))
+
+	_, err = w.call("returned", take)
+	if w.wantOutcome(err, sdk.NotApplied, "Lock wait timeout"); status.Code(err) != codes.Aborted {
+		t.Errorf("got %v, want Aborted", status.Code(err))
+	}
+	_, err = w.call("swallowed", ignoring(take))
+	w.must(err)
+	w.wantReplayed("swallowed", "booked by 1")
+	w.wantCount("bookings", 1)
+}
+
+func TestCancelledContextRollsBack(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		w := newWorld(t, on, "")
+		_, err := w.do("a", func(ctx context.Context) ([]byte, error) {
+			ctx, cancel := context.WithCancel(ctx)
+			defer cancel()
+			return w.book(ctx, func(tx stack.Tx) error {
+				cancel()
+				_ = tx.Exec(ctx, `INSERT INTO bookings VALUES (9)`)
+				return nil
+			})
+		})
+		w.wantOutcome(err, sdk.NotApplied, "canceled")
+		w.wantReply("a", "booked by 2")
+		w.wantCount("bookings", 1)
 	})
 }
 
@@ -163,10 +272,12 @@ func TestNoWriteAfterADeadlockIsDenied(t *testing.T) {
 	}
 	w.wantCount("bookings", 0)
 
-	_, err := w.call("committed", ignoring(w.deadlock), goOn, stack.Tx.Commit)
-	w.wantOutcome(err, sdk.Uncertain, "")
-	w.wantLeftToAPerson("committed")
-	w.wantCount("bookings", 1)
+	for id, commit := range map[string]func(stack.Tx) error{"committed": stack.Tx.Commit, "truncated": w.statement(`TRUNCATE ballast`)} {
+		_, err := w.call(id, ignoring(w.deadlock), goOn, commit)
+		w.wantOutcome(err, sdk.Uncertain, "")
+		w.wantLeftToAPerson(id)
+	}
+	w.wantCount("bookings", 2)
 }
 
 func TestClaimantThatHoldsItsKeyHoldsUpNothingElse(t *testing.T) {
@@ -197,11 +308,12 @@ func TestClaimantThatHoldsItsKeyHoldsUpNothingElse(t *testing.T) {
 func TestConnectionIsGivenBackAsItWas(t *testing.T) {
 	stack.EachSQL(t, func(t *testing.T, on stack.Kind) {
 		w := newWorld(t, on, "")
+		w.app = w.connect(on.Pick("lock_timeout=7s", "completion_type='CHAIN'&sql_mode='ANSI,NO_BACKSLASH_ESCAPES'"))
 		w.app.SQL.SetMaxOpenConns(1)
 		session := func() (state string) {
 			w.must(w.app.SQL.QueryRowContext(t.Context(), on.Pick(
 				`SELECT concat_ws(' ', pg_backend_pid(), current_setting('lock_timeout'), current_setting('idle_in_transaction_session_timeout'))`,
-				`SELECT concat_ws(' ', connection_id(), @@wait_timeout, @@innodb_lock_wait_timeout, @@autocommit, @@tx_read_only, @@tx_isolation, @@in_transaction)`,
+				`SELECT concat_ws(' ', connection_id(), @@wait_timeout, @@innodb_lock_wait_timeout, @@autocommit, @@completion_type, @@tx_read_only, @@tx_isolation, @@in_transaction)`,
 			)).Scan(&state))
 			return state
 		}

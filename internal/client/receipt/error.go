@@ -13,6 +13,7 @@ import (
 
 var (
 	errSuperseded = errors.New("a later attempt has its receipt")
+	errPanicked   = errors.New("the handler panicked")
 	errRolledBack = errors.New("the transaction was rolled back, by the handler or after a deadlock whose error it did not return")
 )
 

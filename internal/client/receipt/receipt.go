@@ -34,7 +34,7 @@ const (
 // Why a receipt may settle nothing.
 const (
 	otherRequest = "the ID has committed with a different payload, in work that the ledger has forgotten"
-	partialWork  = "the handler's transaction ended under it, so a part of its writes may have committed: a person must look"
+	partialWork  = "the handler's transaction did not end as a whole, so a part of its writes may have committed: a person must look"
 )
 
 // rowKey names the rows of the claims in a record.

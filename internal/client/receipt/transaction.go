@@ -14,7 +14,8 @@ import (
 //
 // Where the driver allows, the receipt leaves last, in one write with the commit, so a handler that
 // is paused holds nothing for the verifier to wait on. Otherwise the handler could commit without
-// it, so it is written first, and only its reply last. Observed work must hold up no duplicate.
+// it, so it is written first. It is partial until the handler has succeeded, as a commit before
+// then may hold only some of the work. Observed work must hold up no duplicate.
 func transact(ctx context.Context, db appdb.DB, c *claim, w work) (rolledBack bool, err error) {
 	var opts appdb.TxOptions
 	enforced := c != nil && !c.observed()
@@ -28,28 +29,41 @@ func transact(ctx context.Context, db appdb.DB, c *claim, w work) (rolledBack bo
 	defer tx.Close(ctx)
 	receiptFirst := enforced && !db.Pipelines()
 	if receiptFirst {
-		if err := tx.Run(ctx, func(b *appdb.Batch) { c.queueReceipt(b, nil) }); err != nil {
+		if err := tx.Run(ctx, func(b *appdb.Batch) { c.queueReceipt(b, nil, true) }); err != nil {
 			return true, failure(db, "commit", err)
 		}
 	}
+	if err := tx.Lend(ctx); err != nil {
+		return true, failure(db, "begin the transaction", err)
+	}
 
-	var result []byte
-	ended, err := tx.Lend(ctx, func() error {
-		reply, err := w(tx)
-		if err == nil && c != nil {
-			result, err = c.result(reply)
+	panicked := true
+	defer func() {
+		if !panicked || !enforced {
+			return
 		}
-		return err
-	})
+		// The verifier would take a missing receipt for proof that no write has stayed.
+		if ended, err := tx.TakeBack(ctx, errPanicked); ended != nil && ended.Strayed != nil {
+			tx.Close(ctx)
+			_, _ = c.settle(ctx, ended, nil, err)
+		}
+	}()
+	reply, err := w(tx)
+	panicked = false
+	var result []byte
+	if err == nil && c != nil {
+		result, err = c.result(reply)
+	}
+	ended, err := tx.TakeBack(ctx, err)
 	switch {
-	case ended != nil && (receiptFirst || enforced && ended.Strayed):
+	case ended != nil && (receiptFirst || enforced && ended.Strayed != nil):
 		tx.Close(ctx)
 		return c.settle(ctx, ended, result, err)
 	case ended != nil && ended.ByHandle:
 		// Only the handler knows how it ended.
 		return false, err
 	case ended != nil:
-		return !ended.Strayed, endedError(db, ended, err)
+		return ended.Strayed == nil, endedError(db, ended, err)
 	case err != nil:
 		return true, handlerError(db, err, false)
 	}
@@ -61,11 +75,11 @@ func transact(ctx context.Context, db appdb.DB, c *claim, w work) (rolledBack bo
 	case c == nil:
 		err = tx.Commit(ctx)
 	case c.observed():
-		err = tx.CommitDurably(ctx, func(b *appdb.Batch) { c.queueReceipt(b, result) }, nil)
+		err = tx.CommitDurably(ctx, func(b *appdb.Batch) { c.queueReceipt(b, result, false) }, nil)
 	case receiptFirst:
-		err = tx.CommitDurably(ctx, func(b *appdb.Batch) { c.queueReply(b, result) }, c.witness())
+		err = tx.CommitDurably(ctx, func(b *appdb.Batch) { c.queueWhole(b, result) }, c.witness())
 	default:
-		err = tx.CommitDurably(ctx, func(b *appdb.Batch) { c.queueReceipt(b, result) }, c.witness())
+		err = tx.CommitDurably(ctx, func(b *appdb.Batch) { c.queueReceipt(b, result, false) }, c.witness())
 	}
 	switch {
 	case errors.Is(err, appdb.ErrUnconfirmed):
@@ -93,32 +107,24 @@ func (c *claim) settle(ctx context.Context, ended *appdb.Ended, result []byte, w
 	switch {
 	case err != nil:
 		return false, errors.Join(failure(c.db, "learn how the transaction ended", err), workErr)
-	case committed && workErr == nil:
-		if err := c.db.CommitDurably(ctx, func(b *appdb.Batch) { c.queueReply(b, result) }, c.witness); err != nil {
+	case committed && ended.ByHandle && workErr == nil:
+		if err := c.db.CommitDurably(ctx, func(b *appdb.Batch) { c.queueWhole(b, result) }, c.witness); err != nil {
 			return false, failure(c.db, "confirm the commit", err)
 		}
 		return false, nil
-	case committed && ended.ByHandle:
-		// As with any error after a commit, the verifier will find the receipt.
-		return false, workErr
-	case !committed && !ended.Strayed:
+	case !committed && ended.Strayed == nil:
 		return true, endedError(c.db, ended, workErr)
-	}
-
-	// Some writes may have committed, and others not. Neither verdict would be true.
-	key, proof := receiptKey(c.record.GetKey()), c.proof(c.attempt, true)
-	err = c.db.CommitDurably(ctx, func(b *appdb.Batch) {
-		if committed {
-			b.Exec(updateRow, key, c.attempt, proof)
-			return
+	case !committed:
+		err = c.db.CommitDurably(ctx, func(b *appdb.Batch) {
+			c.queueExpired(b)
+			c.queueRow(b, receiptKey(c.record.GetKey()), c.proof(c.attempt, true), true)
+		}, c.witness)
+		if err != nil {
+			err = failure(c.db, "record that", err)
 		}
-		c.queueExpired(b)
-		c.queueRow(b, key, proof, true)
-	}, c.witness)
-	if err != nil {
-		err = failure(c.db, "record that", err)
 	}
-	return false, errors.Join(c.errorf("%w; %s", appdb.ErrEnded, partialWork), workErr, err)
+	// Some writes may have committed, and others not. Neither verdict would be true, so the receipt is partial.
+	return false, errors.Join(c.errorf("%w; %s", cmp.Or(ended.Strayed, appdb.ErrEnded), partialWork), workErr, err)
 }
 
 // committed reports whether the claim's transaction committed its receipt. That may still be under
@@ -141,8 +147,8 @@ func (c *claim) committed(ctx context.Context) (bool, error) {
 // endedError is the error of a transaction that ended while the handler had it, with no receipt.
 func endedError(db appdb.DB, ended *appdb.Ended, workErr error) error {
 	switch {
-	case ended.Strayed:
-		return errors.Join(appdb.Errorf(db, "%w", appdb.ErrEnded), workErr)
+	case ended.Strayed != nil:
+		return errors.Join(appdb.Errorf(db, "%w", ended.Strayed), workErr)
 	case workErr != nil:
 		return handlerError(db, workErr, ended.Lost != nil)
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/retryledger/retryledger/internal/client/appdb"
 )
@@ -36,6 +37,8 @@ type tx struct {
 	runner
 	// chained means that the work has committed, and an empty transaction is left.
 	chained bool
+	// ended means that a statement of the borrower's ended the transaction, though another may have begun since.
+	ended bool
 }
 
 func (d db) Begin(ctx context.Context, opts appdb.TxOptions) (appdb.Tx, error) {
@@ -53,13 +56,14 @@ func (d db) Begin(ctx context.Context, opts appdb.TxOptions) (appdb.Tx, error) {
 	return &tx{runner: runner{begun}}, nil
 }
 
-func (t *tx) Handle() pgx.Tx { return lent{t.tx} }
+func (t *tx) Handle() pgx.Tx { return lent{t.tx, &t.ended} }
 
-func (t *tx) Lend(_ context.Context, work func() error) (*appdb.Ended, error) {
-	err := work()
+func (*tx) Lend(context.Context) error { return nil }
+
+func (t *tx) TakeBack(_ context.Context, err error) (*appdb.Ended, error) {
 	switch conn := t.tx.Conn().PgConn(); {
-	case conn.TxStatus() == idle:
-		return &appdb.Ended{Strayed: true}, err
+	case t.ended || conn.TxStatus() == idle:
+		return &appdb.Ended{Strayed: appdb.ErrEnded}, err
 	case err != nil && conn.IsClosed():
 		return &appdb.Ended{Lost: err}, err
 	case err == nil && conn.TxStatus() == failed:
@@ -87,7 +91,19 @@ func (t *tx) Close(ctx context.Context) {
 }
 
 // lent is the transaction as the application gets it. A commit of its own would have no receipt.
-type lent struct{ pgx.Tx }
+type lent struct {
+	pgx.Tx
+	ended *bool
+}
+
+func (l lent) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
+	tag, err := l.Tx.Exec(ctx, sql, args...)
+	// COMMIT AND CHAIN leaves no moment at which the connection is idle.
+	if err == nil && (tag.String() == "COMMIT" || l.Conn().PgConn().TxStatus() == idle) {
+		*l.ended = true
+	}
+	return tag, err
+}
 
 var errEnded = fmt.Errorf("pgtx: %w", appdb.ErrEnded)
 

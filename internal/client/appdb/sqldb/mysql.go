@@ -2,8 +2,6 @@ package sqldb
 
 import (
 	"context"
-	"database/sql"
-	"errors"
 	"fmt"
 	"math"
 	"regexp"
@@ -15,10 +13,10 @@ import (
 
 // MySQL has no settings for one transaction, so those of the session are saved and put back.
 const (
-	saveSettings = `SET @retryledger_idle = @@wait_timeout, @retryledger_lock = @@innodb_lock_wait_timeout, @retryledger_auto = @@autocommit`
-	undoSettings = `SET wait_timeout = @retryledger_idle, innodb_lock_wait_timeout = @retryledger_lock, autocommit = @retryledger_auto`
-
-	mysqlNoSavepoint = "1305"
+	saveSettings = `SET @retryledger_idle = @@wait_timeout, @retryledger_lock = @@innodb_lock_wait_timeout, @retryledger_auto = @@autocommit,
+		@retryledger_end = @@completion_type, completion_type = 'NO_CHAIN'`
+	undoSettings = `SET wait_timeout = @retryledger_idle, innodb_lock_wait_timeout = @retryledger_lock, autocommit = @retryledger_auto,
+		completion_type = @retryledger_end`
 )
 
 var (
@@ -81,25 +79,4 @@ func (mysql) confine(ctx context.Context, s *session, idle time.Duration) error 
 	}
 	s.undo = []string{undoSettings, `SET SESSION TRANSACTION READ WRITE`}
 	return s.exec(ctx, settings, `SET SESSION TRANSACTION READ ONLY`)
-}
-
-// watch counts the session's commits. One that follows a deadlock has the later writes, and no receipt.
-func (mysql) watch(ctx context.Context, s *session) (func(context.Context, error) *appdb.Ended, error) {
-	commits := func(ctx context.Context) (string, error) {
-		status, err := show(ctx, s, `SHOW SESSION STATUS LIKE 'Com_commit'`)
-		return status["com_commit"], err
-	}
-	before, err := commits(ctx)
-	return func(ctx context.Context, err error) *appdb.Ended {
-		done := errors.Is(err, sql.ErrTxDone)
-		if !done && numberOf(err) != mysqlNoSavepoint {
-			return &appdb.Ended{Lost: err}
-		}
-		after, err := commits(ctx)
-		if err != nil {
-			return &appdb.Ended{ByHandle: done, Lost: err}
-		}
-		// A mere Rollback does not vouch for what DDL committed before it.
-		return &appdb.Ended{ByHandle: done && after != before, Strayed: after != before}
-	}, err
 }

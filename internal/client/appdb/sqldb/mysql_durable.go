@@ -20,7 +20,7 @@ const (
 	showSettings = `SHOW SESSION VARIABLES WHERE Variable_name IN ('innodb_flush_log_at_trx_commit', 'log_bin', 'sync_binlog', 'binlog_format',
 		'max_allowed_packet', 'read_only', 'tx_read_only', 'transaction_read_only', 'wsrep_on', 'group_replication_single_primary_mode',
 		'rpl_semi_sync_master_enabled', 'rpl_semi_sync_source_enabled')`
-	showSemiSync = `SHOW GLOBAL STATUS LIKE 'Rpl\_semi\_sync\_%'`
+	showSemiSync = `SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_%'`
 
 	selectOtherEngines = `SELECT table_name, engine FROM information_schema.tables
 		WHERE table_schema = DATABASE() AND engine <> 'InnoDB' AND table_type NOT IN ('SEQUENCE', 'TEMPORARY') ORDER BY 1`

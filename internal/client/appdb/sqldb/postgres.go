@@ -46,14 +46,16 @@ func (postgres) confine(ctx context.Context, s *session, idle time.Duration) err
 	return s.exec(ctx, appdb.PostgresIdle(idle))
 }
 
-func (postgres) watch(context.Context, *session) (func(context.Context, error) *appdb.Ended, error) {
+func (postgres) watch(context.Context, *session) (explain, error) {
 	return func(_ context.Context, err error) *appdb.Ended {
 		switch code := appdb.SQLState(err); {
+		case err == nil:
+			return nil
 		case errors.Is(err, sql.ErrTxDone):
 			return &appdb.Ended{ByHandle: true}
 		case code == noTransaction || code == noSavepoint:
 			// It was ended in SQL, after which each statement commits by itself.
-			return &appdb.Ended{Strayed: true}
+			return &appdb.Ended{Strayed: appdb.ErrEnded}
 		}
 		return &appdb.Ended{Lost: err}
 	}, nil

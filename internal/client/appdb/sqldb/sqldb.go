@@ -25,8 +25,8 @@ type dialect interface {
 	begin(context.Context, *session) error
 	// confine follows the start of a transaction that is to be lent. An idle of zero is no limit.
 	confine(ctx context.Context, s *session, idle time.Duration) error
-	// watch comes just before a transaction is lent. Its result explains the error of a savepoint from then.
-	watch(context.Context, *session) (explain func(context.Context, error) *appdb.Ended, err error)
+	// watch comes just before a transaction is lent.
+	watch(context.Context, *session) (explain, error)
 
 	// checkTables refuses a table that would not commit and roll back with the receipts.
 	checkTables(context.Context, *session) error
@@ -35,6 +35,10 @@ type dialect interface {
 	// commitToStandby commits, and returns nil only once the standby has all that the session has written or seen.
 	commitToStandby(context.Context, *session, appdb.Witness) error
 }
+
+// explain follows a rollback to the lender's savepoint, or a failure to release it, and
+// is given that error. It returns nil if all the borrower's writes are undone.
+type explain func(context.Context, error) *appdb.Ended
 
 // DB is an [appdb.DB].
 type DB struct {

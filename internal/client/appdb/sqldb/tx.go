@@ -14,7 +14,8 @@ const savepoint = `SAVEPOINT retryledger_lent`
 
 type tx struct {
 	*session
-	handle *sql.Tx
+	handle  *sql.Tx
+	explain explain
 	// abort ends the context that handle began with. It is nil once the transaction is closed.
 	abort context.CancelFunc
 }
@@ -53,33 +54,32 @@ func (d *DB) Begin(ctx context.Context, opts appdb.TxOptions) (appdb.Tx, error) 
 
 func (t *tx) Handle() *sql.Tx { return t.handle }
 
-func (t *tx) Lend(ctx context.Context, work func() error) (*appdb.Ended, error) {
-	explain, err := t.db.dialect.watch(ctx, t.session)
-	if err == nil {
-		err = t.exec(ctx, savepoint)
+func (t *tx) Lend(ctx context.Context) (err error) {
+	if t.explain, err = t.db.dialect.watch(ctx, t.session); err != nil {
+		return err
 	}
-	if err != nil {
-		return &appdb.Ended{Lost: err}, err
-	}
-	workErr := work()
+	return t.exec(ctx, savepoint)
+}
 
+func (t *tx) TakeBack(ctx context.Context, workErr error) (*appdb.Ended, error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stall)
 	defer cancel()
+	var err error
 	if workErr == nil {
-		if err = t.exec(ctx, `RELEASE `+savepoint); appdb.SQLState(err) == failedTransaction {
+		if err = t.exec(ctx, `RELEASE `+savepoint); err == nil {
+			return nil, nil
+		}
+		if appdb.SQLState(err) == failedTransaction {
 			workErr = appdb.ErrSwallowed
 		}
 	}
 	if workErr != nil {
 		err = t.exec(ctx, `ROLLBACK TO `+savepoint)
 	}
-	if err == nil {
-		return nil, workErr
-	}
 	if errors.Is(err, sql.ErrTxDone) {
 		t.on = t.conn
 	}
-	return explain(ctx, err), workErr
+	return t.explain(ctx, err), workErr
 }
 
 func (t *tx) Commit(ctx context.Context) error { return t.commit(ctx, nil) }
