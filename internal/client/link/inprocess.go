@@ -19,7 +19,7 @@ import (
 // maxIdleWorkers keep their grown stacks from call to call.
 const maxIdleWorkers = 512
 
-// InProcess, among [Options.Dial], has the link open a server of its own in place of connecting to one.
+// InProcess among [Options.Dial] has the link open a server of its own in place of connecting to one.
 type InProcess struct {
 	grpc.EmptyDialOption
 	Open func(context.Context, Options) (inprocess.Server, error)

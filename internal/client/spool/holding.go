@@ -57,7 +57,8 @@ func (h *holding) write(p []byte) (written int, err error) {
 	}
 	buffer := Buffers.Get()
 	defer Buffers.Put(buffer)
-	for n := 0; err == nil && written < len(p); written += n {
+	var n int
+	for ; err == nil && written < len(p); written += n {
 		n = copy(buffer, p[written:])
 		h.encrypt.XORKeyStream(buffer[:n], buffer[:n])
 		n, err = h.file.Write(buffer[:n])
