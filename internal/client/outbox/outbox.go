@@ -56,7 +56,10 @@ func OrderingKey(key string) sdk.CallOption {
 func Publish(ctx context.Context, tx appdb.Runner, destination string, payload []byte, opts ...sdk.CallOption) error {
 	r, err := newRow(ctx, destination, payload, option.Collect(opts))
 	if err == nil {
-		err = r.insert(ctx, tx)
+		// MySQL hangs up on a statement that is too long, often before it has said why.
+		if err = r.insert(ctx, tx); err != nil && tx.Engine() == appdb.MySQL && len(payload) > 1<<20 {
+			err = fmt.Errorf("%w (check that max_allowed_packet has room for its %d bytes)", err, len(payload))
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("outbox: write a message: %w", err)
