@@ -51,32 +51,37 @@ func awaitRowOnPrimary(t *testing.T, pair *pgtest.Pair, state pb.State) {
 	})
 }
 
+// cutBeforeWrite returns once the write that start causes waits for a standby that is cut off.
+func cutBeforeWrite(t *testing.T, pair *pgtest.Pair, start func()) {
+	t.Helper()
+	pool := applicationPool(t, pair.DSN())
+	// A server that is without the standby soon stops deciding, so the write is held up until then.
+	lock, err := pool.Begin(t.Context())
+	harness.Must(t, err)
+	defer func() { _ = lock.Rollback(t.Context()) }()
+	_, err = lock.Exec(t.Context(), "LOCK retryledger_operations IN SHARE MODE")
+	harness.Must(t, err)
+	start()
+	harness.Eventually(t, func() error {
+		return pool.QueryRow(t.Context(), `SELECT FROM pg_locks WHERE relation = 'retryledger_operations'::regclass AND NOT granted`).Scan()
+	})
+	pair.Cut()
+	harness.Must(t, lock.Rollback(t.Context()))
+	// The servers' own reads wait for the standby too.
+	harness.Eventually(t, func() error {
+		return pool.QueryRow(t.Context(), `SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
+			WHERE wait_event = 'SyncRep' AND relation = 'retryledger_operations'::regclass AND mode = 'RowExclusiveLock'`).Scan()
+	})
+}
+
 func TestClaimThatTheLedgersStandbyLacksStartsNoWork(t *testing.T) {
 	eachEndOfAWait(t, func(t *testing.T, pair *pgtest.Pair, endWait func()) {
 		servers := harness.ServeMany(t, 2, pair.DSN(), shop.Agreement(t, `sender: "*", lease: 1m`))
 		payments := new(shop.Payments)
 		caller := harness.Conn(t, payments.Serve(t, harness.Target(servers...)))
-		pool := applicationPool(t, pair.DSN())
-
-		// A server that is without the standby soon stops deciding, so the Claim's write is held up until then.
-		lock, err := pool.Begin(t.Context())
-		harness.Must(t, err)
-		defer func() { _ = lock.Rollback(t.Context()) }()
-		_, err = lock.Exec(t.Context(), "LOCK retryledger_operations IN SHARE MODE")
-		harness.Must(t, err)
 		var first sync.WaitGroup
-		first.Go(func() { _, _ = shop.Charge(t.Context(), caller, "a") })
 		t.Cleanup(first.Wait)
-		harness.Eventually(t, func() error {
-			return pool.QueryRow(t.Context(), `SELECT FROM pg_locks WHERE relation = 'retryledger_operations'::regclass AND NOT granted`).Scan()
-		})
-		pair.Cut()
-		harness.Must(t, lock.Rollback(t.Context()))
-		// The servers' own reads wait for the standby too, and it is the Claim's wait that must end.
-		harness.Eventually(t, func() error {
-			return pool.QueryRow(t.Context(), `SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
-				WHERE wait_event = 'SyncRep' AND relation = 'retryledger_operations'::regclass AND mode = 'RowExclusiveLock'`).Scan()
-		})
+		cutBeforeWrite(t, pair, func() { first.Go(func() { _, _ = shop.Charge(t.Context(), caller, "a") }) })
 		endWait()
 		awaitRowOnPrimary(t, pair, pb.State_STATE_PROCESSING)
 		// The receiver goes on: it repeats its Claim, or gives up and releases it.
@@ -135,8 +140,7 @@ func TestOutcomeThatTheLedgersStandbyLacksIsNotRelayedOrCleanedUp(t *testing.T) 
 		first.Go(func() { _, _ = shop.Charge(ctx, caller, "a") })
 		t.Cleanup(first.Wait)
 		<-committed
-		pair.Cut()
-		close(cut)
+		cutBeforeWrite(t, pair, func() { close(cut) })
 		endWait()
 		awaitRowOnPrimary(t, pair, pb.State_STATE_COMPLETED)
 

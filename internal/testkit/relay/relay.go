@@ -87,11 +87,24 @@ func (r *Relay) pass(client net.Conn) {
 	defer hangUp()
 	requests.Go(func() {
 		defer hangUp()
-		_, _ = io.Copy(server, client)
+		_, _ = io.Copy(whileUp{server, up}, client)
 	})
-	for r.passFrame(client, server) == nil && up.Err() == nil {
+	for r.passFrame(whileUp{client, up}, server) == nil {
 		continue
 	}
+}
+
+// whileUp lets nothing through after a Cut, which closes the connections only a moment later.
+type whileUp struct {
+	net.Conn
+	up context.Context
+}
+
+func (c whileUp) Write(data []byte) (int, error) {
+	if err := c.up.Err(); err != nil {
+		return 0, err
+	}
+	return c.Conn.Write(data)
 }
 
 func (r *Relay) passFrame(client io.Writer, server io.Reader) error {
