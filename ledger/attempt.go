@@ -72,13 +72,15 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	case opening && !d.op.Cancelled && d.pausedStep != "":
 		return d.holdFirstAttempt(), nil
 	case opening && !d.op.Cancelled:
-		return d.openRound(req), nil
+		return d.withClaim(req, d.openRound(req))
 	case passive:
 		return d.refuse(pb.Reason_REASON_PASSIVE_RETRY), nil
 	case sending && granted != nil && granted.Arrivals == 0 && !void(d.op, granted) && d.attemptOpen():
 		return d.send(granted), nil
+	case sending && d.claimedWithPermit(granted):
+		return d.sendClaimed(granted), nil
 	}
-	return d.proceed(req, sending && granted == nil), nil
+	return d.withClaim(req, d.proceed(req, sending && granted == nil))
 }
 
 // asksForReplay reports a sender that repeats a call whose outcome is known, which is

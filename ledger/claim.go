@@ -171,6 +171,47 @@ func (d *decision) granted(attempt *pb.Attempt) *pb.Answer {
 	return answer
 }
 
+// dateFirstClaim gives a grant all of the record that a receipt needs, where that is so little.
+func (d *decision) dateFirstClaim(req *pb.ClaimRequest, answer *pb.Answer) {
+	if !req.Verifier || answer.GetDecision() != pb.Decision_DECISION_GRANTED || d.op.Erasure != nil {
+		return
+	}
+	own := claimedWith(d.op, req.Token).GetClaim()
+	if findClaim(d.op, func(c *pb.Claim) bool { return c != own }) == nil {
+		answer.CreatedAt, answer.GrantedAt = d.op.CreatedAt, own.GetGrantedAt()
+	}
+}
+
+// withClaim adds to a new permit the claim that came with its request, if one did.
+func (d *decision) withClaim(req *pb.RecordAttemptRequest, issued *pb.Answer) (*pb.Answer, error) {
+	if req.Claim == nil || issued.Decision != pb.Decision_DECISION_SEND || !d.agreement.GetExternal() || req.Service != protocol.Claimant(d.agreement) {
+		return issued, nil
+	}
+	attempt := lastAttempt(d.op)
+	claimed, err := d.claim(&pb.ClaimRequest{
+		Service: req.Service, Revision: req.Revision, Token: req.Token,
+		Fingerprint: req.Fingerprint, TraceId: req.TraceId, Understands: req.Understands,
+		Instance: req.Claim.Instance, Verifier: req.Claim.Verifier, AnnouncesCalls: req.Claim.AnnouncesCalls, SendKey: req.Claim.SendKey,
+	}, &permit.Permit{Key: d.op.Key, Revision: d.op.Revision, Attempt: attempt.Number, Nonce: attempt.Nonce}, d.agreement)
+	answer := d.send(attempt)
+	answer.Claim = claimed
+	return answer, err
+}
+
+// claimedWithPermit reports an attempt that was claimed so, and whose sender may not know it.
+func (d *decision) claimedWithPermit(attempt *pb.Attempt) bool {
+	return d.agreement.GetExternal() && attempt.GetClaim() != nil && bytes.Equal(attempt.Claim.Token, attempt.Token) && attempt.End == nil
+}
+
+// sendClaimed repeats the answer of withClaim. A sender that never heard it must release a claim that has lapsed.
+func (d *decision) sendClaimed(attempt *pb.Attempt) *pb.Answer {
+	answer := d.send(attempt)
+	if answer.Claim = d.granted(attempt); !running(attempt.Claim) {
+		answer.Claim = d.refuse(pb.Reason_REASON_CLAIM_LOST)
+	}
+	return answer
+}
+
 // renew extends a lease that still stands. One that has lapsed is gone for
 // good, since a verifier may already be looking.
 func (d *decision) renew(req *pb.RenewRequest) *pb.Answer {

@@ -163,6 +163,9 @@ func checkRecordAttempt(r *pb.RecordAttemptRequest) error {
 	if r.GetParent() != nil && checkKey(r.GetParent()) != nil {
 		err = cmp.Or(err, badRequest("parent: %v", checkKey(r.GetParent())))
 	}
+	if c := r.GetClaim(); c != nil {
+		err = cmp.Or(err, checkClaimant(c.GetInstance(), c.GetSendKey()))
+	}
 	if e := r.GetEnding(); e != nil {
 		err = cmp.Or(err, checkLabel("ending.status", e.GetStatus()),
 			checkDuration("ending.retry_after", e.GetRetryAfter()), checkResult(e.GetResult()))
@@ -170,12 +173,16 @@ func checkRecordAttempt(r *pb.RecordAttemptRequest) error {
 	return err
 }
 
-func checkClaim(r *pb.ClaimRequest) error {
-	if err := cmp.Or(ident.CheckText("instance", r.GetInstance()), ident.CheckText("send_key", r.GetSendKey())); err != nil {
+func checkClaimant(instance, sendKey string) error {
+	if err := cmp.Or(ident.CheckText("instance", instance), ident.CheckText("send_key", sendKey)); err != nil {
 		return badRequest("%v", err)
 	}
-	return cmp.Or(checkToken("token", r.GetToken()), checkFingerprint(r.GetFingerprint()), checkLikenesses(r.GetLikenesses()),
-		checkLabel("resent_by", r.GetResentBy()), checkLabel("trace_id", r.GetTraceId()), checkReferences(r.GetReferences()))
+	return nil
+}
+
+func checkClaim(r *pb.ClaimRequest) error {
+	return cmp.Or(checkClaimant(r.GetInstance(), r.GetSendKey()), checkToken("token", r.GetToken()), checkFingerprint(r.GetFingerprint()),
+		checkLikenesses(r.GetLikenesses()), checkLabel("resent_by", r.GetResentBy()), checkLabel("trace_id", r.GetTraceId()), checkReferences(r.GetReferences()))
 }
 
 func checkComplete(r *pb.CompleteRequest) error {

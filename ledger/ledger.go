@@ -112,6 +112,7 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 	case *pb.BatchItem_Claim:
 		resp := &pb.ClaimResponse{}
 		resp.Answer, err = d.claim(req.Claim, c.permit, c.current)
+		d.dateFirstClaim(req.Claim, resp.Answer)
 		d.nameSuccessor(resp.Answer)
 		if req.Claim.GetKey().GetStep() == "" {
 			resp.Key = c.key

@@ -2,7 +2,9 @@ package sdk_test
 
 import (
 	"context"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/metadata"
 
@@ -57,4 +59,81 @@ func TestGuardedExternalReceiverThatIsUncertainIsNeverFailed(t *testing.T) {
 	client := w.dial(w.receive(w.Client("provider"), failing(errUnavailable)), w.Client("orders").DialOptions()...)
 	_ = w.wantError(sdk.Uncertain, pb.Reason_REASON_UNCERTAIN)(w.call(client, "a"))
 	w.wantCounts(2, 1)
+}
+
+func TestExternalCallAsksTheLedgerTwice(t *testing.T) {
+	w := newWorld(t, "external: true")
+	var requests atomic.Int32
+	rl := w.Client("orders", tapLedger(func(items []*pb.BatchItem, send func() error) error {
+		requests.Add(int32(len(items)))
+		return send()
+	}))
+	w.wantReply("ch_1")(w.call(w.dial(w.receive(nil, w.charge), rl.DialOptions()...), "a"))
+	if n := requests.Load(); n != 2 {
+		t.Errorf("%d requests, want 2", n)
+	}
+}
+
+func TestExternalCallIsSentOnceWhateverBecomesOfItsFirstRequest(t *testing.T) {
+	const lease = 2 * time.Second
+	for name, c := range map[string]struct {
+		// For so long no answer comes, though the requests may land.
+		silence  time.Duration
+		land     bool
+		attempts int
+	}{
+		"an answer is lost":             {time.Nanosecond, true, 1},
+		"the lease lapses unheard":      {lease + lease/4, true, 2},
+		"an outage outlasts that lease": {lease + lease/4, false, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, "external: true", "lease: "+lease.String())
+			var began atomic.Pointer[time.Time]
+			rl := w.Client("orders", tapLedger(func(_ []*pb.BatchItem, send func() error) error {
+				if first := began.CompareAndSwap(nil, new(time.Now())); !first && time.Since(*began.Load()) > c.silence {
+					return send()
+				}
+				if c.land {
+					_ = send()
+				}
+				return errUnavailable
+			}))
+			w.wantReply("ch_1")(w.call(w.dial(w.receive(nil, w.charge), rl.DialOptions()...), "a"))
+			w.wantCounts(1, 1)
+			if op := w.operations()[0]; len(op.GetAttempts()) != c.attempts || len(op.GetFindings()) > 0 {
+				t.Errorf("the record is %v", op)
+			}
+		})
+	}
+}
+
+func TestExternalCallerThatLeavesBeforeItsPermitLeavesNoDoubt(t *testing.T) {
+	w := newWorld(t, "external: true")
+	ctx, leave := context.WithCancel(t.Context())
+	defer leave()
+	rl := w.Client("orders", tapLedger(func(items []*pb.BatchItem, send func() error) error {
+		err := send()
+		if items[0].GetRecordAttempt().GetClaim() == nil {
+			return err
+		}
+		leave()
+		return errUnavailable
+	}))
+	_, err := w.dial(w.receive(nil, w.charge), rl.DialOptions()...).Charge(ctx, &shop.ChargeRequest{}, sdk.OperationID("a"))
+	if outcome := sdk.OutcomeOf(err); outcome != sdk.NotApplied {
+		t.Errorf("the call ended %v: %v", outcome, err)
+	}
+	w.wantCounts(0, 0)
+}
+
+func TestExternalSenderClaimsApartAtALedgerThatIgnoresItsFirstClaim(t *testing.T) {
+	w := newWorld(t, "external: true")
+	rl := w.Client("orders", tapLedger(func(items []*pb.BatchItem, send func() error) error {
+		if req := items[0].GetRecordAttempt(); req != nil {
+			req.Claim = nil
+		}
+		return send()
+	}))
+	w.wantReply("ch_1")(w.call(w.dial(w.receive(nil, w.charge), rl.DialOptions()...), "a"))
+	w.wantCounts(1, 1)
 }

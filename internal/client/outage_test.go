@@ -115,7 +115,9 @@ func TestRequestThatAResetStreamLostIsRepeated(t *testing.T) {
 		var n int32
 		for _, code := range []http2.ErrCode{http2.ErrCodeInternal, http2.ErrCodeCancel, http2.ErrCodeNo, http2.ErrCodeEnhanceYourCalm} {
 			for _, lost := range []func(*pb.BatchItem) bool{
-				func(item *pb.BatchItem) bool { return item.GetClaim() != nil },
+				func(item *pb.BatchItem) bool {
+					return item.GetClaim() != nil || item.GetRecordAttempt().GetClaim() != nil
+				},
 				func(item *pb.BatchItem) bool { return item.GetComplete() != nil },
 			} {
 				var sent atomic.Int32

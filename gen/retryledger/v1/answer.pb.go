@@ -10,6 +10,7 @@ import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -353,7 +354,15 @@ type Answer struct {
 	PausedStep string `protobuf:"bytes,19,opt,name=paused_step,json=pausedStep,proto3" json:"paused_step,omitempty"`
 	// With DUPLICATE, and for a cancellation: the ID of the operation that this one
 	// seems to repeat.
-	DuplicateOf   string `protobuf:"bytes,21,opt,name=duplicate_of,json=duplicateOf,proto3" json:"duplicate_of,omitempty"`
+	DuplicateOf string `protobuf:"bytes,21,opt,name=duplicate_of,json=duplicateOf,proto3" json:"duplicate_of,omitempty"`
+	// With SEND, if the permit was claimed under the request's token: the answer to
+	// that claim. Unless it is GRANTED, do not send, and report NOT_APPLIED.
+	Claim *Answer `protobuf:"bytes,22,opt,name=claim,proto3" json:"claim,omitempty"`
+	// With GRANTED, to an asker with a verifier, if the operation has no other claim:
+	// when its record was made. With granted_at, it spares a receipt's writer a Status.
+	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,23,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	// With created_at: when the claim was granted.
+	GrantedAt     *timestamppb.Timestamp `protobuf:"bytes,24,opt,name=granted_at,json=grantedAt,proto3" json:"granted_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -528,11 +537,32 @@ func (x *Answer) GetDuplicateOf() string {
 	return ""
 }
 
+func (x *Answer) GetClaim() *Answer {
+	if x != nil {
+		return x.Claim
+	}
+	return nil
+}
+
+func (x *Answer) GetCreatedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreatedAt
+	}
+	return nil
+}
+
+func (x *Answer) GetGrantedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.GrantedAt
+	}
+	return nil
+}
+
 var File_retryledger_v1_answer_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xda\x06\n" +
+	"\x1bretryledger/v1/answer.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1eretryledger/v1/agreement.proto\x1a\x1eretryledger/v1/operation.proto\"\xfe\a\n" +
 	"\x06Answer\x124\n" +
 	"\bdecision\x18\x01 \x01(\x0e2\x18.retryledger.v1.DecisionR\bdecision\x12.\n" +
 	"\x06reason\x18\x02 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12+\n" +
@@ -557,7 +587,12 @@ const file_retryledger_v1_answer_proto_rawDesc = "" +
 	"\tsuccessor\x18\x12 \x01(\tR\tsuccessor\x12\x1f\n" +
 	"\vpaused_step\x18\x13 \x01(\tR\n" +
 	"pausedStep\x12!\n" +
-	"\fduplicate_of\x18\x15 \x01(\tR\vduplicateOfB\t\n" +
+	"\fduplicate_of\x18\x15 \x01(\tR\vduplicateOf\x12,\n" +
+	"\x05claim\x18\x16 \x01(\v2\x16.retryledger.v1.AnswerR\x05claim\x129\n" +
+	"\n" +
+	"created_at\x18\x17 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x129\n" +
+	"\n" +
+	"granted_at\x18\x18 \x01(\v2\x1a.google.protobuf.TimestampR\tgrantedAtB\t\n" +
 	"\a_key_id*\x99\x02\n" +
 	"\bDecision\x12\x18\n" +
 	"\x14DECISION_UNSPECIFIED\x10\x00\x12\x11\n" +
@@ -628,16 +663,17 @@ func file_retryledger_v1_answer_proto_rawDescGZIP() []byte {
 var file_retryledger_v1_answer_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_retryledger_v1_answer_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
 var file_retryledger_v1_answer_proto_goTypes = []any{
-	(Decision)(0),               // 0: retryledger.v1.Decision
-	(Reason)(0),                 // 1: retryledger.v1.Reason
-	(*Answer)(nil),              // 2: retryledger.v1.Answer
-	(State)(0),                  // 3: retryledger.v1.State
-	(*durationpb.Duration)(nil), // 4: google.protobuf.Duration
-	(StopReason)(0),             // 5: retryledger.v1.StopReason
-	(*Result)(nil),              // 6: retryledger.v1.Result
-	(Body)(0),                   // 7: retryledger.v1.Body
-	(*Agreement)(nil),           // 8: retryledger.v1.Agreement
-	(*OperationKey)(nil),        // 9: retryledger.v1.OperationKey
+	(Decision)(0),                 // 0: retryledger.v1.Decision
+	(Reason)(0),                   // 1: retryledger.v1.Reason
+	(*Answer)(nil),                // 2: retryledger.v1.Answer
+	(State)(0),                    // 3: retryledger.v1.State
+	(*durationpb.Duration)(nil),   // 4: google.protobuf.Duration
+	(StopReason)(0),               // 5: retryledger.v1.StopReason
+	(*Result)(nil),                // 6: retryledger.v1.Result
+	(Body)(0),                     // 7: retryledger.v1.Body
+	(*Agreement)(nil),             // 8: retryledger.v1.Agreement
+	(*OperationKey)(nil),          // 9: retryledger.v1.OperationKey
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 }
 var file_retryledger_v1_answer_proto_depIdxs = []int32{
 	0,  // 0: retryledger.v1.Answer.decision:type_name -> retryledger.v1.Decision
@@ -651,11 +687,14 @@ var file_retryledger_v1_answer_proto_depIdxs = []int32{
 	8,  // 8: retryledger.v1.Answer.agreement:type_name -> retryledger.v1.Agreement
 	9,  // 9: retryledger.v1.Answer.child:type_name -> retryledger.v1.OperationKey
 	3,  // 10: retryledger.v1.Answer.child_state:type_name -> retryledger.v1.State
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	2,  // 11: retryledger.v1.Answer.claim:type_name -> retryledger.v1.Answer
+	10, // 12: retryledger.v1.Answer.created_at:type_name -> google.protobuf.Timestamp
+	10, // 13: retryledger.v1.Answer.granted_at:type_name -> google.protobuf.Timestamp
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_answer_proto_init() }

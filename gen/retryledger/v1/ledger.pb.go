@@ -188,7 +188,10 @@ type RecordAttemptRequest struct {
 	// From the sender, in a new call: the request apart from its ID, under each key
 	// of the ring, the primary first. At most 8. A step with refuse_duplicates needs
 	// them. On any other they serve the audit, where the fingerprint has a key or covers the ID.
-	Likenesses    []*Likeness `protobuf:"bytes,20,rep,name=likenesses,proto3" json:"likenesses,omitempty"`
+	Likenesses []*Likeness `protobuf:"bytes,20,rep,name=likenesses,proto3" json:"likenesses,omitempty"`
+	// From the sender of an enforced external step: claim with the permit, if this
+	// request is the one that issues it. The claim's token is this request's.
+	Claim         *PermitClaim `protobuf:"bytes,21,opt,name=claim,proto3" json:"claim,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -349,6 +352,86 @@ func (x *RecordAttemptRequest) GetLikenesses() []*Likeness {
 	return nil
 }
 
+func (x *RecordAttemptRequest) GetClaim() *PermitClaim {
+	if x != nil {
+		return x.Claim
+	}
+	return nil
+}
+
+// PermitClaim is what a ClaimRequest would add to a RecordAttemptRequest.
+type PermitClaim struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in ClaimRequest.
+	Instance string `protobuf:"bytes,1,opt,name=instance,proto3" json:"instance,omitempty"`
+	// As in ClaimRequest.
+	Verifier bool `protobuf:"varint,2,opt,name=verifier,proto3" json:"verifier,omitempty"`
+	// As in ClaimRequest.
+	AnnouncesCalls *bool `protobuf:"varint,3,opt,name=announces_calls,json=announcesCalls,proto3,oneof" json:"announces_calls,omitempty"`
+	// As in ClaimRequest.
+	SendKey       *string `protobuf:"bytes,4,opt,name=send_key,json=sendKey,proto3,oneof" json:"send_key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PermitClaim) Reset() {
+	*x = PermitClaim{}
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PermitClaim) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PermitClaim) ProtoMessage() {}
+
+func (x *PermitClaim) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PermitClaim.ProtoReflect.Descriptor instead.
+func (*PermitClaim) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *PermitClaim) GetInstance() string {
+	if x != nil {
+		return x.Instance
+	}
+	return ""
+}
+
+func (x *PermitClaim) GetVerifier() bool {
+	if x != nil {
+		return x.Verifier
+	}
+	return false
+}
+
+func (x *PermitClaim) GetAnnouncesCalls() bool {
+	if x != nil && x.AnnouncesCalls != nil {
+		return *x.AnnouncesCalls
+	}
+	return false
+}
+
+func (x *PermitClaim) GetSendKey() string {
+	if x != nil && x.SendKey != nil {
+		return *x.SendKey
+	}
+	return ""
+}
+
 // Ending is a sender's word on its own attempt.
 type Ending struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -373,7 +456,7 @@ type Ending struct {
 
 func (x *Ending) Reset() {
 	*x = Ending{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[1]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -385,7 +468,7 @@ func (x *Ending) String() string {
 func (*Ending) ProtoMessage() {}
 
 func (x *Ending) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[1]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -398,7 +481,7 @@ func (x *Ending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ending.ProtoReflect.Descriptor instead.
 func (*Ending) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{1}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Ending) GetPermit() string {
@@ -462,7 +545,7 @@ type RecordAttemptResponse struct {
 
 func (x *RecordAttemptResponse) Reset() {
 	*x = RecordAttemptResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[2]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -474,7 +557,7 @@ func (x *RecordAttemptResponse) String() string {
 func (*RecordAttemptResponse) ProtoMessage() {}
 
 func (x *RecordAttemptResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[2]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -487,7 +570,7 @@ func (x *RecordAttemptResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordAttemptResponse.ProtoReflect.Descriptor instead.
 func (*RecordAttemptResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{2}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *RecordAttemptResponse) GetAnswer() *Answer {
@@ -545,7 +628,7 @@ type ClaimRequest struct {
 
 func (x *ClaimRequest) Reset() {
 	*x = ClaimRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[3]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -557,7 +640,7 @@ func (x *ClaimRequest) String() string {
 func (*ClaimRequest) ProtoMessage() {}
 
 func (x *ClaimRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[3]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -570,7 +653,7 @@ func (x *ClaimRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimRequest.ProtoReflect.Descriptor instead.
 func (*ClaimRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{3}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ClaimRequest) GetKey() *OperationKey {
@@ -705,7 +788,7 @@ type ClaimResponse struct {
 
 func (x *ClaimResponse) Reset() {
 	*x = ClaimResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[4]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -717,7 +800,7 @@ func (x *ClaimResponse) String() string {
 func (*ClaimResponse) ProtoMessage() {}
 
 func (x *ClaimResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[4]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -730,7 +813,7 @@ func (x *ClaimResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimResponse.ProtoReflect.Descriptor instead.
 func (*ClaimResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{4}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ClaimResponse) GetAnswer() *Answer {
@@ -764,7 +847,7 @@ type RenewRequest struct {
 
 func (x *RenewRequest) Reset() {
 	*x = RenewRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[5]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -776,7 +859,7 @@ func (x *RenewRequest) String() string {
 func (*RenewRequest) ProtoMessage() {}
 
 func (x *RenewRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[5]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -789,7 +872,7 @@ func (x *RenewRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewRequest.ProtoReflect.Descriptor instead.
 func (*RenewRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{5}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *RenewRequest) GetKey() *OperationKey {
@@ -831,7 +914,7 @@ type RenewResponse struct {
 
 func (x *RenewResponse) Reset() {
 	*x = RenewResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[6]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -843,7 +926,7 @@ func (x *RenewResponse) String() string {
 func (*RenewResponse) ProtoMessage() {}
 
 func (x *RenewResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[6]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -856,7 +939,7 @@ func (x *RenewResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewResponse.ProtoReflect.Descriptor instead.
 func (*RenewResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{6}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RenewResponse) GetAnswer() *Answer {
@@ -911,7 +994,7 @@ type CompleteRequest struct {
 
 func (x *CompleteRequest) Reset() {
 	*x = CompleteRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[7]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -923,7 +1006,7 @@ func (x *CompleteRequest) String() string {
 func (*CompleteRequest) ProtoMessage() {}
 
 func (x *CompleteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[7]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -936,7 +1019,7 @@ func (x *CompleteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CompleteRequest.ProtoReflect.Descriptor instead.
 func (*CompleteRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{7}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *CompleteRequest) GetKey() *OperationKey {
@@ -1056,7 +1139,7 @@ type CompleteResponse struct {
 
 func (x *CompleteResponse) Reset() {
 	*x = CompleteResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[8]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1068,7 +1151,7 @@ func (x *CompleteResponse) String() string {
 func (*CompleteResponse) ProtoMessage() {}
 
 func (x *CompleteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[8]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1081,7 +1164,7 @@ func (x *CompleteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CompleteResponse.ProtoReflect.Descriptor instead.
 func (*CompleteResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{8}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *CompleteResponse) GetAnswer() *Answer {
@@ -1128,7 +1211,7 @@ type ResolveRequest struct {
 
 func (x *ResolveRequest) Reset() {
 	*x = ResolveRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[9]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1140,7 +1223,7 @@ func (x *ResolveRequest) String() string {
 func (*ResolveRequest) ProtoMessage() {}
 
 func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[9]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1153,7 +1236,7 @@ func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveRequest.ProtoReflect.Descriptor instead.
 func (*ResolveRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{9}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ResolveRequest) GetKey() *OperationKey {
@@ -1251,7 +1334,7 @@ type ResolveResponse struct {
 
 func (x *ResolveResponse) Reset() {
 	*x = ResolveResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[10]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1263,7 +1346,7 @@ func (x *ResolveResponse) String() string {
 func (*ResolveResponse) ProtoMessage() {}
 
 func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[10]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1276,7 +1359,7 @@ func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveResponse.ProtoReflect.Descriptor instead.
 func (*ResolveResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{10}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ResolveResponse) GetAnswer() *Answer {
@@ -1301,7 +1384,7 @@ type InspectRequest struct {
 
 func (x *InspectRequest) Reset() {
 	*x = InspectRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[11]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1313,7 +1396,7 @@ func (x *InspectRequest) String() string {
 func (*InspectRequest) ProtoMessage() {}
 
 func (x *InspectRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[11]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1326,7 +1409,7 @@ func (x *InspectRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectRequest.ProtoReflect.Descriptor instead.
 func (*InspectRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{11}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *InspectRequest) GetKey() *OperationKey {
@@ -1364,7 +1447,7 @@ type InspectResponse struct {
 
 func (x *InspectResponse) Reset() {
 	*x = InspectResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[12]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1376,7 +1459,7 @@ func (x *InspectResponse) String() string {
 func (*InspectResponse) ProtoMessage() {}
 
 func (x *InspectResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[12]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1389,7 +1472,7 @@ func (x *InspectResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectResponse.ProtoReflect.Descriptor instead.
 func (*InspectResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{12}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *InspectResponse) GetAnswer() *Answer {
@@ -1439,7 +1522,7 @@ type AttachRequest struct {
 
 func (x *AttachRequest) Reset() {
 	*x = AttachRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[13]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1451,7 +1534,7 @@ func (x *AttachRequest) String() string {
 func (*AttachRequest) ProtoMessage() {}
 
 func (x *AttachRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[13]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1464,7 +1547,7 @@ func (x *AttachRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachRequest.ProtoReflect.Descriptor instead.
 func (*AttachRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{13}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *AttachRequest) GetKey() *OperationKey {
@@ -1542,7 +1625,7 @@ type AttachResponse struct {
 
 func (x *AttachResponse) Reset() {
 	*x = AttachResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[14]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1554,7 +1637,7 @@ func (x *AttachResponse) String() string {
 func (*AttachResponse) ProtoMessage() {}
 
 func (x *AttachResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[14]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1567,7 +1650,7 @@ func (x *AttachResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachResponse.ProtoReflect.Descriptor instead.
 func (*AttachResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{14}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *AttachResponse) GetAnswer() *Answer {
@@ -1592,7 +1675,7 @@ type EraseRequest struct {
 
 func (x *EraseRequest) Reset() {
 	*x = EraseRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[15]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1604,7 +1687,7 @@ func (x *EraseRequest) String() string {
 func (*EraseRequest) ProtoMessage() {}
 
 func (x *EraseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[15]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1617,7 +1700,7 @@ func (x *EraseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EraseRequest.ProtoReflect.Descriptor instead.
 func (*EraseRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{15}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *EraseRequest) GetKey() *OperationKey {
@@ -1652,7 +1735,7 @@ type EraseResponse struct {
 
 func (x *EraseResponse) Reset() {
 	*x = EraseResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[16]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1664,7 +1747,7 @@ func (x *EraseResponse) String() string {
 func (*EraseResponse) ProtoMessage() {}
 
 func (x *EraseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[16]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1677,7 +1760,7 @@ func (x *EraseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EraseResponse.ProtoReflect.Descriptor instead.
 func (*EraseResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{16}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *EraseResponse) GetAnswer() *Answer {
@@ -1710,7 +1793,7 @@ type StatusRequest struct {
 
 func (x *StatusRequest) Reset() {
 	*x = StatusRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[17]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1722,7 +1805,7 @@ func (x *StatusRequest) String() string {
 func (*StatusRequest) ProtoMessage() {}
 
 func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[17]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1735,7 +1818,7 @@ func (x *StatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
 func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{17}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *StatusRequest) GetKey() *OperationKey {
@@ -1795,7 +1878,7 @@ type StatusResponse struct {
 
 func (x *StatusResponse) Reset() {
 	*x = StatusResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[18]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1807,7 +1890,7 @@ func (x *StatusResponse) String() string {
 func (*StatusResponse) ProtoMessage() {}
 
 func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[18]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1820,7 +1903,7 @@ func (x *StatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
 func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{18}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StatusResponse) GetOperation() *Operation {
@@ -1855,7 +1938,7 @@ type BatchRequest struct {
 
 func (x *BatchRequest) Reset() {
 	*x = BatchRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[19]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1867,7 +1950,7 @@ func (x *BatchRequest) String() string {
 func (*BatchRequest) ProtoMessage() {}
 
 func (x *BatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[19]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1880,7 +1963,7 @@ func (x *BatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BatchRequest.ProtoReflect.Descriptor instead.
 func (*BatchRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{19}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *BatchRequest) GetItems() []*BatchItem {
@@ -1913,7 +1996,7 @@ type BatchItem struct {
 
 func (x *BatchItem) Reset() {
 	*x = BatchItem{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[20]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1925,7 +2008,7 @@ func (x *BatchItem) String() string {
 func (*BatchItem) ProtoMessage() {}
 
 func (x *BatchItem) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[20]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1938,7 +2021,7 @@ func (x *BatchItem) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BatchItem.ProtoReflect.Descriptor instead.
 func (*BatchItem) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{20}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *BatchItem) GetRequest() isBatchItem_Request {
@@ -2107,7 +2190,7 @@ type BatchResponse struct {
 
 func (x *BatchResponse) Reset() {
 	*x = BatchResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[21]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2119,7 +2202,7 @@ func (x *BatchResponse) String() string {
 func (*BatchResponse) ProtoMessage() {}
 
 func (x *BatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[21]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2132,7 +2215,7 @@ func (x *BatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BatchResponse.ProtoReflect.Descriptor instead.
 func (*BatchResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{21}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *BatchResponse) GetResults() []*BatchResult {
@@ -2166,7 +2249,7 @@ type BatchResult struct {
 
 func (x *BatchResult) Reset() {
 	*x = BatchResult{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[22]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2178,7 +2261,7 @@ func (x *BatchResult) String() string {
 func (*BatchResult) ProtoMessage() {}
 
 func (x *BatchResult) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[22]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2191,7 +2274,7 @@ func (x *BatchResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BatchResult.ProtoReflect.Descriptor instead.
 func (*BatchResult) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{22}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *BatchResult) GetResponse() isBatchResult_Response {
@@ -2382,7 +2465,7 @@ type BatchError struct {
 
 func (x *BatchError) Reset() {
 	*x = BatchError{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[23]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2394,7 +2477,7 @@ func (x *BatchError) String() string {
 func (*BatchError) ProtoMessage() {}
 
 func (x *BatchError) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[23]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2407,7 +2490,7 @@ func (x *BatchError) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BatchError.ProtoReflect.Descriptor instead.
 func (*BatchError) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{23}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *BatchError) GetCode() uint32 {
@@ -2481,7 +2564,7 @@ type ListOperationsRequest struct {
 
 func (x *ListOperationsRequest) Reset() {
 	*x = ListOperationsRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[24]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2493,7 +2576,7 @@ func (x *ListOperationsRequest) String() string {
 func (*ListOperationsRequest) ProtoMessage() {}
 
 func (x *ListOperationsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[24]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2506,7 +2589,7 @@ func (x *ListOperationsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListOperationsRequest.ProtoReflect.Descriptor instead.
 func (*ListOperationsRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{24}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ListOperationsRequest) GetService() string {
@@ -2636,7 +2719,7 @@ type ListOperationsResponse struct {
 
 func (x *ListOperationsResponse) Reset() {
 	*x = ListOperationsResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[25]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2648,7 +2731,7 @@ func (x *ListOperationsResponse) String() string {
 func (*ListOperationsResponse) ProtoMessage() {}
 
 func (x *ListOperationsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[25]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2661,7 +2744,7 @@ func (x *ListOperationsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListOperationsResponse.ProtoReflect.Descriptor instead.
 func (*ListOperationsResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{25}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListOperationsResponse) GetOperations() []*Operation {
@@ -2708,7 +2791,7 @@ type ListSettlementsRequest struct {
 
 func (x *ListSettlementsRequest) Reset() {
 	*x = ListSettlementsRequest{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[26]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2720,7 +2803,7 @@ func (x *ListSettlementsRequest) String() string {
 func (*ListSettlementsRequest) ProtoMessage() {}
 
 func (x *ListSettlementsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[26]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2733,7 +2816,7 @@ func (x *ListSettlementsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSettlementsRequest.ProtoReflect.Descriptor instead.
 func (*ListSettlementsRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{26}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ListSettlementsRequest) GetService() string {
@@ -2801,7 +2884,7 @@ type ListSettlementsResponse struct {
 
 func (x *ListSettlementsResponse) Reset() {
 	*x = ListSettlementsResponse{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[27]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2813,7 +2896,7 @@ func (x *ListSettlementsResponse) String() string {
 func (*ListSettlementsResponse) ProtoMessage() {}
 
 func (x *ListSettlementsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[27]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2826,7 +2909,7 @@ func (x *ListSettlementsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSettlementsResponse.ProtoReflect.Descriptor instead.
 func (*ListSettlementsResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{27}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ListSettlementsResponse) GetSettlements() []*Settlement {
@@ -2872,7 +2955,7 @@ type Settlement struct {
 
 func (x *Settlement) Reset() {
 	*x = Settlement{}
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[28]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2884,7 +2967,7 @@ func (x *Settlement) String() string {
 func (*Settlement) ProtoMessage() {}
 
 func (x *Settlement) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_ledger_proto_msgTypes[28]
+	mi := &file_retryledger_v1_ledger_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2897,7 +2980,7 @@ func (x *Settlement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Settlement.ProtoReflect.Descriptor instead.
 func (*Settlement) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{28}
+	return file_retryledger_v1_ledger_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Settlement) GetPosition() uint64 {
@@ -2946,7 +3029,7 @@ var File_retryledger_v1_ledger_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\x93\x06\n" +
+	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\xc6\x06\n" +
 	"\x14RecordAttemptRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -2970,7 +3053,15 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x0eneeds_matching\x18\x11 \x01(\bR\rneedsMatching\x128\n" +
 	"\n" +
 	"likenesses\x18\x14 \x03(\v2\x18.retryledger.v1.LikenessR\n" +
-	"likenesses\"\x8c\x02\n" +
+	"likenesses\x121\n" +
+	"\x05claim\x18\x15 \x01(\v2\x1b.retryledger.v1.PermitClaimR\x05claim\"\xb4\x01\n" +
+	"\vPermitClaim\x12\x1a\n" +
+	"\binstance\x18\x01 \x01(\tR\binstance\x12\x1a\n" +
+	"\bverifier\x18\x02 \x01(\bR\bverifier\x12,\n" +
+	"\x0fannounces_calls\x18\x03 \x01(\bH\x00R\x0eannouncesCalls\x88\x01\x01\x12\x1e\n" +
+	"\bsend_key\x18\x04 \x01(\tH\x01R\asendKey\x88\x01\x01B\x12\n" +
+	"\x10_announces_callsB\v\n" +
+	"\t_send_key\"\x8c\x02\n" +
 	"\x06Ending\x12\x16\n" +
 	"\x06permit\x18\x01 \x01(\tR\x06permit\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\tR\x06status\x12:\n" +
@@ -3217,175 +3308,177 @@ func file_retryledger_v1_ledger_proto_rawDescGZIP() []byte {
 }
 
 var file_retryledger_v1_ledger_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_retryledger_v1_ledger_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
+var file_retryledger_v1_ledger_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_retryledger_v1_ledger_proto_goTypes = []any{
 	(Intent)(0),                     // 0: retryledger.v1.Intent
 	(Urgency)(0),                    // 1: retryledger.v1.Urgency
 	(*RecordAttemptRequest)(nil),    // 2: retryledger.v1.RecordAttemptRequest
-	(*Ending)(nil),                  // 3: retryledger.v1.Ending
-	(*RecordAttemptResponse)(nil),   // 4: retryledger.v1.RecordAttemptResponse
-	(*ClaimRequest)(nil),            // 5: retryledger.v1.ClaimRequest
-	(*ClaimResponse)(nil),           // 6: retryledger.v1.ClaimResponse
-	(*RenewRequest)(nil),            // 7: retryledger.v1.RenewRequest
-	(*RenewResponse)(nil),           // 8: retryledger.v1.RenewResponse
-	(*CompleteRequest)(nil),         // 9: retryledger.v1.CompleteRequest
-	(*CompleteResponse)(nil),        // 10: retryledger.v1.CompleteResponse
-	(*ResolveRequest)(nil),          // 11: retryledger.v1.ResolveRequest
-	(*ResolveResponse)(nil),         // 12: retryledger.v1.ResolveResponse
-	(*InspectRequest)(nil),          // 13: retryledger.v1.InspectRequest
-	(*InspectResponse)(nil),         // 14: retryledger.v1.InspectResponse
-	(*AttachRequest)(nil),           // 15: retryledger.v1.AttachRequest
-	(*AttachResponse)(nil),          // 16: retryledger.v1.AttachResponse
-	(*EraseRequest)(nil),            // 17: retryledger.v1.EraseRequest
-	(*EraseResponse)(nil),           // 18: retryledger.v1.EraseResponse
-	(*StatusRequest)(nil),           // 19: retryledger.v1.StatusRequest
-	(*StatusResponse)(nil),          // 20: retryledger.v1.StatusResponse
-	(*BatchRequest)(nil),            // 21: retryledger.v1.BatchRequest
-	(*BatchItem)(nil),               // 22: retryledger.v1.BatchItem
-	(*BatchResponse)(nil),           // 23: retryledger.v1.BatchResponse
-	(*BatchResult)(nil),             // 24: retryledger.v1.BatchResult
-	(*BatchError)(nil),              // 25: retryledger.v1.BatchError
-	(*ListOperationsRequest)(nil),   // 26: retryledger.v1.ListOperationsRequest
-	(*ListOperationsResponse)(nil),  // 27: retryledger.v1.ListOperationsResponse
-	(*ListSettlementsRequest)(nil),  // 28: retryledger.v1.ListSettlementsRequest
-	(*ListSettlementsResponse)(nil), // 29: retryledger.v1.ListSettlementsResponse
-	(*Settlement)(nil),              // 30: retryledger.v1.Settlement
-	(*OperationKey)(nil),            // 31: retryledger.v1.OperationKey
-	(*Fingerprint)(nil),             // 32: retryledger.v1.Fingerprint
-	(*durationpb.Duration)(nil),     // 33: google.protobuf.Duration
-	(*Reference)(nil),               // 34: retryledger.v1.Reference
-	(IdSource)(0),                   // 35: retryledger.v1.IdSource
-	(*Likeness)(nil),                // 36: retryledger.v1.Likeness
-	(*Result)(nil),                  // 37: retryledger.v1.Result
-	(*Answer)(nil),                  // 38: retryledger.v1.Answer
-	(Outcome)(0),                    // 39: retryledger.v1.Outcome
-	(VerdictKind)(0),                // 40: retryledger.v1.VerdictKind
-	(*Operation)(nil),               // 41: retryledger.v1.Operation
-	(*Call)(nil),                    // 42: retryledger.v1.Call
-	(FindingKind)(0),                // 43: retryledger.v1.FindingKind
-	(*Handover)(nil),                // 44: retryledger.v1.Handover
-	(*timestamppb.Timestamp)(nil),   // 45: google.protobuf.Timestamp
-	(Reason)(0),                     // 46: retryledger.v1.Reason
-	(State)(0),                      // 47: retryledger.v1.State
-	(*Verdict)(nil),                 // 48: retryledger.v1.Verdict
+	(*PermitClaim)(nil),             // 3: retryledger.v1.PermitClaim
+	(*Ending)(nil),                  // 4: retryledger.v1.Ending
+	(*RecordAttemptResponse)(nil),   // 5: retryledger.v1.RecordAttemptResponse
+	(*ClaimRequest)(nil),            // 6: retryledger.v1.ClaimRequest
+	(*ClaimResponse)(nil),           // 7: retryledger.v1.ClaimResponse
+	(*RenewRequest)(nil),            // 8: retryledger.v1.RenewRequest
+	(*RenewResponse)(nil),           // 9: retryledger.v1.RenewResponse
+	(*CompleteRequest)(nil),         // 10: retryledger.v1.CompleteRequest
+	(*CompleteResponse)(nil),        // 11: retryledger.v1.CompleteResponse
+	(*ResolveRequest)(nil),          // 12: retryledger.v1.ResolveRequest
+	(*ResolveResponse)(nil),         // 13: retryledger.v1.ResolveResponse
+	(*InspectRequest)(nil),          // 14: retryledger.v1.InspectRequest
+	(*InspectResponse)(nil),         // 15: retryledger.v1.InspectResponse
+	(*AttachRequest)(nil),           // 16: retryledger.v1.AttachRequest
+	(*AttachResponse)(nil),          // 17: retryledger.v1.AttachResponse
+	(*EraseRequest)(nil),            // 18: retryledger.v1.EraseRequest
+	(*EraseResponse)(nil),           // 19: retryledger.v1.EraseResponse
+	(*StatusRequest)(nil),           // 20: retryledger.v1.StatusRequest
+	(*StatusResponse)(nil),          // 21: retryledger.v1.StatusResponse
+	(*BatchRequest)(nil),            // 22: retryledger.v1.BatchRequest
+	(*BatchItem)(nil),               // 23: retryledger.v1.BatchItem
+	(*BatchResponse)(nil),           // 24: retryledger.v1.BatchResponse
+	(*BatchResult)(nil),             // 25: retryledger.v1.BatchResult
+	(*BatchError)(nil),              // 26: retryledger.v1.BatchError
+	(*ListOperationsRequest)(nil),   // 27: retryledger.v1.ListOperationsRequest
+	(*ListOperationsResponse)(nil),  // 28: retryledger.v1.ListOperationsResponse
+	(*ListSettlementsRequest)(nil),  // 29: retryledger.v1.ListSettlementsRequest
+	(*ListSettlementsResponse)(nil), // 30: retryledger.v1.ListSettlementsResponse
+	(*Settlement)(nil),              // 31: retryledger.v1.Settlement
+	(*OperationKey)(nil),            // 32: retryledger.v1.OperationKey
+	(*Fingerprint)(nil),             // 33: retryledger.v1.Fingerprint
+	(*durationpb.Duration)(nil),     // 34: google.protobuf.Duration
+	(*Reference)(nil),               // 35: retryledger.v1.Reference
+	(IdSource)(0),                   // 36: retryledger.v1.IdSource
+	(*Likeness)(nil),                // 37: retryledger.v1.Likeness
+	(*Result)(nil),                  // 38: retryledger.v1.Result
+	(*Answer)(nil),                  // 39: retryledger.v1.Answer
+	(Outcome)(0),                    // 40: retryledger.v1.Outcome
+	(VerdictKind)(0),                // 41: retryledger.v1.VerdictKind
+	(*Operation)(nil),               // 42: retryledger.v1.Operation
+	(*Call)(nil),                    // 43: retryledger.v1.Call
+	(FindingKind)(0),                // 44: retryledger.v1.FindingKind
+	(*Handover)(nil),                // 45: retryledger.v1.Handover
+	(*timestamppb.Timestamp)(nil),   // 46: google.protobuf.Timestamp
+	(Reason)(0),                     // 47: retryledger.v1.Reason
+	(State)(0),                      // 48: retryledger.v1.State
+	(*Verdict)(nil),                 // 49: retryledger.v1.Verdict
 }
 var file_retryledger_v1_ledger_proto_depIdxs = []int32{
-	31, // 0: retryledger.v1.RecordAttemptRequest.key:type_name -> retryledger.v1.OperationKey
-	0,  // 1: retryledger.v1.RecordAttemptRequest.intent:type_name -> retryledger.v1.Intent
-	32, // 2: retryledger.v1.RecordAttemptRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
-	3,  // 3: retryledger.v1.RecordAttemptRequest.ending:type_name -> retryledger.v1.Ending
-	33, // 4: retryledger.v1.RecordAttemptRequest.time_left:type_name -> google.protobuf.Duration
-	34, // 5: retryledger.v1.RecordAttemptRequest.references:type_name -> retryledger.v1.Reference
-	31, // 6: retryledger.v1.RecordAttemptRequest.parent:type_name -> retryledger.v1.OperationKey
-	35, // 7: retryledger.v1.RecordAttemptRequest.id_source:type_name -> retryledger.v1.IdSource
-	36, // 8: retryledger.v1.RecordAttemptRequest.likenesses:type_name -> retryledger.v1.Likeness
-	33, // 9: retryledger.v1.Ending.retry_after:type_name -> google.protobuf.Duration
-	37, // 10: retryledger.v1.Ending.result:type_name -> retryledger.v1.Result
-	38, // 11: retryledger.v1.RecordAttemptResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 12: retryledger.v1.ClaimRequest.key:type_name -> retryledger.v1.OperationKey
-	32, // 13: retryledger.v1.ClaimRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
-	34, // 14: retryledger.v1.ClaimRequest.references:type_name -> retryledger.v1.Reference
-	36, // 15: retryledger.v1.ClaimRequest.likenesses:type_name -> retryledger.v1.Likeness
-	38, // 16: retryledger.v1.ClaimResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 17: retryledger.v1.ClaimResponse.key:type_name -> retryledger.v1.OperationKey
-	31, // 18: retryledger.v1.RenewRequest.key:type_name -> retryledger.v1.OperationKey
-	38, // 19: retryledger.v1.RenewResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 20: retryledger.v1.CompleteRequest.key:type_name -> retryledger.v1.OperationKey
-	39, // 21: retryledger.v1.CompleteRequest.outcome:type_name -> retryledger.v1.Outcome
-	33, // 22: retryledger.v1.CompleteRequest.retry_after:type_name -> google.protobuf.Duration
-	37, // 23: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
-	34, // 24: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
-	33, // 25: retryledger.v1.CompleteRequest.elapsed:type_name -> google.protobuf.Duration
-	39, // 26: retryledger.v1.CompleteRequest.unless_called:type_name -> retryledger.v1.Outcome
-	38, // 27: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 28: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
-	40, // 29: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
-	37, // 30: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
-	38, // 31: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 32: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
-	38, // 33: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
-	41, // 34: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
-	31, // 35: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
-	34, // 36: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
-	42, // 37: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
-	33, // 38: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
-	43, // 39: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
-	44, // 40: retryledger.v1.AttachRequest.handover:type_name -> retryledger.v1.Handover
-	38, // 41: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 42: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
-	38, // 43: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
-	31, // 44: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
-	33, // 45: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
-	41, // 46: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
-	37, // 47: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
-	45, // 48: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
-	22, // 49: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
-	2,  // 50: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
-	5,  // 51: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
-	7,  // 52: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
-	9,  // 53: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
-	11, // 54: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
-	13, // 55: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
-	15, // 56: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
-	17, // 57: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
-	19, // 58: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
-	24, // 59: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
-	4,  // 60: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
-	6,  // 61: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
-	8,  // 62: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
-	10, // 63: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
-	12, // 64: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
-	14, // 65: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
-	16, // 66: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
-	18, // 67: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
-	20, // 68: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
-	25, // 69: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
-	46, // 70: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
-	33, // 71: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
-	47, // 72: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
-	45, // 73: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
-	45, // 74: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
-	43, // 75: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
-	34, // 76: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
-	31, // 77: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
-	1,  // 78: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
-	41, // 79: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
-	45, // 80: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
-	33, // 81: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
-	30, // 82: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
-	31, // 83: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
-	47, // 84: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
-	45, // 85: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
-	48, // 86: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
-	2,  // 87: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
-	5,  // 88: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
-	7,  // 89: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
-	9,  // 90: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
-	11, // 91: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
-	13, // 92: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
-	15, // 93: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
-	17, // 94: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
-	19, // 95: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
-	21, // 96: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
-	26, // 97: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	28, // 98: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	4,  // 99: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	6,  // 100: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	8,  // 101: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	10, // 102: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	12, // 103: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	14, // 104: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	16, // 105: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	18, // 106: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	20, // 107: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	23, // 108: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	27, // 109: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	29, // 110: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	99, // [99:111] is the sub-list for method output_type
-	87, // [87:99] is the sub-list for method input_type
-	87, // [87:87] is the sub-list for extension type_name
-	87, // [87:87] is the sub-list for extension extendee
-	0,  // [0:87] is the sub-list for field type_name
+	32,  // 0: retryledger.v1.RecordAttemptRequest.key:type_name -> retryledger.v1.OperationKey
+	0,   // 1: retryledger.v1.RecordAttemptRequest.intent:type_name -> retryledger.v1.Intent
+	33,  // 2: retryledger.v1.RecordAttemptRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
+	4,   // 3: retryledger.v1.RecordAttemptRequest.ending:type_name -> retryledger.v1.Ending
+	34,  // 4: retryledger.v1.RecordAttemptRequest.time_left:type_name -> google.protobuf.Duration
+	35,  // 5: retryledger.v1.RecordAttemptRequest.references:type_name -> retryledger.v1.Reference
+	32,  // 6: retryledger.v1.RecordAttemptRequest.parent:type_name -> retryledger.v1.OperationKey
+	36,  // 7: retryledger.v1.RecordAttemptRequest.id_source:type_name -> retryledger.v1.IdSource
+	37,  // 8: retryledger.v1.RecordAttemptRequest.likenesses:type_name -> retryledger.v1.Likeness
+	3,   // 9: retryledger.v1.RecordAttemptRequest.claim:type_name -> retryledger.v1.PermitClaim
+	34,  // 10: retryledger.v1.Ending.retry_after:type_name -> google.protobuf.Duration
+	38,  // 11: retryledger.v1.Ending.result:type_name -> retryledger.v1.Result
+	39,  // 12: retryledger.v1.RecordAttemptResponse.answer:type_name -> retryledger.v1.Answer
+	32,  // 13: retryledger.v1.ClaimRequest.key:type_name -> retryledger.v1.OperationKey
+	33,  // 14: retryledger.v1.ClaimRequest.fingerprint:type_name -> retryledger.v1.Fingerprint
+	35,  // 15: retryledger.v1.ClaimRequest.references:type_name -> retryledger.v1.Reference
+	37,  // 16: retryledger.v1.ClaimRequest.likenesses:type_name -> retryledger.v1.Likeness
+	39,  // 17: retryledger.v1.ClaimResponse.answer:type_name -> retryledger.v1.Answer
+	32,  // 18: retryledger.v1.ClaimResponse.key:type_name -> retryledger.v1.OperationKey
+	32,  // 19: retryledger.v1.RenewRequest.key:type_name -> retryledger.v1.OperationKey
+	39,  // 20: retryledger.v1.RenewResponse.answer:type_name -> retryledger.v1.Answer
+	32,  // 21: retryledger.v1.CompleteRequest.key:type_name -> retryledger.v1.OperationKey
+	40,  // 22: retryledger.v1.CompleteRequest.outcome:type_name -> retryledger.v1.Outcome
+	34,  // 23: retryledger.v1.CompleteRequest.retry_after:type_name -> google.protobuf.Duration
+	38,  // 24: retryledger.v1.CompleteRequest.result:type_name -> retryledger.v1.Result
+	35,  // 25: retryledger.v1.CompleteRequest.references:type_name -> retryledger.v1.Reference
+	34,  // 26: retryledger.v1.CompleteRequest.elapsed:type_name -> google.protobuf.Duration
+	40,  // 27: retryledger.v1.CompleteRequest.unless_called:type_name -> retryledger.v1.Outcome
+	39,  // 28: retryledger.v1.CompleteResponse.answer:type_name -> retryledger.v1.Answer
+	32,  // 29: retryledger.v1.ResolveRequest.key:type_name -> retryledger.v1.OperationKey
+	41,  // 30: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
+	38,  // 31: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
+	39,  // 32: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
+	32,  // 33: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
+	39,  // 34: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
+	42,  // 35: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
+	32,  // 36: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
+	35,  // 37: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
+	43,  // 38: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
+	34,  // 39: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
+	44,  // 40: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
+	45,  // 41: retryledger.v1.AttachRequest.handover:type_name -> retryledger.v1.Handover
+	39,  // 42: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
+	32,  // 43: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
+	39,  // 44: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
+	32,  // 45: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
+	34,  // 46: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
+	42,  // 47: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
+	38,  // 48: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
+	46,  // 49: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
+	23,  // 50: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
+	2,   // 51: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
+	6,   // 52: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
+	8,   // 53: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
+	10,  // 54: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
+	12,  // 55: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
+	14,  // 56: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
+	16,  // 57: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
+	18,  // 58: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
+	20,  // 59: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
+	25,  // 60: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
+	5,   // 61: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
+	7,   // 62: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
+	9,   // 63: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
+	11,  // 64: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
+	13,  // 65: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
+	15,  // 66: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
+	17,  // 67: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
+	19,  // 68: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
+	21,  // 69: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
+	26,  // 70: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
+	47,  // 71: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
+	34,  // 72: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
+	48,  // 73: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
+	46,  // 74: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
+	46,  // 75: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
+	44,  // 76: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
+	35,  // 77: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
+	32,  // 78: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
+	1,   // 79: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
+	42,  // 80: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
+	46,  // 81: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
+	34,  // 82: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
+	31,  // 83: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
+	32,  // 84: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
+	48,  // 85: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
+	46,  // 86: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
+	49,  // 87: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
+	2,   // 88: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
+	6,   // 89: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
+	8,   // 90: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
+	10,  // 91: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
+	12,  // 92: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
+	14,  // 93: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
+	16,  // 94: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
+	18,  // 95: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
+	20,  // 96: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
+	22,  // 97: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
+	27,  // 98: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
+	29,  // 99: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	5,   // 100: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	7,   // 101: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	9,   // 102: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	11,  // 103: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	13,  // 104: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	15,  // 105: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	17,  // 106: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	19,  // 107: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	21,  // 108: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	24,  // 109: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	28,  // 110: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	30,  // 111: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	100, // [100:112] is the sub-list for method output_type
+	88,  // [88:100] is the sub-list for method input_type
+	88,  // [88:88] is the sub-list for extension type_name
+	88,  // [88:88] is the sub-list for extension extendee
+	0,   // [0:88] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_ledger_proto_init() }
@@ -3395,8 +3488,9 @@ func file_retryledger_v1_ledger_proto_init() {
 	}
 	file_retryledger_v1_answer_proto_init()
 	file_retryledger_v1_operation_proto_init()
-	file_retryledger_v1_ledger_proto_msgTypes[3].OneofWrappers = []any{}
-	file_retryledger_v1_ledger_proto_msgTypes[20].OneofWrappers = []any{
+	file_retryledger_v1_ledger_proto_msgTypes[1].OneofWrappers = []any{}
+	file_retryledger_v1_ledger_proto_msgTypes[4].OneofWrappers = []any{}
+	file_retryledger_v1_ledger_proto_msgTypes[21].OneofWrappers = []any{
 		(*BatchItem_RecordAttempt)(nil),
 		(*BatchItem_Claim)(nil),
 		(*BatchItem_Renew)(nil),
@@ -3407,7 +3501,7 @@ func file_retryledger_v1_ledger_proto_init() {
 		(*BatchItem_Erase)(nil),
 		(*BatchItem_Status)(nil),
 	}
-	file_retryledger_v1_ledger_proto_msgTypes[22].OneofWrappers = []any{
+	file_retryledger_v1_ledger_proto_msgTypes[23].OneofWrappers = []any{
 		(*BatchResult_RecordAttempt)(nil),
 		(*BatchResult_Claim)(nil),
 		(*BatchResult_Renew)(nil),
@@ -3419,14 +3513,14 @@ func file_retryledger_v1_ledger_proto_init() {
 		(*BatchResult_Status)(nil),
 		(*BatchResult_Error)(nil),
 	}
-	file_retryledger_v1_ledger_proto_msgTypes[24].OneofWrappers = []any{}
+	file_retryledger_v1_ledger_proto_msgTypes[25].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_ledger_proto_rawDesc), len(file_retryledger_v1_ledger_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   29,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -34,7 +34,7 @@ type Receipt struct {
 	KeepLog *Period `protobuf:"bytes,3,opt,name=keep_log,json=keepLog,proto3" json:"keep_log,omitempty"`
 	// The request as the receiver saw it. Unset if that is not known.
 	Fingerprint *Fingerprint `protobuf:"bytes,4,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
-	// The handler's writes may have committed only in part, as it ended its transaction in SQL.
+	// The handler's writes may have committed only in part, as its transaction ended early.
 	// The work must not run again, and only a person can say how it ended.
 	Partial       bool `protobuf:"varint,5,opt,name=partial,proto3" json:"partial,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -25,11 +25,12 @@ type work func(context.Context) Return
 // [claim.enforce] and then [claim.commit], or [claim.observe].
 type claim struct {
 	*subject
-	token  []byte
-	sent   time.Time
-	answer *pb.Answer
-	err    error
-	run    *Run
+	token    []byte
+	sent     time.Time
+	verifier bool
+	answer   *pb.Answer
+	err      error
+	run      *Run
 
 	// returned is how the work ended, and overruled what [Run.Conclude] put in its place.
 	returned  Return
@@ -41,14 +42,8 @@ type claim struct {
 // claim asks the ledger. own has the fields that differ between a receiver and a sender.
 func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
 	s.hashEarly()
-	c := &claim{subject: s, token: newToken(), sent: time.Now(), run: &Run{Key: s.key, guard: s.Guard}}
-	verifier := s.hasVerifier(s.key.GetStep())
-	c.answer, c.err = s.ask(ctx, c.sent.Add(claimWait), func() *pb.BatchItem {
-		var promise *bool
-		if guarded := protocol.GuardedEffects(s.agreement); guarded || verifier {
-			c.run.announcesCalls = guarded || s.announcesCalls(s.key.GetStep())
-			promise = new(c.run.announcesCalls)
-		}
+	c := s.newClaim()
+	c.hear(s.ask(ctx, c.sent.Add(claimWait), func() *pb.BatchItem {
 		return &pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: &pb.ClaimRequest{
 			Key:             s.key,
 			Service:         s.Service(),
@@ -57,8 +52,8 @@ func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
 			Fingerprint:     s.fingerprint,
 			Likenesses:      s.likenesses,
 			Instance:        s.config.Instance,
-			Verifier:        verifier,
-			AnnouncesCalls:  promise,
+			Verifier:        c.verifier,
+			AnnouncesCalls:  c.promise(),
 			TraceId:         traceID(ctx),
 			References:      s.references,
 			Understands:     understood(ctx, s.agreement),
@@ -68,14 +63,38 @@ func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
 			SendKey:         own.SendKey,
 			MatchesChildren: own.MatchesChildren,
 		}}}
-	})
-	if c.granted() {
-		c.run.Attempt, c.run.Agreement, c.run.verified = c.answer.GetAttempt(), s.agreement, verifier
+	}))
+	return c
+}
+
+func (s *subject) newClaim() *claim {
+	return &claim{subject: s, token: newToken(), sent: time.Now(), verifier: s.hasVerifier(s.key.GetStep()), run: &Run{Key: s.key, guard: s.Guard}}
+}
+
+// promise is whether the work will announce its calls, or nil if nothing depends on that.
+func (c *claim) promise() *bool {
+	guarded := protocol.GuardedEffects(c.agreement)
+	if !guarded && !c.verifier {
+		return nil
+	}
+	c.run.announcesCalls = guarded || c.announcesCalls(c.key.GetStep())
+	return new(c.run.announcesCalls)
+}
+
+// hear takes the ledger's answer.
+func (c *claim) hear(answer *pb.Answer, err error) {
+	if c.answer, c.err = answer, err; c.granted() {
+		c.run.Attempt, c.run.Agreement, c.run.verified = answer.GetAttempt(), c.agreement, c.verifier
+	}
+	if answer.GetCreatedAt() != nil {
+		c.run.Record = &pb.Operation{
+			Key: c.key, CreatedAt: answer.GetCreatedAt(), ReceiverFingerprint: c.fingerprint,
+			Attempts: []*pb.Attempt{{Number: answer.GetAttempt(), Claim: &pb.Claim{GrantedAt: answer.GetGrantedAt()}}},
+		}
 	}
 	if c.run.Attempt > 1 {
 		c.run.matching, c.run.histories = semaphore.NewWeighted(1), map[string]*history{}
 	}
-	return c
 }
 
 type remoteKey struct{}
@@ -98,20 +117,23 @@ func (c *claim) unanswered() bool { return c.err != nil && link.Transient(c.err)
 // leaseEnd counts from when the request was first sent, so it is never later here than at the ledger.
 func (c *claim) leaseEnd() time.Time { return c.sent.Add(c.answer.GetDuration().AsDuration()) }
 
+// stands reports whether work may begin under the claim.
+func (c *claim) stands() bool { return c.granted() && time.Now().Before(c.leaseEnd()) }
+
 // refusal concludes a claim under which enforced work may not run.
 func (c *claim) refusal() (refusal Conclusion, refused bool) {
 	switch {
-	case c.granted() && time.Now().Before(c.leaseEnd()):
+	case c.stands():
 		return Conclusion{}, false
 	case c.granted():
-		c.reportBlind(c.report(pb.Outcome_OUTCOME_NOT_APPLIED, ""))
+		c.reportBlind(c.release())
 		return Refusal(pb.Reason_REASON_LEDGER_UNAVAILABLE, "this request did not run: the ledger answered too late"), true
 	case c.answer.GetDecision() == pb.Decision_DECISION_STORED:
 		return c.stored(c.key, c.answer), true
 	case c.err == nil:
 		return denied(c.key, c.answer), true
 	case c.unanswered():
-		c.reportBlind(c.report(pb.Outcome_OUTCOME_NOT_APPLIED, ""))
+		c.reportBlind(c.release())
 	}
 	return failure(c.key, c.err).OfArrival(), true
 }

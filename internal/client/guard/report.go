@@ -13,6 +13,9 @@ func (c *claim) report(outcome pb.Outcome, status string) *pb.CompleteRequest {
 	return &pb.CompleteRequest{Key: c.key, Service: c.Service(), ClaimToken: c.token, Outcome: outcome, Status: status}
 }
 
+// release is the report of a claim under which nothing ran.
+func (c *claim) release() *pb.CompleteRequest { return c.report(pb.Outcome_OUTCOME_NOT_APPLIED, "") }
+
 // commit tells the ledger how enforced work ended, and concludes as far as the ledger agrees.
 func (c *claim) commit(ctx context.Context, deadline time.Time, req *pb.CompleteRequest) Conclusion {
 	if c.crashes(c.agreement) {

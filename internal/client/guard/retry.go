@@ -35,6 +35,9 @@ type retrier struct {
 	intent pb.Intent
 	round  uint32
 	ending *pb.Ending
+	// firstClaim is the one that was asked for with the first permit, and claimWith, while set, asks.
+	firstClaim *claim
+	claimWith  func() *pb.PermitClaim
 	// token is that of the request under way, and nil once it is answered.
 	token []byte
 	// last is the latest attempt's Return, if one was made.
@@ -104,6 +107,9 @@ func (r *retrier) next(ctx, caller context.Context, deadline time.Time) (*pb.Ans
 			NeedsMatching: r.needsMatching,
 			Understands:   protocol.Needs(r.agreement),
 		}
+		if r.claimWith != nil {
+			req.Claim = r.claimWith()
+		}
 		if deadline, ok := caller.Deadline(); ok && r.intent != pb.Intent_INTENT_GIVE_UP {
 			req.TimeLeft = durationpb.New(max(time.Until(deadline), 0))
 		}
@@ -138,6 +144,9 @@ func (r *retrier) giveUp(ctx context.Context, cause error) Conclusion {
 			return r.explain(ctx, failure(r.key, cause))
 		case answer.GetDecision() == pb.Decision_DECISION_SEND:
 			r.ending = &pb.Ending{Permit: answer.GetPermit(), Status: "CANCELLED"}
+			if answer.GetClaim() != nil {
+				r.firstClaim.complete(detached, deadline, r.firstClaim.release())
+			}
 		case answer.GetDecision() != pb.Decision_DECISION_WAIT:
 			return r.conclude(ctx, answer)
 		}

@@ -23,6 +23,8 @@ type Run struct {
 	Attempt uint32
 	// Agreement is the one that the claim was granted under, and nil without a claim.
 	Agreement *pb.Agreement
+	// Record is as much of the operation as a receipt needs, if the grant brought that.
+	Record *pb.Operation
 	// concluded is set by Conclude.
 	concluded atomic.Pointer[Conclusion]
 

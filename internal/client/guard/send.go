@@ -86,7 +86,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	}
 
 	// The operation may have begun under another revision, which then decides the role.
-	switch answer, err := s.askInTime(ctx); {
+	switch answer, err := s.askFirst(ctx); {
 	case s.observed() && call.inDoubt:
 		return call.delivered.holdBack()
 	case protocol.Open(s.agreement):
@@ -148,24 +148,6 @@ func (s *sender) sendToGuard(ctx context.Context, permit *pb.Answer) (*Conclusio
 		return new(live(s.key, ret.Declared)), nil
 	}
 	return nil, s.endingAtGuard(permit, ret)
-}
-
-// sendToThirdParty makes an attempt, and claims and reports for a receiver that never calls the ledger.
-func (s *sender) sendToThirdParty(ctx context.Context, permit *pb.Answer) (*Conclusion, *pb.Ending) {
-	ownKey, err := s.call.ownKey(s.agreement)
-	if err != nil {
-		return new(failure(s.key, err)), nil
-	}
-	claim := s.claim(ctx, &pb.ClaimRequest{Permit: permit.GetPermit(), SendKey: ownKey})
-	c, refused := claim.refusal()
-	if !refused {
-		report := claim.enforce(ctx, func(ctx context.Context) Return { return s.transmitInTime(ctx, permit, claim.answer.GetSendKey()) })
-		c = claim.commit(ctx, s.reportDeadline(ctx), report)
-	}
-	if c.Settled() {
-		return &c, nil
-	}
-	return nil, endingOf(permit, claim.returned)
 }
 
 // vouchedFor reports a success that the receiver's guard has recorded. Its handler's redirect may be one too.

@@ -20,10 +20,13 @@ type claim struct {
 	expired []row
 }
 
-// claimOf reads the record that run belongs to. It returns nil for observed
-// work that must go on without the ledger.
+// claimOf reads the record that run belongs to, unless the grant said enough. It
+// returns nil for observed work that must go on without the ledger.
 func claimOf(ctx context.Context, db appdb.DB, run *guard.Run) (*claim, error) {
 	c := &claim{operation: operation{guard: run.Guard(), db: db, agreement: run.Agreement}, run: run, attempt: int64(run.Attempt)}
+	if c.record = run.Record; c.record != nil {
+		return c, nil
+	}
 	if c.observed() {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, guard.ObserveWait)

@@ -145,11 +145,11 @@ func TestRoleThatCannotSeeTheStandbyIsRefusedByName(t *testing.T) {
 	w.wantReply("a", "booked by 1")
 }
 
-func TestPgxAddsFourRoundTripsToAHandlersOwn(t *testing.T) {
+func TestPgxAddsThreeRoundTripsToAHandlersOwn(t *testing.T) {
 	w := newWorld(t, stack.Pgx, "")
 	var writes atomic.Int32
 	w.app = w.app.Via(t, stack.Tapped(func(data string, send func()) {
-		if !strings.Contains(data, "ping") {
+		if !strings.Contains(data, "ping") && !strings.HasSuffix(data, "commit\x00") {
 			writes.Add(1)
 		}
 		send()
@@ -157,8 +157,8 @@ func TestPgxAddsFourRoundTripsToAHandlersOwn(t *testing.T) {
 	w.wantReply("prepares the statements", "booked by 1")
 	writes.Store(0)
 	w.wantReply("a", "booked by 1")
-	// The look for a receipt, BEGIN, the handler's insert, the receipt with its commit, and the end of the empty transaction.
-	if n := writes.Load(); n != 5 {
-		t.Errorf("%d round trips, want 5", n)
+	// The look for a receipt, BEGIN, the handler's insert, and the receipt with its commit.
+	if n := writes.Load(); n != 4 {
+		t.Errorf("%d round trips, want 4", n)
 	}
 }

@@ -54,12 +54,14 @@ func (op *Operation) lost(ack Ack) bool {
 	}
 	claim := op.Record.GetAttempts()[i].GetClaim()
 	switch {
+	case ack.Claimant != "" && claim.GetInstance() != ack.Claimant:
+		return true
 	case ack.Permit != "":
 		return slices.ContainsFunc(op.Acks, func(other Ack) bool {
 			return other.Attempt == ack.Attempt && other.Permit != "" && other.Permit != ack.Permit
 		})
 	case ack.Claimant != "":
-		return claim.GetInstance() != ack.Claimant
+		return false
 	}
 	return !slices.ContainsFunc(claim.GetReports(), func(r *pb.Report) bool { return r.GetOutcome() == ack.Report })
 }

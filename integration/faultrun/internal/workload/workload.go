@@ -134,6 +134,9 @@ func ackOf(item *pb.BatchItem, result *pb.BatchResult) *history.Ack {
 		answer = result.GetRecordAttempt().GetAnswer()
 		ack.ID, ack.Permit = req.RecordAttempt.GetKey().GetId(), answer.GetPermit()
 		made = answer.GetDecision() == pb.Decision_DECISION_SEND
+		if answer.GetClaim() != nil {
+			ack.Claimant = req.RecordAttempt.GetClaim().GetInstance()
+		}
 	case *pb.BatchItem_Claim:
 		answer = result.GetClaim().GetAnswer()
 		ack.ID, ack.Claimant = req.Claim.GetKey().GetId(), req.Claim.GetInstance()

@@ -3,9 +3,9 @@ package pgxdb
 import (
 	"context"
 	"fmt"
+	"sync"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/retryledger/retryledger/internal/client/appdb"
 )
@@ -39,6 +39,8 @@ type tx struct {
 	chained bool
 	// ended means that a statement of the borrower's ended the transaction, though another may have begun since.
 	ended bool
+	// closing is the end of that transaction, which the reply does not wait for.
+	closing sync.WaitGroup
 }
 
 func (d db) Begin(ctx context.Context, opts appdb.TxOptions) (appdb.Tx, error) {
@@ -56,7 +58,7 @@ func (d db) Begin(ctx context.Context, opts appdb.TxOptions) (appdb.Tx, error) {
 	return &tx{runner: runner{begun}}, nil
 }
 
-func (t *tx) Handle() pgx.Tx { return lent{t.tx, &t.ended} }
+func (t *tx) Handle() pgx.Tx { return lent{t} }
 
 func (*tx) Lend(context.Context) error { return nil }
 
@@ -81,31 +83,15 @@ func (t *tx) CommitDurably(ctx context.Context, last func(*appdb.Batch), witness
 }
 
 func (t *tx) Close(ctx context.Context) {
-	ctx, cancel := appdb.Ending(ctx)
-	defer cancel()
-	end := t.tx.Rollback
-	if t.chained {
-		end = t.tx.Commit
+	end := func(how func(context.Context) error) {
+		ctx, cancel := appdb.Ending(ctx)
+		defer cancel()
+		_ = how(ctx) // If it fails the connection is closed, which does as well.
 	}
-	_ = end(ctx) // If it fails the connection is closed, which does as well.
-}
-
-// lent is the transaction as the application gets it. A commit of its own would have no receipt.
-type lent struct {
-	pgx.Tx
-	ended *bool
-}
-
-func (l lent) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
-	tag, err := l.Tx.Exec(ctx, sql, args...)
-	// COMMIT AND CHAIN leaves no moment at which the connection is idle.
-	if err == nil && (tag.String() == "COMMIT" || l.Conn().PgConn().TxStatus() == idle) {
-		*l.ended = true
+	if t.closing.Wait(); t.chained {
+		t.chained = false
+		t.closing.Go(func() { end(t.tx.Commit) })
+	} else {
+		end(t.tx.Rollback)
 	}
-	return tag, err
 }
-
-var errEnded = fmt.Errorf("pgtx: %w", appdb.ErrEnded)
-
-func (lent) Commit(context.Context) error   { return errEnded }
-func (lent) Rollback(context.Context) error { return errEnded }
