@@ -320,21 +320,30 @@ func TestCopyOfAnotherGuardsDoubtIsNoRejection(t *testing.T) {
 
 func TestHandlerThatCopiesItsChildsTrailersShowsOneOutcome(t *testing.T) {
 	overEachTransport(t, func(w *wire) {
-		if strings.Contains(w.transport.name, "the proxy") {
-			return // A service beside it has no children.
-		}
 		w.register(stepText("charge", `sender: "*"`), stepText("capture", "sender: payments", "receiver: cards"))
 		rl := w.Client("payments")
 		child := w.dial(rl, w.receive(w.Client("cards"), failing(errReleased)))
 		parent := w.dial(nil, w.receive(rl, func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
 			var trailer metadata.MD
-			_, _ = child.Charge(ctx, req, grpc.Trailer(&trailer))
+			_, _ = child.Charge(ctx, req, grpc.Trailer(&trailer), sdk.OperationID("child"))
+			// With the child's status among them, grpc-go's client would refuse the reply.
+			trailer.Delete("grpc-status-details-bin")
 			return &shop.ChargeResponse{ChargeId: "by other means"}, grpc.SetTrailer(ctx, trailer)
 		}))
 		var got received
 		w.wantReply("by other means")(parent.Charge(keyed(w.Context(), "a"), &shop.ChargeRequest{}, got.options()...))
-		if outcomes := got.trailer[guard.OutcomeHeader]; !slices.Equal(outcomes, []string{"completed"}) {
-			w.Errorf("the reply has the outcomes %q", outcomes)
+		want, state := []string{"completed"}, pb.State_STATE_COMPLETED
+		switch w.transport.name {
+		case "grpc-go to the proxy":
+			// Across a proxy a call is nobody's child, so its trailers keep their outcome, and a copy of that is doubted.
+			want, state = []string{"uncertain"}, pb.State_STATE_UNCERTAIN
+		case "the proxy to grpc-go":
+			// grpc-go cannot take a trailer back. Two that disagree read as uncertain.
+			want = []string{"not_applied", "completed"}
 		}
+		if outcomes := got.trailer[guard.OutcomeHeader]; !slices.Equal(outcomes, want) {
+			w.Errorf("the reply has the outcomes %q, want %q", outcomes, want)
+		}
+		w.awaitState("a", state)
 	})
 }

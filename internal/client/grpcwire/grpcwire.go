@@ -73,7 +73,12 @@ func (a Answer) Relabel(trailer metadata.MD) {
 
 // Outcome is that of the whole call, from [Send]. A request that was refused before it had an operation says nothing of earlier ones.
 func (a Answer) Outcome() pb.Outcome {
-	return cmp.Or(guard.ParseOutcome(a.Trailer[guard.OutcomeHeader]), pb.Outcome_OUTCOME_UNCERTAIN)
+	outcome := guard.ParseOutcome(a.Trailer[guard.OutcomeHeader])
+	if a.Live && outcome == pb.Outcome_OUTCOME_NOT_APPLIED {
+		// This is the receiver's word on one arrival, in a call that was passed on unguarded.
+		return pb.Outcome_OUTCOME_UNCERTAIN
+	}
+	return cmp.Or(outcome, pb.Outcome_OUTCOME_UNCERTAIN)
 }
 
 // describe is what the guard needs to know of a request with these headers.

@@ -123,7 +123,17 @@ func (arrival Arrival) run(ctx context.Context, a *pb.Agreement, handler *handle
 	ret.Declared, ret.Silent = r.Declared, ret.Silent || silent
 	ret.Relays(guard.ParseOutcome(slices.Concat(whole.Header[guard.GuardHeader], whole.Trailer[guard.GuardHeader])))
 	ret.Declared = cmp.Or(guard.Declared(r.Err), ret.Declared)
+	if quotesRefusal(r.Err) {
+		ret.Reason = cmp.Or(ret.Reason, pb.Reason_REASON_UNCERTAIN)
+	}
 	return r, ret
+}
+
+// quotesRefusal reports a guard's refusal that a handler has passed on without its details,
+// as Python's context.abort(e.code(), e.details()) does. Its code alone would read as a rejection.
+func quotesRefusal(err error) bool {
+	s := status.Convert(err)
+	return s.Code() == codes.FailedPrecondition && strings.Contains(s.Message(), "retryledger: ")
 }
 
 // newReply makes an empty reply of the method's type, or else of the stored one's, or returns nil.

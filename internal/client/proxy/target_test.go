@@ -51,7 +51,10 @@ func TestEscapedSlashMakesAnotherRequest(t *testing.T) {
 		r.send("POST /files/a%2Fb/x|y", keyed("k"), "").gets(200, "completed")
 		r.send("POST /files/a%2Fb/x%7Cy", keyed("k"), "").gets(200, "completed", "x|y")
 		r.send("POST /files/a/b/x|y", keyed("k"), "").gets(422, "uncertain")
-		r.saw(1)
+		// Release 1 sent and recorded the first target as this one. Its reply speaks of another file.
+		r.send("POST /files/a/b/x%7Cy", keyed("old"), "").gets(200, "completed")
+		r.send("POST /files/a%2Fb/x|y", keyed("old"), "").gets(422, "uncertain")
+		r.saw(2)
 	})
 }
 
