@@ -1,6 +1,7 @@
 package connectguard
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -26,6 +27,8 @@ import (
 //
 //	payments := connectguard.NewClient(rl, shopv1connect.NewPaymentsClient, http.DefaultClient, url)
 //
+// It is called once more at the first replay, for a client that sends nothing.
+//
 // The guard comes after the interceptors in opts, so they run once for each call. An enforced
 // call follows no redirect, and httpClient's transport cannot resend it. A call's error
 // is a [connect.Error], and [sdk.OutcomeOf] says what it means.
@@ -33,14 +36,16 @@ func NewClient[Client any](
 	client *sdk.Client, constructor func(connect.HTTPClient, string, ...connect.ClientOption) Client,
 	httpClient *http.Client, url string, opts ...connect.ClientOption,
 ) Client {
+	below := exchanger{cmp.Or(httpClient, http.DefaultClient)}
+	blanks := newBlanks(func(opts ...connect.ClientOption) { constructor(below, url, opts...) }, slices.Clone(opts))
 	guarded := connect.UnaryInterceptorFunc(func(next connect.UnaryFunc) connect.UnaryFunc {
 		return func(ctx context.Context, req connect.AnyRequest) (connect.AnyResponse, error) {
-			c := &call{req: req, header: metadataOf(req.Header()), next: next}
+			c := &call{req: req, header: grpcwire.MetadataOf(req.Header()), next: next, blanks: blanks}
 			return c.make(ctx, (*guard.Guard)(client))
 		}
 	})
 	opts = slices.Concat([]connect.ClientOption{connect.WithCodec(orderedCodec{})}, opts, []connect.ClientOption{connect.WithInterceptors(guarded)})
-	return constructor(exchanger{cmp.Or(httpClient, http.DefaultClient)}, url, opts...)
+	return constructor(below, url, opts...)
 }
 
 type callOptionsKey struct{}
@@ -61,6 +66,7 @@ type call struct {
 	req    connect.AnyRequest
 	header metadata.MD
 	next   connect.UnaryFunc
+	blanks blanks
 	// resp is the latest send's, if that succeeded.
 	resp connect.AnyResponse
 }
@@ -89,8 +95,8 @@ func (c *call) make(ctx context.Context, g *guard.Guard) (connect.AnyResponse, e
 	case passedErr != nil:
 		return nil, passedErr
 	case answer.Err == nil && answer.Replayed():
-		addMetadata(c.resp.Header(), answer.Header)
-		addMetadata(c.resp.Trailer(), answer.Trailer)
+		grpcwire.AddMetadata(c.resp.Header(), answer.Header)
+		grpcwire.AddMetadata(c.resp.Trailer(), answer.Trailer)
 		return c.resp, nil
 	case answer.Err == nil:
 		return c.resp, nil
@@ -107,6 +113,7 @@ func (c *call) send(ctx context.Context, header metadata.MD, ticket guard.Ticket
 	defer cancel()
 	// Connect may begin an exchange in the background, even after the call has returned. This bars that.
 	var begun atomic.Bool
+	var errorBody atomic.Pointer[bytes.Buffer]
 	message := grpcwire.AsMessage(c.req.Any())
 	var err error
 	c.resp, err = c.through(ctx, func(client *http.Client, req *http.Request) (*http.Response, error) {
@@ -117,7 +124,11 @@ func (c *call) send(ctx context.Context, header metadata.MD, ticket guard.Ticket
 		if !ticket.Observed {
 			client = sendingOnce(client, ticket.IDHeader)
 		}
-		return client.Do(relabel(req, c.header, header))
+		resp, err := client.Do(relabel(req, c.header, header))
+		if err == nil {
+			errorBody.Store(keepErrorBody(resp))
+		}
+		return resp, err
 	})
 	if err == nil {
 		return responseOf(c.resp)
@@ -126,29 +137,30 @@ func (c *call) send(ctx context.Context, header metadata.MD, ticket guard.Ticket
 	if !coded {
 		e = connect.NewError(connect.CodeUnknown, err)
 	}
-	r := grpcwire.Response{Err: statusError{err, statusOf(e)}, Trailer: metaOf(e), Unconfirmed: !connect.IsWireError(e)}
-	switch code := e.Code(); {
+	body := errorBody.Load()
+	confirmed := connect.IsWireError(e) && (body == nil || namesCode(body.Bytes()))
+	r := grpcwire.Response{Err: statusError{err, statusOf(e)}, Trailer: metaOf(e), Unconfirmed: !confirmed}
+	switch {
 	case !begun.Swap(true), errors.As(err, new(httpwire.UnsentError)):
 		r.Unsent = true
-	case !connect.IsWireError(e) && (code == connect.CodeInvalidArgument || code == connect.CodeResourceExhausted):
-		// These are Connect's own words for a reply that it cannot read, and would pass for the receiver's.
+	case !confirmed && body == nil && slices.Contains(unreadableCodes, e.Code()):
 		r.Err = statusError{err, status.New(codes.Internal, e.Message())}
 	}
 	return r
 }
 
-// newReply has Connect make a response of the client's own type, as nothing else can, and returns its empty message.
+// unreadableCodes are Connect's own words for a 200 that it cannot read, and would pass for the receiver's.
+var unreadableCodes = []connect.Code{connect.CodeInvalidArgument, connect.CodeResourceExhausted, connect.CodeUnimplemented}
+
+// newReply makes the response for a stored reply, and returns its empty message.
 func (c *call) newReply(ctx context.Context) proto.Message {
-	var err error
-	if c.resp, err = c.through(context.WithoutCancel(ctx), blankReply(c.req.Spec())); err != nil {
+	if c.resp = c.blanks.response(ctx, c.req); c.resp == nil {
 		return nil
 	}
-	clear(c.resp.Header())
-	clear(c.resp.Trailer())
 	return grpcwire.AsMessage(c.resp.Any())
 }
 
 // through has Connect encode the request, give it to x, and decode the reply.
 func (c *call) through(ctx context.Context, x exchange) (connect.AnyResponse, error) {
-	return c.next(context.WithValue(ctx, exchangeKey{}, x), c.req)
+	return c.next(withExchange(ctx, x), c.req)
 }

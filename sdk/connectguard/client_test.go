@@ -11,10 +11,11 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
-	"github.com/bufbuild/protocompile"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/structpb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	"github.com/retryledger/retryledger/internal/testkit/h2fault"
@@ -87,10 +88,11 @@ func TestReplyThatCannotBeReadIsNoRejection(t *testing.T) {
 	}{
 		"not the message": {connect.WithProtoJSON(), "<html>"},
 		"cut short":       {connect.WithGRPCWeb(), "\x00\x00\x00\x00\x09ab"},
+		"no message":      {connect.WithGRPCWeb(), "\x80\x00\x00\x00\x10grpc-status: 0\r\n"},
 		"too large":       {connect.WithReadMaxBytes(1), "\x0a\x02ch"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := newWorld(t, external+", not_applied_on: [RESOURCE_EXHAUSTED]")
+			w := newWorld(t, external+", not_applied_on: [RESOURCE_EXHAUSTED, UNIMPLEMENTED]")
 			client := w.dial(w.Client("orders"), w.serve(http.HandlerFunc(func(rw http.ResponseWriter, req *http.Request) {
 				w.runs.Add(1)
 				rw.Header().Set("Content-Type", req.Header.Get("Content-Type"))
@@ -98,6 +100,33 @@ func TestReplyThatCannotBeReadIsNoRejection(t *testing.T) {
 			})), c.opt)
 			w.wantOutcome(sdk.Uncertain)(w.call(client, "a"))
 			w.wantRuns(1)
+		})
+	}
+}
+
+func TestGatewaysErrorInJSONIsNotTheReceivers(t *testing.T) {
+	for name, c := range map[string]struct {
+		status int
+		body   string
+		want   sdk.Outcome
+		runs   int32
+	}{
+		"a timeout":         {504, `{"message": "Endpoint request timed out"}`, sdk.Uncertain, 1},
+		"no code":           {503, `{"message": "Service Unavailable"}`, sdk.Uncertain, 1},
+		"a code of its own": {503, `{"code": "UPSTREAM_RESET"}`, sdk.Uncertain, 1},
+		"the receiver's":    {503, `{"code": "unavailable"}`, sdk.NotApplied, 3},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, external+", not_applied_on: [UNAVAILABLE]")
+			client := w.dial(w.Client("orders"), w.serve(http.HandlerFunc(func(rw http.ResponseWriter, _ *http.Request) {
+				w.runs.Add(1)
+				rw.Header().Set("Content-Type", "application/json")
+				rw.WriteHeader(c.status)
+				fmt.Fprint(rw, c.body)
+			})))
+			_, err := w.call(client, "a")
+			w.wantRuns(c.runs)
+			w.wantOutcome(c.want)(nil, err)
 		})
 	}
 }
@@ -163,23 +192,59 @@ func TestRetrierOfTheApplicationsAsksTheLedger(t *testing.T) {
 	w.wantRuns(1)
 }
 
-func TestReplayFromTheLedgerHasItsRequiredFields(t *testing.T) {
+// hexCodec is a codec of the application's own, which reads no empty body.
+type hexCodec struct{}
+
+func (hexCodec) Name() string { return "hex" }
+
+func (hexCodec) Marshal(v any) ([]byte, error) {
+	data, err := proto.Marshal(v.(proto.Message))
+	return fmt.Appendf(nil, "%x", "."+string(data)), err
+}
+
+func (hexCodec) Unmarshal(text []byte, v any) error {
+	var data []byte
+	if _, err := fmt.Sscanf(string(text), "%x", &data); err != nil {
+		return err
+	}
+	return proto.Unmarshal(data[1:], v.(proto.Message))
+}
+
+func TestReplayFromTheLedgerIsOfAnyTypeInAnyCodec(t *testing.T) {
+	t.Parallel()
+	t.Run("required fields", func(t *testing.T) {
+		replays(t, &descriptorpb.UninterpretedOption_NamePart{NamePart: new("ch_1"), IsExtension: new(true)})
+	})
+	t.Run("no object in JSON", func(t *testing.T) { replays(t, wrapperspb.String("ch_1")) })
+	t.Run("no empty form", func(t *testing.T) { replays(t, structpb.NewStringValue("ch_1")) })
+}
+
+func replays[Reply any](t *testing.T, want *Reply) {
+	t.Helper()
 	w := newWorld(t, external)
-	type part = descriptorpb.UninterpretedOption_NamePart
-	url := w.serve(connect.NewUnaryHandlerSimple(method, func(context.Context, *emptypb.Empty) (*part, error) {
-		return &part{NamePart: new(fmt.Sprint("ch_", w.runs.Add(1))), IsExtension: new(true)}, nil
-	}))
-	source := `syntax = "proto2"; import "google/protobuf/descriptor.proto"; import "google/protobuf/empty.proto";
-		service Payments { rpc Charge(google.protobuf.Empty) returns (google.protobuf.UninterpretedOption.NamePart); }`
-	resolver := &protocompile.SourceResolver{Accessor: protocompile.SourceAccessorFromMap(map[string]string{"old.proto": source})}
-	files, err := (&protocompile.Compiler{Resolver: protocompile.WithStandardImports(resolver)}).Compile(t.Context(), "old.proto")
-	w.must(err)
-	rl, schema, json := w.Client("orders"), connect.WithSchema(files[0].Services().Get(0).Methods().Get(0)), connect.WithProtoJSON()
-	for i, opts := range [][]connect.ClientOption{nil, nil, {json}, {connect.WithGRPC()}, {connect.WithGRPC(), json}, {connect.WithGRPCWeb(), json}} {
-		client := connectguard.NewClient(rl, connect.NewClient[emptypb.Empty, part], w.http1(), url+method, append(opts, schema)...)
+	json, hex := connect.WithProtoJSON(), connect.WithCodec(hexCodec{})
+	url := w.serve(connect.NewUnaryHandlerSimple(method, func(context.Context, *emptypb.Empty) (*Reply, error) {
+		w.runs.Add(1)
+		return want, nil
+	}, hex))
+	rl := w.Client("orders")
+	for i, opts := range [][]connect.ClientOption{{hex}, {hex}, nil, {json}, {connect.WithGRPC()}, {connect.WithGRPCWeb(), json}, {connect.WithSendGzip()}} {
+		client := connectguard.NewClient(rl, connect.NewClient[emptypb.Empty, Reply], w.http1(), url+method, opts...)
 		resp, err := client.CallUnary(connectguard.NewContext(t.Context(), sdk.OperationID("a")), connect.NewRequest(&emptypb.Empty{}))
-		if err != nil || resp.Msg.GetNamePart() != "ch_1" {
+		if err != nil || !proto.Equal(resp.Any().(proto.Message), any(want).(proto.Message)) {
 			t.Errorf("call %d got %v, %v", i, resp, err)
 		}
+	}
+	w.wantRuns(1)
+}
+
+func TestReplayFromTheLedgerIsOfItsOwnMethodsType(t *testing.T) {
+	w := newWorld(t, external)
+	payments := connectguard.NewClient(w.Client("orders"), func(c connect.HTTPClient, url string, opts ...connect.ClientOption) client {
+		connect.NewClient[emptypb.Empty, emptypb.Empty](c, url+"/shop.v1.Payments/PreCharge", opts...)
+		return connect.NewClient[shop.ChargeRequest, shop.ChargeResponse](c, url+method, opts...)
+	}, w.http1(), w.serve(http.StripPrefix("/api", connect.NewUnaryHandler(method, w.charge)))+"/api")
+	for range 2 {
+		w.wantReply("ch_1")(w.call(payments, "a"))
 	}
 }

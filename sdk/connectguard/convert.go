@@ -2,9 +2,7 @@ package connectguard
 
 import (
 	"errors"
-	"net/http"
 	"os"
-	"strings"
 
 	"connectrpc.com/connect"
 	rpcstatus "google.golang.org/genproto/googleapis/rpc/status"
@@ -17,45 +15,10 @@ import (
 	"github.com/retryledger/retryledger/internal/client/guard"
 )
 
-// This file turns Connect's headers and errors into grpc-go's, and back.
-
-const binarySuffix = "-bin"
-
-func metadataOf(h http.Header) metadata.MD {
-	md := make(metadata.MD, len(h))
-	for name, values := range h {
-		if !strings.HasSuffix(strings.ToLower(name), binarySuffix) {
-			md.Append(name, values...)
-			continue
-		}
-		// A proxy may have joined several values.
-		for value := range strings.SplitSeq(strings.Join(values, ","), ",") {
-			if decoded, err := connect.DecodeBinaryHeader(strings.TrimSpace(value)); err == nil {
-				value = string(decoded)
-			}
-			md.Append(name, value)
-		}
-	}
-	return md
-}
-
-func addMetadata(h http.Header, md metadata.MD) {
-	for name, values := range md {
-		for _, value := range values {
-			h.Add(name, encode(name, value))
-		}
-	}
-}
-
-func encode(name, value string) string {
-	if strings.HasSuffix(name, binarySuffix) {
-		return connect.EncodeBinaryHeader([]byte(value))
-	}
-	return value
-}
+// This file turns Connect's responses and errors into grpc-go's, and back.
 
 func responseOf(resp connect.AnyResponse) grpcwire.Response {
-	return grpcwire.Response{Message: grpcwire.AsMessage(resp.Any()), Header: metadataOf(resp.Header()), Trailer: metadataOf(resp.Trailer())}
+	return grpcwire.Response{Message: grpcwire.AsMessage(resp.Any()), Header: grpcwire.MetadataOf(resp.Header()), Trailer: grpcwire.MetadataOf(resp.Trailer())}
 }
 
 // statusError gives an error the status by which the guard is to read it.
@@ -99,7 +62,7 @@ func statusOf(e *connect.Error) *status.Status {
 func metaOf(e *connect.Error) metadata.MD {
 	// Meta writes to its receiver, which may be a variable that all calls share.
 	own := *e
-	return metadataOf(own.Meta())
+	return grpcwire.MetadataOf(own.Meta())
 }
 
 // newError is one of Connect's two constructors.
@@ -114,7 +77,7 @@ func connectError(create newError, err error, meta metadata.MD) error {
 		detail, _ := connect.NewErrorDetail(packed)
 		e.AddDetail(detail)
 	}
-	addMetadata(e.Meta(), meta)
+	grpcwire.AddMetadata(e.Meta(), meta)
 	return e
 }
 

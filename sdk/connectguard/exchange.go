@@ -4,21 +4,17 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"encoding/binary"
+	"encoding/json"
 	"io"
 	"net/http"
 	"slices"
-	"strings"
 
 	"connectrpc.com/connect"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/protobuf/encoding/protojson"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/types/dynamicpb"
-	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/retryledger/retryledger/internal/client/grpcwire"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/client/spool"
 )
 
 // This file is the part of a guarded client that lies below Connect's protocols.
@@ -27,6 +23,11 @@ import (
 type exchange func(*http.Client, *http.Request) (*http.Response, error)
 
 type exchangeKey struct{}
+
+// withExchange has Connect give x the request of a call on this context, and decode its reply.
+func withExchange(ctx context.Context, x exchange) context.Context {
+	return context.WithValue(ctx, exchangeKey{}, x)
+}
 
 // exchanger is the HTTP client that Connect is given. A request with no exchange is a stream's.
 type exchanger struct{ client *http.Client }
@@ -37,7 +38,7 @@ func (e exchanger) Do(req *http.Request) (*http.Response, error) {
 		return e.client.Do(req)
 	}
 	// A transport may open a stream of its own on this context.
-	return x(e.client, req.WithContext(context.WithValue(req.Context(), exchangeKey{}, nil)))
+	return x(e.client, req.WithContext(withExchange(req.Context(), nil)))
 }
 
 // relabel is a copy of req whose metadata has changed from before to after.
@@ -51,7 +52,7 @@ func relabel(req *http.Request, before, after metadata.MD) *http.Request {
 		httpwire.Delete(req.Header, name)
 		for _, value := range after[name] {
 			// In canonical form, Idempotency-Key would invite net/http to resend even an observed request.
-			req.Header[name] = append(req.Header[name], encode(name, value))
+			req.Header[name] = append(req.Header[name], grpcwire.HeaderValue(name, value))
 		}
 	}
 	return req
@@ -74,43 +75,19 @@ func (t onceTransport) RoundTrip(req *http.Request) (*http.Response, error) {
 	return httpwire.SendOnce(t.base, req, t.keyHeader)
 }
 
-// blankReply sends nothing, and answers with the method's smallest reply, in the request's protocol and codec.
-func blankReply(spec connect.Spec) exchange {
-	var blank proto.Message = new(emptypb.Empty)
-	if method, known := spec.Schema.(protoreflect.MethodDescriptor); known && method.Output().RequiredNumbers().Len() > 0 {
-		blank = withRequired(dynamicpb.NewMessage(method.Output())).Interface()
+// keepErrorBody copies the body of a reply that is no 200, as Connect reads it. For a 200 it returns nil.
+func keepErrorBody(resp *http.Response) *bytes.Buffer {
+	if resp.StatusCode == http.StatusOK {
+		return nil
 	}
-	return func(_ *http.Client, req *http.Request) (*http.Response, error) {
-		kind, marshal := req.Header.Get("Content-Type"), proto.Marshal
-		if req.Method == http.MethodGet {
-			kind = "application/" + req.URL.Query().Get("encoding")
-		}
-		if strings.Contains(kind, "json") {
-			marshal = protojson.Marshal
-		}
-		body, err := marshal(blank)
-		if strings.HasPrefix(kind, "application/grpc") {
-			body = append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(body))), body...)
-		}
-		if strings.HasPrefix(kind, "application/grpc-web") {
-			body = append(body, "\x80\x00\x00\x00\x10grpc-status: 0\r\n"...)
-		}
-		return &http.Response{
-			StatusCode: http.StatusOK,
-			Header:     http.Header{"Content-Type": {kind}},
-			Body:       io.NopCloser(bytes.NewReader(body)),
-			Trailer:    http.Header{"Grpc-Status": {"0"}},
-		}, err
-	}
+	kept := new(bytes.Buffer)
+	resp.Body = spool.ReadCloser{Reader: io.TeeReader(resp.Body, kept), Closer: resp.Body}
+	return kept
 }
 
-// withRequired sets the fields without which m cannot be read.
-func withRequired(m protoreflect.Message) protoreflect.Message {
-	for i, numbers := 0, m.Descriptor().RequiredNumbers(); i < numbers.Len(); i++ {
-		field := m.Descriptor().Fields().ByNumber(numbers.Get(i))
-		if m.Set(field, m.NewField(field)); field.Message() != nil {
-			withRequired(m.Mutable(field).Message())
-		}
-	}
-	return m
+// namesCode reports an error's body that has one of Connect's codes. Connect takes any JSON for the
+// receiver's error, an API gateway's {"message": "timed out"} too, and gives it the HTTP status's code.
+func namesCode(body []byte) bool {
+	var e struct{ Code connect.Code }
+	return json.Unmarshal(body, &e) == nil && e.Code != 0
 }

@@ -43,7 +43,7 @@ func Interceptor(client *sdk.Client) connect.Interceptor {
 }
 
 func receive(ctx context.Context, g *guard.Guard, req connect.AnyRequest, stream stream, handler connect.UnaryFunc) (connect.AnyResponse, error) {
-	header := metadataOf(req.Header())
+	header := grpcwire.MetadataOf(req.Header())
 	// A hop's calls find the permit there, whichever library makes them.
 	ctx = metadata.NewIncomingContext(ctx, header)
 	var (
@@ -127,10 +127,10 @@ func (r replay) Any() any { return r.message }
 type stream struct{ connect.CallInfo }
 
 func (s stream) Metadata() (header, trailer metadata.MD) {
-	return metadataOf(s.ResponseHeader()), metadataOf(s.ResponseTrailer())
+	return grpcwire.MetadataOf(s.ResponseHeader()), grpcwire.MetadataOf(s.ResponseTrailer())
 }
 
 func (s stream) Add(header, trailer metadata.MD) {
-	addMetadata(s.ResponseHeader(), header)
-	addMetadata(s.ResponseTrailer(), trailer)
+	grpcwire.AddMetadata(s.ResponseHeader(), header)
+	grpcwire.AddMetadata(s.ResponseTrailer(), trailer)
 }

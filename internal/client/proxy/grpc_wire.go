@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"cmp"
-	"encoding/base64"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -17,6 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/retryledger/retryledger/internal/client/grpcwire"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
 	"github.com/retryledger/retryledger/internal/client/spool"
 )
@@ -73,41 +73,19 @@ func setTimeout(h http.Header, d time.Duration) {
 
 // metadataOf is headers as grpc-go would show them, without those of the status.
 func metadataOf(h http.Header) metadata.MD {
-	md := metadata.MD{}
-	for name, values := range h {
-		switch {
-		case name == statusHeader, name == messageHeader, name == detailsHeader:
-		case strings.HasSuffix(name, "-Bin"):
-			for _, value := range values {
-				// Something on the path may have joined several.
-				for element := range strings.SplitSeq(value, ",") {
-					md.Append(name, string(decodeBinary(element)))
-				}
-			}
-		default:
-			md.Append(name, values...)
-		}
+	md := grpcwire.MetadataOf(h)
+	for _, name := range []string{statusHeader, messageHeader, detailsHeader} {
+		md.Delete(name)
 	}
 	return md
 }
 
-// decodeBinary gives as much of a value as is base64.
-func decodeBinary(value string) []byte {
-	data, _ := base64.RawStdEncoding.DecodeString(strings.Trim(value, "= "))
-	return data
-}
-
 // setMetadata replaces in h each name that md has.
 func setMetadata(h http.Header, md metadata.MD) {
-	for name, values := range md {
+	for name := range md {
 		h.Del(name)
-		for _, value := range values {
-			if strings.HasSuffix(name, "-bin") {
-				value = base64.RawStdEncoding.EncodeToString([]byte(value))
-			}
-			h.Add(name, value)
-		}
 	}
+	grpcwire.AddMetadata(h, md)
 }
 
 // statusOf reads the status in a reply's trailers.
@@ -117,7 +95,7 @@ func statusOf(trailer http.Header) *status.Status {
 		return status.New(codes.Internal, "retryledger: the upstream's reply has no gRPC status")
 	}
 	s := new(rpcstatus.Status)
-	if proto.Unmarshal(decodeBinary(trailer.Get(detailsHeader)), s) != nil {
+	if proto.Unmarshal([]byte(cmp.Or(grpcwire.MetadataOf(trailer).Get(detailsHeader)...)), s) != nil {
 		s.Reset()
 	}
 	s.Code, s.Message = int32(code), trailer.Get(messageHeader)
@@ -132,7 +110,7 @@ func setStatus(trailer http.Header, s *status.Status) {
 	trailer.Set(messageHeader, strings.ReplaceAll(url.PathEscape(s.Message()), "%20", " "))
 	trailer.Del(detailsHeader)
 	if details, err := proto.Marshal(s.Proto()); err == nil && len(s.Proto().GetDetails()) > 0 {
-		trailer.Set(detailsHeader, base64.RawStdEncoding.EncodeToString(details))
+		trailer.Set(detailsHeader, grpcwire.HeaderValue(detailsHeader, string(details)))
 	}
 }
 
