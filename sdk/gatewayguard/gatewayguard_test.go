@@ -65,7 +65,7 @@ func TestSenderGetsTheOriginalAfterALostReply(t *testing.T) {
 	if got := w.seen.Load().Get("payee"); len(got) != 1 {
 		t.Errorf("the handler saw the payees %q", got)
 	}
-	if resp, err := w.send("bob"); httpguard.OutcomeOf(resp, err) != sdk.Completed || !errors.Is(err, sdk.ErrNoResult) {
+	if resp, err := w.send("bob"); httpguard.OutcomeOf(resp, err) != sdk.Completed || !errors.Is(err, sdk.ErrNoResult) || !strings.Contains(err.Error(), "gatewayguard.Replays") {
 		t.Errorf("without Replays, got %v", err)
 	}
 	w.ran(3)

@@ -2,15 +2,15 @@ package httpwire
 
 import (
 	"io"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 
 	"golang.org/x/net/http2"
+
+	"github.com/retryledger/retryledger/internal/testkit/h2fault"
 )
 
 type sendFunc func(http.RoundTripper, *http.Request) (*http.Response, error)
@@ -60,50 +60,22 @@ func TestHTTP1CannotResendOnAWarmConnection(t *testing.T) {
 	}
 }
 
-// resetFirstStream speaks just enough HTTP/2 to reset the first request with a protocol error, and answer the others.
-func resetFirstStream(conn net.Conn, arrivals *atomic.Int32) {
-	defer conn.Close()
-	if _, err := io.CopyN(io.Discard, conn, int64(len(http2.ClientPreface))); err != nil {
-		return
-	}
-	framer := http2.NewFramer(conn, conn)
-	for err := framer.WriteSettings(); err == nil; {
-		var frame http2.Frame
-		frame, err = framer.ReadFrame()
-		switch headers, ok := frame.(*http2.HeadersFrame); {
-		case !ok || err != nil:
-		case arrivals.Add(1) == 1:
-			err = framer.WriteRSTStream(headers.StreamID, http2.ErrCodeProtocol)
-		default:
-			const status200 = 0x88
-			err = framer.WriteHeaders(http2.HeadersFrameParam{StreamID: headers.StreamID, BlockFragment: []byte{status200}, EndHeaders: true, EndStream: true})
-		}
-	}
-}
-
 func TestHTTP2CannotResendARequestWithoutABody(t *testing.T) {
 	t.Parallel()
-	for want, send := range map[int32]sendFunc{1: sendOnce, 2: http.RoundTripper.RoundTrip} {
-		l, err := net.Listen("tcp", "127.0.0.1:0")
-		if err != nil {
-			t.Fatal(err)
-		}
-		var (
-			arrivals atomic.Int32
-			server   sync.WaitGroup
-		)
-		server.Go(func() {
-			for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
-				go resetFirstStream(conn, &arrivals)
-			}
-		})
+	reset := func(f *http2.Framer, stream uint32) error { return f.WriteRSTStream(stream, http2.ErrCodeProtocol) }
+	for want, send := range map[int32]sendFunc{0: sendOnce, 1: http.RoundTripper.RoundTrip} {
+		var resends atomic.Int32
 		base := &http.Transport{Protocols: new(http.Protocols)}
 		base.Protocols.SetUnencryptedHTTP2(true)
-		err = try(t, send, base, "POST", "http://"+l.Addr().String(), "", KeyHeader)
+		l := h2fault.Listen(t, reset, 1)
+		s := &httptest.Server{Listener: l, Config: &http.Server{
+			Protocols: base.Protocols, Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) { resends.Add(1) }),
+		}}
+		s.Start()
+		err := try(t, send, base, "POST", s.URL, "", KeyHeader)
 		base.CloseIdleConnections()
-		l.Close()
-		if server.Wait(); arrivals.Load() != want || (err == nil) != (want == 2) {
-			t.Errorf("%d arrivals, want %d (%v)", arrivals.Load(), want, err)
+		if s.Close(); l.Met() != 1 || resends.Load() != want || (err == nil) != (want == 1) {
+			t.Errorf("%d resets and %d resends, want 1 and %d (%v)", l.Met(), resends.Load(), want, err)
 		}
 	}
 }

@@ -122,6 +122,8 @@ func storedReply(reply *pb.Reply, outcome pb.Outcome) (*pb.HttpReply, error) {
 		if outcome == pb.Outcome_OUTCOME_COMPLETED {
 			return Store(http.StatusOK, http.Header{"Content-Type": {"application/json"}}, []byte(kind.Json)).GetHttp(), nil
 		}
+	case *pb.Reply_Message:
+		return nil, errors.New("its stored result is not an HTTP reply, but a gRPC one: a sender that calls through grpc-gateway needs gatewayguard.Replays")
 	case *pb.Reply_Status:
 		// A verifier or an operator gave an error in place of a reply.
 		if s := new(rpcstatus.Status); proto.Unmarshal(kind.Status, s) == nil && s.GetMessage() != "" {
