@@ -15,12 +15,14 @@ import (
 	"time"
 
 	"github.com/dbos-inc/dbos-transact-golang/dbos"
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"google.golang.org/grpc"
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	"github.com/retryledger/retryledger/internal/operator/cli"
 	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/pgtx"
 )
 
 const (
@@ -29,6 +31,7 @@ const (
 
 	ledgerRole = "ledger"
 	// The other roles serve Charge, each behind another protection.
+	plainRole    = "plain"
 	guardedRole  = "guarded"
 	embeddedRole = "embedded"
 	recipeRole   = "recipe"
@@ -53,7 +56,7 @@ func runChild(role string) int {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
-	if err := serveCharge(ctx, role, os.Args[1], os.Args[2]); err != nil {
+	if err := serveCharge(ctx, role, os.Args[1], os.Args[2], os.Args[3:]); err != nil {
 		log.Print(err)
 		return 1
 	}
@@ -70,6 +73,19 @@ func (p payments) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.Ch
 	return &shop.ChargeResponse{ChargeId: id}, err
 }
 
+// receipts writes one row for each charge, with its receipt.
+type receipts struct {
+	shop.UnimplementedPaymentsServer
+	pool *pgxpool.Pool
+}
+
+func (r receipts) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+	return pgtx.Run(ctx, r.pool, func(tx pgx.Tx) (*shop.ChargeResponse, error) {
+		_, err := tx.Exec(ctx, `INSERT INTO idempotency (id, state) VALUES ($1, 'completed')`, req.GetRequestId())
+		return &shop.ChargeResponse{ChargeId: chargeID}, err
+	})
+}
+
 // halves runs the recipe's first statement, or its second if the request has a result as its customer.
 type halves struct {
 	shop.UnimplementedPaymentsServer
@@ -84,9 +100,11 @@ func (h halves) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.Char
 }
 
 // serveCharge keeps its operations at target: a ledger, or a database with a pool of that size.
-func serveCharge(ctx context.Context, role, target, poolSize string) error {
+// A guarded service that is given a database of its own writes a row there, with pgtx.
+func serveCharge(ctx context.Context, role, target, poolSize string, ownDB []string) error {
 	service := payments{charge: func(context.Context, string) (string, error) { return chargeID, nil }}
 	var opts []grpc.ServerOption
+	size, _ := strconv.Atoi(poolSize)
 	if connect := map[string]connector{guardedRole: sdk.Dial, embeddedRole: embed}[role]; connect != nil {
 		rl, err := connect(ctx, target, sdk.AsService("payments"))
 		if err != nil {
@@ -94,8 +112,17 @@ func serveCharge(ctx context.Context, role, target, poolSize string) error {
 		}
 		defer rl.Close()
 		opts = append(opts, grpc.ChainUnaryInterceptor(rl.UnaryServerInterceptor()))
-	} else {
-		size, _ := strconv.Atoi(poolSize)
+		if len(ownDB) > 0 {
+			pool, err := newPool(ctx, ownDB[0], size)
+			if err == nil {
+				err = pgtx.Setup(ctx, rl, pool, "bench/charge")
+			}
+			if err != nil {
+				return err
+			}
+			return serve(ctx, receipts{pool: pool}, opts...)
+		}
+	} else if role != plainRole {
 		pool, err := newPool(ctx, target, size)
 		if err != nil {
 			return err

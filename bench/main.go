@@ -32,6 +32,7 @@ var suites = []suite{
 	{"throughput", throughput},
 	{"latency", latency},
 	{"calls", calls},
+	{"distance", distance},
 	{"others", others},
 	{"overload", overload},
 	{"storm", storm},
@@ -62,7 +63,7 @@ func run() error {
 	flag.IntVar(&s.small, "small", 200_000, "operations stored in the small ledger")
 	flag.IntVar(&s.large, "large", 2_000_000, "operations stored in the large ledger")
 	flag.StringVar(&s.profiles, "profiles", "", "write each Go process's CPU profile to this `folder`")
-	only := flag.String("only", "", "run only these `suites`: throughput,latency,calls,others,overload,storm,growth")
+	only := flag.String("only", "", "run only these `suites`: throughput,latency,calls,distance,others,overload,storm,growth")
 	asJSON := flag.Bool("json", false, "print JSON")
 	flag.Parse()
 	if s.rounds < 1 || s.callers < 1 || s.duration <= 0 {

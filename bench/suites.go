@@ -64,20 +64,13 @@ func calls(ctx context.Context, l *lab) error {
 	if l.err != nil {
 		return l.err
 	}
-	charge := func(role, target string, opts ...grpc.DialOption) work {
-		client := shop.NewPaymentsClient(l.conn(l.self(ctx, role, target, pool).addr, opts...))
-		return func(ctx context.Context, id string) error {
-			reply, err := client.Charge(ctx, &shop.ChargeRequest{RequestId: id, Customer: "customer-1", Amount: 4200}, sdk.OperationID(id))
-			if err == nil && len(reply.GetChargeId()) != len(chargeID) {
-				err = fmt.Errorf("the reply is %v", reply)
-			}
-			return err
-		}
+	charge := func(role, target string, rl *sdk.Client) work {
+		return l.charge(l.self(ctx, role, target, pool).addr, rl)
 	}
-	guarded := &contestant{name: "guarded call", work: charge(guardedRole, server.addr, rl.DialOptions()...), stored: l.completed(ctx, server, "bench/charge")}
-	inProcess := &contestant{name: "guarded call, in process", work: charge(embeddedRole, shared.db, own.DialOptions()...), stored: l.completed(ctx, shared, "bench/charge")}
-	recipe := &contestant{name: "call with the recipe", work: charge(recipeRole, recipeDB), stored: l.counter(ctx, recipeDB, recipeCount)}
-	workflow := &contestant{name: "call with DBOS", work: charge(dbosRole, dbosDB),
+	guarded := &contestant{name: "guarded call", work: charge(guardedRole, server.addr, rl), stored: l.completed(ctx, server, "bench/charge")}
+	inProcess := &contestant{name: "guarded call, in process", work: charge(embeddedRole, shared.db, own), stored: l.completed(ctx, shared, "bench/charge")}
+	recipe := &contestant{name: "call with the recipe", work: charge(recipeRole, recipeDB, nil), stored: l.counter(ctx, recipeDB, recipeCount)}
+	workflow := &contestant{name: "call with DBOS", work: charge(dbosRole, dbosDB, nil),
 		stored: l.counter(ctx, dbosDB, "SELECT count(*) FROM dbos.workflow_status WHERE status = 'SUCCESS'")}
 	if err := l.race(ctx, guarded, inProcess, recipe, workflow); err != nil {
 		return err
@@ -85,15 +78,25 @@ func calls(ctx context.Context, l *lab) error {
 	l.report.faster(guarded, recipe, 1.3)
 	l.report.faster(inProcess, recipe, 1.6)
 	l.report.faster(guarded, workflow, 3)
-	l.reportSize(ctx, "guarded call", server.db, "retryledger_operations")
-	l.reportSize(ctx, "recipe", recipeDB, "idempotency")
+	l.reportSize(ctx, guarded, server.db, "retryledger_operations")
+	l.reportSize(ctx, recipe, recipeDB, "idempotency")
 	return nil
 }
 
-// reportSize gives a table's bytes for each row, with its indexes, as the run left it.
-func (l *lab) reportSize(ctx context.Context, name, dsn, table string) {
-	size := query[float64](ctx, l, dsn, fmt.Sprintf("SELECT pg_total_relation_size('%s')::float8 / count(*) FROM %[1]s", table))
-	l.report.addFigure("stored for each "+name, size, "bytes")
+// charge calls a service, through rl's guard unless that is nil.
+func (l *lab) charge(addr string, rl *sdk.Client) work {
+	var opts []grpc.DialOption
+	if rl != nil {
+		opts = rl.DialOptions()
+	}
+	client := shop.NewPaymentsClient(l.conn(addr, opts...))
+	return func(ctx context.Context, id string) error {
+		reply, err := client.Charge(ctx, &shop.ChargeRequest{RequestId: id, Customer: "customer-1", Amount: 4200}, sdk.OperationID(id))
+		if err == nil && len(reply.GetChargeId()) != len(chargeID) {
+			err = fmt.Errorf("the reply is %v", reply)
+		}
+		return err
+	}
 }
 
 // others is what has no target.
