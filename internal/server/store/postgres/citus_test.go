@@ -107,9 +107,11 @@ func checkSpread(t *testing.T, dsn string, want int) {
 func atCommit(t *testing.T, dsn, code string) {
 	t.Helper()
 	pgtest.Exec(t, dsn, `CREATE FUNCTION hook() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN `+code+`; RETURN NULL; END $$`)
+	// A worker may not have the search path.
+	schema := ask[string](t, dial(t, dsn), "SELECT current_schema()")[0]
 	pgtest.Exec(t, dsn+"&citus.enable_unsafe_triggers=on", `CREATE CONSTRAINT TRIGGER hook
 		AFTER INSERT OR UPDATE OR DELETE ON retryledger_operations
-		INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION hook()`)
+		INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION `+schema+`.hook()`)
 }
 
 // asCarelessRole is the URL of a role that owns nothing, and on every node has the worst defaults.

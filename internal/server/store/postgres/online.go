@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"regexp"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 
@@ -17,7 +18,8 @@ var concurrentIndex = regexp.MustCompile(`CREATE INDEX CONCURRENTLY (\w+) ON (\w
 // weaker lock holds up no call, and may wait long enough for autovacuum to make way.
 const beforeAltering = enterLedgerSchema + `;
 	LOCK TABLE retryledger_operations IN SHARE UPDATE EXCLUSIVE MODE;
-	SET LOCAL lock_timeout = '100ms';`
+	SET LOCAL lock_timeout = '100ms';
+`
 
 // applyOnline applies a migration while servers use the ledger. It works on a connection
 // of its own, since lock must stay open. If it is cut short, it can be run again.
@@ -32,8 +34,13 @@ func (s *Store) applyOnline(ctx context.Context, lock pgx.Tx, m schema.Migration
 	}
 	defer conn.Close(ctx)
 	err = pgx.BeginTxFunc(ctx, conn, readCommitted, func(tx pgx.Tx) error {
-		_, err := tx.Exec(ctx, beforeAltering+concurrentIndex.ReplaceAllString(m.SQL, ""))
-		return err
+		// Citus sends its workers the whole text in which it finds a statement, so each goes alone.
+		for statement := range strings.SplitSeq(beforeAltering+concurrentIndex.ReplaceAllString(m.SQL, ""), ";\n") {
+			if _, err := tx.Exec(ctx, statement); err != nil {
+				return err
+			}
+		}
+		return nil
 	})
 	if hasCode(err, lockNotAvailable) {
 		return errLocked
