@@ -67,46 +67,50 @@ const (
 // agrees with one that has it.
 type encoder struct {
 	*output
+	open     *openFields
 	ignore   []string
 	style    style
 	anyDepth int
 }
 
 func (e encoder) write(m protoreflect.Message) *output {
-	e.output = &output{data: make([]byte, 0, 128)}
+	e.output = &output{data: make([]byte, 0, proto.Size(m.Interface()))}
+	e.open = &openFields{fields: make([]field, 0, 8)}
+	e.open.add = func(desc protoreflect.FieldDescriptor, value protoreflect.Value) bool {
+		e.open.fields = append(e.open.fields, field{desc, value})
+		return true
+	}
 	e.message(m)
 	return e.output
 }
 
 type field struct {
-	number protowire.Number
-	desc   protoreflect.FieldDescriptor
-	value  protoreflect.Value
-	// raw is an unknown field, with its tag.
-	raw []byte
+	desc  protoreflect.FieldDescriptor
+	value protoreflect.Value
+}
+
+// openFields is a stack of the fields of the messages that are being written. It is
+// shared, as a request may hold a message for every two of its bytes.
+type openFields struct {
+	fields []field
+	add    func(protoreflect.FieldDescriptor, protoreflect.Value) bool
 }
 
 func (e encoder) message(m protoreflect.Message) {
-	fields := make([]field, 0, 8)
-	m.Range(func(desc protoreflect.FieldDescriptor, value protoreflect.Value) bool {
-		if desc.IsExtension() || !slices.Contains(e.ignore, string(desc.Name())) {
-			fields = append(fields, field{number: desc.Number(), desc: desc, value: value})
+	outer := len(e.open.fields)
+	m.Range(e.open.add)
+	fields := e.open.fields[outer:]
+	slices.SortFunc(fields, func(a, b field) int { return cmp.Compare(a.desc.Number(), b.desc.Number()) })
+	raw := m.GetUnknown()
+	unknown := e.sortUnknown(raw)
+	writeUnknown := func(before int64) {
+		for ; len(unknown) > 0 && int64(unknown[0].number) < before; unknown = unknown[1:] {
+			e.data = append(e.data, raw[unknown[0].start:unknown[0].end]...)
 		}
-		return true
-	})
-	for raw := m.GetUnknown(); len(raw) > 0; {
-		number, _, n := protowire.ConsumeField(raw)
-		if n < 0 || e.style == forSending {
-			number, n = protowire.MaxValidNumber, len(raw)
-		}
-		fields, raw = append(fields, field{number: number, raw: raw[:n]}), raw[n:]
 	}
-	slices.SortStableFunc(fields, func(a, b field) int { return cmp.Compare(a.number, b.number) })
-
 	for _, f := range fields {
-		switch {
-		case f.desc == nil:
-			e.data = append(e.data, f.raw...)
+		switch writeUnknown(int64(f.desc.Number())); {
+		case !f.desc.IsExtension() && slices.Contains(e.ignore, string(f.desc.Name())):
 		case f.desc.FullName() == "google.protobuf.Any.value" && e.style == normalized:
 			e.anyValue(m, f)
 		case f.desc.IsMap():
@@ -117,6 +121,38 @@ func (e encoder) message(m protoreflect.Message) {
 			e.below(f.desc).single(f.desc, f.value)
 		}
 	}
+	writeUnknown(math.MaxInt64)
+	e.open.fields = e.open.fields[:outer]
+}
+
+// unknownField is a place among a message's unknown bytes.
+type unknownField struct {
+	number     protowire.Number
+	start, end int32
+}
+
+func (e encoder) sortUnknown(raw []byte) []unknownField {
+	if len(raw) == 0 {
+		return nil
+	}
+	each := func(see func(unknownField)) {
+		for at := 0; at < len(raw); {
+			number, _, n := protowire.ConsumeField(raw[at:])
+			if n < 0 || e.style == forSending {
+				number, n = protowire.MaxValidNumber, len(raw)-at
+			}
+			see(unknownField{number, int32(at), int32(at + n)})
+			at += n
+		}
+	}
+	count := 0
+	each(func(unknownField) { count++ })
+	fields := make([]unknownField, 0, count)
+	each(func(f unknownField) { fields = append(fields, f) })
+	slices.SortFunc(fields, func(a, b unknownField) int {
+		return cmp.Or(cmp.Compare(a.number, b.number), cmp.Compare(a.start, b.start))
+	})
+	return fields
 }
 
 // below is the encoder for what lies inside a field.
@@ -156,7 +192,8 @@ func (e encoder) entries(desc protoreflect.FieldDescriptor, m protoreflect.Map) 
 		keys = append(keys, key)
 		return true
 	})
-	slices.SortFunc(keys, compareKeys)
+	kind := desc.MapKey().Kind()
+	slices.SortFunc(keys, func(a, b protoreflect.MapKey) int { return compareKeys(kind, a, b) })
 	for _, key := range keys {
 		e.delimited(desc.Number(), func() {
 			e.single(desc.MapKey(), key.Value())
@@ -165,14 +202,16 @@ func (e encoder) entries(desc protoreflect.FieldDescriptor, m protoreflect.Map) 
 	}
 }
 
-func compareKeys(a, b protoreflect.MapKey) int {
-	switch a.Interface().(type) {
-	case int32, int64:
-		return cmp.Compare(a.Int(), b.Int())
-	case uint32, uint64:
-		return cmp.Compare(a.Uint(), b.Uint())
-	default: // "false" sorts before "true".
+func compareKeys(kind protoreflect.Kind, a, b protoreflect.MapKey) int {
+	switch kind {
+	case protoreflect.StringKind:
 		return cmp.Compare(a.String(), b.String())
+	case protoreflect.BoolKind:
+		return cmp.Compare(protowire.EncodeBool(a.Bool()), protowire.EncodeBool(b.Bool()))
+	case protoreflect.Uint32Kind, protoreflect.Uint64Kind, protoreflect.Fixed32Kind, protoreflect.Fixed64Kind:
+		return cmp.Compare(a.Uint(), b.Uint())
+	default:
+		return cmp.Compare(a.Int(), b.Int())
 	}
 }
 

@@ -12,8 +12,10 @@ import (
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/dynamicpb"
 	"google.golang.org/protobuf/types/known/anypb"
+	"google.golang.org/protobuf/types/known/fieldmaskpb"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
@@ -263,6 +265,35 @@ func TestDeepNestingDoesNotMultiplyTheWork(t *testing.T) {
 	runtime.ReadMemStats(&after)
 	if copies := (after.TotalAlloc - before.TotalAlloc) / size; copies > 20 || got != string(want) {
 		t.Errorf("got %x after %d copies of the request, want %x after a few", got, copies, want)
+	}
+}
+
+// Not parallel, because it counts the whole process's allocations.
+func TestLargeMessagesTakeMemoryInProportion(t *testing.T) {
+	const size = 320_000
+	members := map[string]*structpb.Value{}
+	for i := range size / 13 {
+		members[fmt.Sprintf("%05x", i)] = structpb.NewBoolValue(true)
+	}
+	var unknown structpb.ListValue
+	unknown.ProtoReflect().SetUnknown(bytes.Repeat([]byte{0x10, 1}, size/2))
+	for name, m := range map[string]proto.Message{
+		"empty messages": &structpb.ListValue{Values: slices.Repeat([]*structpb.Value{{}}, size/2)},
+		"small messages": &structpb.ListValue{Values: slices.Repeat([]*structpb.Value{structpb.NewBoolValue(true)}, size/4)},
+		"numbers":        &descriptorpb.SourceCodeInfo_Location{Path: slices.Repeat([]int32{300}, size/2)},
+		"strings":        &fieldmaskpb.FieldMask{Paths: slices.Repeat([]string{"ab"}, size/4)},
+		"map":            &structpb.Struct{Fields: members},
+		"unknown fields": &unknown,
+	} {
+		want := fingerprint.Hash("grpc", method, string(marshal(t, m)))
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		got := sum(m)
+		runtime.ReadMemStats(&after)
+		copies := (after.TotalAlloc - before.TotalAlloc) / size
+		if copies > 16 || got != string(want) {
+			t.Errorf("%s: got %x after %d copies of the request, want %x after a few", name, got, copies, want)
+		}
 	}
 }
 

@@ -2,11 +2,11 @@ package fingerprint
 
 import "google.golang.org/protobuf/encoding/protowire"
 
-// output is wire format whose lengths are put in at the end. Putting each in as
+// output is wire format whose long lengths are put in at the end. Putting each in as
 // it is known would copy a request once for every level of its nesting.
 type output struct {
 	data []byte
-	// gaps are where lengths belong, in order, and gapBytes what the known ones will take.
+	// gaps are the bytes that stand for lengths, in order, and gapBytes how many more the known ones will take.
 	gaps     []gap
 	gapBytes int
 	// rewritten means that some value is not written as it was given.
@@ -22,11 +22,17 @@ func (o *output) tag(number protowire.Number, wire protowire.Type) {
 // delimited makes a field of what write writes.
 func (o *output) delimited(number protowire.Number, write func()) {
 	o.tag(number, protowire.BytesType)
-	i, start := len(o.gaps), o.size()
-	o.gaps = append(o.gaps, gap{at: len(o.data)})
+	i, at := len(o.gaps), len(o.data)
+	o.gaps, o.data = append(o.gaps, gap{at: at}), append(o.data, 0)
+	start := o.size()
 	write()
-	o.gaps[i].length = o.size() - start
-	o.gapBytes += protowire.SizeVarint(uint64(o.gaps[i].length))
+	length := o.size() - start
+	if more := protowire.SizeVarint(uint64(length)) - 1; more > 0 {
+		o.gaps[i].length, o.gapBytes = length, o.gapBytes+more
+	} else {
+		// What lies inside is shorter still, and has left no gap.
+		o.gaps, o.data[at] = o.gaps[:i], byte(length)
+	}
 }
 
 func (o *output) size() int { return len(o.data) + o.gapBytes }
@@ -37,7 +43,7 @@ func (o *output) bytes() []byte {
 	}
 	b, done := make([]byte, 0, o.size()), 0
 	for _, g := range o.gaps {
-		b, done = protowire.AppendVarint(append(b, o.data[done:g.at]...), uint64(g.length)), g.at
+		b, done = protowire.AppendVarint(append(b, o.data[done:g.at]...), uint64(g.length)), g.at+1
 	}
 	return append(b, o.data[done:]...)
 }

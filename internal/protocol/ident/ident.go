@@ -78,12 +78,19 @@ func CheckReferences(refs []*pb.Reference) error {
 
 // Sum hashes parts, each behind its length, so that no two lists hash alike.
 func Sum(parts ...string) [sha256.Size]byte {
-	buf := make([]byte, 0, 256)
+	hash, buf := sha256.New(), make([]byte, 0, 512)
 	for _, part := range parts {
 		buf = binary.BigEndian.AppendUint32(buf, uint32(len(part)))
+		for len(buf)+len(part) > cap(buf) {
+			// A request's body passes through buf, and is never copied whole.
+			n := cap(buf) - len(buf)
+			hash.Write(append(buf, part[:n]...))
+			buf, part = buf[:0], part[n:]
+		}
 		buf = append(buf, part...)
 	}
-	return sha256.Sum256(buf)
+	hash.Write(buf)
+	return [sha256.Size]byte(hash.Sum(buf[:0]))
 }
 
 // Hash is the key of an operation's row.

@@ -1,6 +1,8 @@
 package ident
 
 import (
+	"crypto/sha256"
+	"encoding/binary"
 	"encoding/hex"
 	"regexp"
 	"strings"
@@ -20,6 +22,19 @@ func TestHashesAreStable(t *testing.T) {
 	} {
 		if c[0] != c[1] {
 			t.Errorf("got %s, want %s", c[0], c[1])
+		}
+	}
+}
+
+func TestSumIsTheSameWhereverItsBufferEnds(t *testing.T) {
+	for length := range 1100 {
+		parts := []string{strings.Repeat("abc", length)[:length], "", strings.Repeat("de", 300)}
+		var whole []byte
+		for _, part := range parts {
+			whole = append(binary.BigEndian.AppendUint32(whole, uint32(len(part))), part...)
+		}
+		if Sum(parts...) != sha256.Sum256(whole) {
+			t.Errorf("the sum differs with a part of %d bytes", length)
 		}
 	}
 }
