@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
@@ -23,8 +22,8 @@ const (
 	maxBatchItems   = 256
 	// minShare is the size up to which a batch takes every request that waits.
 	minShare = 16
-	// A batch closes at this size, which leaves room under gRPC's 4 MiB for one more result.
-	maxBatchBytes = 2 << 20
+	// A batch closes at this size, and so stays under the 64 KiB from which a request waits its turn at the server.
+	maxBatchBytes = 62<<10 - largeBytes
 	// callTimeout is how long a stalled server can hold a request before another is tried.
 	callTimeout = 2 * time.Second
 )
@@ -73,7 +72,7 @@ func (l *Link) gather(batch []*pending) []*pending {
 		case p := <-l.queue:
 			if p.ctx.Err() == nil {
 				batch = append(batch, p)
-				size += proto.Size(p.item)
+				size += p.size
 			}
 		case <-l.life.Done():
 			return batch

@@ -77,6 +77,9 @@ type Link struct {
 	// callers counts the requests under way, and batching says whether the last batch held several.
 	callers  atomic.Int32
 	batching atomic.Bool
+	// These are the turns of large messages. answeredLarge is when the ledger last sent or announced one.
+	largeRequests, largeAnswers *semaphore.Weighted
+	answeredLarge               atomic.Pointer[time.Time]
 	// retries paces the repeats of requests that an overloaded server refused.
 	retries *rate.Limiter
 
@@ -132,10 +135,12 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 // start returns a Link that batches requests for ledger.
 func start(ctx context.Context, ledger pb.LedgerClient) *Link {
 	l := &Link{
-		Ledger:    ledger,
-		queue:     make(chan *pending, maxQueued),
-		gathering: semaphore.NewWeighted(1),
-		retries:   rate.NewLimiter(overloadRetries, overloadRetries),
+		Ledger:        ledger,
+		queue:         make(chan *pending, maxQueued),
+		gathering:     semaphore.NewWeighted(1),
+		largeRequests: semaphore.NewWeighted(turnBytes),
+		largeAnswers:  semaphore.NewWeighted(turnAnswers),
+		retries:       rate.NewLimiter(overloadRetries, overloadRetries),
 	}
 	l.life, l.stop = context.WithCancel(context.WithoutCancel(ctx))
 	for range batchesInFlight {

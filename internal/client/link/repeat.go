@@ -51,12 +51,16 @@ func brokeOff(err error) bool {
 // Do sends one request until the ledger answers it or ctx ends. Repeating is
 // safe, because every write carries its token.
 func (l *Link) Do(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	return l.do(ctx, ctx, item)
+}
+
+func (l *Link) do(ctx, patient context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
 	var (
 		result *pb.BatchResult
 		shed   error
 	)
 	err := l.repeat(ctx, func() (err error) {
-		result, err = l.Try(ctx, item)
+		result, err = l.try(ctx, patient, item)
 		if err != nil && rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED && protocol.Opens(item) && !l.retries.Allow() {
 			shed, err = err, nil
 		}
@@ -68,14 +72,18 @@ func (l *Link) Do(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, err
 	return result, err
 }
 
-// DoBy is Do, but also ends at the deadline, unless that is zero.
+// DoBy is Do, but also ends at the deadline, unless that is zero. A claim's deadline
+// is only for a ledger that does not answer, so its replay may wait its turn for longer.
 func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
 	if deadline.IsZero() {
 		return l.Do(ctx, item)
 	}
-	ctx, cancel := context.WithDeadline(ctx, deadline)
+	timed, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	return l.Do(ctx, item)
+	if item.GetClaim() != nil {
+		return l.do(timed, ctx, item)
+	}
+	return l.Do(timed, item)
 }
 
 // repeat calls try until it gets past transient errors or ctx ends. The error

@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
@@ -18,6 +19,7 @@ var errClosed = status.Error(codes.Canceled, "the retryledger client is closed")
 type pending struct {
 	ctx    context.Context
 	item   *pb.BatchItem
+	size   int
 	result *pb.BatchResult
 	err    error
 	done   chan struct{}
@@ -26,12 +28,29 @@ type pending struct {
 // Try sends one request once, in the next batch, and waits until ctx ends. The
 // request must not be changed afterwards: it may still be on its way when Try returns.
 func (l *Link) Try(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	return l.try(ctx, ctx, item)
+}
+
+// try is Try, but may wait its turn for a large answer until patient ends.
+func (l *Link) try(ctx, patient context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	result, err := l.submit(ctx, item)
+	if err != nil && rpcerr.Reason(err) == pb.Reason_REASON_ASK_ALONE {
+		return l.fetchLarge(ctx, patient, item)
+	}
+	return result, err
+}
+
+func (l *Link) submit(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
 	if l.life.Err() != nil {
 		return nil, errClosed
 	}
 	if l.local != nil {
 		// There is no trip to share, and the server groups its commits.
 		return l.alone(ctx, item)
+	}
+	size := proto.Size(item)
+	if size > largeBytes {
+		return l.sendLarge(ctx, item, size)
 	}
 	lone := l.callers.Add(1) == 1 && !l.batching.Load()
 	defer l.callers.Add(-1)
@@ -41,7 +60,7 @@ func (l *Link) Try(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, er
 		return l.alone(ctx, item)
 	}
 
-	p := &pending{ctx: ctx, item: item, done: make(chan struct{})}
+	p := &pending{ctx: ctx, item: item, size: size, done: make(chan struct{})}
 	select {
 	case l.queue <- p:
 	case <-ctx.Done():
@@ -52,13 +71,10 @@ func (l *Link) Try(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, er
 	}
 	select {
 	case <-p.done:
+		return p.result, p.err
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if rpcerr.Reason(p.err) == pb.Reason_REASON_ASK_ALONE {
-		return l.alone(ctx, item)
-	}
-	return p.result, p.err
 }
 
 func (l *Link) alone(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {

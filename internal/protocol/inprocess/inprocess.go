@@ -25,7 +25,16 @@ type Server interface {
 	// Batch is the RPC, with no encoding. The server keeps parts of the request, and the
 	// response has parts of what it keeps, so neither may change. It can outlast ctx,
 	// as the calling goroutine may be given work that other calls share.
+	// It waits for a large result only with [InTurn], and otherwise answers ASK_ALONE.
 	Batch(context.Context, *pb.BatchRequest) (*pb.BatchResponse, error)
 	// Close finishes the work that was accepted, and releases the database.
 	Close() error
 }
+
+type inTurnKey struct{}
+
+// InTurn marks a request that was told to ask alone, and whose turn at the client has come.
+func InTurn(ctx context.Context) context.Context { return context.WithValue(ctx, inTurnKey{}, true) }
+
+// IsInTurn reports whether ctx is from [InTurn].
+func IsInTurn(ctx context.Context) bool { return ctx.Value(inTurnKey{}) != nil }

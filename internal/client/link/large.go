@@ -1,0 +1,75 @@
+package link
+
+import (
+	"context"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/protocol/inprocess"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
+)
+
+// Large messages travel alone and take turns, so that they hold up no batch and take bounded memory.
+const (
+	// A request over largeBytes is large. So is an answer that did not fit its batch.
+	largeBytes = 8 << 10
+	// turnBytes and turnRequests bound the large requests that are out.
+	turnBytes, turnRequests = 4 * ident.MaxResult, 64
+	// turnAnswers bounds the large answers on their way, each of which may hold a whole result.
+	turnAnswers = 4
+	// turnSilence is how long no large answer may come before the ledger counts as away.
+	turnSilence = 2 * callTimeout
+)
+
+func (l *Link) sendLarge(ctx context.Context, item *pb.BatchItem, size int) (*pb.BatchResult, error) {
+	weight := int64(min(max(size, turnBytes/turnRequests), turnBytes))
+	if err := l.largeRequests.Acquire(ctx, weight); err != nil {
+		return nil, err
+	}
+	defer l.largeRequests.Release(weight)
+	result, err := l.alone(ctx, item)
+	if rpcerr.Reason(err) == pb.Reason_REASON_TOO_LARGE {
+		// A release 1 server stores a little less than we send, and the outcome matters more than its body.
+		if outcome := withoutResult(item); outcome != nil {
+			return l.alone(ctx, outcome)
+		}
+	}
+	return result, err
+}
+
+// withoutResult is a copy of item that calls its result too large, or nil if it has none.
+func withoutResult(item *pb.BatchItem) *pb.BatchItem {
+	item = proto.CloneOf(item)
+	switch report, ending, verdict := item.GetComplete(), item.GetRecordAttempt().GetEnding(), item.GetResolve(); {
+	case report.GetResult() != nil:
+		report.Result, report.ResultTooLarge = nil, true
+	case ending.GetResult() != nil:
+		ending.Result, ending.ResultTooLarge = nil, true
+	case verdict.GetResult() != nil:
+		verdict.Result, verdict.ResultTooLarge = nil, true
+	default:
+		return nil
+	}
+	return item
+}
+
+// fetchLarge repeats a request that was told to ask alone. Waiting behind other answers is no sign
+// of an outage, so it outlasts ctx while those keep coming, until patient ends.
+func (l *Link) fetchLarge(ctx, patient context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+	l.answeredLarge.Store(new(time.Now()))
+	if err := l.largeAnswers.Acquire(patient, 1); err != nil {
+		return nil, err
+	}
+	defer l.largeAnswers.Release(1)
+	if ctx.Err() != nil && time.Since(*l.answeredLarge.Load()) > turnSilence {
+		return nil, ctx.Err()
+	}
+	result, err := l.alone(inprocess.InTurn(patient), item)
+	if !Transient(err) {
+		l.answeredLarge.Store(new(time.Now()))
+	}
+	return result, err
+}
