@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"context"
 	"fmt"
 	"strings"
 	"testing"
@@ -48,5 +49,22 @@ steps:
 		}
 		charge, err := shop.Charge(t.Context(), harness.Conn(t, payments.Serve(t, server.Addr)), "known")
 		payments.WantOnce(t, "known", charge, err)
+	})
+}
+
+func TestLargestAgreementFileIsAppliedAndServed(t *testing.T) {
+	harness.EachStore(t, func(t *testing.T, db string) {
+		const steps = 2000
+		text := "workflow: jobs\nsteps:\n"
+		for i := range steps {
+			text += fmt.Sprintf("  s%d: {sender: \"*\", receiver: worker, function: true}\n", i)
+		}
+		server := harness.Serve(t, db, harness.Agreements(t, text))
+		server.MustRun("apply", harness.File(t, "more.yaml", strings.Replace(text, "jobs", "more", 1)))
+		client := harness.Client(t, server.Addr, "worker")
+		for _, workflow := range []string{"jobs", "more"} {
+			_, err := client.Do(t.Context(), fmt.Sprint(workflow, "/s", steps-1), "a", nil, func(context.Context) ([]byte, error) { return nil, nil })
+			harness.Must(t, err)
+		}
 	})
 }

@@ -160,3 +160,32 @@ func TestReleasedReceiverReplaysAReplyThatWasStoredWithMetadata(t *testing.T) {
 		})
 	}
 }
+
+func TestReplyOfOneMebibyteBetweenReleases(t *testing.T) {
+	t.Parallel()
+	released, reply := harness.Released(t, "retryledger"), strings.Repeat("x", 1<<20)
+	var charges atomic.Int32
+	service := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		charges.Add(1)
+		fmt.Fprint(w, reply)
+	}))
+	t.Cleanup(service.Close)
+	db := harness.SQLite(t)
+	server := harness.Serve(t, db, harness.Agreements(t, fmt.Sprintf("workflow: shop\nsteps:\n  pay: {%s, http: POST /pay}", incomingParties)))
+	old := proxyTo(t, released, server, webService(service.URL), "--as=payments") + "/pay"
+	current := proxyTo(t, harness.Binary(t), server, webService(service.URL), "--as=payments") + "/pay"
+	curlPost(t, current, "stored").is(t, 200, "completed", reply)
+	curlPost(t, current, "stored").is(t, 200, "completed", reply).isReplay(t)
+	curlPost(t, old, "stored").is(t, 200, "completed", reply).isReplay(t)
+
+	// A released server refuses that result, and must still get the outcome.
+	server.Terminate()
+	harness.Start(t, released, "serve", "--db="+db, "--listen="+server.Addr, "--http=off").Await("msg=serving")
+	curlPost(t, current, "too large").is(t, 200, "completed", reply)
+	if got := curlPost(t, current, "too large"); got.outcome != "completed" || !strings.Contains(got.body, "NO_RESULT") {
+		t.Errorf("the repeat got %.200v", got)
+	}
+	if got := charges.Load(); got != 2 {
+		t.Errorf("%d charges, want 2", got)
+	}
+}

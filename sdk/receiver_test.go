@@ -16,6 +16,7 @@ import (
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -43,7 +44,7 @@ func TestRepeatableStepRunsAgainAfterAnUncertainClaim(t *testing.T) {
 }
 
 func TestReplyThatIsNotKeptStillRefusesToRunAgain(t *testing.T) {
-	large := strings.Repeat("x", 1<<20)
+	large := strings.Repeat("x", ident.MaxResult)
 	for name, c := range map[string]struct {
 		rule, reply, why string
 		wait             time.Duration

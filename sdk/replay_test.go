@@ -17,6 +17,7 @@ import (
 
 	shop "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/sdk"
 )
 
@@ -103,10 +104,15 @@ func TestMetadataCountsTowardsTheLimitAndIsEncrypted(t *testing.T) {
 	if stored := resp.GetResult().GetData(); err != nil || len(stored) < 2000 || bytes.Contains(stored, []byte("42424242")) {
 		t.Errorf("the ledger holds %q, %v", stored, err)
 	}
-	if _, err := call("large", 1<<20-1000); err != nil {
+	for range 2 {
+		if reply, err := call("exactly 1 MiB", 1<<20); len(reply.GetChargeId()) != 1<<20 {
+			t.Errorf("got %d bytes, %v", len(reply.GetChargeId()), err)
+		}
+	}
+	if _, err := call("large", ident.MaxResult-1000); err != nil {
 		t.Fatal(err)
 	}
-	_ = w.wantError(sdk.Completed, pb.Reason_REASON_NO_RESULT)(call("large", 1<<20-1000))
+	_ = w.wantError(sdk.Completed, pb.Reason_REASON_NO_RESULT)(call("large", ident.MaxResult-1000))
 }
 
 func TestMetadataSetAfterTheCallerLeftIsReplayed(t *testing.T) {

@@ -16,8 +16,9 @@ import (
 const (
 	// MaxLength bounds an ID, a scope and a reference's value.
 	MaxLength = 255
-	// MaxResult is the size of the largest result that is stored, in bytes.
-	MaxResult = 1 << 20
+	// MaxResult is the size of the largest result that is stored, in bytes: a reply
+	// of 1 MiB, with room for its headers and its encryption.
+	MaxResult = 1<<20 + 64<<10
 	// MaxReferences is how many references one operation holds.
 	MaxReferences = 16
 

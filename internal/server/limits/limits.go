@@ -11,7 +11,7 @@ import (
 const (
 	MessageBytes   = 4 << 20
 	BatchItems     = 512
-	Proposals      = 1000
+	Proposals      = 2000 // as many as a file may have
 	DefaultPage    = 100
 	OperationsPage = 1000
 	AgreementsPage = 500

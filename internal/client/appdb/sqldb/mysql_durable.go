@@ -14,7 +14,7 @@ import (
 
 const (
 	// minPacket has room for the largest reply, even if the driver escapes each byte.
-	minPacket = 4 * ident.MaxResult
+	minPacket = max(4<<20, 3*ident.MaxResult)
 
 	// Each server lists the variables that it has.
 	showSettings = `SHOW SESSION VARIABLES WHERE Variable_name IN ('innodb_flush_log_at_trx_commit', 'log_bin', 'sync_binlog', 'binlog_format',
