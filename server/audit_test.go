@@ -37,7 +37,7 @@ func TestAuditReadsExactlyItsPeriodAndStep(t *testing.T) {
 		from := n.db.Now().Truncate(time.Microsecond)
 		// More than a page, all of one instant.
 		var items []*pb.BatchItem
-		for i := range limits.FirstLoad + 5 {
+		for i := range limits.FirstAuditPage + 5 {
 			claim := claimRequest(fmt.Sprint("within ", i))
 			items = append(items, claimItem(claim), completeItem(success(claim, "ok")))
 		}
@@ -48,16 +48,16 @@ func TestAuditReadsExactlyItsPeriodAndStep(t *testing.T) {
 		n.after(time.Hour)
 
 		req := &pb.AuditRequest{Start: &pb.AuditRequest_From{From: timestamppb.New(from)}, To: timestamppb.New(from.Add(time.Hour))}
-		equal(t, "all steps", must(n.auditReport(req))(t).GetCounts().GetOperations(), limits.FirstLoad+6)
+		equal(t, "all steps", must(n.auditReport(req))(t).GetCounts().GetOperations(), limits.FirstAuditPage+6)
 		req.Step = hook
 		report := must(n.auditReport(req))(t)
 		step := report.GetSteps()[0]
-		equal(t, "one step", fmt.Sprint(len(report.GetSteps()), step.GetCounts().GetOperations(), step.GetEarlierUnresolved()), fmt.Sprint(1, limits.FirstLoad+5, 1))
+		equal(t, "one step", fmt.Sprint(len(report.GetSteps()), step.GetCounts().GetOperations(), step.GetEarlierUnresolved()), fmt.Sprint(1, limits.FirstAuditPage+5, 1))
 		equal(t, "oldest", step.GetOldestUncertain().GetId(), "before, and never finished")
 
 		req.Start, req.To = &pb.AuditRequest_From{From: timestamppb.New(time.Time{})}, timestamppb.New(from.AddDate(1, 0, 0))
 		report = must(n.auditReport(req))(t)
-		equal(t, "from the year 1", fmt.Sprint(report.GetCounts().GetOperations(), report.GetSteps()[0].GetEarlierUnresolved()), fmt.Sprint(limits.FirstLoad+7, 0))
+		equal(t, "from the year 1", fmt.Sprint(report.GetCounts().GetOperations(), report.GetSteps()[0].GetEarlierUnresolved()), fmt.Sprint(limits.FirstAuditPage+7, 0))
 		equal(t, "an end in the future", report.GetTo().AsTime().Sub(from), 2*time.Hour)
 	})
 }

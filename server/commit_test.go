@@ -17,7 +17,6 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/internal/server/fault"
-	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
@@ -248,24 +247,6 @@ func TestOnlyCompleteOutlivesItsCaller(t *testing.T) {
 	resume()
 	equal(t, "the abandoned claim", n.stored(keyOf(hook, "new")), nil)
 	equal(t, "the abandoned report", n.stored(held.GetKey()).GetState(), pb.State_STATE_COMPLETED)
-}
-
-func TestLargeRecordsAreLoadedAFewAtATime(t *testing.T) {
-	t.Parallel()
-	n, body := start(t, sqliteFile(t)), strings.Repeat("x", limits.CommitBytes/limits.FirstLoad)
-	var (
-		keys  []store.Key
-		reads []*pb.BatchItem
-	)
-	for i := range limits.FirstLoad + 3 {
-		claim := claimRequest(fmt.Sprint(i))
-		n.batch(claimItem(claim), completeItem(success(claim, body)))
-		keys, reads = append(keys, ident.Hash(claim.GetKey())), append(reads, statusItem(&pb.StatusRequest{Key: claim.GetKey()}))
-	}
-	equal(t, "rows in one load", len(n.s.parts.DB.Records(t.Context(), keys)), limits.FirstLoad)
-	for i, result := range n.batch(reads...) {
-		equal(t, "operation", result.GetStatus().GetOperation().GetKey().GetId(), fmt.Sprint(i))
-	}
 }
 
 var finished = flag.Int("finished", 4000, "how many operations must leave no memory behind")

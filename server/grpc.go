@@ -10,15 +10,15 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 
-	"github.com/retryledger/retryledger/internal/server/limits"
+	"github.com/retryledger/retryledger/internal/server/transport"
 )
 
 const (
 	maxMetadataBytes = 16 << 10
 	// streamWorkers keep their grown stacks from call to call. Further calls get new goroutines.
 	streamWorkers = 512
-	// A fixed window spares both ends the pings that would tune it.
-	streamWindow, connectionWindow = 256 << 10, 4 << 20
+	// A fixed window spares both ends the pings that would tune it. It is also the most that arrives in one burst.
+	connectionWindow = 1 << 20
 )
 
 // newGRPCServer registers the services. exposed means that other machines can reach them.
@@ -27,16 +27,13 @@ func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
 	if s.certificates != nil {
 		creds = credentials.NewTLS(s.certificates.config())
 	}
-	rpc := grpc.NewServer(
-		grpc.Creds(creds),
+	rpc := transport.NewServer(s.api.Memory, creds,
 		grpc.ChainUnaryInterceptor(s.parts.Telemetry.Unary, s.api.Unary),
 		grpc.ChainStreamInterceptor(s.parts.Telemetry.Stream(), s.api.Stream),
-		grpc.MaxRecvMsgSize(limits.MessageBytes),
 		grpc.MaxHeaderListSize(maxMetadataBytes),
 		// Waits alone can never fill a connection, or they would hold up the Complete that they wait for.
 		grpc.MaxConcurrentStreams(uint32(s.limits.Waiters+s.limits.Followers+s.limits.QueuedJobs)),
 		grpc.NumStreamWorkers(streamWorkers),
-		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.ConnectionTimeout(10*time.Second),
 		// Half of the 10 s that clients use, so that a ping that is early is no offence.
@@ -46,5 +43,5 @@ func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
 	s.api.Register(rpc, exposed)
 	healthpb.RegisterHealthServer(rpc, s.health)
 	reflection.Register(rpc)
-	return rpc
+	return rpc.Server
 }

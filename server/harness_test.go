@@ -64,6 +64,7 @@ type spy struct {
 	commits, loads, polls, feedReads atomic.Int64
 	ahead                            atomic.Int64
 	around                           atomic.Pointer[commitHook]
+	beforeLoad                       atomic.Pointer[func()]
 	down                             atomic.Pointer[error]
 	listsStall                       atomic.Bool
 	journalsDown                     atomic.Bool
@@ -107,10 +108,18 @@ func (s *spy) Commit(ctx context.Context, writes []store.Write) ([]bool, error) 
 	return commit()
 }
 
-func (s *spy) Load(ctx context.Context, keys []store.Key) ([]store.Row, error) {
+func (s *spy) Skim(ctx context.Context, keys []store.Key) ([]store.Row, error) {
 	s.loads.Add(1)
 	if err := s.fault(); err != nil {
 		return nil, err
+	}
+	return s.Store.Skim(ctx, keys)
+}
+
+// Load is how large results are read.
+func (s *spy) Load(ctx context.Context, keys []store.Key) ([]store.Row, error) {
+	if before := s.beforeLoad.Swap(nil); before != nil {
+		(*before)()
 	}
 	return s.Store.Load(ctx, keys)
 }

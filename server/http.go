@@ -5,14 +5,15 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/net/netutil"
+	"golang.org/x/sync/semaphore"
 )
-
-const maxScrapes = 8
 
 // routes are the HTTP port's handlers, by pattern. Each needs a rule in package auth.
 func (s *Server) routes() map[string]http.Handler {
@@ -20,6 +21,12 @@ func (s *Server) routes() map[string]http.Handler {
 	process := prometheus.NewRegistry()
 	process.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	metrics := prometheus.Gatherers{process, s.parts.Telemetry.Registry}
+	building := semaphore.NewWeighted(maxPages)
+	for pattern, page := range routes {
+		if strings.HasPrefix(pattern, "GET ") {
+			routes[pattern] = inTurn(building, page)
+		}
+	}
 	for pattern, handler := range map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(serveLiveness),
 		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
@@ -41,9 +48,11 @@ func (s *Server) newHTTPServer() *http.Server {
 		ReadTimeout:       30 * time.Second,
 		WriteTimeout:      time.Minute,
 		IdleTimeout:       2 * time.Minute,
+		HTTP2:             &http.HTTP2Config{MaxConcurrentStreams: maxWebStreams, MaxReceiveBufferPerConnection: 64 << 10, MaxReadFrameSize: 16 << 10},
 		MaxHeaderBytes:    maxMetadataBytes,
 		ErrorLog:          slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
 	}
+	dropIdleWhenFull(web)
 	if s.certificates != nil {
 		web.TLSConfig = s.certificates.config()
 	}
@@ -51,6 +60,7 @@ func (s *Server) newHTTPServer() *http.Server {
 }
 
 func serveHTTP(web *http.Server, l net.Listener) error {
+	l = netutil.LimitListener(l, maxWebConnections)
 	if web.TLSConfig != nil {
 		return web.ServeTLS(l, "", "")
 	}

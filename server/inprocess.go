@@ -65,7 +65,7 @@ func (h *hosted) unary(ctx context.Context, req any, info *grpc.UnaryServerInfo,
 var batchInfo = &grpc.UnaryServerInfo{FullMethod: pb.Ledger_Batch_FullMethodName}
 
 func (h *hosted) Batch(ctx context.Context, req *pb.BatchRequest) (*pb.BatchResponse, error) {
-	resp, err := h.unary(ctx, req, batchInfo, func(ctx context.Context, _ any) (any, error) { return h.server.api.Ledger.Batch(ctx, req) })
+	resp, err := h.unary(ctx, req, batchInfo, func(ctx context.Context, _ any) (any, error) { return h.server.api.BatchInProcess(ctx, req) })
 	if err != nil {
 		return nil, err
 	}

@@ -30,8 +30,8 @@ func (r *replaceable) now() store.Store {
 	return r.Store
 }
 
-func (r *replaceable) Load(ctx context.Context, keys []store.Key) ([]store.Row, error) {
-	return r.now().Load(ctx, keys)
+func (r *replaceable) Skim(ctx context.Context, keys []store.Key) ([]store.Row, error) {
+	return r.now().Skim(ctx, keys)
 }
 
 func (r *replaceable) Commit(ctx context.Context, writes []store.Write) ([]bool, error) {

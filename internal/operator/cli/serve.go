@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/pflag"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/server/memory"
 	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/server"
 )
@@ -98,7 +99,7 @@ func (f *serveFlags) serve(cmd *cobra.Command) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.Close()) }()
-	defer paceCollector()()
+	memory.PaceCollector()
 	return s.Serve(cmd.Context(), rpc, web)
 }
 

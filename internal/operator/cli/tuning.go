@@ -2,25 +2,9 @@ package cli
 
 import (
 	"io"
-	"os"
-	"runtime"
 	"sync"
 	"time"
 )
-
-// ballastBytes is counted as live, but never touched and so never resident.
-// A server's own live heap is a few megabytes, at which the collector would run
-// many times a second. Unlike a higher GOGC, this adds a fixed amount under overload.
-const ballastBytes = 40 << 20
-
-// paceCollector holds the ballast until release is called, unless the operator has tuned the collector.
-func paceCollector() (release func()) {
-	if os.Getenv("GOGC") != "" || os.Getenv("GOMEMLIMIT") != "" {
-		return func() {}
-	}
-	ballast := make([]byte, ballastBytes)
-	return func() { runtime.KeepAlive(ballast) }
-}
 
 const (
 	logDelay = 20 * time.Millisecond

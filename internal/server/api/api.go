@@ -14,6 +14,7 @@ import (
 	"github.com/retryledger/retryledger/internal/server/commit"
 	"github.com/retryledger/retryledger/internal/server/database"
 	"github.com/retryledger/retryledger/internal/server/limits"
+	"github.com/retryledger/retryledger/internal/server/memory"
 	"github.com/retryledger/retryledger/internal/server/telemetry"
 	"github.com/retryledger/retryledger/internal/server/watch"
 )
@@ -36,15 +37,23 @@ type API struct {
 	Registry pb.RegistryServer
 	Threads  pb.ThreadsServer
 	Auditor  *Auditor
-	access   accessService
+	// Memory bounds what the services hold, and is for their transport to share.
+	Memory *memory.Memory
+	ledger *ledgerService
+	access accessService
 }
 
 // New returns services that end their streams when running ends.
 func New(running context.Context, p Parts, set limits.Set) *API {
 	listings, followers := semaphore.NewWeighted(limits.Listings), semaphore.NewWeighted(int64(set.Followers))
+	m := memory.New(set, p.Telemetry.Overloads)
+	p.Telemetry.Gauge("held_bytes", "Memory that connections, calls and small messages take.", m.Used)
+	operations := &ledgerService{db: p.DB, catalog: p.Catalog, committer: p.Committer, watches: p.Watches, listings: listings, memory: m}
 	return &API{
+		Memory:   m,
 		Gate:     Gate{p.Auth, p.DB.Faults},
-		Ledger:   &ledgerService{db: p.DB, catalog: p.Catalog, committer: p.Committer, watches: p.Watches, listings: listings},
+		Ledger:   operations,
+		ledger:   operations,
 		Registry: &registryService{running: running, catalog: p.Catalog, log: p.Log, overloads: p.Telemetry.Overloads, followers: followers},
 		Threads:  &threadService{catalog: p.Catalog, watches: p.Watches, calls: semaphore.NewWeighted(maxThreadCalls)},
 		Auditor:  &Auditor{running: running, db: p.DB, catalog: p.Catalog, log: p.Log, listings: listings, audits: semaphore.NewWeighted(limits.Audits)},

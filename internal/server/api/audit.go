@@ -29,9 +29,9 @@ import (
 const (
 	defaultAuditPeriod = 30 * duration.Day
 	progressEvery      = time.Second
-	// A page of an audit has at most this many rows, and is sized to hold about this many bytes.
+	// A page of an audit ends at this many rows, or bytes.
 	maxAuditPage      = 2000
-	maxAuditPageBytes = 4 << 20
+	maxAuditPageBytes = 2 << 20
 	// auditPageTimeout is long, as one page of a quiet step may pass over many rows of the others.
 	auditPageTimeout = 5 * time.Minute
 )
@@ -102,7 +102,7 @@ func (s *Auditor) Report(ctx context.Context, req *pb.AuditRequest, onProgress f
 
 // begunAt reads a step's operations that began at t. Those of one commit do.
 func (s *Auditor) begunAt(ctx context.Context, step string, t time.Time) ([]*pb.Operation, error) {
-	rows, err := s.listPage(ctx, store.Query{Step: step, From: t, Before: t.Add(time.Microsecond), Limit: maxAuditPage})
+	rows, err := s.listPage(ctx, store.Query{Step: step, From: t, Before: t.Add(time.Microsecond), Limit: maxAuditPage, MaxBytes: 2 * maxAuditPageBytes})
 	var ops []*pb.Operation
 	for _, row := range rows {
 		// A damaged row has been reported.
@@ -162,7 +162,7 @@ func (s *Auditor) addThreads(ctx context.Context, audit *ledger.Audit, revisions
 
 func (s *Auditor) fetchRows(ctx context.Context, pages chan<- []store.Row, queries ...store.Query) error {
 	for _, query := range queries {
-		query.Limit = limits.FirstLoad
+		query.Limit, query.MaxBytes = limits.FirstAuditPage, maxAuditPageBytes
 		for more := true; more; {
 			rows, err := s.listPage(ctx, query)
 			if err != nil {
@@ -173,12 +173,8 @@ func (s *Auditor) fetchRows(ctx context.Context, pages chan<- []store.Row, queri
 			case <-ctx.Done():
 				return ctx.Err()
 			}
-			largest := 1
-			for _, row := range rows {
-				largest = max(largest, len(row.Record))
-			}
 			more = query.Advance(rows)
-			query.Limit = min(max(maxAuditPageBytes/largest, limits.FirstLoad), maxAuditPage)
+			query.Limit = maxAuditPage
 		}
 	}
 	return nil

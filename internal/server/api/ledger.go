@@ -17,6 +17,7 @@ import (
 	"github.com/retryledger/retryledger/internal/server/database"
 	"github.com/retryledger/retryledger/internal/server/fault"
 	"github.com/retryledger/retryledger/internal/server/limits"
+	"github.com/retryledger/retryledger/internal/server/memory"
 	"github.com/retryledger/retryledger/internal/server/watch"
 	"github.com/retryledger/retryledger/ledger"
 )
@@ -29,6 +30,7 @@ type ledgerService struct {
 	committer *commit.Committer
 	watches   *watch.Watches
 	listings  *semaphore.Weighted
+	memory    *memory.Memory
 }
 
 func (s *ledgerService) RecordAttempt(ctx context.Context, req *pb.RecordAttemptRequest) (*pb.RecordAttemptResponse, error) {
@@ -86,6 +88,11 @@ const askAloneBytes = 128
 var errAskAlone = rpcerr.New(pb.Reason_REASON_ASK_ALONE, "the batch's reply is full; repeat this request alone")
 
 func (s *ledgerService) Batch(ctx context.Context, req *pb.BatchRequest) (*pb.BatchResponse, error) {
+	return s.batch(ctx, req, len(req.GetItems()) == 1)
+}
+
+// batch waits for the first item's large result if that is alone.
+func (s *ledgerService) batch(ctx context.Context, req *pb.BatchRequest, alone bool) (*pb.BatchResponse, error) {
 	items := req.GetItems()
 	if len(items) > limits.BatchItems {
 		return nil, rpcerr.New(pb.Reason_REASON_TOO_LARGE, "the batch has %d items, over the limit of %d", len(items), limits.BatchItems)
@@ -102,11 +109,16 @@ func (s *ledgerService) Batch(ctx context.Context, req *pb.BatchRequest) (*pb.Ba
 	}
 	results := make([]*pb.BatchResult, len(jobs))
 	room := limits.MessageBytes - len(jobs)*askAloneBytes
+	if !alone {
+		s.offerResults(ctx, jobs, room)
+	} else if err := s.awaitResult(ctx, &jobs[0], items[0]); err != nil {
+		return nil, err
+	}
 	for i := range jobs {
 		if results[i] = jobs[i].Result; jobs[i].Err != nil {
 			results[i] = errorResult(s.db.Faults.Public(ctx, jobs[i].Err))
 		}
-		if size := proto.Size(results[i]); size <= room {
+		if size := proto.Size(results[i]); size <= room && jobs[i].Unread() == 0 {
 			room -= size
 		} else {
 			results[i] = errorResult(errAskAlone)
@@ -124,7 +136,14 @@ func (s *ledgerService) one(ctx context.Context, item *pb.BatchItem) (*pb.BatchR
 	if err := s.committer.Run(ctx, jobs); err != nil {
 		return nil, err
 	}
-	return jobs[0].Result, jobs[0].Err
+	return s.answer(ctx, &jobs[0], item)
+}
+
+func (s *ledgerService) answer(ctx context.Context, j *commit.Job, item *pb.BatchItem) (*pb.BatchResult, error) {
+	if err := s.awaitResult(ctx, j, item); err != nil {
+		return nil, err
+	}
+	return j.Result, j.Err
 }
 
 func (s *ledgerService) awaitStatus(ctx context.Context, item *pb.BatchItem) (*pb.StatusResponse, error) {
@@ -132,9 +151,11 @@ func (s *ledgerService) awaitStatus(ctx context.Context, item *pb.BatchItem) (*p
 	if j.Err != nil {
 		return nil, j.Err
 	}
+	if err := s.memory.AdmitWait(); err != nil {
+		return nil, err
+	}
 	req := item.GetStatus()
-	var resp *pb.StatusResponse
-	err := s.watches.Operation(ctx, j.Key, req.GetWait().AsDuration(), func(r ledger.Record, over bool) (_ bool, err error) {
+	err := s.watches.Operation(ctx, j.Key, req.GetWait().AsDuration(), func(r database.Loaded, over bool) (_ bool, err error) {
 		agreement := s.catalog.Now().Current(req.GetKey().GetStep())
 		if r.Operation != nil {
 			if !ident.SameKey(r.Operation.GetKey(), req.GetKey()) {
@@ -149,11 +170,15 @@ func (s *ledgerService) awaitStatus(ctx context.Context, item *pb.BatchItem) (*p
 			return false, nil
 		}
 		command := j.Command.WithCurrent(s.catalog.Now().Current(req.GetKey().GetStep()))
-		_, result, err := ledger.Decide(r, agreement, command, ledger.Moment{Now: s.db.Now()})
-		resp = result.GetStatus()
+		_, result, err := ledger.Decide(r.Record, agreement, command, ledger.Moment{Now: s.db.Now()})
+		j.Answer(result, r.Operation, r.Unread)
 		return true, err
 	})
-	return resp, err
+	if err != nil {
+		return nil, err
+	}
+	result, err := s.answer(ctx, j, item)
+	return result.GetStatus(), err
 }
 
 func (s *ledgerService) ListSettlements(ctx context.Context, req *pb.ListSettlementsRequest) (*pb.ListSettlementsResponse, error) {
@@ -165,6 +190,9 @@ func (s *ledgerService) ListSettlements(ctx context.Context, req *pb.ListSettlem
 	}
 	// A settlement names no revision, so the current one says who may read it.
 	if err := s.checkReader(ctx, req.GetStep(), req.GetService(), 1); err != nil {
+		return nil, err
+	}
+	if err := s.memory.AdmitWait(); err != nil {
 		return nil, err
 	}
 	page, err := s.watches.Settlements(ctx, req, pageSize(req.GetPageSize(), limits.OperationsPage))

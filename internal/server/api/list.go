@@ -75,17 +75,17 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 	defer cancel()
 	size := query.Limit
 	query.Limit++ // to learn whether another page follows
+	query.MaxBytes = limits.PageBytes
 	rows, err := s.db.List(ctx, query)
 	if err != nil {
 		return nil, err
 	}
 	resp := &pb.ListOperationsResponse{Now: timestamppb.New(now)}
-	bytes := 0
-	for i, row := range rows {
-		if i == size || bytes >= limits.PageBytes {
-			resp.NextPageToken = pageToken(query, rows[i-1])
-			break
-		}
+	if query.Advance(rows) {
+		rows = rows[:min(len(rows), size)]
+		resp.NextPageToken = pageToken(query, rows[len(rows)-1])
+	}
+	for _, row := range rows {
 		record, err := database.Decode(row)
 		if err != nil {
 			return nil, err
@@ -98,7 +98,6 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 		skipped := req.GetSkipObservedDoubt() && ledger.ObservedDoubt(view, agreement)
 		if !skipped && matches(req, view) && s.mayRead(agreement, req.GetService()) {
 			resp.Operations = append(resp.Operations, view)
-			bytes += proto.Size(view)
 		}
 	}
 	return resp, nil

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -37,11 +38,13 @@ type Committer struct {
 	metrics *telemetry.Telemetry
 	// Ratios counts first attempts and retries.
 	Ratios *ratio.Limiter
+	// resultReads are few, to leave database connections for commits.
+	resultReads *semaphore.Weighted
 }
 
 // New returns a Committer that works until life ends.
 func New(life context.Context, db *database.DB, agreements *catalog.Catalog, watches *watch.Watches, metrics *telemetry.Telemetry, set limits.Set) *Committer {
-	return &Committer{newQueue(db.Writers(), set), life, db, agreements, watches, metrics, ratio.New(db)}
+	return &Committer{newQueue(db.Writers(), set), life, db, agreements, watches, metrics, ratio.New(db), semaphore.NewWeighted(limits.ResultReads)}
 }
 
 // update is the jobs about one operation that share a write.
@@ -52,6 +55,10 @@ type update struct {
 
 	before, after ledger.Record
 	agreement     *pb.Agreement
+	// unread is the length of before's result, if that was not read.
+	unread int
+	// later are the jobs that must wait for the next commit.
+	later []*Job
 	// write is set if after differs from before.
 	write store.Write
 	// cacheSize is the size of after as stored, if it is to be cached.
@@ -131,8 +138,13 @@ func (c *Committer) commitReady() {
 		unread = append(unread, u)
 	}
 	c.loadAndDecide(ctx, unread)
+	rewritten := 0
 	for _, u := range unread {
-		if u.writes() {
+		// SQLite copies a result whenever it changes the row.
+		if u.writes() && u.write.KeepResult && u.unread > 0 {
+			u.again, rewritten = rewritten >= limits.CommitBytes, rewritten+u.unread
+		}
+		if u.writes() && !u.again {
 			writing = append(writing, u)
 		} else {
 			finished = append(finished, u)
@@ -175,7 +187,7 @@ func (c *Committer) loadAndDecide(ctx context.Context, updates []*update) {
 		keys[i] = u.waiting.key
 	}
 	loaded := c.db.Records(ctx, keys)
-	now := c.db.Now()
+	now, room := c.db.Now(), limits.CommitBytes
 	for i, u := range updates {
 		cached := u.before.Operation != nil
 		u.before, u.after = ledger.Record{}, ledger.Record{}
@@ -189,6 +201,10 @@ func (c *Committer) loadAndDecide(ctx context.Context, updates []*update) {
 				// A handler that reads its own record would otherwise cost its report a read too.
 				u.cacheSize = loaded[i].Size
 			}
+			// Each job gets its own copy of the record.
+			n := min(max(room/max(loaded[i].Size, 1), 1), len(u.jobs))
+			u.jobs, u.later, room = u.jobs[:n:n], u.jobs[n:], room-n*loaded[i].Size
+			u.unread = loaded[i].Unread
 			c.decide(ctx, u, now, loaded[i].DueAt)
 		}
 	}
@@ -247,7 +263,8 @@ func (c *Committer) apply(ctx context.Context, u *update, now, due time.Time) (e
 			j.Err = err
 			continue
 		}
-		j.Result, j.operation, j.agreement = result, next.Operation, u.agreement
+		j.agreement = u.agreement
+		j.Answer(result, next.Operation, u.unread)
 		if err := step(next); err != nil {
 			return err
 		}

@@ -16,6 +16,9 @@ import (
 // eagerWriters commit whatever is ready, however little.
 const eagerWriters = 2
 
+// largeBytes is the size from which a write queues apart from the others.
+const largeBytes = 64 << 10
+
 // ErrQueueFull is the error of a job that was shed.
 var ErrQueueFull = fault.Overloaded("requests")
 
@@ -46,7 +49,9 @@ type Job struct {
 	counted  bool
 	priority priority
 	size     int
-	call     *call
+	// unread is the length of the result that the answer lacks.
+	unread int
+	call   *call
 	// operation and agreement are those that the result speaks of.
 	operation *pb.Operation
 	agreement *pb.Agreement
@@ -66,17 +71,22 @@ type keyQueue struct {
 	jobs []*Job
 	// mustRead means that a write has lost to another, so the record must be read.
 	mustRead bool
+	// unread is the length of the record's result, if that is known to be large.
+	unread int
 }
+
+// large reports whether the key's next write moves enough bytes to hold up others.
+func (k *keyQueue) large() bool { return k.unread+k.jobs[0].size > largeBytes }
 
 // queue hands jobs to writers, and each key to one writer at a time.
 type queue struct {
 	limits limits.Set
 
-	mu             sync.Mutex
-	keys           map[store.Key]*keyQueue
-	begun, opening []*keyQueue
-	jobs, bytes    int
-	cache          cache
+	mu                    sync.Mutex
+	keys                  map[store.Key]*keyQueue
+	large, begun, opening []*keyQueue
+	jobs, bytes           int
+	cache                 cache
 	// writing counts the writers at work, up to writers.
 	writing, writers int
 	idle             sync.Cond
@@ -131,9 +141,12 @@ func (q *queue) Len() int {
 }
 
 func (q *queue) list(k *keyQueue) {
-	if k.jobs[0].priority == priorityOpening && !k.mustRead {
+	switch {
+	case k.large():
+		q.large = append(q.large, k)
+	case k.jobs[0].priority == priorityOpening && !k.mustRead:
 		q.opening = append(q.opening, k)
-	} else {
+	default:
 		q.begun = append(q.begun, k)
 	}
 }
@@ -143,7 +156,7 @@ func (q *queue) list(k *keyQueue) {
 // costs more than the wait that it saves, unless it is large.
 func (q *queue) needs(others int) bool {
 	ready := len(q.begun) + len(q.opening)
-	return ready > 0 && (others < eagerWriters || ready > others*q.limits.KeysPerWriter)
+	return ready+len(q.large) > 0 && others < eagerWriters || ready > others*q.limits.KeysPerWriter
 }
 
 func (q *queue) startWriter() bool {
@@ -155,14 +168,18 @@ func (q *queue) startWriter() bool {
 }
 
 // take gives a writer as much as one commit holds, operations already begun
-// first. It reports whether it took another writer's place for what is left.
+// first. A few large ones join each commit, so neither size waits for the other.
+// It reports whether it took another writer's place for what is left.
 func (q *queue) take() (updates []update, another bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	updates = make([]update, 0, min(len(q.begun)+len(q.opening), limits.CommitJobs))
+	updates = make([]update, 0, min(len(q.large)+len(q.begun)+len(q.opening), limits.CommitJobs))
 	var jobs, bytes int
 	room := func() bool { return jobs < limits.CommitJobs && bytes < limits.CommitBytes }
-	for _, ready := range []*[]*keyQueue{&q.begun, &q.opening} {
+	for _, ready := range []*[]*keyQueue{&q.large, &q.begun, &q.opening} {
+		if ready == &q.begun {
+			bytes = 0 // small writes have room of their own
+		}
 		taken := 0
 		for ; taken < len(*ready) && room(); taken++ {
 			k, n := (*ready)[taken], 0
@@ -170,6 +187,7 @@ func (q *queue) take() (updates []update, another bool) {
 				jobs++
 				bytes += k.jobs[n].size
 			}
+			bytes += k.unread
 			updates = append(updates, update{waiting: k, jobs: k.jobs[:n:n], before: q.cache.take(k.key), mustRead: k.mustRead})
 			k.jobs, k.mustRead = k.jobs[n:], false
 		}
@@ -185,6 +203,9 @@ func (q *queue) release(updates []*update) {
 	defer q.mu.Unlock()
 	for _, u := range updates {
 		k := u.waiting
+		if k.unread = u.unread; len(u.later) > 0 {
+			k.jobs, k.mustRead = append(u.later, k.jobs...), true
+		}
 		if u.again {
 			k.jobs, k.mustRead = append(u.jobs, k.jobs...), true
 		} else {

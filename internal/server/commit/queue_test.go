@@ -48,3 +48,20 @@ func TestCacheIsBounded(t *testing.T) {
 		t.Errorf("the cache holds %d bytes of records", held)
 	}
 }
+
+func TestLargeWritesHoldUpNoSmallOne(t *testing.T) {
+	t.Parallel()
+	q := newQueue(1, limits.Default)
+	for i := range 20 {
+		q.add(&call{}, []Job{{Key: store.Key{byte(i)}, priority: priorityRunning, size: limits.CommitBytes / 2}})
+	}
+	q.add(&call{}, []Job{{Key: store.Key{20}, priority: priorityOpening, size: 100}})
+	updates, _ := q.take()
+	var keys []byte
+	for _, u := range updates {
+		keys = append(keys, u.waiting.key[0])
+	}
+	if want := []byte{0, 1, 20}; !slices.Equal(keys, want) {
+		t.Errorf("the first commit: got %v, want %v", keys, want)
+	}
+}

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/server/fault"
 	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
@@ -54,39 +55,48 @@ func (db *DB) Try(query func() error) error {
 	return err
 }
 
+// Unread stands for a result that is too large to be read with its record. It must reach no caller.
+var Unread = &pb.Result{Scheme: "unread"}
+
 // Loaded is what a key holds. Without a row, it is the zero value.
 type Loaded struct {
 	ledger.Record
 	DueAt time.Time
-	// Size is the length of the operation as stored.
-	Size int
-	Err  error
+	// Size is the length of the operation as stored, and Unread that of the result if it is [Unread].
+	Size, Unread int
+	Err          error
 }
 
-// Records reads the first keys, in their order, until it has about as many bytes as
-// one commit takes. If the database fails, every key has that error.
+// Records reads as many of the first keys as one read holds, and at least one.
+// If the database fails, every key has that error.
 func (db *DB) Records(ctx context.Context, keys []store.Key) []Loaded {
-	loaded := make([]Loaded, 0, len(keys))
-	for n, bytes, largest := limits.FirstLoad, 0, 1; len(loaded) < len(keys) && n > 0; n = (limits.CommitBytes - bytes) / largest {
-		chunk := keys[len(loaded):min(len(loaded)+n, len(keys))]
-		var found []store.Row
-		err := db.Try(func() (err error) {
-			found, err = db.Load(ctx, chunk)
-			return err
-		})
-		if err != nil {
-			return slices.Repeat([]Loaded{{Err: err}}, len(keys))
+	if len(keys) == 0 {
+		return nil
+	}
+	var found []store.Row
+	err := db.Try(func() (err error) {
+		for {
+			found, err = db.Skim(ctx, keys)
+			if err != nil || len(found) == len(keys) || store.Bytes(found...) < store.SkimBytes {
+				return err
+			}
+			keys = keys[:max(len(found)*3/4, 1)]
 		}
-		byKey := make(map[store.Key]Loaded, len(found))
-		for _, row := range found {
-			record, err := Decode(row)
-			byKey[row.Key] = Loaded{record, row.DueAt, len(row.Record), err}
-			size := len(row.Record) + len(row.Result)
-			bytes, largest = bytes+size, max(largest, size)
+	})
+	if err != nil {
+		return slices.Repeat([]Loaded{{Err: err}}, len(keys))
+	}
+	byKey := make(map[store.Key]Loaded, len(found))
+	for _, row := range found {
+		record, err := Decode(row)
+		if row.Unread > 0 && err == nil {
+			record.Result = Unread
 		}
-		for _, key := range chunk {
-			loaded = append(loaded, byKey[key])
-		}
+		byKey[row.Key] = Loaded{record, row.DueAt, len(row.Record), row.Unread, err}
+	}
+	loaded := make([]Loaded, len(keys))
+	for i, key := range keys {
+		loaded[i] = byKey[key]
 	}
 	return loaded
 }

@@ -21,17 +21,20 @@ const (
 
 // Bounds on the work under way. Listings and audits are few, to leave database connections for commits.
 const (
-	CommitJobs   = 1024
-	CommitBytes  = 8 << 20
-	FirstLoad    = 32 // rows that are read before anything is known of their size
-	SweepPage    = 256
-	Listings     = 2
-	Audits       = 2
-	AuthorPosts  = 10 // from one author to a thread, in any PostWindow
-	ThreadPosts  = 60 // from all authors together
-	PostWindow   = time.Minute
-	StoreTimeout = 10 * time.Second
-	PingTimeout  = 3 * time.Second
+	CommitJobs     = 1024
+	CommitBytes    = 2 << 20  // of small requests, and as much again of large ones
+	UnsentBytes    = 16 << 20 // of replies on one connection, past which its calls are refused
+	SmallFleet     = 1000     // SDK clients that fit in the allowance
+	ResultReads    = 2
+	FirstAuditPage = 32 // few, so that an audit soon shows progress
+	SweepPage      = 256
+	Listings       = 2
+	Audits         = 2
+	AuthorPosts    = 10 // from one author to a thread, in any PostWindow
+	ThreadPosts    = 60 // from all authors together
+	PostWindow     = time.Minute
+	StoreTimeout   = 10 * time.Second
+	PingTimeout    = 3 * time.Second
 )
 
 // Set is the bounds and paces that tests change.
@@ -39,6 +42,11 @@ type Set struct {
 	// QueuedJobs and QueuedBytes bound the requests accepted and not yet answered.
 	QueuedJobs, QueuedBytes int
 	Waiters, Followers      int
+	// AllowanceBytes bounds connections, calls and small messages together. RoomBytes
+	// bounds the large requests, and again the large replies.
+	AllowanceBytes, RoomBytes int64
+	// TransferFor is how long a client may take over one message while memory is short.
+	TransferFor time.Duration
 	// KeysPerWriter is how many operations must wait, for each writer at work, before a further one starts.
 	KeysPerWriter int
 
@@ -68,7 +76,10 @@ var Default = Set{
 	QueuedJobs:      8192,
 	QueuedBytes:     64 << 20,
 	Waiters:         12000,
-	Followers:       4096,
+	Followers:       16384,
+	AllowanceBytes:  144 << 20,
+	RoomBytes:       12 << 20,
+	TransferFor:     10 * time.Second,
 	KeysPerWriter:   24,
 	RefreshEvery:    time.Second,
 	AgreementsEvery: 200 * time.Millisecond,

@@ -14,7 +14,6 @@ import (
 	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/telemetry"
-	"github.com/retryledger/retryledger/ledger"
 )
 
 // maxFeedPages bounds the places in feeds that are waited at, as each costs a query.
@@ -29,7 +28,7 @@ type Watches struct {
 	limits     limits.Set
 	running    context.Context
 	waiters    *semaphore.Weighted
-	operations *watcher[store.Key, ledger.Record]
+	operations *watcher[store.Key, database.Loaded]
 	feeds      *watcher[feedPage, *pb.ListSettlementsResponse]
 }
 
@@ -78,18 +77,18 @@ func (w *Watches) Begin(wait time.Duration) (enough context.Context, end func(),
 
 // Operation calls see with a key's record, now and after each change, until see
 // returns true or the wait is over. Its last call is told so.
-func (w *Watches) Operation(ctx context.Context, key store.Key, wait time.Duration, see func(r ledger.Record, over bool) (bool, error)) error {
+func (w *Watches) Operation(ctx context.Context, key store.Key, wait time.Duration, see func(r database.Loaded, over bool) (bool, error)) error {
 	enough, end, err := w.Begin(wait)
 	if err != nil {
 		return err
 	}
 	defer end()
-	return w.operations.await(ctx, enough, key, func(r ledger.Record) (bool, error) { return see(r, enough.Err() != nil) })
+	return w.operations.await(ctx, enough, key, func(r database.Loaded) (bool, error) { return see(r, enough.Err() != nil) })
 }
 
-func (w *Watches) readOperations(ctx context.Context, keys []store.Key) (sightings []sighting[ledger.Record]) {
+func (w *Watches) readOperations(ctx context.Context, keys []store.Key) (sightings []sighting[database.Loaded]) {
 	for _, loaded := range w.db.Records(ctx, keys) {
-		sightings = append(sightings, sighting[ledger.Record]{loaded.Record, loaded.Version(), loaded.Err})
+		sightings = append(sightings, sighting[database.Loaded]{loaded, loaded.Version(), loaded.Err})
 	}
 	return sightings
 }
