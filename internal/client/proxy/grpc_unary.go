@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/dynamicpb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/grpcwire"
@@ -54,6 +55,8 @@ type unary struct {
 	// last is the upstream's latest reply, and lastCode how the guard was told that it ended.
 	last     reply
 	lastCode codes.Code
+	// stored is the last reply as the guard has it.
+	stored *dynamicpb.Message
 	// relayed means that the client has had its reply already.
 	relayed bool
 }
@@ -240,6 +243,7 @@ func (u *unary) lastMessage(enforced bool) (_ proto.Message, tooLarge bool, _ er
 	data, err := last.load()
 	// As unknown fields, the bytes are stored as they came.
 	message.SetUnknown(data)
+	u.stored = message
 	return message, err != nil, nil
 }
 
@@ -269,6 +273,10 @@ func (u *unary) answer(answer grpcwire.Answer, marks metadata.MD) {
 	if len(marks) > 0 {
 		httpwire.DeleteOutcome(r.header)
 		setMetadata(r.trailer, marks)
+	}
+	if u.stored != nil {
+		// The guard's stopped timers may refer to it for a while yet.
+		u.stored.SetUnknown(nil)
 	}
 	if r.body != nil {
 		r.body.Yield()

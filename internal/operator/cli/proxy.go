@@ -25,6 +25,7 @@ import (
 	"github.com/retryledger/retryledger/internal/client/proxy/schema"
 	"github.com/retryledger/retryledger/internal/protocol/keyring"
 	"github.com/retryledger/retryledger/internal/protocol/servemux"
+	"github.com/retryledger/retryledger/internal/server/memory"
 	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/sdk"
 )
@@ -32,8 +33,8 @@ import (
 const (
 	// proxyDialTime is how long the proxy waits for the server at its start, by default.
 	proxyDialTime = 10 * time.Second
-	// largestProxyBody bounds --max-body: a guarded request is in memory while it is hashed.
-	largestProxyBody = 1 << 30
+	// These are for --max-body: a guarded request is in memory while it is hashed.
+	defaultProxyBody, largestProxyBody = 4 << 20, 1 << 30
 	// mostProxyRequests keeps the windows of all streams within their connection's.
 	mostProxyRequests = 16_000
 )
@@ -83,7 +84,7 @@ func newProxyCommand() *cobra.Command {
 	flags.StringVar(&f.verifyURL, "verify-url", "", "ask this `URL` what became of each uncertain operation; clients cannot reach its path")
 	flags.Var(&f.origins, "allow-origin", "let pages from `ORIGIN`, such as https://shop.example, call and read every reply; may be repeated")
 	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies and key fingerprints with the keys in `FILE`")
-	flags.StringVar(&f.maxBody, "max-body", "4MiB", "the largest `SIZE` of a guarded request's body")
+	flags.StringVar(&f.maxBody, "max-body", fmt.Sprint(defaultProxyBody>>20, "MiB"), "the largest `SIZE` of a guarded request's body")
 	flags.IntVar(&f.maxRequests, "max-requests", proxy.DefaultMaxRequests, "how many requests and streams to serve at once; more take more memory")
 	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics, /healthz and /readyz at `HOST:PORT`")
 	flags.DurationVar(&f.clientTimeout, "client-timeout", 30*time.Second, "how long a client may stall, sending or receiving")
@@ -114,6 +115,10 @@ func (f *proxyFlags) run(cmd *cobra.Command) error {
 	}
 	if err := servemux.Check(); err != nil {
 		return err
+	}
+	// Whoever raises a limit wants the proxy to take more memory.
+	if config.MaxRequests <= proxy.DefaultMaxRequests && config.MaxBody <= defaultProxyBody {
+		memory.PaceCollector()
 	}
 	l, err := listenAt("--listen", f.listen)
 	if err != nil {
