@@ -71,7 +71,8 @@ func (r *replica) commit(ctx context.Context, d dice, req request) string {
 	}
 	op, _ := sdk.OperationFrom(ctx)
 	e.key, e.attempt, e.idempotent = operationName(op), op.Attempt, true
-	if !run.Begin() {
+	// There is no run on the route that an observed step has left.
+	if run == nil || !run.Begin() {
 		return ""
 	}
 	if run.MayCommit(ctx) != nil {
