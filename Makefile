@@ -103,7 +103,7 @@ soak-faults: programs
 
 soak-memory:
 	go test ./server ./sdk -count=1 -timeout=30m -run 'Memory(StaysPerOperation)?$$' -finished=100000
-	go test ./integration -v -count=1 -timeout=30m -run 'Floods|ProxyMemory' -full-floods
+	go run ./internal/testkit/pgtest/withpg -- go test ./integration -v -count=1 -timeout=30m -run 'Floods|ProxyMemory' -full-floods
 
 # Needs the machine to itself.
 bench:

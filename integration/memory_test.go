@@ -164,7 +164,7 @@ func floods() []flood {
 
 // besideClients connects more SDK clients than release 1 admitted, all of which must hear of a new step.
 func (f *floodedServer) besideClients() {
-	const clients, eachBytes = 4200, 70_000
+	const clients, eachBytes = 4200, 80_000
 	f.most += (clients - limits.SmallFleet) * eachBytes
 	links := make([]*link.Link, clients)
 	for i := range links {
