@@ -128,10 +128,20 @@ func (w *world) judgeTwins(o *order) {
 	}
 	for _, earlier := range w.books.find(func(e effect) bool { return twin(e.call) && e.amount == own[0].amount && e.at < own[0].at }) {
 		answered := func(c *call) bool {
-			return c.order == earlier.call.order && c.told.outcome == sdk.Completed && c.end <= own[0].at
+			return c.order == earlier.call.order && c.told.outcome == sdk.Completed && (c.end <= own[0].at || w.wasHandingOver(c, own[0].at))
 		}
 		if w.reach("an equal order after an answered one"); !slices.ContainsFunc(w.calls, answered) {
 			w.violate("%s applied while the caller of %s had no answer", o, earlier.call.order)
 		}
 	}
+}
+
+// wasHandingOver reports whether, by then, c's guard had its reply and only waited to hear that the ledger knew.
+func (w *world) wasHandingOver(c *call, then time.Duration) bool {
+	key := &pb.OperationKey{Step: w.plan.charge.key(), Scope: c.order.tenant, Id: c.order.id}
+	status, err := pb.NewLedgerClient(w.operator).Status(w.t.Context(), &pb.StatusRequest{Key: key})
+	w.must(err)
+	handover := status.GetOperation().GetHandover()
+	heard := w.now() - time.Since(handover.GetTime().AsTime())
+	return handover != nil && !handover.GetLost() && c.start <= heard && heard <= then
 }
