@@ -203,10 +203,11 @@ func (d *decision) claimedWithPermit(attempt *pb.Attempt) bool {
 	return d.agreement.GetExternal() && attempt.GetClaim() != nil && bytes.Equal(attempt.Claim.Token, attempt.Token) && attempt.End == nil
 }
 
-// sendClaimed repeats the answer of withClaim. A sender that never heard it must release a claim that has lapsed.
+// sendClaimed repeats the answer of withClaim. A sender that never heard it must release the
+// claim if that has lapsed, or if the attempt has no time left for a send.
 func (d *decision) sendClaimed(attempt *pb.Attempt) *pb.Answer {
 	answer := d.send(attempt)
-	if answer.Claim = d.granted(attempt); !running(attempt.Claim) {
+	if answer.Claim = d.granted(attempt); !running(attempt.Claim) || !d.attemptOpen() {
 		answer.Claim = d.refuse(pb.Reason_REASON_CLAIM_LOST)
 	}
 	return answer

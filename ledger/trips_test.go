@@ -2,6 +2,7 @@ package ledger_test
 
 import (
 	"testing"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -60,6 +61,16 @@ func TestRepeatLearnsOfTheClaimThatCameWithItsPermit(t *testing.T) {
 	s.reportOn(sent, "NOT_APPLIED").is("RECORDED")
 	equal(t, "next attempt", s.retry(sent).Attempt, 2)
 	s.found()
+}
+
+func TestRepeatGetsNoClaimForAnAttemptWhoseTimeIsUp(t *testing.T) {
+	s := begin(t, external, patient, "attempt_timeout: 1s")
+	sent := s.ask(claiming).is("SEND")
+	s.pass(time.Second)
+	s.in("PROCESSING")
+	equal(t, "claim", s.again(sent).is("SEND").Claim.GetDecision(), pb.Decision_DECISION_REFUSED)
+	s.reportOn(sent, "NOT_APPLIED").is("RECORDED")
+	equal(t, "next attempt", s.retry(sent).Attempt, 2)
 }
 
 func TestLateCopyOfARequestClaimsNoPermitThatWasIssuedWithout(t *testing.T) {

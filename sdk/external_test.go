@@ -107,6 +107,24 @@ func TestExternalCallIsSentOnceWhateverBecomesOfItsFirstRequest(t *testing.T) {
 	}
 }
 
+func TestExternalSenderReleasesAClaimThatTheNextServerDoesNotMention(t *testing.T) {
+	w := newWorld(t, "external: true", "attempt_timeout: 3s")
+	var tries atomic.Int32
+	rl := w.Client("orders", tapLedger(func(items []*pb.BatchItem, send func() error) error {
+		switch tries.Add(1) {
+		case 1:
+			_ = send()
+			return errUnavailable
+		case 2:
+			// Release 1 answers the repeat as it would another caller: WAIT.
+			items[0].GetRecordAttempt().Token = []byte("another's token.")
+		}
+		return send()
+	}))
+	w.wantReply("ch_1")(w.call(w.dial(w.receive(nil, w.charge), rl.DialOptions()...), "a"))
+	w.wantCounts(1, 1)
+}
+
 func TestExternalCallerThatLeavesBeforeItsPermitLeavesNoDoubt(t *testing.T) {
 	w := newWorld(t, "external: true")
 	ctx, leave := context.WithCancel(t.Context())

@@ -30,10 +30,17 @@ func (s *sender) askFirst(ctx context.Context) (*pb.Answer, error) {
 	if now := time.Now(); link.Transient(err) && !now.Before(patience) && now.Before(s.deadline) {
 		answer, err = s.next(ctx, ctx, s.deadline)
 	}
-	if err != nil {
+	if err != nil || mayHideClaim(answer) {
 		c.reportBlind(c.release())
 	}
 	return answer, err
+}
+
+// mayHideClaim reports an answer that tells of a claim, but not whose it is. A server of
+// release 1 answers so to the repeat of a request whose claim another server granted.
+func mayHideClaim(answer *pb.Answer) bool {
+	claimed := answer.GetState() == pb.State_STATE_PROCESSING || answer.GetState() == pb.State_STATE_UNCERTAIN
+	return claimed && (answer.GetDecision() == pb.Decision_DECISION_WAIT || answer.GetDecision() == pb.Decision_DECISION_UNCERTAIN)
 }
 
 // sendToThirdParty makes an attempt, and claims and reports for a receiver that never calls the ledger.
