@@ -2,9 +2,14 @@ package server
 
 import (
 	"bufio"
+	"context"
 	"fmt"
 	"net"
+	"net/http"
+	"net/http/httptest"
+	"sync"
 	"testing"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
@@ -43,6 +48,53 @@ func TestFullMemoryRefusesWaitsFirstAndReportsLast(t *testing.T) {
 	refused(t, errOf(n.Complete(t.Context(), report)), pb.Reason_REASON_OVERLOADED)
 	release()
 	n.complete(report)
+}
+
+// stalledReader takes no page until it is told to.
+type stalledReader struct {
+	*httptest.ResponseRecorder
+	stall func()
+}
+
+func (r stalledReader) Write(p []byte) (int, error) {
+	r.stall()
+	return len(p), nil
+}
+
+func TestPageBeyondTheLimitWaitsItsTurnOrIsToldWhenToRetry(t *testing.T) {
+	t.Parallel()
+	web := start(t, sqliteFile(t)).s.newHTTPServer().Handler
+	get := func(ctx context.Context, path string, stall func()) *httptest.ResponseRecorder {
+		w := httptest.NewRecorder()
+		web.ServeHTTP(stalledReader{w, stall}, httptest.NewRequestWithContext(ctx, http.MethodGet, "http://localhost"+path, nil))
+		return w
+	}
+	var stalled, pages sync.WaitGroup
+	defer pages.Wait()
+	reading, read := context.WithCancel(t.Context())
+	defer read()
+	for range maxPages {
+		stalled.Add(1)
+		pages.Go(func() {
+			get(t.Context(), "/", sync.OnceFunc(func() {
+				stalled.Done()
+				<-reading.Done()
+			}))
+		})
+	}
+	stalled.Wait()
+	waiting := make(chan int, 1)
+	pages.Go(func() { waiting <- get(t.Context(), "/", func() {}).Code })
+
+	// This deadline stands in for pageWait.
+	brief, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	refusal := get(brief, "/", func() {})
+	equal(t, "status", refusal.Code, http.StatusServiceUnavailable)
+	equal(t, "Retry-After", refusal.Header().Get("Retry-After"), "1")
+	equal(t, "health check", get(t.Context(), "/healthz", func() {}).Code, http.StatusOK)
+	read()
+	equal(t, "the page that waited", <-waiting, http.StatusOK)
 }
 
 func TestIdleWebConnectionsMakeRoomForAHealthCheck(t *testing.T) {
