@@ -99,7 +99,7 @@ soak-sim:
 
 # The long fault run, on real processes.
 soak-faults: programs
-	go test ./integration/faultrun -v -count=1 -timeout=30m -operations=100000 -faults=200
+	go run ./internal/testkit/pgtest/withpg -- go test ./integration/faultrun -v -count=1 -timeout=30m -operations=100000 -faults=200
 
 soak-memory:
 	go test ./server ./sdk -count=1 -timeout=30m -run 'Memory(StaysPerOperation)?$$' -finished=100000

@@ -387,3 +387,24 @@ func TestEveryKindOfFindingHasAnAuditKindOfItsName(t *testing.T) {
 		}
 	}
 }
+
+func TestLateReportMakesNoOperationASuspectOfItself(t *testing.T) {
+	s := begin(t)
+	_, paused := s.run()
+	s.sweep(runTimeout)
+	s.resolve(s.look(), "NOT_APPLIED").is("RECORDED")
+	s.sweep(cooldown)
+	s.succeed(s.ask().is("SEND"))
+	s.pass(time.Second)
+	s.complete(paused, "NOT_APPLIED")
+
+	s.posts()
+	audit := ledger.NewAudit(s.revisions, scriptStart, s.now.Add(tick), s.now)
+	audit.Add(s.record.Operation)
+	if err := audit.NameSuspects(func(string, time.Time) ([]*pb.Operation, error) { return nil, nil }); err != nil {
+		t.Fatal(err)
+	}
+	if suspects := audit.Report(s.now).Steps[0].Suspects; suspects != nil {
+		t.Errorf("the suspects are %v", suspects)
+	}
+}

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 )
@@ -152,14 +154,19 @@ func unansweredSpans(op *pb.Operation, a *pb.Agreement) []span {
 
 // releasedAt is when it was known that an attempt, and all before it, had applied nothing. The next started at next.
 func releasedAt(op *pb.Operation, attempt *pb.Attempt, next time.Time) time.Time {
-	at := firstReport(attempt.Claim).GetTime().AsTime()
-	if n := int(attempt.Round); n > 0 && n <= len(op.Rounds) {
-		at = latest(at, op.Rounds[n-1].GetEndedAt().AsTime())
-	}
-	for _, v := range op.Verdicts {
-		if t := v.GetTime().AsTime(); !t.After(next) {
+	var at time.Time
+	// What came after the next start, such as a paused claimant's report, did not lead to it.
+	learn := func(stamp *timestamppb.Timestamp) {
+		if t := stamp.AsTime(); !t.After(next) {
 			at = latest(at, t)
 		}
+	}
+	learn(firstReport(attempt.Claim).GetTime())
+	if n := int(attempt.Round); n > 0 && n <= len(op.Rounds) {
+		learn(op.Rounds[n-1].GetEndedAt())
+	}
+	for _, v := range op.Verdicts {
+		learn(v.GetTime())
 	}
 	return at
 }
