@@ -243,11 +243,12 @@ var mutations = []mutation{
 		killers: []test{simulation},
 	},
 	{
-		name:    "effects: a handler runs again over an observed call",
-		file:    "ledger/effects.go",
-		old:     "(call.Repeats || end.After(kept))",
-		new:     "!call.Repeats && end.After(kept)",
-		killers: []test{simulation},
+		name: "effects: a handler runs again over an observed call",
+		file: "ledger/effects.go",
+		old:  "(call.Repeats || end.After(kept))",
+		new:  "!call.Repeats && end.After(kept)",
+		// The simulation sees no second effect, as the rerun's call is refused too.
+		killers: []test{{pkg: "ledger", name: "TestCallThatIsNotDeduplicatedAllowsNoRerun"}},
 	},
 	{
 		name:    "effects: a handler never runs again",
