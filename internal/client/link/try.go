@@ -44,10 +44,6 @@ func (l *Link) submit(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult,
 	if l.life.Err() != nil {
 		return nil, errClosed
 	}
-	if l.local != nil {
-		// There is no trip to share, and the server groups its commits.
-		return l.alone(ctx, item)
-	}
 	size := proto.Size(item)
 	if size > largeBytes {
 		return l.sendLarge(ctx, item, size)
