@@ -62,7 +62,7 @@ func run() error {
 	flag.IntVar(&s.pool, "pool", 0, "the recipe's pool size; 0 tries several and takes the best")
 	flag.IntVar(&s.small, "small", 200_000, "operations stored in the small ledger")
 	flag.IntVar(&s.large, "large", 2_000_000, "operations stored in the large ledger")
-	flag.StringVar(&s.profiles, "profiles", "", "write each Go process's CPU profile to this `folder`")
+	flag.StringVar(&s.profiles, "profiles", "", "write each Go process's CPU and allocation profiles to this `folder`")
 	only := flag.String("only", "", "run only these `suites`: throughput,latency,calls,distance,others,overload,storm,growth")
 	asJSON := flag.Bool("json", false, "print JSON")
 	flag.Parse()
