@@ -29,7 +29,7 @@ func (w *world) onPostgres() {
 	w.outages = append(toDatabase.faults("database"),
 		fault{"crash PostgreSQL", func() func() {
 			harness.Must(t, pair.Primary.Crash())
-			return func() { harness.Must(t, pair.Primary.Restart()) }
+			return pair.Recover
 		}},
 		fault{"promote the standby", func() func() {
 			harness.Must(t, pair.Primary.Crash())

@@ -91,8 +91,8 @@ func (s *Server) Restart(flags ...string) {
 	Eventually(s.t, func() error {
 		s.Process = Start(s.t, Binary(s.t), args...)
 		err := s.awaitServing()
-		// An outgoing connection may have borrowed the port meanwhile.
-		if !strings.Contains(s.Output(), "address already in use") {
+		// An outgoing connection may have borrowed the port meanwhile, or the database may still be recovering.
+		if out := s.Output(); !strings.Contains(out, "address already in use") && !strings.Contains(out, "deadline exceeded") {
 			Must(s.t, err)
 		}
 		return err

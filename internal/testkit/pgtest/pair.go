@@ -32,6 +32,13 @@ func (p *Pair) AddStandby() {
 	p.standby = Standby(p.t, p.Primary, Synchronous)
 }
 
+// Recover starts a primary that has crashed, and waits until commits reach the standby again.
+func (p *Pair) Recover() {
+	p.t.Helper()
+	p.must(p.Primary.Restart())
+	p.must(p.Primary.await(followedSynchronously))
+}
+
 // Cut takes the standby away. It gets no later commit, and each one waits for it.
 func (p *Pair) Cut() {
 	p.t.Helper()
