@@ -37,10 +37,10 @@ type tx struct {
 	runner
 	// chained means that the work has committed, and an empty transaction is left.
 	chained bool
+	// closing is the end of that empty transaction, which the reply does not wait for.
+	closing sync.WaitGroup
 	// ended means that a statement of the borrower's ended the transaction, though another may have begun since.
 	ended bool
-	// closing is the end of that transaction, which the reply does not wait for.
-	closing sync.WaitGroup
 }
 
 func (d db) Begin(ctx context.Context, opts appdb.TxOptions) (appdb.Tx, error) {
