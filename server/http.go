@@ -13,6 +13,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/net/netutil"
 	"golang.org/x/sync/semaphore"
+
+	"github.com/retryledger/retryledger/internal/server/fault"
 )
 
 // routes are the HTTP port's handlers, by pattern. Each needs a rule in package auth.
@@ -37,13 +39,25 @@ func (s *Server) routes() map[string]http.Handler {
 	return routes
 }
 
-func (s *Server) newHTTPServer() *http.Server {
-	mux := http.NewServeMux()
+// newHTTPServers returns the servers of the HTTP port, and of Config.Metrics.
+func (s *Server) newHTTPServers() (web, metrics *http.Server) {
+	all, open := http.NewServeMux(), http.NewServeMux()
 	for pattern, handler := range s.routes() {
-		mux.Handle(pattern, handler)
+		all.Handle(pattern, handler)
+		if pattern == "GET /healthz" || pattern == "GET /readyz" || pattern == "GET /metrics" {
+			open.Handle(pattern, handler)
+		}
 	}
+	web = s.newHTTPServer(all)
+	if s.certificates != nil {
+		web.TLSConfig = s.certificates.config()
+	}
+	return web, s.newHTTPServer(open)
+}
+
+func (s *Server) newHTTPServer(handler http.Handler) *http.Server {
 	web := &http.Server{
-		Handler:           mux,
+		Handler:           handler,
 		ReadHeaderTimeout: 10 * time.Second,
 		ReadTimeout:       30 * time.Second,
 		WriteTimeout:      time.Minute,
@@ -53,9 +67,6 @@ func (s *Server) newHTTPServer() *http.Server {
 		ErrorLog:          slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
 	}
 	dropIdleWhenFull(web)
-	if s.certificates != nil {
-		web.TLSConfig = s.certificates.config()
-	}
 	return web
 }
 
@@ -70,7 +81,11 @@ func serveHTTP(web *http.Server, l net.Listener) error {
 func serveLiveness(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }
 
 func (s *Server) serveReadiness(w http.ResponseWriter, _ *http.Request) {
-	if err := s.health.Err(); err != nil {
+	err := s.health.Err()
+	if s.draining.Load() {
+		err = fault.ErrStopping
+	}
+	if err != nil {
 		http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		return
 	}

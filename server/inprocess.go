@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
@@ -73,7 +72,7 @@ func (h *hosted) Batch(ctx context.Context, req *pb.BatchRequest) (*pb.BatchResp
 }
 
 func (h *hosted) Close() error {
-	h.server.shutDown(h.rpc, new(http.Server))
+	h.server.shutDown(h.rpc)
 	h.stopBackground()
 	h.metrics.Unregister(h.server.parts.Telemetry.Registry)
 	return h.server.Close()

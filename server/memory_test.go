@@ -63,10 +63,10 @@ func (r stalledReader) Write(p []byte) (int, error) {
 
 func TestPageBeyondTheLimitWaitsItsTurnOrIsToldWhenToRetry(t *testing.T) {
 	t.Parallel()
-	web := start(t, sqliteFile(t)).s.newHTTPServer().Handler
+	web, _ := start(t, sqliteFile(t)).s.newHTTPServers()
 	get := func(ctx context.Context, path string, stall func()) *httptest.ResponseRecorder {
 		w := httptest.NewRecorder()
-		web.ServeHTTP(stalledReader{w, stall}, httptest.NewRequestWithContext(ctx, http.MethodGet, "http://localhost"+path, nil))
+		web.Handler.ServeHTTP(stalledReader{w, stall}, httptest.NewRequestWithContext(ctx, http.MethodGet, "http://localhost"+path, nil))
 		return w
 	}
 	var stalled, pages sync.WaitGroup

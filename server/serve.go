@@ -18,8 +18,8 @@ const stopTimeout = 20 * time.Second
 // Serve answers gRPC on one listener, and HTTP on the other unless it is nil.
 // It closes both, and may be called once.
 //
-// When ctx ends it stops gracefully and returns nil: health checks fail, waits
-// and streams are released, and the work that was accepted is finished.
+// When ctx ends it waits out Config.Drain, stops gracefully and returns nil: health
+// checks fail, waits and streams are released, and the work that was accepted is finished.
 //
 // A TCP listener that is not on loopback needs access tokens and TLS, or Config.Insecure.
 func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Listener) error {
@@ -29,6 +29,9 @@ func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Liste
 	}
 	for _, l := range listeners {
 		defer l.Close()
+	}
+	if s.metrics != nil {
+		defer s.metrics.Close()
 	}
 	// A token may have been made since Open. If this fails, the copy from then decides.
 	_ = s.parts.Auth.Refresh(context.WithoutCancel(ctx))
@@ -42,18 +45,41 @@ func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Liste
 	}
 	defer s.startBackground()()
 
-	rpc, web := s.newGRPCServer(!local(grpcListener.Addr())), s.newHTTPServer()
+	rpc := s.newGRPCServer(!local(grpcListener.Addr()))
+	web, metrics := s.newHTTPServers()
 	addresses := []any{"grpc", grpcListener.Addr().String()}
-	group, ctx := errgroup.WithContext(ctx)
+	group, listening := errgroup.WithContext(context.WithoutCancel(ctx))
 	group.Go(func() error { return unless(rpc.Serve(grpcListener), grpc.ErrServerStopped) })
 	if httpListener != nil {
 		addresses = append(addresses, "http", httpListener.Addr().String())
 		group.Go(func() error { return unless(serveHTTP(web, httpListener), http.ErrServerClosed) })
 	}
+	if s.metrics != nil {
+		addresses = append(addresses, "metrics", s.metrics.Addr().String())
+		group.Go(func() error { return unless(serveHTTP(metrics, s.metrics), http.ErrServerClosed) })
+	}
 	s.log.Info("serving", addresses...)
-	<-ctx.Done()
-	s.shutDown(rpc, web)
+	select {
+	case <-ctx.Done():
+		s.drain(listening)
+	case <-listening.Done():
+	}
+	s.shutDown(rpc, web, metrics)
 	return group.Wait()
+}
+
+// drain fails /readyz and goes on serving. gRPC's health check must still pass: an SDK that
+// reaches this server through a load balancer would keep its one connection, and send nothing on it.
+func (s *Server) drain(ctx context.Context) {
+	if s.drainFor <= 0 {
+		return
+	}
+	s.draining.Store(true)
+	s.log.Info("draining", "for", s.drainFor.String())
+	select {
+	case <-time.After(s.drainFor):
+	case <-ctx.Done():
+	}
 }
 
 func unless(err, expected error) error {
@@ -86,7 +112,7 @@ func (s *Server) checkExposure(addr net.Addr) error {
 	return nil
 }
 
-func (s *Server) shutDown(rpc *grpc.Server, web *http.Server) {
+func (s *Server) shutDown(rpc *grpc.Server, webs ...*http.Server) {
 	s.log.Info("stopping")
 	s.release()
 	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
@@ -98,7 +124,9 @@ func (s *Server) shutDown(rpc *grpc.Server, web *http.Server) {
 	})()
 	rpc.GracefulStop()
 	s.parts.Committer.Wait()
-	if web.Shutdown(ctx) != nil {
-		_ = web.Close() // its only errors are from listeners, which are closed
+	for _, web := range webs {
+		if web.Shutdown(ctx) != nil {
+			_ = web.Close() // its only errors are from listeners, which are closed
+		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"net"
 	"sync/atomic"
 	"time"
 
@@ -48,6 +49,13 @@ type Config struct {
 	TLSCert, TLSKey, TLSClientCA string
 	// Insecure lets Serve listen beyond loopback without TLS or access tokens.
 	Insecure bool
+
+	// Metrics is where Serve also answers /metrics, /healthz and /readyz, and nothing else.
+	// It has no TLS, so a probe needs no client certificate. Serve closes it.
+	Metrics net.Listener
+	// Drain is how long Serve goes on serving once its context has ended. Meanwhile
+	// /readyz fails, so that a load balancer can stop sending connections.
+	Drain time.Duration
 }
 
 // Server is a ledger on an open database.
@@ -60,6 +68,9 @@ type Server struct {
 	limits  limits.Set
 
 	insecure bool
+	metrics  net.Listener
+	drainFor time.Duration
+	draining atomic.Bool
 	// certificates is nil without TLS.
 	certificates *certificates
 	served       atomic.Bool
@@ -99,7 +110,7 @@ func openStore(ctx context.Context, config Config, poolSize int32) (store.Store,
 
 func newServer(ctx context.Context, db store.Store, config Config, set limits.Set) (_ *Server, err error) {
 	log := cmp.Or(config.Logger, slog.New(slog.DiscardHandler))
-	s := &Server{log: log, limits: set, insecure: config.Insecure}
+	s := &Server{log: log, limits: set, insecure: config.Insecure, metrics: config.Metrics, drainFor: config.Drain}
 	if s.certificates, err = loadCertificates(ctx, config); err != nil {
 		return nil, err
 	}

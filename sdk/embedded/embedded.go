@@ -24,7 +24,7 @@ import (
 // server is then opened as soon as it can be. [sdk.WithMetrics] gets the server's metrics too.
 // Without config.Logger, the server's warnings and errors go to the client's log.
 //
-// The client needs no access token, even on a ledger that has them. Tokens and TLS settings have no effect.
+// The client needs no access token, even on a ledger that has them. Tokens, and the settings for ports, have no effect.
 func Open(ctx context.Context, config server.Config, opts ...sdk.Option) (*sdk.Client, error) {
 	start := func(ctx context.Context, client link.Options) (inprocess.Server, error) {
 		if config.Logger == nil {

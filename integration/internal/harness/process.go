@@ -2,6 +2,7 @@ package harness
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -49,14 +50,22 @@ func Start(t testing.TB, program string, args ...string) *Process {
 // With no Dir, the child runs in an empty folder.
 func StartCommand(t testing.TB, cmd *exec.Cmd) *Process {
 	t.Helper()
+	inherited := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "RETRYLEDGER_") })
+	cmd.Env = slices.Concat(inherited, []string{"TMPDIR=" + thisRun(t).folder}, cmd.Env)
+	return StartIsolated(t, cmd)
+}
+
+// StartIsolated is StartCommand with only the Env that the caller has set. It keeps a SysProcAttr too.
+func StartIsolated(t testing.TB, cmd *exec.Cmd) *Process {
+	t.Helper()
 	p := &Process{t: t, cmd: cmd, exited: make(chan struct{})}
 	if cmd.Dir == "" {
 		cmd.Dir = Folder(t)
 	}
-	inherited := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "RETRYLEDGER_") })
-	cmd.Env = slices.Concat(inherited, []string{"TMPDIR=" + thisRun(t).folder}, cmd.Env)
+	cmd.Env = append([]string{}, cmd.Env...) // nil would inherit
 	cmd.Stdout, cmd.Stderr = io.MultiWriter(&p.stdout, &p.all), io.MultiWriter(&p.stderr, &p.all)
-	cmd.SysProcAttr = thisRun(t).membership()
+	cmd.SysProcAttr = cmp.Or(cmd.SysProcAttr, new(syscall.SysProcAttr))
+	cmd.SysProcAttr.Setpgid, cmd.SysProcAttr.Pgid = true, thisRun(t).group
 	// A grandchild may hold the output open.
 	cmd.WaitDelay = 5 * time.Second
 	Must(t, cmd.Start())

@@ -22,13 +22,16 @@ var exposed = []string{httpwire.OutcomeHeader, httpwire.ReplayedHeader, httpwire
 // Origins are those whose pages may call through the proxy, as browsers spell them. It is a flag's value.
 type Origins []string
 
-// Set adds an origin, or "*".
-func (o *Origins) Set(text string) error {
-	origin, err := parseOrigin(text)
-	if err == nil {
+// Set adds origins, or "*", with commas between them.
+func (o *Origins) Set(list string) error {
+	for text := range strings.SplitSeq(list, ",") {
+		origin, err := parseOrigin(strings.TrimSpace(text))
+		if err != nil {
+			return err
+		}
 		*o = append(*o, origin)
 	}
-	return err
+	return nil
 }
 
 func (o *Origins) String() string { return strings.Join(*o, " ") }
@@ -43,8 +46,8 @@ func parseOrigin(text string) (string, error) {
 		return text, nil
 	case text == "null":
 		return "", errors.New("any site can make a page whose origin is null")
-	case strings.ContainsAny(text, "*, "):
-		return "", errors.New("it must be one origin with no wildcard, or * alone: repeat the flag for more")
+	case strings.ContainsAny(text, "* "):
+		return "", errors.New("it must be an origin with no wildcard, or * alone, with a comma before the next")
 	case err != nil || u.Scheme == "" || u.Hostname() == "":
 		return "", errors.New("an origin is a scheme and a host, such as https://shop.example")
 	case u.User != nil || u.Path != "" && u.Path != "/" || strings.ContainsAny(text, "?#"):

@@ -18,7 +18,7 @@ func TestOriginsAreReadAsBrowsersSpellThem(t *testing.T) {
 	}
 	for text, cause := range map[string]string{
 		"": "a scheme and a host", "shop.example": "a scheme and a host", "localhost:3000": "a scheme and a host", "null": "any site",
-		"https://*.example": "no wildcard", "https://a.example,https://b.example": "repeat the flag", "https://a.example:99999": "port",
+		"https://*.example": "no wildcard", "https://a.example https://b.example": "a comma", "https://a.example:99999": "port",
 		"https://a.example/shop": "path", "https://a.example?": "query", "https://me@a.example": "login",
 	} {
 		if err := new(Origins).Set(text); err == nil || !strings.Contains(err.Error(), cause) {

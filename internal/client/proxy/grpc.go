@@ -103,7 +103,7 @@ func (p *GRPC) Serve(ctx context.Context, l, monitor net.Listener, metrics prome
 	server.Protocols.SetHTTP1(true) // Only to say what is wrong.
 	return front{
 		config: p.config, client: p.client, server: server, steps: "gRPC", idle: !slices.ContainsFunc(p.guard.Steps().Bindings(), p.takesPart),
-		drain: func(ctx context.Context) error { return calls.Acquire(ctx, math.MaxInt64) },
+		finish: func(ctx context.Context) error { return calls.Acquire(ctx, math.MaxInt64) },
 	}.serve(ctx, l, monitor, metrics)
 }
 

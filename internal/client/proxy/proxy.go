@@ -42,6 +42,8 @@ type Config struct {
 	Origins   Origins
 	// ClientTimeout is how long a client may stall, while sending or receiving.
 	ClientTimeout time.Duration
+	// Drain is how long the proxy goes on serving, unready, before it stops.
+	Drain time.Duration
 	// StopTimeout is how long a stop waits for the requests under way.
 	StopTimeout time.Duration
 	Logger      *slog.Logger

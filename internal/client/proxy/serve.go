@@ -22,13 +22,13 @@ const (
 	minConnections = 64
 )
 
-// Serve serves until ctx ends, then lets the requests under way finish. If
-// monitor is not nil, it serves the metrics and the health checks there.
+// Serve serves until ctx ends and the drain is over, then lets the requests under way
+// finish. If monitor is not nil, it serves the metrics and the health checks there.
 func (p *Proxy) Serve(ctx context.Context, l, monitor net.Listener, metrics prometheus.Gatherer) error {
 	defer p.upstream.CloseIdleConnections()
 	return front{
 		config: p.config, client: p.client, server: &http.Server{Handler: p}, steps: "HTTP", idle: p.routes.Empty(),
-		drain: func(context.Context) error { return nil },
+		finish: func(context.Context) error { return nil },
 	}.serve(ctx, l, monitor, metrics)
 }
 
@@ -38,8 +38,8 @@ type front struct {
 	client *sdk.Client
 	// server has a handler, and any settings that its protocol needs.
 	server *http.Server
-	// drain waits for the requests that the server no longer tracks.
-	drain func(context.Context) error
+	// finish waits for the requests that the server no longer tracks.
+	finish func(context.Context) error
 	// steps is the kind that the proxy guards, and idle means that it has none.
 	steps string
 	idle  bool
@@ -80,7 +80,13 @@ func (p front) serve(ctx context.Context, l, monitor net.Listener, metrics prome
 		mux := http.NewServeMux()
 		mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
 		mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
-		mux.Handle("GET /readyz", p.client.ReadyHandler())
+		mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
+			if ctx.Err() != nil {
+				http.Error(w, "the proxy is stopping", http.StatusServiceUnavailable)
+				return
+			}
+			p.client.ReadyHandler().ServeHTTP(w, r)
+		})
 		defer start(monitor, minConnections, &http.Server{Handler: mux}).Close()
 		attrs = append(attrs, "metrics", monitor.Addr().String())
 	}
@@ -90,14 +96,30 @@ func (p front) serve(ctx context.Context, l, monitor net.Listener, metrics prome
 	select {
 	case err = <-failed:
 	case <-ctx.Done():
+		err = p.drain(server, failed)
 	}
 	log.Info("stopping")
 	grace, cancel := context.WithTimeout(life, p.config.StopTimeout)
 	defer cancel()
-	if errors.Is(errors.Join(server.Shutdown(grace), p.drain(grace)), context.DeadlineExceeded) {
+	if errors.Is(errors.Join(server.Shutdown(grace), p.finish(grace)), context.DeadlineExceeded) {
 		log.Warn("requests were still under way, and were cut off; any that was guarded will be uncertain", "waited", p.config.StopTimeout)
 	}
 	return err
+}
+
+// drain goes on serving while a load balancer learns of the stop, and has clients connect anew.
+func (p front) drain(server *http.Server, failed <-chan error) error {
+	if p.config.Drain <= 0 {
+		return nil
+	}
+	server.SetKeepAlivesEnabled(false)
+	p.config.Logger.Info("draining", "for", p.config.Drain.String())
+	select {
+	case <-time.After(p.config.Drain):
+		return nil
+	case err := <-failed:
+		return err
+	}
 }
 
 // limitStalls makes r's body fail when its client sends nothing for a while.

@@ -51,6 +51,7 @@ type proxyFlags struct {
 	keyRing, maxBody               string
 	maxRequests                    int
 	clientTimeout, stopTimeout     time.Duration
+	drain                          time.Duration
 	logFormat, logLevel            string
 }
 
@@ -64,7 +65,7 @@ func newProxyCommand() *cobra.Command {
 			"With a grpc:// or grpcs:// upstream, guard the unary methods that the steps name.\n" +
 			"Their schemas come from the upstream's reflection, or from --descriptors.\n\n" +
 			"With --outgoing, guard the service's own calls to the upstream instead, and report\n" +
-			"how each ended in the Retryledger-Outcome header.",
+			"how each ended in the Retryledger-Outcome header.\n\n" + variablesHelp,
 		Example: "  retryledger proxy --listen 127.0.0.1:8080 --upstream http://127.0.0.1:3000 --as payments --scope-header X-Account",
 		Args:    arguments(),
 	}
@@ -88,6 +89,7 @@ func newProxyCommand() *cobra.Command {
 	flags.IntVar(&f.maxRequests, "max-requests", proxy.DefaultMaxRequests, "how many requests and streams to serve at once; more take more memory")
 	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics, /healthz and /readyz at `HOST:PORT`")
 	flags.DurationVar(&f.clientTimeout, "client-timeout", 30*time.Second, "how long a client may stall, sending or receiving")
+	flags.DurationVar(&f.drain, "drain", 0, drainHelp)
 	flags.DurationVar(&f.stopTimeout, "stop-timeout", time.Minute, "how long a stop waits for the requests under way")
 	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
 	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")
@@ -96,6 +98,9 @@ func newProxyCommand() *cobra.Command {
 }
 
 func (f *proxyFlags) run(cmd *cobra.Command) error {
+	if err := flagsFromEnvironment(cmd.Flags(), emptyIsRefused); err != nil {
+		return err
+	}
 	for _, name := range []string{"agreements", "verify-url", "descriptors", "upstream-tls-ca"} {
 		// A script's unset variable must not switch one off in silence.
 		if flag := cmd.Flag(name); flag.Changed && blank(strings.Trim(flag.Value.String(), "[]")) {
@@ -126,7 +131,7 @@ func (f *proxyFlags) run(cmd *cobra.Command) error {
 	}
 	defer l.Close()
 	var monitor net.Listener
-	if f.metrics != "" && f.metrics != "off" {
+	if !off(f.metrics) {
 		if monitor, err = listenAt("--metrics", f.metrics); err != nil {
 			return err
 		}
@@ -158,7 +163,7 @@ func (f *proxyFlags) config() (config proxy.Config, err error) {
 	if err := registry.CheckName(f.service); err != nil {
 		return config, wrongCall("--as: %v", err)
 	}
-	config = proxy.Config{Outgoing: f.outgoing, Origins: f.origins, MaxRequests: f.maxRequests, ClientTimeout: f.clientTimeout, StopTimeout: f.stopTimeout}
+	config = proxy.Config{Outgoing: f.outgoing, Origins: f.origins, MaxRequests: f.maxRequests, ClientTimeout: f.clientTimeout, Drain: f.drain, StopTimeout: f.stopTimeout}
 	if f.scopeHeader != "none" {
 		config.ScopeHeader = f.scopeHeader
 	}
@@ -173,6 +178,8 @@ func (f *proxyFlags) config() (config proxy.Config, err error) {
 		return config, wrongCall("--max-requests must be from 1 to %d, not %d", mostProxyRequests, f.maxRequests)
 	case f.clientTimeout <= 0 || f.stopTimeout <= 0 || f.server.timeout <= 0:
 		return config, wrongCall("--client-timeout, --stop-timeout and --timeout must be above zero")
+	case f.drain < 0:
+		return config, wrongCall("--drain must not be negative")
 	}
 	if f.verifyURL != "" {
 		if config.VerifyURL = parseURL(f.verifyURL, "http", "https"); config.VerifyURL == nil {

@@ -137,6 +137,7 @@ func TestProxyNamesWhatIsWrongWithItsFlags(t *testing.T) {
 		{"--max-body", "-1", exitWrongCall, "--max-body"},
 		{"--max-body", "2GiB", exitWrongCall, "--max-body"},
 		{"--client-timeout", "0s", exitWrongCall, "above zero"},
+		{"--drain", "-1s", exitWrongCall, "--drain must not be negative"},
 		{"--metrics", "everywhere", exitWrongCall, "--metrics must be HOST:PORT"},
 		{"--key-ring", scratchFile(t, "keys", "one=short\n"), exitFailure, "--key-ring"},
 		{"--allow-origin", "shop.example", exitWrongCall, "an origin is a scheme and a host"},

@@ -8,9 +8,9 @@ import (
 	"net"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/server/memory"
@@ -18,10 +18,15 @@ import (
 	"github.com/retryledger/retryledger/server"
 )
 
-const defaultHTTPAddress = "127.0.0.1:7412"
+const (
+	defaultHTTPAddress = "127.0.0.1:7412"
+	drainHelp          = "how long to go on serving after SIGINT or SIGTERM, while /readyz fails"
+)
 
 type serveFlags struct {
 	listen, http        string
+	metrics             string
+	drain               time.Duration
 	db                  *databaseFlags
 	agreements          []string
 	logFormat, logLevel string
@@ -33,14 +38,15 @@ func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the server",
-		Long: "Run the server until SIGINT or SIGTERM, then finish the work under way.\n\n" +
-			"Each flag can be given as a variable instead: --log-level as RETRYLEDGER_LOG_LEVEL.",
-		Args: arguments(),
+		Long:  "Run the server until SIGINT or SIGTERM, then finish the work under way.\n\n" + variablesHelp,
+		Args:  arguments(),
 	}
 	f := &serveFlags{db: addDatabaseFlags(cmd.Flags(), defaultDatabase)}
 	flags := cmd.Flags()
 	flags.StringVar(&f.listen, "listen", defaultServer, "serve gRPC at `HOST:PORT`")
 	flags.StringVar(&f.http, "http", defaultHTTPAddress, "serve pages, metrics and health checks at `HOST:PORT`, or \"off\"")
+	flags.StringVar(&f.metrics, "metrics", "off", "also serve /metrics, /healthz and /readyz at `HOST:PORT`, without TLS")
+	flags.DurationVar(&f.drain, "drain", 0, drainHelp)
 	flags.StringSliceVar(&f.agreements, "agreements", nil, "register the steps in `FILE` that are missing; may be repeated")
 	flags.BoolVar(&f.noMigrate, "no-migrate", false, "refuse a database that is not up to date, and leave it to the migrate command")
 	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
@@ -50,28 +56,12 @@ func newServeCommand() *cobra.Command {
 	flags.StringVar(&f.clientCA, "tls-client-ca", "", "require client certificates signed by an authority in this PEM `FILE`")
 	flags.BoolVar(&f.insecure, "insecure", false, "listen beyond loopback even without TLS or access tokens")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if err := flagsFromEnvironment(flags); err != nil {
+		if err := flagsFromEnvironment(flags, emptyIsUnset); err != nil {
 			return err
 		}
 		return f.serve(cmd)
 	}
 	return cmd
-}
-
-// flagsFromEnvironment fills each flag that was not given from its variable.
-func flagsFromEnvironment(flags *pflag.FlagSet) error {
-	var errs []error
-	flags.VisitAll(func(flag *pflag.Flag) {
-		name := flagVariable(flag.Name)
-		if value := os.Getenv(name); value != "" && !flag.Changed && flag.Value.Set(value) != nil {
-			errs = append(errs, wrongCall("%s is not a valid %s for --%s", name, flag.Value.Type(), flag.Name))
-		}
-	})
-	return errors.Join(errs...)
-}
-
-func flagVariable(flag string) string {
-	return "RETRYLEDGER_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
 }
 
 func (f *serveFlags) serve(cmd *cobra.Command) (err error) {
@@ -88,11 +78,17 @@ func (f *serveFlags) serve(cmd *cobra.Command) (err error) {
 	}
 	defer rpc.Close()
 	var web net.Listener
-	if f.http != "" && f.http != "off" {
+	if !off(f.http) {
 		if web, err = listenAt("--http", f.http); err != nil {
 			return err
 		}
 		defer web.Close()
+	}
+	if !off(f.metrics) {
+		if config.Metrics, err = listenAt("--metrics", f.metrics); err != nil {
+			return err
+		}
+		defer config.Metrics.Close()
 	}
 	s, err := server.Open(cmd.Context(), config)
 	if err != nil {
@@ -102,6 +98,8 @@ func (f *serveFlags) serve(cmd *cobra.Command) (err error) {
 	memory.PaceCollector()
 	return s.Serve(cmd.Context(), rpc, web)
 }
+
+func off(address string) bool { return address == "" || address == "off" }
 
 func listenAt(flag, address string) (net.Listener, error) {
 	if _, _, err := net.SplitHostPort(address); err != nil {
@@ -118,7 +116,10 @@ func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) 
 	if (f.cert == "") != (f.key == "") || f.cert == "" && f.clientCA != "" {
 		return config, wrongCall("TLS needs both --tls-cert and --tls-key")
 	}
-	config = server.Config{NoMigrate: f.noMigrate, TLSCert: f.cert, TLSKey: f.key, TLSClientCA: f.clientCA, Insecure: f.insecure}
+	if f.drain < 0 {
+		return config, wrongCall("--drain must not be negative")
+	}
+	config = server.Config{NoMigrate: f.noMigrate, TLSCert: f.cert, TLSKey: f.key, TLSClientCA: f.clientCA, Insecure: f.insecure, Drain: f.drain}
 	if config.Logger, err = newLogger(stderr, f.logFormat, f.logLevel); err != nil {
 		return config, err
 	}

@@ -82,6 +82,8 @@ func TestServeNamesEachMistakeAndLeavesNoDatabase(t *testing.T) {
 	}
 	serve("--db", db, "--listen", "7411").want(exitWrongCall, "--listen must be HOST:PORT")
 	serve("--db", db, "--http", taken).want(exitFailure, "--http:", "address already in use")
+	serve("--db", db, "--metrics", taken).want(exitFailure, "--metrics:", "address already in use")
+	serve("--db", db, "--drain", "-1s").want(exitWrongCall, "--drain must not be negative")
 	serve("--db", db, "--log-level", "loud").want(exitWrongCall, "--log-level must be")
 	serve("--db", db, "--log-format", "xml").want(exitWrongCall, "--log-format must be")
 	serve("--db", db, "--tls-cert", "cert.pem").want(exitWrongCall, "both --tls-cert and --tls-key")

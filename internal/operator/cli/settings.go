@@ -25,7 +25,7 @@ func refuseEmptyDatabaseFlags(flags *pflag.FlagSet) error {
 func refuseEmptyDatabaseVariables() error {
 	for _, name := range databaseSettings {
 		if value, set := os.LookupEnv(flagVariable(name)); set && blank(value) {
-			return wrongCall("%s is set but empty: give it a value, or unset it", flagVariable(name))
+			return emptyVariable(flagVariable(name))
 		}
 	}
 	return nil

@@ -1,0 +1,39 @@
+package server
+
+import (
+	"net/http"
+	"testing"
+
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+)
+
+func TestDrainFailsOnlyReadinessAndGoesOnServing(t *testing.T) {
+	t.Parallel()
+	n := openNode(t, sqliteFile(t), func(s *setup) { s.Drain = never })
+	rpc := listen(t)
+	n.serve(rpc, listen(t))
+	equal(t, "readiness", n.code("/readyz"), http.StatusOK)
+	n.stop()
+	eventually(t, "readiness fails", func() bool { return n.code("/readyz") == http.StatusServiceUnavailable })
+	equal(t, "liveness", n.code("/healthz"), http.StatusOK)
+	health := must(healthpb.NewHealthClient(n.conn).Check(t.Context(), &healthpb.HealthCheckRequest{}))(t)
+	equal(t, "gRPC's health", health.GetStatus(), healthpb.HealthCheckResponse_SERVING)
+	n.complete(success(n.claimed("a"), "done"))
+
+	rpc.Close()
+	equal(t, "a port that fails ends the drain with an error", n.served() != nil, true)
+	n.served = func() error { return nil }
+}
+
+func TestMetricsPortNeedsNoCertificateAndServesNoPage(t *testing.T) {
+	t.Parallel()
+	cert, metrics := newCertificate(t), listen(t)
+	n := start(t, sqliteFile(t), cert.install(t, t.TempDir()), func(s *setup) { s.TLSClientCA, s.Metrics = s.TLSCert, metrics })
+	equal(t, "without a certificate", n.reach(cert), neitherPort)
+	n.web = metrics.Addr().String()
+	for path, want := range map[string]int{
+		"/healthz": http.StatusOK, "/readyz": http.StatusOK, "/metrics": http.StatusOK, "/": http.StatusNotFound, "/operations": http.StatusNotFound,
+	} {
+		equal(t, path, n.code(path), want)
+	}
+}
