@@ -58,6 +58,7 @@ var admitted = map[string]string{
 	"/retryledger.v1.Ledger/Batch":           "operator service",
 	"/retryledger.v1.Ledger/ListOperations":  "operator service",
 	"/retryledger.v1.Ledger/ListSettlements": "operator service",
+	"/retryledger.v1.Ledger/FindOperations":  "operator",
 	"/retryledger.v1.Ledger/Erase":           "operator",
 
 	"/retryledger.v1.Registry/RegisterSteps": "operator",

@@ -3029,7 +3029,7 @@ var File_retryledger_v1_ledger_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1eretryledger/v1/operation.proto\"\xc6\x06\n" +
+	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x19retryledger/v1/find.proto\x1a\x1eretryledger/v1/operation.proto\"\xc6\x06\n" +
 	"\x14RecordAttemptRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -3280,7 +3280,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x13URGENCY_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vURGENCY_ANY\x10\x01\x12\x12\n" +
 	"\x0eURGENCY_MEDIUM\x10\x02\x12\x10\n" +
-	"\fURGENCY_HIGH\x10\x032\xbc\a\n" +
+	"\fURGENCY_HIGH\x10\x032\x9d\b\n" +
 	"\x06Ledger\x12\\\n" +
 	"\rRecordAttempt\x12$.retryledger.v1.RecordAttemptRequest\x1a%.retryledger.v1.RecordAttemptResponse\x12D\n" +
 	"\x05Claim\x12\x1c.retryledger.v1.ClaimRequest\x1a\x1d.retryledger.v1.ClaimResponse\x12D\n" +
@@ -3292,7 +3292,8 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x05Erase\x12\x1c.retryledger.v1.EraseRequest\x1a\x1d.retryledger.v1.EraseResponse\x12G\n" +
 	"\x06Status\x12\x1d.retryledger.v1.StatusRequest\x1a\x1e.retryledger.v1.StatusResponse\x12D\n" +
 	"\x05Batch\x12\x1c.retryledger.v1.BatchRequest\x1a\x1d.retryledger.v1.BatchResponse\x12_\n" +
-	"\x0eListOperations\x12%.retryledger.v1.ListOperationsRequest\x1a&.retryledger.v1.ListOperationsResponse\x12b\n" +
+	"\x0eListOperations\x12%.retryledger.v1.ListOperationsRequest\x1a&.retryledger.v1.ListOperationsResponse\x12_\n" +
+	"\x0eFindOperations\x12%.retryledger.v1.FindOperationsRequest\x1a&.retryledger.v1.FindOperationsResponse\x12b\n" +
 	"\x0fListSettlements\x12&.retryledger.v1.ListSettlementsRequest\x1a'.retryledger.v1.ListSettlementsResponseBEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
 
 var (
@@ -3360,6 +3361,8 @@ var file_retryledger_v1_ledger_proto_goTypes = []any{
 	(Reason)(0),                     // 47: retryledger.v1.Reason
 	(State)(0),                      // 48: retryledger.v1.State
 	(*Verdict)(nil),                 // 49: retryledger.v1.Verdict
+	(*FindOperationsRequest)(nil),   // 50: retryledger.v1.FindOperationsRequest
+	(*FindOperationsResponse)(nil),  // 51: retryledger.v1.FindOperationsResponse
 }
 var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	32,  // 0: retryledger.v1.RecordAttemptRequest.key:type_name -> retryledger.v1.OperationKey
@@ -3461,21 +3464,23 @@ var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	20,  // 96: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
 	22,  // 97: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
 	27,  // 98: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	29,  // 99: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	5,   // 100: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	7,   // 101: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	9,   // 102: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	11,  // 103: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	13,  // 104: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	15,  // 105: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	17,  // 106: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	19,  // 107: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	21,  // 108: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	24,  // 109: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	28,  // 110: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	30,  // 111: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	100, // [100:112] is the sub-list for method output_type
-	88,  // [88:100] is the sub-list for method input_type
+	50,  // 99: retryledger.v1.Ledger.FindOperations:input_type -> retryledger.v1.FindOperationsRequest
+	29,  // 100: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	5,   // 101: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	7,   // 102: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	9,   // 103: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	11,  // 104: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	13,  // 105: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	15,  // 106: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	17,  // 107: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	19,  // 108: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	21,  // 109: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	24,  // 110: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	28,  // 111: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	51,  // 112: retryledger.v1.Ledger.FindOperations:output_type -> retryledger.v1.FindOperationsResponse
+	30,  // 113: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	101, // [101:114] is the sub-list for method output_type
+	88,  // [88:101] is the sub-list for method input_type
 	88,  // [88:88] is the sub-list for extension type_name
 	88,  // [88:88] is the sub-list for extension extendee
 	0,   // [0:88] is the sub-list for field type_name
@@ -3487,6 +3492,7 @@ func file_retryledger_v1_ledger_proto_init() {
 		return
 	}
 	file_retryledger_v1_answer_proto_init()
+	file_retryledger_v1_find_proto_init()
 	file_retryledger_v1_operation_proto_init()
 	file_retryledger_v1_ledger_proto_msgTypes[1].OneofWrappers = []any{}
 	file_retryledger_v1_ledger_proto_msgTypes[4].OneofWrappers = []any{}

@@ -30,6 +30,7 @@ const (
 	Ledger_Status_FullMethodName          = "/retryledger.v1.Ledger/Status"
 	Ledger_Batch_FullMethodName           = "/retryledger.v1.Ledger/Batch"
 	Ledger_ListOperations_FullMethodName  = "/retryledger.v1.Ledger/ListOperations"
+	Ledger_FindOperations_FullMethodName  = "/retryledger.v1.Ledger/FindOperations"
 	Ledger_ListSettlements_FullMethodName = "/retryledger.v1.Ledger/ListSettlements"
 )
 
@@ -70,6 +71,9 @@ type LedgerClient interface {
 	Batch(ctx context.Context, in *BatchRequest, opts ...grpc.CallOption) (*BatchResponse, error)
 	// ListOperations reads a page of operations, without their results.
 	ListOperations(ctx context.Context, in *ListOperationsRequest, opts ...grpc.CallOption) (*ListOperationsResponse, error)
+	// FindOperations searches every step, scope and state for a text, and says
+	// whether the work applied. No service may call it.
+	FindOperations(ctx context.Context, in *FindOperationsRequest, opts ...grpc.CallOption) (*FindOperationsResponse, error)
 	// ListSettlements reads the feed of a step's escalated operations that have
 	// since reached an outcome, in the order they did.
 	ListSettlements(ctx context.Context, in *ListSettlementsRequest, opts ...grpc.CallOption) (*ListSettlementsResponse, error)
@@ -193,6 +197,16 @@ func (c *ledgerClient) ListOperations(ctx context.Context, in *ListOperationsReq
 	return out, nil
 }
 
+func (c *ledgerClient) FindOperations(ctx context.Context, in *FindOperationsRequest, opts ...grpc.CallOption) (*FindOperationsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FindOperationsResponse)
+	err := c.cc.Invoke(ctx, Ledger_FindOperations_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *ledgerClient) ListSettlements(ctx context.Context, in *ListSettlementsRequest, opts ...grpc.CallOption) (*ListSettlementsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListSettlementsResponse)
@@ -240,6 +254,9 @@ type LedgerServer interface {
 	Batch(context.Context, *BatchRequest) (*BatchResponse, error)
 	// ListOperations reads a page of operations, without their results.
 	ListOperations(context.Context, *ListOperationsRequest) (*ListOperationsResponse, error)
+	// FindOperations searches every step, scope and state for a text, and says
+	// whether the work applied. No service may call it.
+	FindOperations(context.Context, *FindOperationsRequest) (*FindOperationsResponse, error)
 	// ListSettlements reads the feed of a step's escalated operations that have
 	// since reached an outcome, in the order they did.
 	ListSettlements(context.Context, *ListSettlementsRequest) (*ListSettlementsResponse, error)
@@ -285,6 +302,9 @@ func (UnimplementedLedgerServer) Batch(context.Context, *BatchRequest) (*BatchRe
 }
 func (UnimplementedLedgerServer) ListOperations(context.Context, *ListOperationsRequest) (*ListOperationsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListOperations not implemented")
+}
+func (UnimplementedLedgerServer) FindOperations(context.Context, *FindOperationsRequest) (*FindOperationsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FindOperations not implemented")
 }
 func (UnimplementedLedgerServer) ListSettlements(context.Context, *ListSettlementsRequest) (*ListSettlementsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListSettlements not implemented")
@@ -508,6 +528,24 @@ func _Ledger_ListOperations_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Ledger_FindOperations_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FindOperationsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LedgerServer).FindOperations(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Ledger_FindOperations_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LedgerServer).FindOperations(ctx, req.(*FindOperationsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Ledger_ListSettlements_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListSettlementsRequest)
 	if err := dec(in); err != nil {
@@ -576,6 +614,10 @@ var Ledger_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListOperations",
 			Handler:    _Ledger_ListOperations_Handler,
+		},
+		{
+			MethodName: "FindOperations",
+			Handler:    _Ledger_FindOperations_Handler,
 		},
 		{
 			MethodName: "ListSettlements",

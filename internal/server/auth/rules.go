@@ -50,6 +50,9 @@ var Rules = map[string]audience{
 	// Each item also needs the rule of its own RPC.
 	pb.Ledger_Batch_FullMethodName: services | operators,
 
+	// A search and its answer span every step, so no service may ask.
+	pb.Ledger_FindOperations_FullMethodName: operators,
+
 	pb.Registry_RegisterSteps_FullMethodName: operators,
 	pb.Registry_RetireStep_FullMethodName:    operators,
 	pb.Registry_PauseStep_FullMethodName:     operators,
