@@ -113,7 +113,7 @@ func (s *session) recordRegistry() {
 	s.Tokens["oncall"] = first.GetSecret()
 	for name, role := range map[string]pb.Role{
 		"orders": pb.Role_ROLE_SERVICE, "payments": pb.Role_ROLE_SERVICE, "gateway": pb.Role_ROLE_SERVICE,
-		"reviewer": pb.Role_ROLE_AUTHOR, "revoked": pb.Role_ROLE_OPERATOR,
+		"reviewer": pb.Role_ROLE_AUTHOR, "support": pb.Role_ROLE_VIEWER, "ci": pb.Role_ROLE_DEPLOYER, "revoked": pb.Role_ROLE_OPERATOR,
 	} {
 		created := must(access.CreateToken(s.as("oncall"), &pb.CreateTokenRequest{Name: name, Role: role}))(s.t)
 		s.Tokens[name] = created.GetSecret()

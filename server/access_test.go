@@ -20,6 +20,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/internal/server/auth"
 	"github.com/retryledger/retryledger/internal/server/limits"
@@ -28,7 +29,13 @@ import (
 // newToken makes a token straight in the database, behind the server's back.
 func (n *node) newToken(name string, role pb.Role) *pb.CreateTokenResponse {
 	n.t.Helper()
-	return must(auth.Create(n.t.Context(), n.db.Store, &pb.CreateTokenRequest{Name: name, Role: role}, auth.Identity{}))(n.t)
+	return must(auth.Create(n.t.Context(), n.db.Store, auth.Grant{Name: name, Role: role}, auth.Identity{}))(n.t)
+}
+
+// expiring is the secret of a new token that lasts for a time.
+func (n *node) expiring(name string, role pb.Role, lifetime time.Duration) string {
+	n.t.Helper()
+	return must(auth.Create(n.t.Context(), n.db, auth.Grant{Name: name, Role: role, Lifetime: lifetime}, auth.Identity{}))(n.t).GetSecret()
 }
 
 // as is a context whose calls bear a new token.
@@ -54,15 +61,15 @@ var admitted = map[string]string{
 	"/retryledger.v1.Ledger/Inspect":         "service",
 	"/retryledger.v1.Ledger/Attach":          "service",
 	"/retryledger.v1.Ledger/Resolve":         "operator service",
-	"/retryledger.v1.Ledger/Status":          "operator service",
-	"/retryledger.v1.Ledger/Batch":           "operator service",
-	"/retryledger.v1.Ledger/ListOperations":  "operator service",
-	"/retryledger.v1.Ledger/ListSettlements": "operator service",
-	"/retryledger.v1.Ledger/FindOperations":  "operator",
+	"/retryledger.v1.Ledger/FindOperations":  "operator viewer",
+	"/retryledger.v1.Ledger/Status":          "operator service viewer",
+	"/retryledger.v1.Ledger/Batch":           "operator service viewer",
+	"/retryledger.v1.Ledger/ListOperations":  "operator service viewer",
+	"/retryledger.v1.Ledger/ListSettlements": "operator service viewer",
 	"/retryledger.v1.Ledger/Erase":           "operator",
 
-	"/retryledger.v1.Registry/RegisterSteps": "operator",
-	"/retryledger.v1.Registry/RetireStep":    "operator",
+	"/retryledger.v1.Registry/RegisterSteps": "deployer operator",
+	"/retryledger.v1.Registry/RetireStep":    "deployer operator",
 	"/retryledger.v1.Registry/PauseStep":     "operator",
 	"/retryledger.v1.Registry/ResumeStep":    "operator",
 	"/retryledger.v1.Registry/GetStep":       withoutLogin,
@@ -72,11 +79,12 @@ var admitted = map[string]string{
 
 	"/retryledger.v1.Threads/ListPosts": withoutLogin,
 	"/retryledger.v1.Threads/AddPost":   "author operator",
-	"/retryledger.v1.Auditor/Audit":     "operator",
+	"/retryledger.v1.Auditor/Audit":     "operator viewer",
 
-	"/retryledger.v1.Access/CreateToken": "operator",
-	"/retryledger.v1.Access/ListTokens":  "operator",
-	"/retryledger.v1.Access/RevokeToken": "operator",
+	"/retryledger.v1.Access/CreateToken":         "operator",
+	"/retryledger.v1.Access/CreateExpiringToken": "operator",
+	"/retryledger.v1.Access/ListTokens":          "operator",
+	"/retryledger.v1.Access/RevokeToken":         "operator",
 
 	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      withoutLogin,
 	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": withoutLogin,
@@ -92,12 +100,12 @@ var admitted = map[string]string{
 	"GET /workflows/{workflow}":        withoutLogin,
 	"GET /workflows/{workflow}/export": withoutLogin,
 	"POST /workflows/{workflow}":       "author operator",
-	"GET /operations":                  "operator",
-	"GET /operation":                   "operator",
+	"GET /operations":                  "operator viewer",
+	"GET /operation":                   "operator viewer",
 	"POST /operation":                  "operator",
 	"POST /steps/pause":                "operator",
 	"POST /steps/resume":               "operator",
-	"GET /audit":                       "operator",
+	"GET /audit":                       "operator viewer",
 	"GET /sign-in":                     withoutLogin,
 	"POST /sign-in":                    withoutLogin,
 	"POST /sign-out":                   everybody,
@@ -106,8 +114,8 @@ var admitted = map[string]string{
 }
 
 const (
-	withoutLogin = "author none operator service"
-	everybody    = "author none operator revoked service wrong"
+	withoutLogin = "author deployer none operator service viewer"
+	everybody    = "author deployer expired none operator revoked service viewer wrong"
 )
 
 // knock sends an empty request to an RPC or a route, and reports whether the access rules let it in.
@@ -130,10 +138,11 @@ func TestEveryRPCAndRouteAdmitsExactlyItsRoles(t *testing.T) {
 	revoked := n.newToken("former", pb.Role_ROLE_OPERATOR)
 	must(auth.Revoke(t.Context(), n.db, revoked.GetToken().GetId(), ""))(t)
 	callers := map[string]string{
-		"none": "", "wrong": "rlt_wrong", "revoked": revoked.GetSecret(),
-		"service":  n.newToken("payments", pb.Role_ROLE_SERVICE).GetSecret(),
-		"author":   n.newToken("writer", pb.Role_ROLE_AUTHOR).GetSecret(),
-		"operator": n.newToken("oncall", pb.Role_ROLE_OPERATOR).GetSecret(),
+		"none": "", "wrong": "rlt_wrong", "revoked": revoked.GetSecret(), "expired": n.expiring("temp", pb.Role_ROLE_OPERATOR, time.Hour),
+	}
+	n.db.ahead.Add(int64(time.Hour))
+	for _, role := range enum.Values[pb.Role]() {
+		callers[enum.Word(role)] = n.newToken("payments", role).GetSecret()
 	}
 	equal(t, "refresh", n.s.parts.Auth.Refresh(t.Context()), nil)
 
@@ -167,7 +176,7 @@ func TestEveryRPCAndRouteAdmitsExactlyItsRoles(t *testing.T) {
 		item, kind := &pb.BatchItem{}, kinds.Get(i)
 		item.ProtoReflect().Mutable(kind)
 		target := "/retryledger.v1.Ledger/" + strings.TrimSuffix(string(kind.Message().Name()), "Request")
-		for _, caller := range []string{"service", "operator"} {
+		for _, caller := range strings.Fields(admitted[pb.Ledger_Batch_FullMethodName]) {
 			resp := must(n.Batch(bearing(t, callers[caller]), &pb.BatchRequest{Items: []*pb.BatchItem{item}}))(t)
 			want := pb.Reason_REASON_FORBIDDEN
 			if strings.Contains(admitted[target], caller) {

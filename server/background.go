@@ -23,6 +23,10 @@ func (s *Server) startBackground() (stop func()) {
 	})
 	every(s.limits.AgreementsEvery, "refresh the agreements", s.parts.Catalog.Refresh)
 	every(s.limits.RefreshEvery, "refresh the access tokens", s.parts.Auth.Refresh)
+	every(s.limits.RefreshEvery, "end the access tokens that have expired", func(context.Context) error {
+		s.parts.Auth.Expire()
+		return nil
+	})
 	every(s.limits.RefreshEvery, "share the count of first attempts", s.parts.Committer.Ratios.Share)
 	if s.certificates != nil {
 		every(s.limits.RefreshEvery, "reload the certificates", s.certificates.reload)

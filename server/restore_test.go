@@ -124,7 +124,7 @@ func TestRestoreUnderAServerAdmitsNobodyNew(t *testing.T) {
 	defer db.Close()
 	defer older.Close()
 	create := func(db store.Store) string {
-		return "Bearer " + must(auth.Create(ctx, db, &pb.CreateTokenRequest{Name: "oncall", Role: pb.Role_ROLE_OPERATOR}, auth.Identity{}))(t).GetSecret()
+		return "Bearer " + must(auth.Create(ctx, db, auth.Grant{Name: "oncall", Role: pb.Role_ROLE_OPERATOR}, auth.Identity{}))(t).GetSecret()
 	}
 	tokens, forgotten := auth.New(&database.DB{Store: db}, slog.Default(), never), create(db)
 	find := func(authorization ...string) string {

@@ -9,6 +9,7 @@ package retryledgerv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -34,6 +35,10 @@ const (
 	Role_ROLE_AUTHOR Role = 2
 	// Register steps, keep tokens, and read, resolve and erase any operation.
 	Role_ROLE_OPERATOR Role = 3
+	// Read operations, without their stored results, and audits.
+	Role_ROLE_VIEWER Role = 4
+	// Register and retire steps, without allow_rerun or unguard.
+	Role_ROLE_DEPLOYER Role = 5
 )
 
 // Enum value maps for Role.
@@ -43,12 +48,16 @@ var (
 		1: "ROLE_SERVICE",
 		2: "ROLE_AUTHOR",
 		3: "ROLE_OPERATOR",
+		4: "ROLE_VIEWER",
+		5: "ROLE_DEPLOYER",
 	}
 	Role_value = map[string]int32{
 		"ROLE_UNSPECIFIED": 0,
 		"ROLE_SERVICE":     1,
 		"ROLE_AUTHOR":      2,
 		"ROLE_OPERATOR":    3,
+		"ROLE_VIEWER":      4,
+		"ROLE_DEPLOYER":    5,
 	}
 )
 
@@ -93,12 +102,14 @@ type Token struct {
 	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
 	// The operator who made it. Empty if no token was needed.
 	CreatedBy string `protobuf:"bytes,5,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
-	// When it was revoked. Unset while it is valid.
+	// When it was revoked, if it was.
 	RevokedAt *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=revoked_at,json=revokedAt,proto3" json:"revoked_at,omitempty"`
 	// The operator who revoked it. Empty if no token was needed.
 	RevokedBy string `protobuf:"bytes,7,opt,name=revoked_by,json=revokedBy,proto3" json:"revoked_by,omitempty"`
-	// The secret's SHA-256. Never sent to readers.
-	Hash          []byte `protobuf:"bytes,8,opt,name=hash,proto3" json:"hash,omitempty"`
+	// The secret's SHA-256, with every bit flipped if the token expires. Never sent to readers.
+	Hash []byte `protobuf:"bytes,8,opt,name=hash,proto3" json:"hash,omitempty"`
+	// When it ends, by the database's clock. Unset: never.
+	ExpiresAt     *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -185,6 +196,13 @@ func (x *Token) GetRevokedBy() string {
 func (x *Token) GetHash() []byte {
 	if x != nil {
 		return x.Hash
+	}
+	return nil
+}
+
+func (x *Token) GetExpiresAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpiresAt
 	}
 	return nil
 }
@@ -299,6 +317,125 @@ func (x *CreateTokenResponse) GetSecret() string {
 	return ""
 }
 
+// CreateExpiringTokenRequest says whom a token is for, and for how long.
+type CreateExpiringTokenRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The service, as agreements name it, or the person.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// What it may do.
+	Role Role `protobuf:"varint,2,opt,name=role,proto3,enum=retryledger.v1.Role" json:"role,omitempty"`
+	// How long it lasts. Above zero.
+	Lifetime      *durationpb.Duration `protobuf:"bytes,3,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateExpiringTokenRequest) Reset() {
+	*x = CreateExpiringTokenRequest{}
+	mi := &file_retryledger_v1_access_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateExpiringTokenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateExpiringTokenRequest) ProtoMessage() {}
+
+func (x *CreateExpiringTokenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_access_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateExpiringTokenRequest.ProtoReflect.Descriptor instead.
+func (*CreateExpiringTokenRequest) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *CreateExpiringTokenRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CreateExpiringTokenRequest) GetRole() Role {
+	if x != nil {
+		return x.Role
+	}
+	return Role_ROLE_UNSPECIFIED
+}
+
+func (x *CreateExpiringTokenRequest) GetLifetime() *durationpb.Duration {
+	if x != nil {
+		return x.Lifetime
+	}
+	return nil
+}
+
+// CreateExpiringTokenResponse holds a new token.
+type CreateExpiringTokenResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its description.
+	Token *Token `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	// What its bearer sends. It cannot be read again.
+	Secret        string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateExpiringTokenResponse) Reset() {
+	*x = CreateExpiringTokenResponse{}
+	mi := &file_retryledger_v1_access_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateExpiringTokenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateExpiringTokenResponse) ProtoMessage() {}
+
+func (x *CreateExpiringTokenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_retryledger_v1_access_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateExpiringTokenResponse.ProtoReflect.Descriptor instead.
+func (*CreateExpiringTokenResponse) Descriptor() ([]byte, []int) {
+	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *CreateExpiringTokenResponse) GetToken() *Token {
+	if x != nil {
+		return x.Token
+	}
+	return nil
+}
+
+func (x *CreateExpiringTokenResponse) GetSecret() string {
+	if x != nil {
+		return x.Secret
+	}
+	return ""
+}
+
 // ListTokensRequest selects a page of tokens.
 type ListTokensRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -312,7 +449,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_retryledger_v1_access_proto_msgTypes[3]
+	mi := &file_retryledger_v1_access_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -324,7 +461,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_access_proto_msgTypes[3]
+	mi := &file_retryledger_v1_access_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -337,7 +474,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{3}
+	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ListTokensRequest) GetPageSize() uint32 {
@@ -367,7 +504,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_retryledger_v1_access_proto_msgTypes[4]
+	mi := &file_retryledger_v1_access_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -379,7 +516,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_access_proto_msgTypes[4]
+	mi := &file_retryledger_v1_access_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -392,7 +529,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{4}
+	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ListTokensResponse) GetTokens() []*Token {
@@ -420,7 +557,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_retryledger_v1_access_proto_msgTypes[5]
+	mi := &file_retryledger_v1_access_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -432,7 +569,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_access_proto_msgTypes[5]
+	mi := &file_retryledger_v1_access_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -445,7 +582,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{5}
+	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -466,7 +603,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_retryledger_v1_access_proto_msgTypes[6]
+	mi := &file_retryledger_v1_access_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -478,7 +615,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_retryledger_v1_access_proto_msgTypes[6]
+	mi := &file_retryledger_v1_access_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -491,7 +628,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{6}
+	return file_retryledger_v1_access_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RevokeTokenResponse) GetToken() *Token {
@@ -505,7 +642,7 @@ var File_retryledger_v1_access_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_access_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/access.proto\x12\x0eretryledger.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9d\x02\n" +
+	"\x1bretryledger/v1/access.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd8\x02\n" +
 	"\x05Token\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12(\n" +
@@ -518,11 +655,20 @@ const file_retryledger_v1_access_proto_rawDesc = "" +
 	"revoked_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\trevokedAt\x12\x1d\n" +
 	"\n" +
 	"revoked_by\x18\a \x01(\tR\trevokedBy\x12\x12\n" +
-	"\x04hash\x18\b \x01(\fR\x04hash\"R\n" +
+	"\x04hash\x18\b \x01(\fR\x04hash\x129\n" +
+	"\n" +
+	"expires_at\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\"R\n" +
 	"\x12CreateTokenRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x14.retryledger.v1.RoleR\x04role\"Z\n" +
 	"\x13CreateTokenResponse\x12+\n" +
+	"\x05token\x18\x01 \x01(\v2\x15.retryledger.v1.TokenR\x05token\x12\x16\n" +
+	"\x06secret\x18\x02 \x01(\tR\x06secret\"\x91\x01\n" +
+	"\x1aCreateExpiringTokenRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
+	"\x04role\x18\x02 \x01(\x0e2\x14.retryledger.v1.RoleR\x04role\x125\n" +
+	"\blifetime\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\blifetime\"b\n" +
+	"\x1bCreateExpiringTokenResponse\x12+\n" +
 	"\x05token\x18\x01 \x01(\v2\x15.retryledger.v1.TokenR\x05token\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\tR\x06secret\"O\n" +
 	"\x11ListTokensRequest\x12\x1b\n" +
@@ -535,14 +681,17 @@ const file_retryledger_v1_access_proto_rawDesc = "" +
 	"\x12RevokeTokenRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"B\n" +
 	"\x13RevokeTokenResponse\x12+\n" +
-	"\x05token\x18\x01 \x01(\v2\x15.retryledger.v1.TokenR\x05token*R\n" +
+	"\x05token\x18\x01 \x01(\v2\x15.retryledger.v1.TokenR\x05token*v\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fROLE_SERVICE\x10\x01\x12\x0f\n" +
 	"\vROLE_AUTHOR\x10\x02\x12\x11\n" +
-	"\rROLE_OPERATOR\x10\x032\x8d\x02\n" +
+	"\rROLE_OPERATOR\x10\x03\x12\x0f\n" +
+	"\vROLE_VIEWER\x10\x04\x12\x11\n" +
+	"\rROLE_DEPLOYER\x10\x052\xfd\x02\n" +
 	"\x06Access\x12V\n" +
-	"\vCreateToken\x12\".retryledger.v1.CreateTokenRequest\x1a#.retryledger.v1.CreateTokenResponse\x12S\n" +
+	"\vCreateToken\x12\".retryledger.v1.CreateTokenRequest\x1a#.retryledger.v1.CreateTokenResponse\x12n\n" +
+	"\x13CreateExpiringToken\x12*.retryledger.v1.CreateExpiringTokenRequest\x1a+.retryledger.v1.CreateExpiringTokenResponse\x12S\n" +
 	"\n" +
 	"ListTokens\x12!.retryledger.v1.ListTokensRequest\x1a\".retryledger.v1.ListTokensResponse\x12V\n" +
 	"\vRevokeToken\x12\".retryledger.v1.RevokeTokenRequest\x1a#.retryledger.v1.RevokeTokenResponseBEZCgithub.com/retryledger/retryledger/gen/retryledger/v1;retryledgerv1b\x06proto3"
@@ -560,37 +709,46 @@ func file_retryledger_v1_access_proto_rawDescGZIP() []byte {
 }
 
 var file_retryledger_v1_access_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_retryledger_v1_access_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_retryledger_v1_access_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_retryledger_v1_access_proto_goTypes = []any{
-	(Role)(0),                     // 0: retryledger.v1.Role
-	(*Token)(nil),                 // 1: retryledger.v1.Token
-	(*CreateTokenRequest)(nil),    // 2: retryledger.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),   // 3: retryledger.v1.CreateTokenResponse
-	(*ListTokensRequest)(nil),     // 4: retryledger.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),    // 5: retryledger.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),    // 6: retryledger.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),   // 7: retryledger.v1.RevokeTokenResponse
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	(Role)(0),                           // 0: retryledger.v1.Role
+	(*Token)(nil),                       // 1: retryledger.v1.Token
+	(*CreateTokenRequest)(nil),          // 2: retryledger.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),         // 3: retryledger.v1.CreateTokenResponse
+	(*CreateExpiringTokenRequest)(nil),  // 4: retryledger.v1.CreateExpiringTokenRequest
+	(*CreateExpiringTokenResponse)(nil), // 5: retryledger.v1.CreateExpiringTokenResponse
+	(*ListTokensRequest)(nil),           // 6: retryledger.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),          // 7: retryledger.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),          // 8: retryledger.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),         // 9: retryledger.v1.RevokeTokenResponse
+	(*timestamppb.Timestamp)(nil),       // 10: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),         // 11: google.protobuf.Duration
 }
 var file_retryledger_v1_access_proto_depIdxs = []int32{
 	0,  // 0: retryledger.v1.Token.role:type_name -> retryledger.v1.Role
-	8,  // 1: retryledger.v1.Token.created_at:type_name -> google.protobuf.Timestamp
-	8,  // 2: retryledger.v1.Token.revoked_at:type_name -> google.protobuf.Timestamp
-	0,  // 3: retryledger.v1.CreateTokenRequest.role:type_name -> retryledger.v1.Role
-	1,  // 4: retryledger.v1.CreateTokenResponse.token:type_name -> retryledger.v1.Token
-	1,  // 5: retryledger.v1.ListTokensResponse.tokens:type_name -> retryledger.v1.Token
-	1,  // 6: retryledger.v1.RevokeTokenResponse.token:type_name -> retryledger.v1.Token
-	2,  // 7: retryledger.v1.Access.CreateToken:input_type -> retryledger.v1.CreateTokenRequest
-	4,  // 8: retryledger.v1.Access.ListTokens:input_type -> retryledger.v1.ListTokensRequest
-	6,  // 9: retryledger.v1.Access.RevokeToken:input_type -> retryledger.v1.RevokeTokenRequest
-	3,  // 10: retryledger.v1.Access.CreateToken:output_type -> retryledger.v1.CreateTokenResponse
-	5,  // 11: retryledger.v1.Access.ListTokens:output_type -> retryledger.v1.ListTokensResponse
-	7,  // 12: retryledger.v1.Access.RevokeToken:output_type -> retryledger.v1.RevokeTokenResponse
-	10, // [10:13] is the sub-list for method output_type
-	7,  // [7:10] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	10, // 1: retryledger.v1.Token.created_at:type_name -> google.protobuf.Timestamp
+	10, // 2: retryledger.v1.Token.revoked_at:type_name -> google.protobuf.Timestamp
+	10, // 3: retryledger.v1.Token.expires_at:type_name -> google.protobuf.Timestamp
+	0,  // 4: retryledger.v1.CreateTokenRequest.role:type_name -> retryledger.v1.Role
+	1,  // 5: retryledger.v1.CreateTokenResponse.token:type_name -> retryledger.v1.Token
+	0,  // 6: retryledger.v1.CreateExpiringTokenRequest.role:type_name -> retryledger.v1.Role
+	11, // 7: retryledger.v1.CreateExpiringTokenRequest.lifetime:type_name -> google.protobuf.Duration
+	1,  // 8: retryledger.v1.CreateExpiringTokenResponse.token:type_name -> retryledger.v1.Token
+	1,  // 9: retryledger.v1.ListTokensResponse.tokens:type_name -> retryledger.v1.Token
+	1,  // 10: retryledger.v1.RevokeTokenResponse.token:type_name -> retryledger.v1.Token
+	2,  // 11: retryledger.v1.Access.CreateToken:input_type -> retryledger.v1.CreateTokenRequest
+	4,  // 12: retryledger.v1.Access.CreateExpiringToken:input_type -> retryledger.v1.CreateExpiringTokenRequest
+	6,  // 13: retryledger.v1.Access.ListTokens:input_type -> retryledger.v1.ListTokensRequest
+	8,  // 14: retryledger.v1.Access.RevokeToken:input_type -> retryledger.v1.RevokeTokenRequest
+	3,  // 15: retryledger.v1.Access.CreateToken:output_type -> retryledger.v1.CreateTokenResponse
+	5,  // 16: retryledger.v1.Access.CreateExpiringToken:output_type -> retryledger.v1.CreateExpiringTokenResponse
+	7,  // 17: retryledger.v1.Access.ListTokens:output_type -> retryledger.v1.ListTokensResponse
+	9,  // 18: retryledger.v1.Access.RevokeToken:output_type -> retryledger.v1.RevokeTokenResponse
+	15, // [15:19] is the sub-list for method output_type
+	11, // [11:15] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_access_proto_init() }
@@ -604,7 +762,7 @@ func file_retryledger_v1_access_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_retryledger_v1_access_proto_rawDesc), len(file_retryledger_v1_access_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   7,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,9 +19,10 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Access_CreateToken_FullMethodName = "/retryledger.v1.Access/CreateToken"
-	Access_ListTokens_FullMethodName  = "/retryledger.v1.Access/ListTokens"
-	Access_RevokeToken_FullMethodName = "/retryledger.v1.Access/RevokeToken"
+	Access_CreateToken_FullMethodName         = "/retryledger.v1.Access/CreateToken"
+	Access_CreateExpiringToken_FullMethodName = "/retryledger.v1.Access/CreateExpiringToken"
+	Access_ListTokens_FullMethodName          = "/retryledger.v1.Access/ListTokens"
+	Access_RevokeToken_FullMethodName         = "/retryledger.v1.Access/RevokeToken"
 )
 
 // AccessClient is the client API for Access service.
@@ -35,7 +36,11 @@ type AccessClient interface {
 	// CreateToken makes a token. While there has never been one, any caller of a
 	// server on loopback may make the first, which must be an operator's.
 	CreateToken(ctx context.Context, in *CreateTokenRequest, opts ...grpc.CallOption) (*CreateTokenResponse, error)
-	// ListTokens reads the tokens, revoked ones included, oldest first.
+	// CreateExpiringToken is CreateToken for a token that ends by itself. It is an
+	// RPC of its own, as a server of the first release would ignore a new field and
+	// make a token that lasts. Such a server admits no token that expires.
+	CreateExpiringToken(ctx context.Context, in *CreateExpiringTokenRequest, opts ...grpc.CallOption) (*CreateExpiringTokenResponse, error)
+	// ListTokens reads the tokens, revoked and expired ones included, oldest first.
 	ListTokens(ctx context.Context, in *ListTokensRequest, opts ...grpc.CallOption) (*ListTokensResponse, error)
 	// RevokeToken ends a token: at once on this server, and within 5s on every other.
 	RevokeToken(ctx context.Context, in *RevokeTokenRequest, opts ...grpc.CallOption) (*RevokeTokenResponse, error)
@@ -53,6 +58,16 @@ func (c *accessClient) CreateToken(ctx context.Context, in *CreateTokenRequest, 
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CreateTokenResponse)
 	err := c.cc.Invoke(ctx, Access_CreateToken_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *accessClient) CreateExpiringToken(ctx context.Context, in *CreateExpiringTokenRequest, opts ...grpc.CallOption) (*CreateExpiringTokenResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CreateExpiringTokenResponse)
+	err := c.cc.Invoke(ctx, Access_CreateExpiringToken_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -90,7 +105,11 @@ type AccessServer interface {
 	// CreateToken makes a token. While there has never been one, any caller of a
 	// server on loopback may make the first, which must be an operator's.
 	CreateToken(context.Context, *CreateTokenRequest) (*CreateTokenResponse, error)
-	// ListTokens reads the tokens, revoked ones included, oldest first.
+	// CreateExpiringToken is CreateToken for a token that ends by itself. It is an
+	// RPC of its own, as a server of the first release would ignore a new field and
+	// make a token that lasts. Such a server admits no token that expires.
+	CreateExpiringToken(context.Context, *CreateExpiringTokenRequest) (*CreateExpiringTokenResponse, error)
+	// ListTokens reads the tokens, revoked and expired ones included, oldest first.
 	ListTokens(context.Context, *ListTokensRequest) (*ListTokensResponse, error)
 	// RevokeToken ends a token: at once on this server, and within 5s on every other.
 	RevokeToken(context.Context, *RevokeTokenRequest) (*RevokeTokenResponse, error)
@@ -106,6 +125,9 @@ type UnimplementedAccessServer struct{}
 
 func (UnimplementedAccessServer) CreateToken(context.Context, *CreateTokenRequest) (*CreateTokenResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CreateToken not implemented")
+}
+func (UnimplementedAccessServer) CreateExpiringToken(context.Context, *CreateExpiringTokenRequest) (*CreateExpiringTokenResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CreateExpiringToken not implemented")
 }
 func (UnimplementedAccessServer) ListTokens(context.Context, *ListTokensRequest) (*ListTokensResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListTokens not implemented")
@@ -148,6 +170,24 @@ func _Access_CreateToken_Handler(srv interface{}, ctx context.Context, dec func(
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(AccessServer).CreateToken(ctx, req.(*CreateTokenRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Access_CreateExpiringToken_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CreateExpiringTokenRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AccessServer).CreateExpiringToken(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Access_CreateExpiringToken_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AccessServer).CreateExpiringToken(ctx, req.(*CreateExpiringTokenRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -198,6 +238,10 @@ var Access_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CreateToken",
 			Handler:    _Access_CreateToken_Handler,
+		},
+		{
+			MethodName: "CreateExpiringToken",
+			Handler:    _Access_CreateExpiringToken_Handler,
 		},
 		{
 			MethodName: "ListTokens",

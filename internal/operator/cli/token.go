@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
@@ -22,7 +23,12 @@ import (
 type databaseTokens struct{ db store.Store }
 
 func (d databaseTokens) CreateToken(ctx context.Context, req *pb.CreateTokenRequest, _ ...grpc.CallOption) (*pb.CreateTokenResponse, error) {
-	return auth.Create(ctx, d.db, req, auth.Identity{})
+	return auth.Create(ctx, d.db, auth.Grant{Name: req.GetName(), Role: req.GetRole()}, auth.Identity{})
+}
+
+func (d databaseTokens) CreateExpiringToken(ctx context.Context, req *pb.CreateExpiringTokenRequest, _ ...grpc.CallOption) (*pb.CreateExpiringTokenResponse, error) {
+	made, err := auth.Create(ctx, d.db, auth.Grant{Name: req.GetName(), Role: req.GetRole(), Lifetime: req.GetLifetime().AsDuration()}, auth.Identity{})
+	return &pb.CreateExpiringTokenResponse{Token: made.GetToken(), Secret: made.GetSecret()}, err
 }
 
 func (d databaseTokens) ListTokens(ctx context.Context, _ *pb.ListTokensRequest, _ ...grpc.CallOption) (*pb.ListTokensResponse, error) {
@@ -41,7 +47,6 @@ type tokenFlags struct {
 }
 
 // use gives work the database if the command line names one, and else the server.
-// Only mayCreate lets a mistyped path become a new database.
 func (f tokenFlags) use(cmd *cobra.Command, mayCreate bool, work func(pb.AccessClient) error) error {
 	if !f.database.given() {
 		c, err := f.client.dial()
@@ -51,6 +56,11 @@ func (f tokenFlags) use(cmd *cobra.Command, mayCreate bool, work func(pb.AccessC
 		defer c.Close()
 		return work(pb.NewAccessClient(c))
 	}
+	return f.useDatabase(cmd, mayCreate, func(db store.Store) error { return work(databaseTokens{db}) })
+}
+
+// useDatabase opens the database that the command line names. Only mayCreate lets a mistyped path become a new one.
+func (f tokenFlags) useDatabase(cmd *cobra.Command, mayCreate bool, work func(store.Store) error) error {
 	if cmd.Flags().Changed("server") {
 		return wrongCall("give --server or a database, not both")
 	}
@@ -67,7 +77,7 @@ func (f tokenFlags) use(cmd *cobra.Command, mayCreate bool, work func(pb.AccessC
 	if err != nil {
 		return err
 	}
-	return errors.Join(work(databaseTokens{db}), db.Close())
+	return errors.Join(work(db), db.Close())
 }
 
 func newTokenCommand() *cobra.Command {
@@ -83,35 +93,8 @@ func newTokenCommand() *cobra.Command {
 	return cmd
 }
 
-func (f tokenFlags) createCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "create NAME --role service|author|operator",
-		Short: "Create a token for a service or a person, and print it once",
-		Args:  arguments("NAME"),
-	}
-	role := cmd.Flags().String("role", "", "the token's `ROLE`: service, author or operator")
-	asJSON := addJSONFlag(cmd)
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		req := &pb.CreateTokenRequest{Name: args[0], Role: enum.Named[pb.Role](strings.ToUpper(*role))}
-		if req.GetRole() == pb.Role_ROLE_UNSPECIFIED {
-			return wrongCall("--role must be service, author or operator")
-		}
-		return f.use(cmd, true, func(tokens pb.AccessClient) error {
-			resp, err := tokens.CreateToken(cmd.Context(), req)
-			if err != nil {
-				return err
-			}
-			if !*asJSON {
-				cmd.PrintErrf("Created %s. It is shown only this once.\n", describeToken(resp.GetToken()))
-			}
-			return printResult(cmd, *asJSON, resp, safe(resp.GetSecret())+"\n")
-		})
-	}
-	return cmd
-}
-
 func (f tokenFlags) listCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "list", Short: "List the tokens, revoked ones included", Args: arguments()}
+	cmd := &cobra.Command{Use: "list", Short: "List the tokens, revoked and expired ones included", Args: arguments()}
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		return f.use(cmd, false, func(tokens pb.AccessClient) error {
@@ -128,13 +111,13 @@ func (f tokenFlags) listCommand() *cobra.Command {
 				_, err := fmt.Fprintln(cmd.ErrOrStderr(), "There are no tokens, so callers are taken at their word.")
 				return err
 			}
-			table := newTable(cmd.OutOrStdout(), "ID", "NAME", "ROLE", "CREATED", "REVOKED")
+			table := newTable(cmd.OutOrStdout(), "ID", "NAME", "ROLE", "CREATED", "REVOKED", "EXPIRES")
 			for _, t := range all {
-				revoked := "-"
-				if t.GetRevokedAt() != nil {
-					revoked = t.GetRevokedAt().AsTime().Format(time.RFC3339)
+				expires := tokenTime(t.GetExpiresAt())
+				if expired(t, time.Now()) {
+					expires += " (expired)"
 				}
-				table.row(t.GetId(), t.GetName(), enum.Word(t.GetRole()), t.GetCreatedAt().AsTime().Format(time.RFC3339), revoked)
+				table.row(t.GetId(), t.GetName(), enum.Word(t.GetRole()), tokenTime(t.GetCreatedAt()), tokenTime(t.GetRevokedAt()), expires)
 			}
 			return table.Flush()
 		})
@@ -155,6 +138,17 @@ func (f tokenFlags) revokeCommand() *cobra.Command {
 		})
 	}
 	return cmd
+}
+
+func tokenTime(t *timestamppb.Timestamp) string {
+	if t == nil {
+		return "-"
+	}
+	return t.AsTime().Format(time.RFC3339)
+}
+
+func expired(t *pb.Token, now time.Time) bool {
+	return t.GetExpiresAt() != nil && !now.Before(t.GetExpiresAt().AsTime())
 }
 
 func describeToken(t *pb.Token) string {

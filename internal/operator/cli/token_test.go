@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
@@ -66,4 +67,59 @@ func TestTokensAreKeptStraightInTheDatabase(t *testing.T) {
 	runLine(t.Context(), t, "", "ops", "list", server, "--token", secret).want(exitOK)
 	tokenLine(t, "revoke", idOfSecret(secret), "--db", db, "--json").want(exitOK, "revokedAt")
 	tokenLine(t, "list", "--db", db).want(exitOK, idOfSecret(secret)+" oncall operator")
+}
+
+func TestTokenThatExpiresIsListedAndToldSo(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	for value, why := range map[string]string{"": "not a duration", "30": "no unit", "0s": "above zero", "-1h": "negative", "1M": "minutes or months"} {
+		f.run("token", "create", "oncall", "--role", "operator", "--expires="+value).want(exitWrongCall, "--expires", why)
+	}
+	operator := "--token=" + f.run("token", "create", "oncall", "--role", "operator").want(exitOK).without("expires").stdout
+	viewer := "--token=" + f.run("token", "create", "support", "--role", "viewer", "--expires", "30d", operator).want(exitOK, "It expires at 2026-03-31T06:00:00Z").stdout
+	f.run("ops", "list", viewer).want(exitOK)
+	f.pass(30 * 24 * time.Hour)
+	f.run("ops", "list", viewer).want(exitFailure, "the access token expired at 2026-03-31T06:00:00Z")
+	f.run("token", "list", operator).want(exitOK, "oncall operator 2026-03-01T06:00:00Z - -", "support viewer 2026-03-01T06:00:00Z - 2026-03-31T06:00:00Z")
+	f.run("token", "list", operator, "--json").want(exitOK, `"expiresAt": "2026-03-31T06:00:00Z"`)
+
+	db := "--db=" + filepath.Join(t.TempDir(), "ledger.db")
+	tokenLine(t, "create", "ci", "--role", "deployer", "--expires", "100d", db).want(exitOK)
+	tokenLine(t, "list", db).want(exitOK, "ci deployer").without("(expired)")
+	tokenLine(t, "create", "ci", "--role", "deployer", "--expires", "1us", db).want(exitOK)
+	tokenLine(t, "list", db).want(exitOK, "(expired)")
+}
+
+func TestTokenFromAFileIsMadeOnceAndNeverComesBack(t *testing.T) {
+	t.Parallel()
+	const secret = "9f2c41d7b08e53a6c1f47e90d3b85a26"
+	db, file := filepath.Join(t.TempDir(), "ledger.db"), scratchFile(t, "secret", "\ufeff"+secret+"\r\n")
+	create := func(name, role string, more ...string) printed {
+		return tokenLine(t, append([]string{"create", name, "--role", role, "--db", db, "--from-file", file}, more...)...).without(secret)
+	}
+	tokenLine(t, "create", "oncall", "--role", "operator", "--from-file", file).want(exitWrongCall, "needs --db")
+	create("oncall", "operator", "--from-file=").want(exitWrongCall, "--from-file is empty")
+	create("oncall", "operator", "--from-file", scratchFile(t, "weak", "hunter2\n")).want(exitFailure, "too weak", "openssl rand").without("hunter2")
+	if _, err := os.Stat(db); err == nil {
+		t.Error("a refused command left a database")
+	}
+
+	create("oncall", "operator").want(exitOK, "Created token "+idOfSecret(secret))
+	create("oncall", "operator").want(exitOK, "Nothing to change")
+	create("other", "operator").want(exitFailure, "already that of token", "operator oncall")
+	create("oncall", "viewer").want(exitFailure, "already that of token")
+	create("oncall", "operator", "--expires", "1d").want(exitFailure, "whether a token expires cannot change")
+	server := "--server=" + serveLine(t, "--listen", "127.0.0.1:0", "--http", "off", "--log-format", "json", "--db", db).GRPC
+	if list := tokenLine(t, "list", server, "--token-file", file).want(exitOK).stdout; strings.Count(list, "oncall") != 1 {
+		t.Errorf("the tokens:\n%s", list)
+	}
+
+	tokenLine(t, "revoke", idOfSecret(secret), server, "--token-file", file).want(exitOK)
+	create("oncall", "operator").want(exitOK, "It was revoked at", "put a new secret")
+	tokenLine(t, "list", server, "--token-file", file).want(exitFailure, "was revoked")
+
+	file = scratchFile(t, "next", "5be07a93c6d1482fe9a07c3d61b84f05")
+	create("oncall", "operator", "--expires", "1us").want(exitOK, "It expires at")
+	create("oncall", "operator", "--expires", "1d").want(exitOK, "It expired at", "put a new secret")
+	tokenLine(t, "list", server, "--token-file", file).want(exitFailure, "expired at")
 }

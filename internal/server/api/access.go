@@ -8,6 +8,7 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/internal/server/auth"
 	"github.com/retryledger/retryledger/internal/server/database"
+	"github.com/retryledger/retryledger/internal/server/fault"
 	"github.com/retryledger/retryledger/internal/server/limits"
 )
 
@@ -21,13 +22,26 @@ type accessService struct {
 	exposed bool
 }
 
-func (s *accessService) CreateToken(ctx context.Context, req *pb.CreateTokenRequest) (resp *pb.CreateTokenResponse, err error) {
+func (s *accessService) CreateToken(ctx context.Context, req *pb.CreateTokenRequest) (*pb.CreateTokenResponse, error) {
+	return s.create(ctx, auth.Grant{Name: req.GetName(), Role: req.GetRole()})
+}
+
+func (s *accessService) CreateExpiringToken(ctx context.Context, req *pb.CreateExpiringTokenRequest) (*pb.CreateExpiringTokenResponse, error) {
+	lifetime := req.GetLifetime()
+	if !lifetime.IsValid() || lifetime.AsDuration() <= 0 {
+		return nil, fault.BadRequest("lifetime must be a duration above zero")
+	}
+	made, err := s.create(ctx, auth.Grant{Name: req.GetName(), Role: req.GetRole(), Lifetime: lifetime.AsDuration()})
+	return &pb.CreateExpiringTokenResponse{Token: made.GetToken(), Secret: made.GetSecret()}, err
+}
+
+func (s *accessService) create(ctx context.Context, grant auth.Grant) (resp *pb.CreateTokenResponse, err error) {
 	caller := callerOf(ctx)
 	if caller.Trusted && s.exposed {
 		return nil, rpcerr.New(pb.Reason_REASON_FORBIDDEN, "the server is not on loopback, so its first token must be made with `retryledger token create --db`")
 	}
 	err = s.tokens.Write(ctx, func(ctx context.Context) (err error) {
-		resp, err = auth.Create(ctx, s.db, req, caller)
+		resp, err = auth.Create(ctx, s.db, grant, caller)
 		return err
 	})
 	if err != nil {

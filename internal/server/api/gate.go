@@ -47,7 +47,7 @@ func (g Gate) Unary(ctx context.Context, req any, info *grpc.UnaryServerInfo, ha
 	defer g.faults.Catch(ctx, &err)
 	id, err := g.admitCall(ctx, info.FullMethod)
 	if err == nil {
-		err = id.Sign(req.(proto.Message))
+		err = id.AdmitRequest(req.(proto.Message))
 	}
 	if err != nil {
 		return nil, err
@@ -68,7 +68,7 @@ func (g Gate) Unary(ctx context.Context, req any, info *grpc.UnaryServerInfo, ha
 	return resp, err
 }
 
-// Stream is the gate as an interceptor. A stream ends when its token is revoked.
+// Stream is the gate as an interceptor. A stream ends when its token is revoked or expires.
 func (g Gate) Stream(srv any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) (err error) {
 	ctx := stream.Context()
 	defer g.faults.Catch(ctx, &err)
@@ -91,7 +91,7 @@ func (s signedStream) RecvMsg(req any) error {
 	if err := s.ServerStream.RecvMsg(req); err != nil {
 		return err
 	}
-	return s.id.Sign(req.(proto.Message))
+	return s.id.AdmitRequest(req.(proto.Message))
 }
 
 // Route is the gate before an HTTP handler.

@@ -38,6 +38,8 @@ type Identity struct {
 	// Valid, unless nil, ends when the identity does, with the refusal as its cause.
 	Valid context.Context
 	end   context.CancelCauseFunc
+	// expires is zero for a token that does not.
+	expires time.Time
 }
 
 func newIdentity(name string, role pb.Role) Identity {
@@ -45,19 +47,28 @@ func newIdentity(name string, role pb.Role) Identity {
 	return Identity{Name: name, role: role, Valid: valid, end: end}
 }
 
+// expire ends the identity if its time is up.
+func (id Identity) expire(now func() time.Time) {
+	if !id.expires.IsZero() && id.Valid.Err() == nil && !now().Before(id.expires) {
+		id.end(unauthenticated("the access token expired at " + id.expires.Format(time.RFC3339)))
+	}
+}
+
 // Authorizer admits callers by its copy of the tokens.
 type Authorizer struct {
 	*journal.Copy
 	// maxAge is how long a copy that cannot be refreshed still admits callers.
 	maxAge time.Duration
-	// byHash never changes once stored. It keeps revoked tokens.
+	// now is the database's clock, so that all servers end a token together.
+	now func() time.Time
+	// byHash never changes once stored. It keeps revoked and expired tokens.
 	byHash   atomic.Pointer[map[secretHash]Identity]
 	everyone Identity
 }
 
 // New returns an Authorizer that must be refreshed before it is used.
 func New(db *database.DB, log *slog.Logger, maxAge time.Duration) *Authorizer {
-	a := &Authorizer{maxAge: maxAge, everyone: newIdentity("", pb.Role_ROLE_UNSPECIFIED)}
+	a := &Authorizer{maxAge: maxAge, now: db.Now, everyone: newIdentity("", pb.Role_ROLE_UNSPECIFIED)}
 	a.everyone.Trusted = true
 	a.Copy = journal.New(db, log, Journal, a.extend)
 	a.byHash.Store(&map[secretHash]Identity{})
@@ -67,6 +78,13 @@ func New(db *database.DB, log *slog.Logger, maxAge time.Duration) *Authorizer {
 // Required reports whether callers need a token. It stays true once there has been one,
 // even in a database restored from before that.
 func (a *Authorizer) Required() bool { return a.everyone.Valid.Err() != nil }
+
+// Expire ends the waits and streams of the tokens whose time is up. New calls do not depend on it.
+func (a *Authorizer) Expire() {
+	for _, id := range *a.byHash.Load() {
+		id.expire(a.now)
+	}
+}
 
 func (a *Authorizer) extend(entries []store.Entry, anew bool) error {
 	byHash, listed := maps.Clone(*a.byHash.Load()), map[secretHash]bool{}
@@ -78,7 +96,11 @@ func (a *Authorizer) extend(entries []store.Entry, anew bool) error {
 		hash := secretHash(token.GetHash())
 		listed[hash] = true
 		if _, known := byHash[hash]; !known {
-			byHash[hash] = newIdentity(token.GetName(), token.GetRole())
+			id := newIdentity(token.GetName(), token.GetRole())
+			if token.GetExpiresAt() != nil {
+				id.expires = token.GetExpiresAt().AsTime()
+			}
+			byHash[hash] = id
 		}
 		if token.GetRevokedAt() != nil {
 			byHash[hash].end(errRevokedToken)
@@ -103,6 +125,7 @@ func (a *Authorizer) find(secret string) (Identity, error) {
 	id, known := (*a.byHash.Load())[hashOf(secret)]
 	switch {
 	case known:
+		id.expire(a.now)
 		return id, context.Cause(id.Valid)
 	case a.Required():
 		return Identity{}, errWrongToken

@@ -21,6 +21,8 @@ type audience uint
 const (
 	services audience = 1 << iota
 	authors
+	viewers
+	deployers
 	operators
 	// public needs no token, but refuses one that is wrong.
 	public
@@ -31,6 +33,8 @@ const (
 var audienceOf = map[pb.Role]audience{
 	pb.Role_ROLE_SERVICE:  services,
 	pb.Role_ROLE_AUTHOR:   authors,
+	pb.Role_ROLE_VIEWER:   viewers,
+	pb.Role_ROLE_DEPLOYER: deployers,
 	pb.Role_ROLE_OPERATOR: operators,
 }
 
@@ -43,18 +47,18 @@ var Rules = map[string]audience{
 	pb.Ledger_Inspect_FullMethodName:         services,
 	pb.Ledger_Attach_FullMethodName:          services,
 	pb.Ledger_Resolve_FullMethodName:         services | operators,
-	pb.Ledger_Status_FullMethodName:          services | operators,
-	pb.Ledger_ListOperations_FullMethodName:  services | operators,
-	pb.Ledger_ListSettlements_FullMethodName: services | operators,
+	pb.Ledger_Status_FullMethodName:          services | viewers | operators,
+	pb.Ledger_ListOperations_FullMethodName:  services | viewers | operators,
+	pb.Ledger_ListSettlements_FullMethodName: services | viewers | operators,
 	pb.Ledger_Erase_FullMethodName:           operators,
 	// Each item also needs the rule of its own RPC.
-	pb.Ledger_Batch_FullMethodName: services | operators,
+	pb.Ledger_Batch_FullMethodName: services | viewers | operators,
 
 	// A search and its answer span every step, so no service may ask.
-	pb.Ledger_FindOperations_FullMethodName: operators,
+	pb.Ledger_FindOperations_FullMethodName: viewers | operators,
 
-	pb.Registry_RegisterSteps_FullMethodName: operators,
-	pb.Registry_RetireStep_FullMethodName:    operators,
+	pb.Registry_RegisterSteps_FullMethodName: deployers | operators,
+	pb.Registry_RetireStep_FullMethodName:    deployers | operators,
 	pb.Registry_PauseStep_FullMethodName:     operators,
 	pb.Registry_ResumeStep_FullMethodName:    operators,
 	pb.Registry_GetStep_FullMethodName:       public,
@@ -64,11 +68,12 @@ var Rules = map[string]audience{
 
 	pb.Threads_ListPosts_FullMethodName: public,
 	pb.Threads_AddPost_FullMethodName:   authors | operators,
-	pb.Auditor_Audit_FullMethodName:     operators,
+	pb.Auditor_Audit_FullMethodName:     viewers | operators,
 
-	pb.Access_CreateToken_FullMethodName: operators,
-	pb.Access_ListTokens_FullMethodName:  operators,
-	pb.Access_RevokeToken_FullMethodName: operators,
+	pb.Access_CreateToken_FullMethodName:         operators,
+	pb.Access_CreateExpiringToken_FullMethodName: operators,
+	pb.Access_ListTokens_FullMethodName:          operators,
+	pb.Access_RevokeToken_FullMethodName:         operators,
 
 	healthpb.Health_Check_FullMethodName: probes,
 	healthpb.Health_List_FullMethodName:  probes,
@@ -88,10 +93,10 @@ var Rules = map[string]audience{
 	"POST /workflows/{workflow}":       authors | operators,
 	"POST /steps/pause":                operators,
 	"POST /steps/resume":               operators,
-	"GET /operations":                  operators,
-	"GET /operation":                   operators,
+	"GET /operations":                  viewers | operators,
+	"GET /operation":                   viewers | operators,
 	"POST /operation":                  operators,
-	"GET /audit":                       operators,
+	"GET /audit":                       viewers | operators,
 	"GET /sign-in":                     public,
 	"POST /sign-in":                    public,
 	"POST /sign-out":                   probes,
@@ -114,9 +119,36 @@ func (id Identity) May(target string) error {
 	return forbidden("a token with the role %s may not use %s", enum.Word(id.role), target)
 }
 
-// Sign makes a request speak in the token's name, and in no other. It goes by
-// the names of the fields, so that it holds for every request there will be.
-func (id Identity) Sign(req proto.Message) error {
+// AdmitRequest applies the rules that depend on what a request holds, and signs it.
+func (id Identity) AdmitRequest(req proto.Message) error {
+	if err := id.checkOptions(req); err != nil {
+		return err
+	}
+	return id.sign(req)
+}
+
+// checkOptions keeps from a role the options that make an RPC more than the role is for. Like sign,
+// it goes by the names of the fields, so that it holds for every request there will be.
+func (id Identity) checkOptions(req proto.Message) error {
+	const needsOperator = "a token with the role deployer may not %s: that takes an operator's"
+	switch id.role {
+	case pb.Role_ROLE_VIEWER:
+		if r, ok := req.(interface{ GetWithResult() bool }); ok && r.GetWithResult() {
+			return forbidden("a token with the role viewer may not read stored results")
+		}
+	case pb.Role_ROLE_DEPLOYER:
+		if r, ok := req.(interface{ GetAllowRerun() bool }); ok && r.GetAllowRerun() {
+			return forbidden(needsOperator, "allow recorded IDs to run again")
+		}
+		if r, ok := req.(interface{ GetUnguard() bool }); ok && r.GetUnguard() {
+			return forbidden(needsOperator, "unguard a step")
+		}
+	}
+	return nil
+}
+
+// sign makes a request speak in the token's name, and in no other.
+func (id Identity) sign(req proto.Message) error {
 	if id.Name == "" {
 		return nil
 	}
@@ -146,7 +178,7 @@ func (id Identity) Sign(req proto.Message) error {
 
 // AdmitItem treats an item of a batch as its own RPC would be treated.
 func (id Identity) AdmitItem(item *pb.BatchItem) error {
-	admit := func(method string, req proto.Message) error { return cmp.Or(id.May(method), id.Sign(req)) }
+	admit := func(method string, req proto.Message) error { return cmp.Or(id.May(method), id.AdmitRequest(req)) }
 	switch r := item.GetRequest().(type) {
 	case *pb.BatchItem_RecordAttempt:
 		return admit(pb.Ledger_RecordAttempt_FullMethodName, r.RecordAttempt)

@@ -1,13 +1,13 @@
 package auth
 
 import (
+	"cmp"
 	"context"
-	"crypto/rand"
-	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -22,51 +22,103 @@ import (
 const (
 	// Journal is the name of the tokens' journal. Each entry is a token's new state.
 	Journal = "tokens"
-	// secretPrefix lets a scanner find a token that has leaked.
-	secretPrefix = "rlt_"
-	idBytes      = 6
+	idBytes = 6
 )
-
-// secretHash is all that is stored of a secret. Secrets are random, so a fast hash is enough.
-type secretHash [sha256.Size]byte
-
-func hashOf(secret string) secretHash { return sha256.Sum256([]byte(secret)) }
 
 func decodeToken(entry store.Entry) (*pb.Token, error) {
 	token := &pb.Token{}
 	if err := proto.Unmarshal(entry.Data, token); err != nil || len(token.GetHash()) != len(secretHash{}) {
 		return nil, fmt.Errorf("entry %d of the tokens is damaged", entry.Position)
 	}
-	return token, nil
+	return flipIfExpiring(token), nil
+}
+
+// flipIfExpiring turns a token into its stored form, and back. A server of the first release would honour
+// an expiring token for ever, so the stored hash of one is a hash that no secret has.
+func flipIfExpiring(token *pb.Token) *pb.Token {
+	if token.GetExpiresAt() == nil {
+		return token
+	}
+	token = proto.CloneOf(token)
+	for i := range token.Hash {
+		token.Hash[i] ^= 0xff
+	}
+	return token
+}
+
+// Grant is what a new token is to be.
+type Grant struct {
+	Name string
+	Role pb.Role
+	// Lifetime is zero for a token that does not expire.
+	Lifetime time.Duration
+}
+
+func (g Grant) check() error {
+	if err := registry.CheckName(g.Name); err != nil {
+		return fault.BadRequest("the token's name: %v", err)
+	}
+	if !enum.Known(g.Role) {
+		return fault.BadRequest("role must be SERVICE, AUTHOR, VIEWER, DEPLOYER or OPERATOR")
+	}
+	return nil
+}
+
+func (g Grant) token(hash secretHash, now time.Time, by string) *pb.Token {
+	token := &pb.Token{
+		Id: hex.EncodeToString(hash[:idBytes]), Name: g.Name, Role: g.Role,
+		CreatedAt: timestamppb.New(now), CreatedBy: by, Hash: hash[:],
+	}
+	if g.Lifetime != 0 {
+		token.ExpiresAt = timestamppb.New(now.Add(g.Lifetime))
+	}
+	return token
 }
 
 // Create makes a token on somebody's word: the zero Identity is whoever holds the
 // database. A trusted caller, who bears no token, may make only the first.
-func Create(ctx context.Context, db store.Store, req *pb.CreateTokenRequest, by Identity) (*pb.CreateTokenResponse, error) {
-	if err := registry.CheckName(req.GetName()); err != nil {
-		return nil, fault.BadRequest("the token's name: %v", err)
+func Create(ctx context.Context, db store.Store, g Grant, by Identity) (*pb.CreateTokenResponse, error) {
+	if err := g.check(); err != nil {
+		return nil, err
 	}
-	if !enum.Known(req.GetRole()) {
-		return nil, fault.BadRequest("role must be SERVICE, AUTHOR or OPERATOR")
-	}
-	secret := secretPrefix + rand.Text() + rand.Text()
-	hash := hashOf(secret)
+	secret := newSecret()
 	token, err := change(ctx, db, func(tokens []*pb.Token) (*pb.Token, bool, error) {
 		switch {
 		case by.Trusted && len(tokens) > 0:
 			return nil, false, unauthenticated("the first token has been made, so this call needs an operator's")
-		case by.Trusted && req.GetRole() != pb.Role_ROLE_OPERATOR:
+		case by.Trusted && g.Role != pb.Role_ROLE_OPERATOR:
 			return nil, false, fault.BadRequest("the first token must be an operator's, or nobody could make a second")
 		}
-		return &pb.Token{
-			Id: hex.EncodeToString(hash[:idBytes]), Name: req.GetName(), Role: req.GetRole(),
-			CreatedAt: timestamppb.New(db.Now()), CreatedBy: by.Name, Hash: hash[:],
-		}, true, nil
+		return g.token(hashOf(secret), db.Now(), by.Name), true, nil
 	})
 	if err != nil {
 		return nil, err
 	}
 	return &pb.CreateTokenResponse{Token: token, Secret: secret}, nil
+}
+
+// Adopt makes a token of a secret that was chosen by whoever holds the database. If the secret is that
+// token's already, nothing changes: one that was revoked or has expired never comes back.
+func Adopt(ctx context.Context, db store.Store, g Grant, secret string) (_ *pb.Token, created bool, _ error) {
+	if err := cmp.Or(g.check(), CheckSecret(secret)); err != nil {
+		return nil, false, err
+	}
+	hash := hashOf(secret)
+	token, err := change(ctx, db, func(tokens []*pb.Token) (*pb.Token, bool, error) {
+		i := slices.IndexFunc(tokens, func(t *pb.Token) bool { return secretHash(t.GetHash()) == hash })
+		if created = i < 0; created {
+			return g.token(hash, db.Now(), ""), true, nil
+		}
+		t := tokens[i]
+		switch {
+		case t.GetName() != g.Name || t.GetRole() != g.Role:
+			return nil, false, fmt.Errorf("the secret is already that of token %s, of %s %s: use a new one", t.GetId(), enum.Word(t.GetRole()), t.GetName())
+		case (t.GetExpiresAt() != nil) != (g.Lifetime != 0):
+			return nil, false, fmt.Errorf("the secret is already that of token %s, and whether a token expires cannot change: use a new one", t.GetId())
+		}
+		return t, false, nil
+	})
+	return token, created, err
 }
 
 // Revoke ends a token, unless it has ended.
@@ -105,7 +157,7 @@ func change(ctx context.Context, db store.Store, decide func([]*pb.Token) (_ *pb
 		token, changed, err := decide(tokens)
 		if changed {
 			var data []byte
-			if data, err = proto.Marshal(token); err == nil {
+			if data, err = proto.Marshal(flipIfExpiring(token)); err == nil {
 				err = db.Append(ctx, []store.Entry{{Journal: Journal, Position: position + 1, Data: data}})
 			}
 		}
