@@ -66,12 +66,12 @@ func (c *claim) complete(ctx context.Context, deadline time.Time, req *pb.Comple
 		}
 		return answer
 	}
-	ctx, cancel := context.WithDeadline(ctx, deadline)
-	defer cancel()
-	result, err := g.link.Try(ctx, r.item)
+	result, err := g.link.TryBy(ctx, deadline, r.item)
 	if err == nil {
 		return heard(answerOf(result))
 	}
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
 	if !link.Transient(err) && ctx.Err() == nil {
 		g.logLost("the ledger refused a report", r, "error", err)
 		return nil

@@ -45,7 +45,7 @@ func (l *Link) failQueued() {
 		select {
 		case p := <-l.queue:
 			p.err = errClosed
-			close(p.done)
+			p.done <- struct{}{}
 		default:
 			return
 		}
@@ -70,7 +70,7 @@ func (l *Link) gather(batch []*pending) []*pending {
 		}
 		select {
 		case p := <-l.queue:
-			if p.ctx.Err() == nil {
+			if p.ctx.Err() == nil && !p.overdue.Load() {
 				batch = append(batch, p)
 				size += p.size
 			}
@@ -104,7 +104,7 @@ func (l *Link) send(batch []*pending) {
 		if p.err = err; err == nil {
 			p.result, p.err = unpack(results[i])
 		}
-		close(p.done)
+		p.done <- struct{}{}
 	}
 }
 

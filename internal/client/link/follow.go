@@ -66,7 +66,7 @@ func (l *Link) load(ctx context.Context) error {
 	}
 	limited, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
-	err := l.repeat(limited, func() error { return l.greet(limited) })
+	err := l.repeat(limited, time.Time{}, func() error { return l.greet(limited) })
 	if l.file != nil && Transient(err) && !errors.Is(ctx.Err(), context.Canceled) {
 		return nil
 	}

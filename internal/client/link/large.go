@@ -4,6 +4,8 @@ import (
 	"context"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -56,20 +58,28 @@ func withoutResult(item *pb.BatchItem) *pb.BatchItem {
 	return item
 }
 
-// fetchLarge repeats a request that was told to ask alone. Waiting behind other answers is no sign
-// of an outage, so it outlasts ctx while those keep coming, until patient ends.
-func (l *Link) fetchLarge(ctx, patient context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+// fetchLarge repeats a request that was told to ask alone. A claim's deadline is only for a ledger that
+// does not answer, and waiting behind other answers is no sign of that. So it waits while those keep coming.
+func (l *Link) fetchLarge(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
+	if item.GetClaim() == nil {
+		var cancel context.CancelFunc
+		ctx, cancel = until(ctx, deadline)
+		defer cancel()
+	}
 	l.answeredLarge.Store(new(time.Now()))
-	if err := l.largeAnswers.Acquire(patient, 1); err != nil {
+	if err := l.largeAnswers.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
 	defer l.largeAnswers.Release(1)
-	if ctx.Err() != nil && time.Since(*l.answeredLarge.Load()) > turnSilence {
-		return nil, ctx.Err()
+	for timeLeft(deadline) > 0 || time.Since(*l.answeredLarge.Load()) <= turnSilence {
+		result, err := l.alone(inprocess.InTurn(ctx), item)
+		if !Transient(err) {
+			l.answeredLarge.Store(new(time.Now()))
+		}
+		// Past the deadline nothing else would repeat a call that was merely slow.
+		if status.Code(err) != codes.DeadlineExceeded || timeLeft(deadline) > 0 || ctx.Err() != nil {
+			return result, err
+		}
 	}
-	result, err := l.alone(inprocess.InTurn(patient), item)
-	if !Transient(err) {
-		l.answeredLarge.Store(new(time.Now()))
-	}
-	return result, err
+	return nil, context.DeadlineExceeded
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
@@ -44,6 +45,9 @@ type replayer struct {
 	pb.LedgerClient
 	takes time.Duration
 	asked sync.Map
+	// stalls, unless it is 0, is which of the answers never comes.
+	stalls  int32
+	answers atomic.Int32
 }
 
 func (r *replayer) Batch(ctx context.Context, req *pb.BatchRequest, _ ...grpc.CallOption) (*pb.BatchResponse, error) {
@@ -52,8 +56,8 @@ func (r *replayer) Batch(ctx context.Context, req *pb.BatchRequest, _ ...grpc.Ca
 		result := &pb.BatchResult{}
 		if _, again := r.asked.LoadOrStore(item, true); !again {
 			result.Response = &pb.BatchResult_Error{Error: rpcerr.ToBatch(rpcerr.New(pb.Reason_REASON_ASK_ALONE, "full"))}
-		} else if !Sleep(ctx, r.takes) {
-			return nil, ctx.Err()
+		} else if r.answers.Add(1) == r.stalls && !Sleep(ctx, time.Hour) || !Sleep(ctx, r.takes) {
+			return nil, status.FromContextError(ctx.Err()).Err()
 		}
 		resp.Results = append(resp.Results, result)
 	}
@@ -94,4 +98,20 @@ func TestReplayOutlastsItsDeadlineOnlyWhileTheLedgerAnswers(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestSlowReplayIsRepeatedPastItsDeadlineWhileOthersAreAnswered(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, deadline := start(t.Context(), &replayer{takes: time.Second, stalls: 3 * turnAnswers}), time.Now().Add(time.Second)
+		defer l.stop()
+		var callers sync.WaitGroup
+		for range 5 * turnAnswers {
+			callers.Go(func() {
+				if _, err := l.DoBy(t.Context(), deadline, &pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: &pb.ClaimRequest{}}}); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		callers.Wait()
+	})
 }

@@ -72,6 +72,8 @@ type Link struct {
 	local    *local
 	registry pb.RegistryClient
 	queue    chan *pending
+	// spare has pendings that are done, as their channels and timers are most of a request's garbage.
+	spare sync.Pool
 	// gathering is held while a batch fills. Waiting for a mutex would stop the clock of a synctest.
 	gathering *semaphore.Weighted
 	// callers counts the requests under way, and batching says whether the last batch held several.
@@ -137,6 +139,7 @@ func start(ctx context.Context, ledger pb.LedgerClient) *Link {
 	l := &Link{
 		Ledger:        ledger,
 		queue:         make(chan *pending, maxQueued),
+		spare:         sync.Pool{New: newPending},
 		gathering:     semaphore.NewWeighted(1),
 		largeRequests: semaphore.NewWeighted(turnBytes),
 		largeAnswers:  semaphore.NewWeighted(turnAnswers),

@@ -51,16 +51,17 @@ func brokeOff(err error) bool {
 // Do sends one request until the ledger answers it or ctx ends. Repeating is
 // safe, because every write carries its token.
 func (l *Link) Do(ctx context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
-	return l.do(ctx, ctx, item)
+	return l.DoBy(ctx, time.Time{}, item)
 }
 
-func (l *Link) do(ctx, patient context.Context, item *pb.BatchItem) (*pb.BatchResult, error) {
+// DoBy is Do, but also ends at the deadline, unless that is zero.
+func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
 	var (
 		result *pb.BatchResult
 		shed   error
 	)
-	err := l.repeat(ctx, func() (err error) {
-		result, err = l.try(ctx, patient, item)
+	err := l.repeat(ctx, deadline, func() (err error) {
+		result, err = l.TryBy(ctx, deadline, item)
 		if err != nil && rpcerr.Reason(err) == pb.Reason_REASON_OVERLOADED && protocol.Opens(item) && !l.retries.Allow() {
 			shed, err = err, nil
 		}
@@ -72,36 +73,25 @@ func (l *Link) do(ctx, patient context.Context, item *pb.BatchItem) (*pb.BatchRe
 	return result, err
 }
 
-// DoBy is Do, but also ends at the deadline, unless that is zero. A claim's deadline
-// is only for a ledger that does not answer, so its replay may wait its turn for longer.
-func (l *Link) DoBy(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
-	if deadline.IsZero() {
-		return l.Do(ctx, item)
+// repeat calls try until it gets past transient errors, ctx ends or the deadline passes.
+// The error then is the ledger's last, which says more than the context's.
+func (l *Link) repeat(ctx context.Context, deadline time.Time, try func() error) error {
+	cause := try()
+	if !Transient(cause) {
+		return cause
 	}
-	timed, cancel := context.WithDeadline(ctx, deadline)
+	ctx, cancel := until(ctx, deadline)
 	defer cancel()
-	if item.GetClaim() != nil {
-		return l.do(timed, ctx, item)
-	}
-	return l.Do(timed, item)
-}
-
-// repeat calls try until it gets past transient errors or ctx ends. The error
-// then is the ledger's last, which says more than the context's.
-func (l *Link) repeat(ctx context.Context, try func() error) error {
-	var cause error
-	for n := uint32(0); ; n++ {
+	for n := uint32(0); BackOff(ctx, n, cause) && l.life.Err() == nil; n++ {
 		err := try()
-		if err == nil || !Transient(err) {
+		if !Transient(err) {
 			return err
 		}
-		if cause == nil || ctx.Err() == nil {
+		if ctx.Err() == nil && timeLeft(deadline) > 0 {
 			cause = err
 		}
-		if !BackOff(ctx, n, err) || l.life.Err() != nil {
-			return cause
-		}
 	}
+	return cause
 }
 
 // BackOff pauses after a transient error that n others came before. It reports false if ctx ends first.
