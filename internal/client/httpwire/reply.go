@@ -35,6 +35,9 @@ func Store(status int, h http.Header, body []byte) *pb.Reply {
 
 // StoreHeader is the stored form of the headers that a replay repeats.
 func StoreHeader(h http.Header) []*pb.HttpHeader {
+	if len(h) == 0 {
+		return nil // as for most gRPC replies
+	}
 	var stored []*pb.HttpHeader
 	h = endToEnd(h)
 	for _, name := range slices.Sorted(maps.Keys(h)) {

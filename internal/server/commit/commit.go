@@ -7,6 +7,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -106,13 +107,30 @@ func (c *Committer) drain() {
 	}
 }
 
+// group is the room for one commit's updates and writes, which are too large to make anew for each.
+type group struct {
+	updates []update
+	writes  []store.Write
+}
+
+var groups = sync.Pool{New: func() any { return new(group) }}
+
+func (g *group) recycle() {
+	clear(g.updates)
+	clear(g.writes)
+	g.updates, g.writes = g.updates[:0], g.writes[:0]
+	groups.Put(g)
+}
+
 // commitReady makes one group commit of whatever is ready.
 func (c *Committer) commitReady() {
 	ctx, cancel := context.WithTimeout(c.life, limits.StoreTimeout)
 	defer cancel()
 	behind := c.db.Faults.Contain(func() error { return c.catchUp(ctx) })
-	updates, another := c.take()
-	if another {
+	g := groups.Get().(*group)
+	defer g.recycle()
+	updates, another := c.take(g.updates)
+	if g.updates = updates; another {
 		go c.drain()
 	}
 
@@ -154,7 +172,10 @@ func (c *Committer) commitReady() {
 		c.release(finished)
 	}
 	if len(writing) > 0 {
-		c.commit(ctx, writing)
+		for _, u := range writing {
+			g.writes = append(g.writes, u.write)
+		}
+		c.commit(ctx, writing, g.writes)
 		c.release(writing)
 		_ = c.db.Faults.Contain(func() error { // a panic is logged, and the answers have gone
 			for _, u := range writing {
@@ -288,12 +309,8 @@ func (c *Committer) apply(ctx context.Context, u *update, now, due time.Time) (e
 	return err
 }
 
-// commit writes the updates. Nobody has been answered yet.
-func (c *Committer) commit(ctx context.Context, updates []*update) {
-	writes := make([]store.Write, len(updates))
-	for i, u := range updates {
-		writes[i] = u.write
-	}
+// commit makes the updates' writes. Nobody has been answered yet.
+func (c *Committer) commit(ctx context.Context, updates []*update, writes []store.Write) {
 	var applied []bool
 	began := time.Now()
 	err := c.db.Try(func() (err error) {

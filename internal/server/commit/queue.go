@@ -167,13 +167,12 @@ func (q *queue) startWriter() bool {
 	return true
 }
 
-// take gives a writer as much as one commit holds, operations already begun
+// take appends as much as one commit holds, operations already begun
 // first. A few large ones join each commit, so neither size waits for the other.
 // It reports whether it took another writer's place for what is left.
-func (q *queue) take() (updates []update, another bool) {
+func (q *queue) take(updates []update) (_ []update, another bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	updates = make([]update, 0, min(len(q.large)+len(q.begun)+len(q.opening), limits.CommitJobs))
 	var jobs, bytes int
 	room := func() bool { return jobs < limits.CommitJobs && bytes < limits.CommitBytes }
 	for _, ready := range []*[]*keyQueue{&q.large, &q.begun, &q.opening} {

@@ -16,7 +16,7 @@ func TestFurtherWritersStartOnlyForLargeCommits(t *testing.T) {
 	var sizes []int
 	for i := 1; i <= 200; i++ {
 		if _, writer := q.add(&call{}, []Job{{Key: store.Key{byte(i)}}}); writer {
-			updates, _ := q.take()
+			updates, _ := q.take(nil)
 			sizes = append(sizes, len(updates))
 		}
 	}
@@ -29,7 +29,7 @@ func TestAnsweredJobsLeaveNoKeyBehind(t *testing.T) {
 	t.Parallel()
 	q, caller := newQueue(1, limits.Default), &call{done: make(chan struct{})}
 	q.add(caller, make([]Job, 2))
-	updates, _ := q.take()
+	updates, _ := q.take(nil)
 	q.release([]*update{&updates[0]})
 	<-caller.done
 	if len(q.keys) > 0 || q.Len() > 0 {
@@ -56,7 +56,7 @@ func TestLargeWritesHoldUpNoSmallOne(t *testing.T) {
 		q.add(&call{}, []Job{{Key: store.Key{byte(i)}, priority: priorityRunning, size: limits.CommitBytes / 2}})
 	}
 	q.add(&call{}, []Job{{Key: store.Key{20}, priority: priorityOpening, size: 100}})
-	updates, _ := q.take()
+	updates, _ := q.take(nil)
 	var keys []byte
 	for _, u := range updates {
 		keys = append(keys, u.waiting.key[0])

@@ -18,6 +18,9 @@ import (
 	"github.com/retryledger/retryledger/ledger"
 )
 
+// measured reuses the size that an SDK in this process has just taken.
+var measured = proto.MarshalOptions{UseCachedSize: true}
+
 // Prepare makes a job of each item, and fails those that need no record to be refused.
 // vet, unless nil, sees each item first.
 func (c *Committer) Prepare(ctx context.Context, vet func(*pb.BatchItem) error, items ...*pb.BatchItem) []Job {
@@ -48,7 +51,7 @@ func (c *Committer) Prepare(ctx context.Context, vet func(*pb.BatchItem) error, 
 			}
 			j.Err = cmp.Or(refreshErr, c.catalog.Now().Require(step))
 		}
-		j.Key, j.item, j.Command, j.size = ident.Hash(command.Key()), item, command, proto.Size(item)
+		j.Key, j.item, j.Command, j.size = ident.Hash(command.Key()), item, command, measured.Size(item)
 		j.outlivesCaller = item.GetComplete() != nil
 		switch {
 		case j.outlivesCaller || item.GetRenew() != nil:

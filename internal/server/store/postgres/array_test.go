@@ -25,11 +25,11 @@ func pgxUpdateArgs(writes []*store.Write) []any {
 		column(writes, rareStateOf),
 		column(writes, func(w *store.Write) bool { return statement.InFlight(w.State) }),
 		column(writes, func(w *store.Write) pgtype.Text { return pgtype.Text{String: termsOf(w), Valid: len(w.Terms) > 0} }),
-		column(writes, func(w *store.Write) []byte { return w.Record }),
-		column(writes, resultOf),
 		column(writes, func(w *store.Write) int32 { return int32(w.Urgency) }),
 		column(writes, func(w *store.Write) bool { return w.KeepResult }),
 		column(writes, expectedOf),
+		column(writes, resultOf),
+		column(writes, func(w *store.Write) []byte { return w.Record }),
 	}
 }
 
@@ -38,7 +38,7 @@ func BenchmarkArrays(b *testing.B) {
 	update := &pgconn.StatementDescription{ParamOIDs: []uint32{
 		pgtype.UUIDArrayOID, pgtype.Int8ArrayOID, pgtype.TimestamptzArrayOID, pgtype.TimestamptzArrayOID,
 		pgtype.Int4ArrayOID, pgtype.Int4ArrayOID, pgtype.Int4ArrayOID, pgtype.BoolArrayOID,
-		pgtype.TextArrayOID, pgtype.ByteaArrayOID, pgtype.ByteaArrayOID, pgtype.Int4ArrayOID, pgtype.BoolArrayOID, pgtype.Int8ArrayOID,
+		pgtype.TextArrayOID, pgtype.Int4ArrayOID, pgtype.BoolArrayOID, pgtype.Int8ArrayOID, pgtype.ByteaArrayOID, pgtype.ByteaArrayOID,
 	}}
 	for _, size := range []int{8, 128} {
 		var writes []*store.Write

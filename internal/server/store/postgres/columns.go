@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -18,14 +19,15 @@ import (
 const (
 	changingArrays = `unnest($1::uuid[]), unnest($2::bigint[]), unnest($3::timestamptz[]), unnest($4::timestamptz[]),
 		unnest($5::integer[]), unnest($6::integer[]), unnest($7::integer[]), unnest($8::boolean[]),
-		unnest($9::text[]), unnest($10::bytea[]), unnest($11::bytea[]), unnest($12::integer[])`
-	changingNames = `key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, record, result, urgency`
+		unnest($9::text[]), unnest($10::integer[])`
+	changingNames = `key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, urgency`
 
-	insertRows = `INSERT INTO retryledger_operations (` + changingNames + `, created_at, step, scope)
+	insertRows = `INSERT INTO retryledger_operations (` + changingNames + `, created_at, step, scope, result, record)
 		SELECT key, version, due_at, inspect_at, findings, state, rare_state, in_flight,
-			string_to_array(terms, ','), record, result, urgency, created_at, step, scope
-		FROM (SELECT ` + changingArrays + `, unnest($13::timestamptz[]), unnest($14::bytea[]), unnest($15::bigint[]))
-			AS w (` + changingNames + `, created_at, step, scope)
+			string_to_array(terms, ','), urgency, created_at, step, scope, result, record
+		FROM (SELECT ` + changingArrays + `, unnest($11::timestamptz[]), unnest($12::bytea[]), unnest($13::bigint[]),
+				unnest($14::bytea[]), unnest($15::bytea[]))
+			AS w (` + changingNames + `, created_at, step, scope, result, record)
 		ON CONFLICT (key) DO NOTHING
 		RETURNING key`
 
@@ -34,8 +36,8 @@ const (
 			state = w.state, rare_state = w.rare_state, in_flight = w.in_flight,
 			terms = string_to_array(w.terms, ','), record = w.record, urgency = w.urgency,
 			result = CASE WHEN w.keep_result THEN o.result ELSE w.result END
-		FROM (SELECT ` + changingArrays + `, unnest($13::boolean[]), unnest($14::bigint[]))
-			AS w (` + changingNames + `, keep_result, expected)
+		FROM (SELECT ` + changingArrays + `, unnest($11::boolean[]), unnest($12::bigint[]), unnest($13::bytea[]), unnest($14::bytea[]))
+			AS w (` + changingNames + `, keep_result, expected, result, record)
 		WHERE o.key = ANY ($1) AND o.key = w.key AND o.version = w.expected
 		RETURNING o.key`
 
@@ -51,14 +53,14 @@ const (
 )
 
 func insertArgs(writes []*store.Write) []any {
-	return append(changingArgs(writes),
+	return rowArgs(writes,
 		times.of(writes, func(w *store.Write) time.Time { return w.CreatedAt }),
 		byteas.of(writes, func(w *store.Write) []byte { return []byte(w.Step) }),
 		int8s.of(writes, func(w *store.Write) int64 { return w.Scope }))
 }
 
 func updateArgs(writes []*store.Write) []any {
-	return append(changingArgs(writes),
+	return rowArgs(writes,
 		bools.of(writes, func(w *store.Write) bool { return w.KeepResult }),
 		int8s.of(writes, expectedOf))
 }
@@ -67,8 +69,9 @@ func deleteArgs(writes []*store.Write) []any {
 	return []any{uuids.of(writes, keyOf), int8s.of(writes, expectedOf)}
 }
 
-func changingArgs(writes []*store.Write) []any {
-	return []any{
+// rowArgs puts the large columns last, as pgx copies all that it has encoded whenever that outgrows its buffer.
+func rowArgs(writes []*store.Write, own ...any) []any {
+	return slices.Concat([]any{
 		uuids.of(writes, keyOf).reserving(writes),
 		int8s.of(writes, func(w *store.Write) int64 { return w.Version }),
 		times.of(writes, func(w *store.Write) time.Time { return w.DueAt }),
@@ -78,10 +81,11 @@ func changingArgs(writes []*store.Write) []any {
 		int4s.of(writes, rareStateOf),
 		bools.of(writes, func(w *store.Write) bool { return statement.InFlight(w.State) }),
 		texts.of(writes, termsOf),
-		byteas.of(writes, func(w *store.Write) []byte { return statement.NotNull(w.Record) }),
-		byteas.of(writes, resultOf),
 		int4s.of(writes, func(w *store.Write) pgtype.Int4 { return pgtype.Int4{Int32: int32(w.Urgency), Valid: true} }),
-	}
+	}, own, []any{
+		byteas.of(writes, resultOf),
+		byteas.of(writes, func(w *store.Write) []byte { return statement.NotNull(w.Record) }),
+	})
 }
 
 // column is a FlatArray because pgx encodes that without reflection.
