@@ -154,6 +154,7 @@ func (d *decision) grant(req *pb.ClaimRequest, attempt *pb.Attempt) *pb.Answer {
 	}
 	d.extend(attempt.Claim)
 	if !settled(d.op) {
+		d.noteRerun()
 		d.enter(pb.State_STATE_PROCESSING)
 	}
 	return d.granted(attempt)

@@ -21,6 +21,7 @@ func copyOperation(op *pb.Operation) *pb.Operation {
 		MinReader:           op.MinReader,
 		Version:             op.Version,
 		EvidenceVersion:     op.EvidenceVersion,
+		RerunVersion:        op.RerunVersion,
 		State:               op.State,
 		CreatedAt:           op.CreatedAt,
 		UpdatedAt:           op.UpdatedAt,

@@ -183,15 +183,21 @@ func TestForceRecordsWorkThatTheLedgerDeniesOrHasForgotten(t *testing.T) {
 	s.ask().replays("found")
 
 	inEveryState(t, func(s *script, state string, _, _ reply) {
-		if state == "PROCESSING" || state == "COMPLETED" || state == "FAILED" {
+		if state == "PROCESSING" || state == "COMPLETED" {
 			s.resolve(s.look(), "COMPLETED", force).is("REFUSED WRONG_STATE")
+			return
+		}
+		if state == "FAILED" {
+			s.resolve(s.look(), "COMPLETED", force).is("RECORDED")
+			s.in("FAILED")
+			s.found("CONTRADICTION payments x1")
 			return
 		}
 		s.resolve(0, "COMPLETED", force).is("REFUSED OUTDATED")
 		s.resolve(s.look(), "COMPLETED", force, result("found")).is("RECORDED")
 		s.ask().replays("found")
 		equal(t, "forced, in the feed", s.feed[len(s.feed)-1].Verdict.Forced, state != "UNCERTAIN")
-		equal(t, "contradiction", len(s.view().Findings) == 1, state == "NOT_APPLIED")
+		equal(t, "contradiction", len(s.view().Findings) == 1, state != "UNCERTAIN")
 	})
 }
 

@@ -126,9 +126,8 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 		d.awaitCalledStep(c, req.Complete)
 		result.Response = &pb.BatchResult_Complete{Complete: resp}
 	case *pb.BatchItem_Resolve:
-		resp := &pb.ResolveResponse{}
-		resp.Answer, err = d.resolve(req.Resolve, c.children)
-		d.nameSuccessor(resp.Answer)
+		var resp *pb.ResolveResponse
+		resp, err = d.resolve(req.Resolve, c.children)
 		result.Response = &pb.BatchResult_Resolve{Resolve: resp}
 	case *pb.BatchItem_Inspect:
 		var resp *pb.InspectResponse

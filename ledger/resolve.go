@@ -19,33 +19,52 @@ const (
 	lastInspectionPause  = 5 * time.Minute
 )
 
-// resolve records a verdict that the record allows.
-func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*pb.Answer, error) {
-	cancel := req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED
-	if d.unseen && !cancel && !recovers(req) {
+// resolve answers a verdict, and says whose stands if this one is not logged.
+func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*pb.ResolveResponse, error) {
+	if d.unseen && req.Kind != pb.VerdictKind_VERDICT_KIND_CANCELLED && !recovers(req) {
 		return nil, unknown(d.op.Key)
 	}
+	resp := &pb.ResolveResponse{Answer: d.rule(req, children)}
+	d.nameSuccessor(resp.Answer)
+	if hasVerdict(d.op, req.Token) {
+		resp.Contradiction = loggedAsContradiction(d.op, req.Token)
+	} else {
+		resp.Standing = standingVerdict(d.op)
+	}
+	return resp, nil
+}
+
+func hasVerdict(op *pb.Operation, token []byte) bool {
+	return slices.ContainsFunc(op.Verdicts, func(v *pb.Verdict) bool { return bytes.Equal(v.Token, token) })
+}
+
+// rule records a verdict that the record allows.
+func (d *decision) rule(req *pb.ResolveRequest, children []*pb.Operation) *pb.Answer {
+	cancel := req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED
 	if cancel && protocol.Superseded(d.op) {
 		// It is the successor that must be cancelled.
-		return d.refuse(pb.Reason_REASON_SUPERSEDED), nil
+		return d.refuse(pb.Reason_REASON_SUPERSEDED)
 	}
-	repeat := slices.ContainsFunc(d.op.Verdicts, func(v *pb.Verdict) bool { return bytes.Equal(v.Token, req.Token) })
-	if repeat || cancel && d.op.Cancelled && !settled(d.op) {
-		return d.recorded(), nil
-	}
-	if refusal := d.checkVerdict(req); refusal != nil {
-		return refusal, nil
+	if hasVerdict(d.op, req.Token) || cancel && d.op.Cancelled && !settled(d.op) {
+		return d.recorded()
 	}
 	var forced bool
-	if denies(req) {
+	switch refusal := d.checkVerdict(req); {
+	case d.contradicts(req):
+		d.logFinding(pb.FindingKind_FINDING_KIND_CONTRADICTION, d.agreement.GetReceiver(), lastAttempt(d.op).GetNumber(), req.Token)
+		// Its sender may have heard otherwise, so the feed must tell it.
+		forced, d.op.Escalated = !d.op.Escalated, true
+	case refusal != nil:
+		return refusal
+	case recovers(req) && d.op.State != pb.State_STATE_UNCERTAIN:
+		forced, d.op.Escalated = true, true
+	case denies(req):
 		d.noteResults(children)
 		refusal := d.checkCalls(children)
 		if forced = refusal != nil; forced && !req.Force {
-			return refusal, nil
+			return refusal
 		}
 		d.noteFenced(req.FencedAttempts)
-	} else if forced = recovers(req) && d.op.State != pb.State_STATE_UNCERTAIN; forced {
-		d.recoverEffect(req)
 	}
 
 	d.outdate()
@@ -60,7 +79,9 @@ func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*p
 	})
 	switch req.Kind {
 	case pb.VerdictKind_VERDICT_KIND_COMPLETED:
-		d.settle(pb.State_STATE_COMPLETED, req.Result, req.ResultTooLarge)
+		if !settled(d.op) {
+			d.settle(pb.State_STATE_COMPLETED, req.Result, req.ResultTooLarge)
+		}
 	case pb.VerdictKind_VERDICT_KIND_FAILED:
 		d.denyClaims(nil)
 		d.settle(pb.State_STATE_FAILED, req.Result, req.ResultTooLarge)
@@ -72,7 +93,7 @@ func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*p
 		d.endRound(pb.StopReason_STOP_REASON_CANCELLED)
 		d.seal()
 	}
-	return d.recorded(), nil
+	return d.recorded()
 }
 
 // recorded answers a verdict that stands. Cancelling a duplicate does not stop its twin, so that is named.
@@ -92,15 +113,6 @@ func denies(req *pb.ResolveRequest) bool {
 // recovers reports a person's forced verdict that the work applied, as after a restore from backup.
 func recovers(req *pb.ResolveRequest) bool {
 	return req.GetForce() && req.GetKind() == pb.VerdictKind_VERDICT_KIND_COMPLETED
-}
-
-// recoverEffect prepares to complete an operation that was not in doubt.
-// Its sender may have heard otherwise, so the feed must tell it.
-func (d *decision) recoverEffect(req *pb.ResolveRequest) {
-	if d.op.State == pb.State_STATE_NOT_APPLIED {
-		d.logFinding(pb.FindingKind_FINDING_KIND_CONTRADICTION, d.agreement.GetReceiver(), lastAttempt(d.op).GetNumber(), req.Token)
-	}
-	d.op.Escalated = true
 }
 
 // checkVerdict returns the refusal of a verdict that the state or the claims rule out, or nil.
@@ -180,11 +192,17 @@ func Settlement(before, after Record) *pb.Settlement {
 	if !reached || !final || !op.Escalated && !op.Cancelled {
 		return nil
 	}
-	s := &pb.Settlement{Key: op.Key, State: op.State, Time: op.UpdatedAt, Successor: op.Successor}
-	if v := last(op.Verdicts); v != nil && verdictState(v.Kind) == op.State {
-		s.Verdict = &pb.Verdict{Time: v.Time, Kind: v.Kind, By: v.By, Why: v.Why, ExaminedVersion: v.ExaminedVersion, Forced: v.Forced}
+	return &pb.Settlement{Key: op.Key, State: op.State, Time: op.UpdatedAt, Successor: op.Successor, Verdict: standingVerdict(op)}
+}
+
+// standingVerdict is the latest verdict, without its token, if op's state agrees with it.
+func standingVerdict(op *pb.Operation) *pb.Verdict {
+	v := last(op.Verdicts)
+	reopened := v.GetKind() == pb.VerdictKind_VERDICT_KIND_NOT_APPLIED && op.State == pb.State_STATE_PENDING
+	if v == nil || verdictState(v.Kind) != op.State && !reopened {
+		return nil
 	}
-	return s
+	return &pb.Verdict{Time: v.Time, Kind: v.Kind, By: v.By, Why: v.Why, ExaminedVersion: v.ExaminedVersion, Forced: v.Forced}
 }
 
 func verdictState(kind pb.VerdictKind) pb.State {

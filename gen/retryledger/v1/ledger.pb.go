@@ -1203,7 +1203,7 @@ type ResolveRequest struct {
 	// Give the answer, but write nothing.
 	DryRun bool `protobuf:"varint,11,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
 	// Only for an operator: deny an operation although a child stands, or complete
-	// one that is PENDING, NOT_APPLIED or not on record.
+	// one that the ledger never doubted, or has no record of.
 	Force         bool `protobuf:"varint,12,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1327,7 +1327,14 @@ func (x *ResolveRequest) GetForce() bool {
 type ResolveResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// RECORDED or REFUSED. With CLAIM_NOT_OVER, duration says when it will be.
-	Answer        *Answer `protobuf:"bytes,1,opt,name=answer,proto3" json:"answer,omitempty"`
+	Answer *Answer `protobuf:"bytes,1,opt,name=answer,proto3" json:"answer,omitempty"`
+	// Another request's verdict, on which the operation's state rests. It is set
+	// if this verdict was not logged: with REFUSED, and with RECORDED for an
+	// operation that was already cancelled.
+	Standing *Verdict `protobuf:"bytes,2,opt,name=standing,proto3" json:"standing,omitempty"`
+	// This verdict of COMPLETED went against a denial, and is logged as a
+	// contradiction. The ID cannot run again. A state of FAILED stays.
+	Contradiction bool `protobuf:"varint,3,opt,name=contradiction,proto3" json:"contradiction,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1367,6 +1374,20 @@ func (x *ResolveResponse) GetAnswer() *Answer {
 		return x.Answer
 	}
 	return nil
+}
+
+func (x *ResolveResponse) GetStanding() *Verdict {
+	if x != nil {
+		return x.Standing
+	}
+	return nil
+}
+
+func (x *ResolveResponse) GetContradiction() bool {
+	if x != nil {
+		return x.Contradiction
+	}
+	return false
 }
 
 // InspectRequest asks for a verifier's turn.
@@ -3146,9 +3167,11 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\x10result_too_large\x18\n" +
 	" \x01(\bR\x0eresultTooLarge\x12\x17\n" +
 	"\adry_run\x18\v \x01(\bR\x06dryRun\x12\x14\n" +
-	"\x05force\x18\f \x01(\bR\x05force\"A\n" +
+	"\x05force\x18\f \x01(\bR\x05force\"\x9c\x01\n" +
 	"\x0fResolveResponse\x12.\n" +
-	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\"p\n" +
+	"\x06answer\x18\x01 \x01(\v2\x16.retryledger.v1.AnswerR\x06answer\x123\n" +
+	"\bstanding\x18\x02 \x01(\v2\x17.retryledger.v1.VerdictR\bstanding\x12$\n" +
+	"\rcontradiction\x18\x03 \x01(\bR\rcontradiction\"p\n" +
 	"\x0eInspectRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x14\n" +
@@ -3353,14 +3376,14 @@ var file_retryledger_v1_ledger_proto_goTypes = []any{
 	(*Answer)(nil),                  // 39: retryledger.v1.Answer
 	(Outcome)(0),                    // 40: retryledger.v1.Outcome
 	(VerdictKind)(0),                // 41: retryledger.v1.VerdictKind
-	(*Operation)(nil),               // 42: retryledger.v1.Operation
-	(*Call)(nil),                    // 43: retryledger.v1.Call
-	(FindingKind)(0),                // 44: retryledger.v1.FindingKind
-	(*Handover)(nil),                // 45: retryledger.v1.Handover
-	(*timestamppb.Timestamp)(nil),   // 46: google.protobuf.Timestamp
-	(Reason)(0),                     // 47: retryledger.v1.Reason
-	(State)(0),                      // 48: retryledger.v1.State
-	(*Verdict)(nil),                 // 49: retryledger.v1.Verdict
+	(*Verdict)(nil),                 // 42: retryledger.v1.Verdict
+	(*Operation)(nil),               // 43: retryledger.v1.Operation
+	(*Call)(nil),                    // 44: retryledger.v1.Call
+	(FindingKind)(0),                // 45: retryledger.v1.FindingKind
+	(*Handover)(nil),                // 46: retryledger.v1.Handover
+	(*timestamppb.Timestamp)(nil),   // 47: google.protobuf.Timestamp
+	(Reason)(0),                     // 48: retryledger.v1.Reason
+	(State)(0),                      // 49: retryledger.v1.State
 	(*FindOperationsRequest)(nil),   // 50: retryledger.v1.FindOperationsRequest
 	(*FindOperationsResponse)(nil),  // 51: retryledger.v1.FindOperationsResponse
 }
@@ -3398,92 +3421,93 @@ var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	41,  // 30: retryledger.v1.ResolveRequest.kind:type_name -> retryledger.v1.VerdictKind
 	38,  // 31: retryledger.v1.ResolveRequest.result:type_name -> retryledger.v1.Result
 	39,  // 32: retryledger.v1.ResolveResponse.answer:type_name -> retryledger.v1.Answer
-	32,  // 33: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
-	39,  // 34: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
-	42,  // 35: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
-	32,  // 36: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
-	35,  // 37: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
-	43,  // 38: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
-	34,  // 39: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
-	44,  // 40: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
-	45,  // 41: retryledger.v1.AttachRequest.handover:type_name -> retryledger.v1.Handover
-	39,  // 42: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
-	32,  // 43: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
-	39,  // 44: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
-	32,  // 45: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
-	34,  // 46: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
-	42,  // 47: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
-	38,  // 48: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
-	46,  // 49: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
-	23,  // 50: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
-	2,   // 51: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
-	6,   // 52: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
-	8,   // 53: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
-	10,  // 54: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
-	12,  // 55: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
-	14,  // 56: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
-	16,  // 57: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
-	18,  // 58: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
-	20,  // 59: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
-	25,  // 60: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
-	5,   // 61: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
-	7,   // 62: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
-	9,   // 63: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
-	11,  // 64: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
-	13,  // 65: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
-	15,  // 66: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
-	17,  // 67: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
-	19,  // 68: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
-	21,  // 69: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
-	26,  // 70: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
-	47,  // 71: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
-	34,  // 72: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
-	48,  // 73: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
-	46,  // 74: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
-	46,  // 75: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
-	44,  // 76: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
-	35,  // 77: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
-	32,  // 78: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
-	1,   // 79: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
-	42,  // 80: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
-	46,  // 81: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
-	34,  // 82: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
-	31,  // 83: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
-	32,  // 84: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
-	48,  // 85: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
-	46,  // 86: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
-	49,  // 87: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
-	2,   // 88: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
-	6,   // 89: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
-	8,   // 90: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
-	10,  // 91: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
-	12,  // 92: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
-	14,  // 93: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
-	16,  // 94: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
-	18,  // 95: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
-	20,  // 96: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
-	22,  // 97: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
-	27,  // 98: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	50,  // 99: retryledger.v1.Ledger.FindOperations:input_type -> retryledger.v1.FindOperationsRequest
-	29,  // 100: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	5,   // 101: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	7,   // 102: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	9,   // 103: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	11,  // 104: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	13,  // 105: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	15,  // 106: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	17,  // 107: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	19,  // 108: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	21,  // 109: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	24,  // 110: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	28,  // 111: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	51,  // 112: retryledger.v1.Ledger.FindOperations:output_type -> retryledger.v1.FindOperationsResponse
-	30,  // 113: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	101, // [101:114] is the sub-list for method output_type
-	88,  // [88:101] is the sub-list for method input_type
-	88,  // [88:88] is the sub-list for extension type_name
-	88,  // [88:88] is the sub-list for extension extendee
-	0,   // [0:88] is the sub-list for field type_name
+	42,  // 33: retryledger.v1.ResolveResponse.standing:type_name -> retryledger.v1.Verdict
+	32,  // 34: retryledger.v1.InspectRequest.key:type_name -> retryledger.v1.OperationKey
+	39,  // 35: retryledger.v1.InspectResponse.answer:type_name -> retryledger.v1.Answer
+	43,  // 36: retryledger.v1.InspectResponse.operation:type_name -> retryledger.v1.Operation
+	32,  // 37: retryledger.v1.AttachRequest.key:type_name -> retryledger.v1.OperationKey
+	35,  // 38: retryledger.v1.AttachRequest.references:type_name -> retryledger.v1.Reference
+	44,  // 39: retryledger.v1.AttachRequest.call:type_name -> retryledger.v1.Call
+	34,  // 40: retryledger.v1.AttachRequest.keep_log:type_name -> google.protobuf.Duration
+	45,  // 41: retryledger.v1.AttachRequest.would_refuse:type_name -> retryledger.v1.FindingKind
+	46,  // 42: retryledger.v1.AttachRequest.handover:type_name -> retryledger.v1.Handover
+	39,  // 43: retryledger.v1.AttachResponse.answer:type_name -> retryledger.v1.Answer
+	32,  // 44: retryledger.v1.EraseRequest.key:type_name -> retryledger.v1.OperationKey
+	39,  // 45: retryledger.v1.EraseResponse.answer:type_name -> retryledger.v1.Answer
+	32,  // 46: retryledger.v1.StatusRequest.key:type_name -> retryledger.v1.OperationKey
+	34,  // 47: retryledger.v1.StatusRequest.wait:type_name -> google.protobuf.Duration
+	43,  // 48: retryledger.v1.StatusResponse.operation:type_name -> retryledger.v1.Operation
+	38,  // 49: retryledger.v1.StatusResponse.result:type_name -> retryledger.v1.Result
+	47,  // 50: retryledger.v1.StatusResponse.now:type_name -> google.protobuf.Timestamp
+	23,  // 51: retryledger.v1.BatchRequest.items:type_name -> retryledger.v1.BatchItem
+	2,   // 52: retryledger.v1.BatchItem.record_attempt:type_name -> retryledger.v1.RecordAttemptRequest
+	6,   // 53: retryledger.v1.BatchItem.claim:type_name -> retryledger.v1.ClaimRequest
+	8,   // 54: retryledger.v1.BatchItem.renew:type_name -> retryledger.v1.RenewRequest
+	10,  // 55: retryledger.v1.BatchItem.complete:type_name -> retryledger.v1.CompleteRequest
+	12,  // 56: retryledger.v1.BatchItem.resolve:type_name -> retryledger.v1.ResolveRequest
+	14,  // 57: retryledger.v1.BatchItem.inspect:type_name -> retryledger.v1.InspectRequest
+	16,  // 58: retryledger.v1.BatchItem.attach:type_name -> retryledger.v1.AttachRequest
+	18,  // 59: retryledger.v1.BatchItem.erase:type_name -> retryledger.v1.EraseRequest
+	20,  // 60: retryledger.v1.BatchItem.status:type_name -> retryledger.v1.StatusRequest
+	25,  // 61: retryledger.v1.BatchResponse.results:type_name -> retryledger.v1.BatchResult
+	5,   // 62: retryledger.v1.BatchResult.record_attempt:type_name -> retryledger.v1.RecordAttemptResponse
+	7,   // 63: retryledger.v1.BatchResult.claim:type_name -> retryledger.v1.ClaimResponse
+	9,   // 64: retryledger.v1.BatchResult.renew:type_name -> retryledger.v1.RenewResponse
+	11,  // 65: retryledger.v1.BatchResult.complete:type_name -> retryledger.v1.CompleteResponse
+	13,  // 66: retryledger.v1.BatchResult.resolve:type_name -> retryledger.v1.ResolveResponse
+	15,  // 67: retryledger.v1.BatchResult.inspect:type_name -> retryledger.v1.InspectResponse
+	17,  // 68: retryledger.v1.BatchResult.attach:type_name -> retryledger.v1.AttachResponse
+	19,  // 69: retryledger.v1.BatchResult.erase:type_name -> retryledger.v1.EraseResponse
+	21,  // 70: retryledger.v1.BatchResult.status:type_name -> retryledger.v1.StatusResponse
+	26,  // 71: retryledger.v1.BatchResult.error:type_name -> retryledger.v1.BatchError
+	48,  // 72: retryledger.v1.BatchError.reason:type_name -> retryledger.v1.Reason
+	34,  // 73: retryledger.v1.BatchError.retry_after:type_name -> google.protobuf.Duration
+	49,  // 74: retryledger.v1.ListOperationsRequest.states:type_name -> retryledger.v1.State
+	47,  // 75: retryledger.v1.ListOperationsRequest.created_from:type_name -> google.protobuf.Timestamp
+	47,  // 76: retryledger.v1.ListOperationsRequest.created_before:type_name -> google.protobuf.Timestamp
+	45,  // 77: retryledger.v1.ListOperationsRequest.findings:type_name -> retryledger.v1.FindingKind
+	35,  // 78: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
+	32,  // 79: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
+	1,   // 80: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
+	43,  // 81: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
+	47,  // 82: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
+	34,  // 83: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
+	31,  // 84: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
+	32,  // 85: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
+	49,  // 86: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
+	47,  // 87: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
+	42,  // 88: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
+	2,   // 89: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
+	6,   // 90: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
+	8,   // 91: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
+	10,  // 92: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
+	12,  // 93: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
+	14,  // 94: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
+	16,  // 95: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
+	18,  // 96: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
+	20,  // 97: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
+	22,  // 98: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
+	27,  // 99: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
+	50,  // 100: retryledger.v1.Ledger.FindOperations:input_type -> retryledger.v1.FindOperationsRequest
+	29,  // 101: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	5,   // 102: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	7,   // 103: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	9,   // 104: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	11,  // 105: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	13,  // 106: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	15,  // 107: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	17,  // 108: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	19,  // 109: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	21,  // 110: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	24,  // 111: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	28,  // 112: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	51,  // 113: retryledger.v1.Ledger.FindOperations:output_type -> retryledger.v1.FindOperationsResponse
+	30,  // 114: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	102, // [102:115] is the sub-list for method output_type
+	89,  // [89:102] is the sub-list for method input_type
+	89,  // [89:89] is the sub-list for extension type_name
+	89,  // [89:89] is the sub-list for extension extendee
+	0,   // [0:89] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_ledger_proto_init() }

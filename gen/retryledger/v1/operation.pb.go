@@ -722,7 +722,10 @@ type Operation struct {
 	// The ID, in the same step and scope, that it was last taken for a duplicate of.
 	DuplicateOf string `protobuf:"bytes,34,opt,name=duplicate_of,json=duplicateOf,proto3" json:"duplicate_of,omitempty"`
 	// Whether its caller got the outcome. Unset if nobody said.
-	Handover      *Handover `protobuf:"bytes,35,opt,name=handover,proto3" json:"handover,omitempty"`
+	Handover *Handover `protobuf:"bytes,35,opt,name=handover,proto3" json:"handover,omitempty"`
+	// The last version at which a claim began after earlier work had been denied.
+	// A verdict of COMPLETED that examined an older one is a contradiction.
+	RerunVersion  int64 `protobuf:"varint,36,opt,name=rerun_version,json=rerunVersion,proto3" json:"rerun_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -986,6 +989,13 @@ func (x *Operation) GetHandover() *Handover {
 		return x.Handover
 	}
 	return nil
+}
+
+func (x *Operation) GetRerunVersion() int64 {
+	if x != nil {
+		return x.RerunVersion
+	}
+	return 0
 }
 
 // Likeness is a hash of a request without its ID, by which two operations of one
@@ -2609,7 +2619,7 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"\fOperationKey\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\tR\x04step\x12\x14\n" +
 	"\x05scope\x18\x02 \x01(\tR\x05scope\x12\x0e\n" +
-	"\x02id\x18\x03 \x01(\tR\x02id\"\xd5\f\n" +
+	"\x02id\x18\x03 \x01(\tR\x02id\"\xfa\f\n" +
 	"\tOperation\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\rR\brevision\x12\x1d\n" +
@@ -2654,7 +2664,8 @@ const file_retryledger_v1_operation_proto_rawDesc = "" +
 	"likenesses\x127\n" +
 	"\tscreening\x18! \x01(\v2\x19.retryledger.v1.ScreeningR\tscreening\x12!\n" +
 	"\fduplicate_of\x18\" \x01(\tR\vduplicateOf\x124\n" +
-	"\bhandover\x18# \x01(\v2\x18.retryledger.v1.HandoverR\bhandoverB\v\n" +
+	"\bhandover\x18# \x01(\v2\x18.retryledger.v1.HandoverR\bhandover\x12#\n" +
+	"\rrerun_version\x18$ \x01(\x03R\frerunVersionB\v\n" +
 	"\t_sent_key\"9\n" +
 	"\bLikeness\x12\x15\n" +
 	"\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x16\n" +

@@ -45,6 +45,7 @@ func newOpsResolveCommand(server *clientFlags) *cobra.Command {
 
 A verdict cannot be taken back. Give --version as 'ops show' printed it before
 you looked: the verdict is then refused if the operation has changed since.
+But completed after a denial is always logged, as a contradiction.
 
 --from takes the CSV of 'ops list --csv' with its verdict, why and reply columns
 filled in; --as and --why then stand in for empty cells. Rows with no verdict
@@ -52,8 +53,8 @@ are left alone, and running a file again is harmless.
 
 --force overrides two refusals, and the log says so. With not-applied or failed
 it denies an operation although a call that its handler made may have applied.
-With completed it records work that the ledger calls pending or not applied, or
-has forgotten, as after a restore.
+With completed it records work that the ledger never doubted, or has forgotten,
+as after a restore.
 
 Where the services use a key ring, a reply needs the same one as --key-ring.`,
 		Example: `  retryledger ops resolve checkout/charge order-8472 --version 5120977 --as completed \
@@ -208,7 +209,7 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 	answer := resp.GetAnswer()
 	if answer.GetDecision() != pb.Decision_DECISION_RECORDED {
 		return fmt.Errorf("the verdict on %s was refused\n%s\n  %s", explain.Key(row.Key),
-			wrap(explain.Refusal(row.Kind, answer, before.GetNow().AsTime()), ""), show)
+			wrap(safe(explain.Refusal(row.Kind, resp, before.GetNow().AsTime())), ""), show)
 	}
 	if unseen {
 		cmd.PrintErrln(wrap("The ledger had no record of this operation. The verdict keeps exactly this step, scope and ID "+
@@ -217,8 +218,15 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 	if twin := answer.GetDuplicateOf(); twin != "" {
 		cmd.PrintErrln(wrap(fmt.Sprintf("It seemed to repeat %q. Cancelling does not stop that one, which may have applied.", twin), ""))
 	}
+	if resp.GetContradiction() {
+		cmd.PrintErrf("%s\n  %s\n", wrap(explain.Contradiction, ""), show)
+	}
 	if *r.asJSON {
 		return nil
+	}
+	if v := resp.GetStanding(); v != nil {
+		_, err = fmt.Fprintf(cmd.OutOrStdout(), "Nothing was recorded: %s was already cancelled.\n%s\n", safe(explain.Key(row.Key)), wrap(safe(explain.Standing(v)), ""))
+		return err
 	}
 	format := "Recorded %s: %s is now %s.\n"
 	if r.dryRun {

@@ -15,6 +15,7 @@ import (
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/operator/verdictfile"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/keyring"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
@@ -26,12 +27,14 @@ type fileReport struct {
 	Recorded        map[string]int `json:"recorded"`
 	AlreadyRecorded int            `json:"alreadyRecorded"`
 	Undecided       int            `json:"undecided"`
-	Skipped         []skippedRow   `json:"skipped"`
+	Skipped         []notedRow     `json:"skipped"`
+	// Contradictions are the recorded rows that went against a denial.
+	Contradictions []notedRow `json:"contradictions,omitempty"`
 	// Unanswered counts the rows left when the work stopped early.
 	Unanswered int `json:"unanswered"`
 }
 
-type skippedRow struct {
+type notedRow struct {
 	Line    int         `json:"line"`
 	Key     asProtoJSON `json:"key"`
 	Reason  string      `json:"reason"`
@@ -48,7 +51,7 @@ func (r *resolver) resolveFile(cmd *cobra.Command, c *client, defaults verdictfi
 	if file.Guessed {
 		cmd.PrintErrln("The file is not UTF-8, so its why column is read as Windows-1252.")
 	}
-	report := fileReport{DryRun: r.dryRun, Recorded: map[string]int{}, Undecided: file.Undecided, Skipped: []skippedRow{}}
+	report := fileReport{DryRun: r.dryRun, Recorded: map[string]int{}, Undecided: file.Undecided, Skipped: []notedRow{}}
 	rows, progress := file.Rows, progress{w: cmd.ErrOrStderr()}
 	var stopped error
 	for len(rows) > 0 {
@@ -127,21 +130,27 @@ func (report *fileReport) send(ctx context.Context, c *client, keys *keyring.Rin
 		return err
 	}
 	for i, row := range rows {
-		failure, answer := results[i].GetError(), results[i].GetResolve().GetAnswer()
+		failure, resp := results[i].GetError(), results[i].GetResolve()
+		answer := resp.GetAnswer()
 		switch {
 		case failure.GetReason() == pb.Reason_REASON_UNKNOWN_OPERATION:
 			report.skip(row, failure.GetReason(), explain.NotFound)
 		case failure != nil:
 			report.skip(row, failure.GetReason(), failure.GetMessage())
+		case answer.GetDecision() == pb.Decision_DECISION_RECORDED && resp.GetStanding() != nil:
+			report.AlreadyRecorded++
 		case answer.GetDecision() == pb.Decision_DECISION_RECORDED:
 			report.Recorded[explain.Verdict(row.Kind)]++
+			if resp.GetContradiction() {
+				report.Contradictions = append(report.Contradictions, notedRow{row.Line, asProtoJSON{row.Key}, "CONTRADICTION", explain.Contradiction, explain.Key(row.Key)})
+			}
 		default:
 			current := seen[0].GetStatus()
 			seen = seen[1:]
 			if holds(keys, current, items[i].GetResolve()) {
 				report.AlreadyRecorded++
 			} else {
-				report.skip(row, answer.GetReason(), explain.Refusal(row.Kind, answer, current.GetNow().AsTime()))
+				report.skip(row, answer.GetReason(), explain.Refusal(row.Kind, resp, current.GetNow().AsTime()))
 			}
 		}
 	}
@@ -163,7 +172,8 @@ func (c *client) batchOfRows(ctx context.Context, items []*pb.BatchItem) ([]*pb.
 
 // holds reports whether an operation already has the verdict of req.
 func holds(keys *keyring.Ring, current *pb.StatusResponse, req *pb.ResolveRequest) bool {
-	if current.GetResult() != nil {
+	// A contradiction leaves a stored result as it was.
+	if current.GetResult() != nil && !protocol.Contradicted(current.GetOperation()) {
 		// One reply never encrypts to the same bytes twice.
 		stored, storedErr := keys.Decode(req.GetKey(), current.GetResult())
 		given, givenErr := keys.Decode(req.GetKey(), req.GetResult())
@@ -177,13 +187,16 @@ func holds(keys *keyring.Ring, current *pb.StatusResponse, req *pb.ResolveReques
 }
 
 func (report *fileReport) skip(row verdictfile.Row, reason pb.Reason, message string) {
-	report.Skipped = append(report.Skipped, skippedRow{row.Line, asProtoJSON{row.Key}, rpcerr.Name(reason), message, explain.Key(row.Key)})
+	report.Skipped = append(report.Skipped, notedRow{row.Line, asProtoJSON{row.Key}, rpcerr.Name(reason), message, explain.Key(row.Key)})
 }
 
 func (report *fileReport) text(file string) string {
 	var b strings.Builder
 	for _, row := range report.Skipped {
 		fmt.Fprintln(&b, safe(fmt.Sprintf("%sskipped %s. %s", place(file, row.Line), row.name, row.Message)))
+	}
+	for _, row := range report.Contradictions {
+		fmt.Fprintln(&b, safe(fmt.Sprintf("%srecorded %s. %s", place(file, row.Line), row.name, row.Message)))
 	}
 	total, kinds := 0, []string{}
 	for _, kind := range slices.Sorted(maps.Keys(report.Recorded)) {

@@ -129,3 +129,34 @@ func TestCancellingADuplicateNamesItsTwin(t *testing.T) {
 	}
 	f.resolve(key, "cancelled").want(exitOK, "Recorded cancelled", `repeat "first"`)
 }
+
+func TestEffectFoundAfterADenialIsKeptAloneOrInAFile(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	keys := numberedOrders("", 3)
+	f.orders(pb.Outcome_OUTCOME_UNCERTAIN, keys...)
+	shown, s := f.run("ops", "show", keys[0].Step, keys[0].Id), f.export()
+	for i, verdict := range []string{"not-applied", "not-applied", "failed"} {
+		f.resolve(keys[i], verdict).want(exitOK)
+	}
+	shown.paste("--as completed").want(exitOK, "is now COMPLETED", "logged as a contradiction")
+	s.set("order-1", "verdict", "completed")
+	s.set("order-2", "verdict", "completed")
+	f.resolveFrom(s, "--why", "found").want(exitOK, "Recorded 2 verdicts", "recorded shop/order order-2. The work had been denied")
+	f.resolveFrom(s, "--why", "found").want(exitOK, "2 already recorded")
+	f.wantState(pb.State_STATE_COMPLETED, keys[:2]...)
+	f.run("ops", "list", "--finding", "contradiction").want(exitOK, "order-0", "order-1", "order-2")
+	f.run("ops", "show", keys[2].Step, keys[2].Id).want(exitOK, "The work applied", "why: found").without("needs a new ID")
+}
+
+func TestSecondCancellationIsToldWhoseStands(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	key := orderKey("", "order-0")
+	f.orders(pb.Outcome_OUTCOME_UNCERTAIN, key)
+	s := f.export()
+	f.resolve(key, "not-applied").want(exitOK)
+	f.resolve(key, "cancelled", "--by", "ann").want(exitOK, "Recorded cancelled")
+	f.resolve(key, "cancelled", "--by", "bob").want(exitOK, "Nothing was recorded", "stands is cancelled, by ann").without("Recorded cancelled")
+	f.resolveFrom(s, "--as", "cancelled", "--why", "unwanted").want(exitOK, "Recorded 0 verdicts; 1 already recorded")
+}

@@ -17,6 +17,18 @@ type Advice struct {
 	Paragraphs []string
 	// Actions are the commands that the ledger would accept now.
 	Actions []Action
+	// Verdicts are all that the ledger would accept now, if need be with force.
+	Verdicts []Option
+}
+
+// Option is a verdict that can be given.
+type Option struct {
+	Kind       pb.VerdictKind
+	NeedsForce bool
+}
+
+var verdictOrder = []pb.VerdictKind{
+	pb.VerdictKind_VERDICT_KIND_COMPLETED, pb.VerdictKind_VERDICT_KIND_NOT_APPLIED, pb.VerdictKind_VERDICT_KIND_FAILED, pb.VerdictKind_VERDICT_KIND_CANCELLED,
 }
 
 // Action is a command, and when to run it.
@@ -29,9 +41,18 @@ type Action struct {
 // read at the store's time now. The children are the operations that its handler made.
 func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Operation) Advice {
 	ad := adviser{op: op, agreement: a, now: now, children: children}
+	for _, kind := range verdictOrder {
+		if takes := ad.takes(kind, false); takes || ad.takes(kind, true) {
+			ad.Verdicts = append(ad.Verdicts, Option{kind, !takes})
+		}
+	}
 	if protocol.Contradicted(op) {
 		ad.say("An effect was reported after it had been denied, so the work may have applied twice, or although "+
 			"a caller was told otherwise. Count the effects at %s, and correct them there.", a.GetReceiver())
+	}
+	if op.GetSuccessor() != "" && !protocol.Superseded(op) {
+		ad.say("The work also went on as %s, which would apply it again. Cancel that, unless it has already run.", op.GetSuccessor())
+		ad.offer("To see what became of it", Show(protocol.SuccessorKey(op)))
 	}
 	if op.GetDuplicateOf() != "" && protocol.Idle(op) && !protocol.Superseded(op) && !ad.observed() {
 		ad.duplicate()
@@ -51,7 +72,14 @@ func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Op
 	case pb.State_STATE_COMPLETED:
 		ad.settled("The work applied.", "reply")
 	case pb.State_STATE_FAILED:
-		ad.settled("The work was rejected for good; a corrected request needs a new ID.", "error")
+		if protocol.Contradicted(op) {
+			ad.settled("The work applied, although FAILED is final, so do not send it again under a new ID.", "error")
+		} else {
+			ad.settled("The work was rejected for good; a corrected request needs a new ID.", "error")
+		}
+	}
+	if op.GetState() != pb.State_STATE_UNCERTAIN && !protocol.Contradicted(op) && ad.takes(pb.VerdictKind_VERDICT_KIND_COMPLETED, false) {
+		ad.offerVerdict("If you find that it applied after all", pb.VerdictKind_VERDICT_KIND_COMPLETED, "found at "+a.GetReceiver())
 	}
 	return ad.Advice
 }
@@ -103,7 +131,7 @@ func (ad *adviser) uncertain() {
 	}
 
 	ad.offerVerdict("If it applied (add --reply JSON to give callers a reply)", pb.VerdictKind_VERDICT_KIND_COMPLETED, "found at "+receiver)
-	switch denial := ad.try(pb.VerdictKind_VERDICT_KIND_NOT_APPLIED); denial.GetReason() {
+	switch denial := ad.try(pb.VerdictKind_VERDICT_KIND_NOT_APPLIED, false).GetAnswer(); denial.GetReason() {
 	case pb.Reason_REASON_UNSPECIFIED:
 		ad.offerVerdict("If nothing applied, and it may be tried again", pb.VerdictKind_VERDICT_KIND_NOT_APPLIED, "not found at "+receiver)
 		ad.offerVerdict("If nothing applied, and it must never run", pb.VerdictKind_VERDICT_KIND_FAILED, "rejected at "+receiver)
@@ -185,13 +213,18 @@ func (ad *adviser) settled(outcome, result string) {
 }
 
 // try returns the ledger's answer to a verdict on the operation as it stands.
-func (ad *adviser) try(kind pb.VerdictKind) *pb.Answer {
-	req := &pb.ResolveRequest{Key: ad.op.GetKey(), Token: trialToken, Kind: kind, ExaminedVersion: ad.op.GetVersion(), By: "trial", Why: "trial"}
-	if result := ad.decide(&pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}}); result != nil {
-		return result.GetResolve().GetAnswer()
+// It is nil for a record that these rules cannot read, which is for the server to judge.
+func (ad *adviser) try(kind pb.VerdictKind, force bool) *pb.ResolveResponse {
+	req := &pb.ResolveRequest{
+		Key: ad.op.GetKey(), Token: trialToken, Kind: kind, ExaminedVersion: ad.op.GetVersion(), By: "trial", Why: "trial", Force: force,
 	}
-	// A record that these rules cannot read is for the server to judge.
-	return &pb.Answer{}
+	return ad.decide(&pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}}).GetResolve()
+}
+
+// takes reports whether the ledger would log a verdict.
+func (ad *adviser) takes(kind pb.VerdictKind, force bool) bool {
+	resp := ad.try(kind, force)
+	return resp.GetAnswer().GetDecision() != pb.Decision_DECISION_REFUSED && resp.GetStanding() == nil
 }
 
 // nextRound says when a new call may open another round, if it ever may.

@@ -79,9 +79,9 @@ func (s *story) report(claim int, outcome pb.Outcome) *story {
 	return s
 }
 
-func (s *story) verdict(kind pb.VerdictKind, dryRun bool) *pb.Answer {
+func (s *story) verdict(kind pb.VerdictKind, dryRun bool) *pb.ResolveResponse {
 	req := &pb.ResolveRequest{Key: key, Token: token(), Kind: kind, ExaminedVersion: s.record.Version(), By: "on-call", Why: "looked", DryRun: dryRun}
-	return s.do(&pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}}).GetResolve().GetAnswer()
+	return s.do(&pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}}).GetResolve()
 }
 
 func (s *story) resolve(kind pb.VerdictKind) *story {
@@ -117,6 +117,7 @@ func TestAdviceOffersOnlyVerdictsThatTheLedgerAccepts(t *testing.T) {
 		"cancelled":  {newStory(t, "").send().resolve(pb.VerdictKind_VERDICT_KIND_CANCELLED), "will not run", ""},
 		"completed":  {newStory(t, "").send().claim().report(0, pb.Outcome_OUTCOME_COMPLETED), "gets the stored reply", ""},
 		"expired":    {newStory(t, "").send().claim().report(0, pb.Outcome_OUTCOME_FAILED).pass(25 * time.Hour), "not the error, which is past keep_result", ""},
+		"ruled out":  {newStory(t, "").send().claim().pass(time.Minute).resolve(pb.VerdictKind_VERDICT_KIND_NOT_APPLIED), "applied after all", "cancelled completed"},
 		"denied":     {contradicted(t), "may have applied twice", "completed"},
 	} {
 		advice := Advise(c.story.view(), c.story.agreement, c.story.now)
@@ -126,13 +127,26 @@ func TestAdviceOffersOnlyVerdictsThatTheLedgerAccepts(t *testing.T) {
 			if i := slices.Index(action.Command.Flags, "--as"); i >= 0 {
 				verdicts = append(verdicts, action.Command.Flags[i+1])
 				kind, _ := ParseVerdict(action.Command.Flags[i+1])
-				if answer := c.story.verdict(kind, true); answer.GetDecision() != pb.Decision_DECISION_RECORDED {
+				if answer := c.story.verdict(kind, true).GetAnswer(); answer.GetDecision() != pb.Decision_DECISION_RECORDED {
 					t.Errorf("%s: the ledger refuses %s: %v", name, action.Command.Line(), answer)
 				}
 			}
 		}
 		if got := strings.Join(verdicts, " "); !strings.Contains(text, c.says) || got != c.verdicts {
 			t.Errorf("%s: offers %q and says %q; want %q and %q", name, got, text, c.verdicts, c.says)
+		}
+	}
+}
+
+func TestEffectAfterAVerdictOfFailedIsAdvisedAsApplied(t *testing.T) {
+	t.Parallel()
+	failed := func() *story {
+		return newStory(t, "").send().claim().pass(time.Minute).resolve(pb.VerdictKind_VERDICT_KIND_FAILED)
+	}
+	for _, s := range []*story{failed().report(0, pb.Outcome_OUTCOME_COMPLETED), failed().resolve(pb.VerdictKind_VERDICT_KIND_COMPLETED)} {
+		text := strings.Join(Advise(s.view(), s.agreement, s.now).Paragraphs, " ")
+		if !strings.Contains(text, "The work applied") || strings.Contains(text, "needs a new ID") {
+			t.Error(text)
 		}
 	}
 }

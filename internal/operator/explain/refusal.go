@@ -11,7 +11,26 @@ import (
 )
 
 // Refusal says why the ledger, at the time now, refused a verdict of this kind.
-func Refusal(kind pb.VerdictKind, answer *pb.Answer, now time.Time) string {
+func Refusal(kind pb.VerdictKind, resp *pb.ResolveResponse, now time.Time) string {
+	if v := resp.GetStanding(); v != nil {
+		return refusal(kind, resp.GetAnswer(), now) + " " + Standing(v)
+	}
+	return refusal(kind, resp.GetAnswer(), now)
+}
+
+// Standing says whose verdict holds.
+func Standing(v *pb.Verdict) string {
+	return fmt.Sprintf("The verdict that stands is %s, by %s at %s: “%s”.", Verdict(v.GetKind()), v.GetBy(), Time(v.GetTime().AsTime()), v.GetWhy())
+}
+
+// Contradiction is what to say of a verdict that was logged as one.
+const Contradiction = "The work had been denied, so this is logged as a contradiction, and the ID cannot run again. " +
+	"It may have applied twice, or although a caller was told otherwise: count the effects at the receiver."
+
+// WithForce ends each sentence that advises to force a verdict.
+const WithForce = "with `ops resolve --force`."
+
+func refusal(kind pb.VerdictKind, answer *pb.Answer, now time.Time) string {
 	switch answer.GetReason() {
 	case pb.Reason_REASON_OUTDATED:
 		if answer.GetVersion() == 0 {
@@ -37,7 +56,7 @@ func Refusal(kind pb.VerdictKind, answer *pb.Answer, now time.Time) string {
 
 // standingChild names the call that keeps a verdict from denying its parent.
 func standingChild(answer *pb.Answer) string {
-	const force = "If you have made sure that it did not apply, or have undone it, give the verdict with `ops resolve --force`."
+	const force = "If you have made sure that it did not apply, or have undone it, give the verdict " + WithForce
 	switch child, state := answer.GetChild(), answer.GetChildState(); {
 	case child == nil:
 		return "Its handler made a call that the ledger does not list, and that may have applied. " + force
@@ -50,19 +69,21 @@ func standingChild(answer *pb.Answer) string {
 	case state == pb.State_STATE_PENDING, state == pb.State_STATE_PROCESSING, state == pb.State_STATE_UNCERTAIN:
 		return fmt.Sprintf("Its handler called %s, which is %s and may yet apply. Settle that first. %s", Key(child), enum.Name(state), force)
 	default:
-		return fmt.Sprintf("Its handler called %s, which applied. If you have undone that, give the verdict with `ops resolve --force`.", Key(child))
+		return fmt.Sprintf("Its handler called %s, which applied. If you have undone that, give the verdict %s", Key(child), WithForce)
 	}
 }
 
 func wrongState(kind pb.VerdictKind, state pb.State) string {
 	switch {
+	case state == pb.State_STATE_FAILED && kind == pb.VerdictKind_VERDICT_KIND_COMPLETED:
+		return "It is already FAILED, and that is final. If the work applied all the same, and no verdict in its log says so yet, record that " + WithForce
 	case protocol.Settled(state):
 		return fmt.Sprintf("It is already %s, and that is final.", enum.Name(state))
 	case state == pb.State_STATE_PROCESSING:
 		return "It is PROCESSING: a claim is running the work. Wait for its report, or for its lease to lapse."
 	case kind == pb.VerdictKind_VERDICT_KIND_COMPLETED:
 		return fmt.Sprintf("It is %s, and only an UNCERTAIN operation takes this verdict. "+
-			"If the work applied all the same, as after a restore, record that with `ops resolve --force`.", enum.Name(state))
+			"If the work applied all the same, as after a restore, record that %s", enum.Name(state), WithForce)
 	case kind != pb.VerdictKind_VERDICT_KIND_CANCELLED:
 		return fmt.Sprintf("It is %s, and only an UNCERTAIN operation takes this verdict.", enum.Name(state))
 	case state == pb.State_STATE_UNCERTAIN:

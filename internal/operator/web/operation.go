@@ -128,7 +128,7 @@ func (s *site) resolve(v *visit) error {
 		form.Version, form.Verdict = fmt.Sprint(page.GetOperation().GetVersion()), ""
 	}
 	return page.render(v, form, refuse(http.StatusConflict, "The verdict “%s” was refused. %s",
-		explain.Verdict(kind), explain.Refusal(kind, answer, page.GetNow().AsTime())))
+		explain.Verdict(kind), explain.Refusal(kind, &pb.ResolveResponse{Answer: answer}, page.GetNow().AsTime())))
 }
 
 func (s *site) sendVerdict(v *visit, form verdictForm) (pb.VerdictKind, *pb.Answer, error) {

@@ -92,7 +92,7 @@ func TestVerdictRestsOnTheVersionThatWasShown(t *testing.T) {
 	equal(t, "verdicts", len(s.verdicts("order-1")), 0)
 
 	s.post(operation, outdated.form("verdict", "failed", "why", "looked again", "by", "oncall")).want(http.StatusSeeOther)
-	s.post(operation, outdated.form("verdict", "completed", "why", "a second opinion", "by", "other")).want(http.StatusConflict, "was refused", "a second opinion")
+	s.post(operation, outdated.form("verdict", "not-applied", "why", "a second opinion", "by", "other")).want(http.StatusConflict, "was refused", "a second opinion")
 	equal(t, "verdicts", len(s.verdicts("order-1")), 1)
 }
 

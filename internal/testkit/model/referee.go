@@ -158,6 +158,11 @@ func (r *referee) hearReport(s step) {
 func (r *referee) hearVerdict(s step) {
 	kind := s.item.GetResolve().GetKind()
 	recorded := len(s.after.Operation.GetVerdicts()) > len(s.before.Operation.GetVerdicts())
+	found := kind == pb.VerdictKind_VERDICT_KIND_COMPLETED && s.before.Operation.GetEscalated() && s.answer != nil
+	if found && len(r.claims) > 0 && !r.inDoubt() && r.outcome != pb.State_STATE_COMPLETED {
+		r.require(final(s.after.Operation.GetState()) && hasFinding(s.after.Operation, pb.FindingKind_FINDING_KIND_CONTRADICTION),
+			"G8", "an effect was found after a denial, and the operation is not final with a contradiction")
+	}
 	if recorded && (kind == pb.VerdictKind_VERDICT_KIND_NOT_APPLIED || kind == pb.VerdictKind_VERDICT_KIND_FAILED) {
 		r.require(!r.honest() || r.effects.count == 0, "G7", "a verdict that denies a real effect was accepted")
 		for _, c := range r.claims {

@@ -138,6 +138,13 @@ var mutations = []mutation{
 		killers: ledgerTest("TestFencingOneClaimSaysNothingOfAnother"),
 	},
 	{
+		name:    "G8: an effect that is found after a denial is dropped",
+		file:    "ledger/resolve.go",
+		old:     "case d.contradicts(req):",
+		new:     "case false:",
+		killers: ledgerTest("TestEffectFoundAfterADenialIsAContradiction"),
+	},
+	{
 		name:    "G7: a release clears an earlier claim's doubt",
 		file:    "ledger/complete.go",
 		old:     "pb.Outcome_OUTCOME_NOT_APPLIED && alone:",
