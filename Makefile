@@ -17,12 +17,12 @@ VERSION ?= $(shell git describe --tags --always --dirty)
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
 # The folder of every module that holds code of ours.
-MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod examples/*/go.mod))
+MODULES := . tools/image integration/deploy $(patsubst %/go.mod,%,$(wildcard bench/go.mod examples/*/go.mod))
 NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules integration/testdata/nestjs/node_modules
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-connect-go .bin/protoc-gen-grpc-gateway
 
-.PHONY: test prepared compiled programs lint generate check-generated tools
-.PHONY: check-compat baseline dist check-dist sim soak soak-sim soak-faults soak-memory bench
+.PHONY: test test-deploy prepared compiled programs lint generate check-generated tools
+.PHONY: check-compat baseline dist image check-dist sim soak soak-sim soak-faults soak-memory bench
 
 # Runs every test beside a private PostgreSQL and MariaDB, and fails if one is skipped.
 # Most tests wait rather than compute, so more run at once than there are cores.
@@ -30,6 +30,15 @@ GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-ge
 test: prepared
 	RETRYLEDGER_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go run ./internal/testkit/pgtest/withpg -mariadb -- \
 		go test -race -vet=off -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/testkit/pgtest/noskip
+ifeq ($(PACKAGES),./...)
+	$(MAKE) test-deploy
+endif
+
+# Tests the image and the chart, in their own modules. They run real processes, which -race would not watch.
+test-deploy: programs .bin/helm
+	for module in tools/image integration/deploy; do \
+		RETRYLEDGER_TEST_STRICT=1 GOGC=400 go -C $$module test -vet=off -count=1 $(TESTFLAGS) ./... || exit; \
+	done
 
 prepared: compiled programs $(NPM_PACKAGES)
 
@@ -75,12 +84,15 @@ check-compat: .bin/buf .bin/apidiff
 baseline: .bin/buf .bin/apidiff
 	tools/api record
 
-# Builds an archive for each platform in dist/, with checksums.
+# Builds an archive for each platform in dist/, an image of those for Linux, and checksums.
 dist:
 	tools/dist '$(VERSION)' $(PLATFORMS)
 
-# Runs the demo from an archive, and from a clone.
-check-dist: dist
+image:
+	tools/dist '$(VERSION)' $(filter linux/%,$(PLATFORMS))
+
+# Runs the demo from an archive and from a clone, and the chart's commands from the image.
+check-dist: dist programs .bin/helm
 	tools/check-dist '$(VERSION)'
 
 # Plays seeded histories against the real client and server.
@@ -111,14 +123,15 @@ bench:
 	cd bench && go run . $(BENCHFLAGS)
 
 # Builds the tools at the versions that the modules under tools/ pin.
-tools: $(GENERATORS) .bin/golangci-lint .bin/apidiff
+tools: $(GENERATORS) .bin/golangci-lint .bin/apidiff .bin/helm
 
 .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-connect-go .bin/protoc-gen-grpc-gateway: tools/go.mod
 .bin/buf: tools/buf/go.mod
-# It runs for a second, so optimizing it would only cost time.
-.bin/buf: TOOLFLAGS := -gcflags='all=-N -l -dwarf=false'
+.bin/helm: tools/helm/go.mod
+# They run for a second, so optimizing them would only cost time.
+.bin/buf .bin/helm: TOOLFLAGS := -gcflags='all=-N -l -dwarf=false'
 .bin/golangci-lint: tools/lint/go.mod
 .bin/apidiff: tools/apidiff/go.mod
-$(GENERATORS) .bin/golangci-lint .bin/apidiff:
+$(GENERATORS) .bin/golangci-lint .bin/apidiff .bin/helm:
 	cd $(<D) && GOGC=400 GOBIN="$(BIN)" go install $(TOOLFLAGS) -ldflags='-s -w' tool
 	@touch $@
