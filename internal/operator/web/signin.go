@@ -25,9 +25,10 @@ func (s *site) identify(v *visit, pattern string) error {
 	if refusal == nil || problemOf(refusal).Status != http.StatusUnauthorized {
 		return refusal
 	}
-	// A revoked token must not shut its holder out of what everybody may read.
+	// A revoked or expired token must not shut its holder out of what everybody may read.
 	v.setToken("")
 	if s.admit(v, pattern, nil) == nil {
+		v.SignInEnded = problemOf(refusal).Text
 		return nil
 	}
 	return refusal

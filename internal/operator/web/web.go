@@ -101,6 +101,8 @@ type visit struct {
 
 	Visitor
 	Trusting bool
+	// SignInEnded says why this visit lost its sign-in, on a page that needs none.
+	SignInEnded string
 	// Section is the entry of the navigation under which the page belongs.
 	Section string
 	Page    any
