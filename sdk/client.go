@@ -156,6 +156,12 @@ func WithScope(scope func(context.Context) (string, error)) Option {
 // [WithTLS] or [WithInsecure].
 func WithToken(token string) Option { return func(s *settings) { s.link.Token = token } }
 
+// WithTokenFile is [WithToken] for a token in a file, which is read again when it changes.
+// While the file is missing or empty, the last token stays in use.
+func WithTokenFile(path string) Option {
+	return func(s *settings) { s.link.TokenFile = link.File{Setting: "the token's file", Path: path} }
+}
+
 // WithTLS connects over TLS. The config holds the client certificate, if the server asks for one.
 func WithTLS(config *tls.Config) Option { return func(s *settings) { s.link.TLS = config } }
 

@@ -23,8 +23,8 @@ func (s *settings) fromEnvironment() (target string, err error) {
 		return "", errors.New("the ledger's address is empty: give it to sdk.Dial, or set RETRYLEDGER_SERVER")
 	}
 	target = e.text("RETRYLEDGER_SERVER")
-	if s.link.Token == "" {
-		s.link.Token = e.token()
+	if s.link.Token == "" && s.link.TokenFile == (link.File{}) {
+		s.link.Token, s.link.TokenFile = e.token()
 	}
 	if s.link.TLS == nil {
 		s.link.TLS = e.tls()
@@ -62,17 +62,15 @@ func (e *environment) flag(name string) bool {
 	return on
 }
 
-func (e *environment) token() string {
+func (e *environment) token() (string, link.File) {
 	token, file := e.text("RETRYLEDGER_TOKEN"), e.file("RETRYLEDGER_TOKEN_FILE")
 	if file.Path == "" {
-		return token
+		return token, link.File{}
 	}
 	if token != "" {
 		e.note(errors.New("set RETRYLEDGER_TOKEN or RETRYLEDGER_TOKEN_FILE, not both"))
 	}
-	token, err := link.ReadToken(file)
-	e.note(err)
-	return token
+	return "", file
 }
 
 func (e *environment) tls() *tls.Config {

@@ -54,7 +54,7 @@ func (g *Guard) tryAll(reports []report) (left int, cause error) {
 	sends.Wait()
 	for i, r := range reports {
 		switch err := errs[i]; {
-		case link.Transient(err):
+		case link.Mendable(err):
 			g.backlog.putBack(r)
 			left, cause = left+1, err
 			continue

@@ -72,7 +72,7 @@ func (c *claim) complete(ctx context.Context, deadline time.Time, req *pb.Comple
 	}
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	if !link.Transient(err) && ctx.Err() == nil {
+	if !link.Mendable(err) && ctx.Err() == nil {
 		g.logLost("the ledger refused a report", r, "error", err)
 		return nil
 	}

@@ -5,25 +5,10 @@ import (
 	"crypto/x509"
 	"fmt"
 	"os"
-	"strings"
-
-	"github.com/retryledger/retryledger/internal/protocol/textfile"
 )
 
 // File is a path, with the flag or variable that gave it, which errors name.
 type File struct{ Setting, Path string }
-
-// ReadToken reads an access token.
-func ReadToken(f File) (string, error) {
-	token, err := textfile.Read(f.Path)
-	if err != nil {
-		return "", fmt.Errorf("%s: %w", f.Setting, err)
-	}
-	if strings.TrimSpace(token) == "" {
-		return "", fmt.Errorf("%s: %s is empty", f.Setting, f.Path)
-	}
-	return token, nil
-}
 
 // ReadTLS makes a client's TLS configuration from PEM files. It skips those that have no path.
 func ReadTLS(ca, cert, key File) (*tls.Config, error) {

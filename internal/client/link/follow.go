@@ -148,7 +148,12 @@ var (
 	errOvertaken = errors.New("another reader has changed the agreements")
 )
 
+// read takes no refusal of a token that has since been replaced, as a stream outlives the token that opened it.
 func (l *Link) read(ctx context.Context, once bool) error {
+	return l.tokenFile.whileReplaced(func() error { return l.readOn(ctx, once) })
+}
+
+func (l *Link) readOn(ctx context.Context, once bool) error {
 	for {
 		known := l.Steps()
 		err := l.readFrom(ctx, known, known, once)

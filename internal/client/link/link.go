@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -29,7 +30,6 @@ import (
 	"google.golang.org/grpc/resolver/manual"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 const (
@@ -52,7 +52,9 @@ type Options struct {
 	Agreements []*pb.Agreement
 
 	Token string
-	TLS   *tls.Config
+	// TokenFile, if it has a Setting, takes the place of Token.
+	TokenFile File
+	TLS       *tls.Config
 	// Insecure allows a token to cross a network without TLS.
 	Insecure bool
 	Dial     []grpc.DialOption
@@ -68,6 +70,8 @@ type Link struct {
 	Ledger pb.LedgerClient
 
 	conn *grpc.ClientConn
+	// tokenFile is nil unless the token is in a file.
+	tokenFile *TokenFile
 	// local is nil unless the server is in this process.
 	local    *local
 	registry pb.RegistryClient
@@ -113,17 +117,21 @@ func Dial(ctx context.Context, target string, opts Options) (*Link, error) {
 	}
 	outages := new(outages)
 	opts.Dial = append([]grpc.DialOption{grpc.WithChainUnaryInterceptor(outages.note)}, opts.Dial...)
-	var conn *grpc.ClientConn
+	opts.Logger = cmp.Or(opts.Logger, slog.Default())
+	var (
+		conn      *grpc.ClientConn
+		tokenFile *TokenFile
+	)
 	if local != nil {
 		conn, err = local.connect(opts)
 	} else {
-		conn, err = connect(target, opts)
+		conn, tokenFile, err = connect(target, opts)
 	}
 	if err != nil {
 		return nil, err
 	}
 	l := start(ctx, pb.NewLedgerClient(privateConn{conn}))
-	l.log = cmp.Or(opts.Logger, slog.Default())
+	l.log, l.tokenFile = opts.Logger, tokenFile
 	l.conn, l.local, l.registry = conn, local, pb.NewRegistryClient(privateConn{conn})
 	l.service, l.file, l.outages = opts.Service, opts.Agreements, outages
 	l.steps.Store(fromFile(l.file))
@@ -162,12 +170,28 @@ func (l *Link) Close() error {
 	return l.conn.Close()
 }
 
-func connect(target string, opts Options) (*grpc.ClientConn, error) {
-	// A token that was read from a file ends with a newline.
-	if opts.Token = strings.TrimSpace(opts.Token); opts.Token != "" {
-		if err := ident.CheckText("the access token", opts.Token); err != nil {
-			return nil, err
-		}
+// bear returns the options that send the token, if there is one.
+func bear(opts Options) ([]grpc.DialOption, *TokenFile, error) {
+	token, err := ParseToken(opts.Token)
+	switch inFile := opts.TokenFile.Setting != ""; {
+	case err != nil, token == "" && !inFile:
+		return nil, nil, err
+	case !inFile:
+		return []grpc.DialOption{grpc.WithPerRPCCredentials(token)}, nil, nil
+	case token != "":
+		return nil, nil, errors.New("give an access token or its file, not both")
+	}
+	file, err := OpenTokenFile(opts.TokenFile, opts.Logger)
+	if err != nil {
+		return nil, nil, err
+	}
+	return file.DialOptions(), file, nil
+}
+
+func connect(target string, opts Options) (*grpc.ClientConn, *TokenFile, error) {
+	bearing, tokenFile, err := bear(opts)
+	if err != nil {
+		return nil, nil, err
 	}
 	creds := insecure.NewCredentials()
 	if opts.TLS != nil {
@@ -187,10 +211,10 @@ func connect(target string, opts Options) (*grpc.ClientConn, error) {
 	for address := range strings.SplitSeq(target, ",") {
 		address = strings.TrimSpace(address)
 		if address == "" {
-			return nil, fmt.Errorf("the ledger's address %q is empty, or has an empty part", target)
+			return nil, nil, fmt.Errorf("the ledger's address %q is empty, or has an empty part", target)
 		}
-		if opts.Token != "" && opts.TLS == nil && !opts.Insecure && !loopback(address) {
-			return nil, fmt.Errorf("the token would reach %s in the clear: use TLS, or allow it explicitly", address)
+		if bearing != nil && opts.TLS == nil && !opts.Insecure && !loopback(address) {
+			return nil, nil, fmt.Errorf("the token would reach %s in the clear: use TLS, or allow it explicitly", address)
 		}
 		addresses = append(addresses, resolver.Address{Addr: address, ServerName: address})
 	}
@@ -199,10 +223,8 @@ func connect(target string, opts Options) (*grpc.ClientConn, error) {
 		list.InitialState(resolver.State{Addresses: addresses})
 		target, dial = "retryledger:///ledger", append(dial, grpc.WithResolvers(list))
 	}
-	if opts.Token != "" {
-		dial = append(dial, grpc.WithPerRPCCredentials(Bearer(opts.Token)))
-	}
-	return grpc.NewClient(target, append(dial, opts.Dial...)...)
+	conn, err := grpc.NewClient(target, slices.Concat(dial, opts.Dial, bearing)...)
+	return conn, tokenFile, err
 }
 
 func loopback(address string) bool {
@@ -210,14 +232,3 @@ func loopback(address string) bool {
 	ip, _ := netip.ParseAddr(host)
 	return host == "localhost" || ip.IsLoopback()
 }
-
-// Bearer sends an access token with every call.
-type Bearer string
-
-// GetRequestMetadata is the token as a header.
-func (b Bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
-	return map[string]string{"authorization": "Bearer " + string(b)}, nil
-}
-
-// RequireTransportSecurity is false because whoever dials makes that check, with an exception for loopback.
-func (Bearer) RequireTransportSecurity() bool { return false }

@@ -39,6 +39,9 @@ func Transient(err error) bool {
 	}
 }
 
+// Mendable is [Transient], or the refusal of a token that may yet be replaced. A report is worth keeping until then.
+func Mendable(err error) bool { return Transient(err) || status.Code(err) == codes.Unauthenticated }
+
 // brokeOff reports a call that something on the way ended before the ledger's status came. gRPC
 // gives such a call the code of a real failure, such as Internal, so only its text tells them apart.
 func brokeOff(err error) bool {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"slices"
 
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/proto"
@@ -17,29 +16,35 @@ import (
 
 func newApplyCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "apply FILE",
-		Short: "Register the agreements in a file",
-		Long: "Show how the agreements in FILE (- for standard input) differ from the server's,\n" +
+		Use:   "apply FILE|FOLDER...",
+		Short: "Register the agreements in files or folders",
+		Long: "Show how the agreements in the files (- for standard input) differ from the server's,\n" +
 			"and store a new revision of each step that differs: of all of them, or of none.\n" +
+			"A folder stands for its .yaml, .yml and .json files, at any depth, but no hidden ones.\n" +
 			"Operations under way keep the revision that they began under. A change that\n" +
 			"could run a recorded ID again is refused, unless --allow-rerun is given.",
-		Example: "  retryledger apply checkout.yaml --dry-run",
-		Args:    arguments("FILE"),
+		Example: "  retryledger apply checkout.yaml --dry-run\n  retryledger apply agreements/ --check",
+		Args: func(_ *cobra.Command, names []string) error {
+			if len(names) == 0 {
+				return wrongCall("missing FILE or FOLDER")
+			}
+			return nil
+		},
 	}
+	check := cmd.Flags().Bool("check", false, "show the differences, store nothing, and exit with status 3 if there are any; needs no token")
 	dryRun := cmd.Flags().Bool("dry-run", false, "show the differences, and store nothing")
 	allowRerun := cmd.Flags().Bool("allow-rerun", false, "store a change even if it could run a recorded ID again")
 	by, asJSON := addByFlag(cmd), addJSONFlag(cmd)
 	cmd.RunE = addClientFlags(cmd).connected(func(cmd *cobra.Command, c *client, args []string) error {
-		data, err := readInput(cmd, args[0])
+		files, err := readAgreements(args, func(name string) ([]byte, error) { return readInput(cmd, name) })
 		if err != nil {
-			return err
+			return fmt.Errorf("nothing was stored, as the input has mistakes:\n%w", err)
 		}
-		agreements, err := registry.Parse(inputName(args[0]), data)
-		if err != nil {
-			return fmt.Errorf("nothing was stored, as the file has mistakes:\n%w", err)
+		if *check {
+			return checkDrift(cmd, c, files.agreements, *asJSON)
 		}
 		req := &pb.RegisterStepsRequest{Author: by(), DryRun: true, AllowRerun: *allowRerun}
-		for _, a := range agreements {
+		for _, a := range files.agreements {
 			req.Proposals = append(req.Proposals, &pb.Proposal{Agreement: a})
 		}
 		resp, err := c.registry.RegisterSteps(cmd.Context(), req)
@@ -49,7 +54,7 @@ func newApplyCommand() *cobra.Command {
 		if !*asJSON {
 			printPlan(cmd.OutOrStdout(), resp.GetRegistrations())
 		}
-		changes := len(slices.DeleteFunc(slices.Clone(resp.GetRegistrations()), func(r *pb.Registration) bool { return !r.GetChanged() }))
+		changes := countChanged(resp)
 		summary := "Nothing to change."
 		switch {
 		case changes > 0 && *dryRun:

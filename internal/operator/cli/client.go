@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"strings"
@@ -78,14 +79,19 @@ func (f *clientFlags) repeatable() []string {
 	return words
 }
 
-// transport returns the connection's TLS settings and the token, where it has
-// them. It refuses to let a token leave this machine unencrypted by accident.
-func (f *clientFlags) transport() (*tls.Config, string, error) {
+// transport returns the connection's TLS settings, if it has any, and the token unless that is
+// in a file. It refuses to let a token leave this machine unencrypted by accident.
+func (f *clientFlags) transport() (*tls.Config, link.Bearer, error) {
 	host, _, err := net.SplitHostPort(f.address())
 	if err != nil || strings.Contains(f.address(), "/") {
 		return nil, "", wrongCall("the server's address must be HOST:PORT, such as %s, not %q", defaultServer, f.address())
 	}
-	token, err := f.readToken()
+	var token link.Bearer
+	if f.tokenFile == "" {
+		token, err = link.ParseToken(cmp.Or(f.token, os.Getenv("RETRYLEDGER_TOKEN")))
+	} else if f.token != "" {
+		err = wrongCall("give --token or --token-file, not both")
+	}
 	if err != nil {
 		return nil, "", err
 	}
@@ -94,28 +100,10 @@ func (f *clientFlags) transport() (*tls.Config, string, error) {
 		return config, token, err
 	}
 	local := host == "" || strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback()
-	if token != "" && !local && !f.insecure {
+	if (token != "" || f.tokenFile != "") && !local && !f.insecure {
 		return nil, "", wrongCall("the token would travel to %s unencrypted: add --tls, or --insecure if the network is trusted", f.address())
 	}
 	return nil, token, nil
-}
-
-func (f *clientFlags) readToken() (string, error) {
-	token := cmp.Or(f.token, os.Getenv("RETRYLEDGER_TOKEN"))
-	if f.tokenFile != "" {
-		if f.token != "" {
-			return "", wrongCall("give --token or --token-file, not both")
-		}
-		var err error
-		if token, err = link.ReadToken(link.File{Setting: "--token-file", Path: f.tokenFile}); err != nil {
-			return "", err
-		}
-	}
-	token = strings.TrimSpace(token)
-	if strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
-		return "", errors.New("the token must be one word of printable ASCII")
-	}
-	return token, nil
 }
 
 func (f *clientFlags) tlsConfig() (*tls.Config, error) {
@@ -153,7 +141,13 @@ func (f *clientFlags) dial() (*client, error) {
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReplyBytes)),
 	}
 	if token != "" {
-		options = append(options, grpc.WithPerRPCCredentials(link.Bearer(token)))
+		options = append(options, grpc.WithPerRPCCredentials(token))
+	} else if f.tokenFile != "" {
+		file, err := link.OpenTokenFile(link.File{Setting: "--token-file", Path: f.tokenFile}, slog.New(slog.DiscardHandler))
+		if err != nil {
+			return nil, err
+		}
+		options = append(options, file.DialOptions()...)
 	}
 	conn, err := grpc.NewClient("passthrough:///"+f.address(), options...)
 	if err != nil {
@@ -223,6 +217,15 @@ type callError struct {
 
 func (e callError) Error() string              { return e.words }
 func (e callError) GRPCStatus() *status.Status { return e.status }
+
+// serversWords is the message of the status in err, without all that wraps it.
+func serversWords(err error) string {
+	var refusal interface{ GRPCStatus() *status.Status }
+	if errors.As(err, &refusal) {
+		return refusal.GRPCStatus().Message()
+	}
+	return err.Error()
+}
 
 // denied says that a call was refused for its token, and so did nothing.
 func denied(err error) bool {

@@ -44,7 +44,7 @@ func newOpsShowCommand(server *clientFlags) *cobra.Command {
 		if status.Code(err) == codes.InvalidArgument {
 			// The key is known to be good, so this is a service, which may not list across steps.
 			// Advice that missed a child would be unsafe.
-			return errors.New("ops show needs an operator's token, as the operation may have children in any step\n" +
+			return errors.New("ops show needs a viewer's or an operator's token, as the operation may have children in any step\n" +
 				"A service's token can read its own steps with `retryledger ops list --step STEP --json`")
 		}
 		if err != nil {

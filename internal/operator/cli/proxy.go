@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"net"
 	"net/url"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -81,7 +80,7 @@ func newProxyCommand() *cobra.Command {
 	flags.StringVar(&f.service, "as", "", "the `SERVICE` to act for, as its agreements name it")
 	flags.StringVar(&f.scopeHeader, "scope-header", "", "the header `NAME` that holds the caller's stable identity, or \"none\" if all callers are one")
 	flags.BoolVar(&f.outgoing, "outgoing", false, "guard the service's outgoing calls, as their sender")
-	flags.StringSliceVar(&f.agreements, "agreements", nil, "start even while the server is down, refusing the routes that `FILE` enforces; may be repeated")
+	flags.StringArrayVar(&f.agreements, "agreements", nil, "start even while the server is down, refusing the routes that this `FILE` or folder enforces; may be repeated")
 	flags.StringVar(&f.verifyURL, "verify-url", "", "ask this `URL` what became of each uncertain operation; clients cannot reach its path")
 	flags.Var(&f.origins, "allow-origin", "let pages from `ORIGIN`, such as https://shop.example, call and read every reply; may be repeated")
 	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies and key fingerprints with the keys in `FILE`")
@@ -245,7 +244,10 @@ func (f *proxyFlags) dial(ctx context.Context, logger *slog.Logger, metrics prom
 		return nil, err
 	}
 	opts := []sdk.Option{
-		sdk.AsService(f.service), sdk.WithScope(proxy.Scope), sdk.WithLogger(logger), sdk.WithMetrics(metrics), sdk.WithToken(token),
+		sdk.AsService(f.service), sdk.WithScope(proxy.Scope), sdk.WithLogger(logger), sdk.WithMetrics(metrics), sdk.WithToken(string(token)),
+	}
+	if f.server.tokenFile != "" {
+		opts = append(opts, sdk.WithTokenFile(f.server.tokenFile))
 	}
 	if config != nil {
 		opts = append(opts, sdk.WithTLS(config))
@@ -259,22 +261,18 @@ func (f *proxyFlags) dial(ctx context.Context, logger *slog.Logger, metrics prom
 		}
 		opts = append(opts, sdk.WithKeyRing((*sdk.KeyRing)(ring)))
 	}
-	for _, file := range f.agreements {
-		text, err := os.ReadFile(file)
-		if err == nil {
-			// The SDK would find the same mistakes, but could not name the file.
-			_, err = registry.Parse(file, text)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("--agreements: %w", err)
-		}
+	files, err := readAgreementsFlag(f.agreements)
+	if err != nil {
+		return nil, err
+	}
+	for _, text := range files.texts {
 		opts = append(opts, sdk.WithAgreements(text))
 	}
 
 	ctx, cancel := context.WithTimeout(ctx, f.server.timeout)
 	defer cancel()
 	client, err := sdk.Dial(ctx, f.server.address(), opts...)
-	if err == nil && len(f.agreements) == 0 {
+	if err == nil && len(files.texts) == 0 {
 		// With agreements, Dial has made this check.
 		if refusal := (*guard.Guard)(client).CheckAccess(ctx); link.RefusesAccess(refusal) {
 			err = errors.Join(refusal, client.Close())
@@ -282,7 +280,8 @@ func (f *proxyFlags) dial(ctx context.Context, logger *slog.Logger, metrics prom
 	}
 	switch {
 	case link.RefusesAccess(err):
-		return nil, fmt.Errorf("the server does not let the proxy act as %s: give that service's token with --token-file, --token or RETRYLEDGER_TOKEN", f.service)
+		return nil, fmt.Errorf("the server does not let the proxy act as %s (%s): give that service's token with --token-file, --token or RETRYLEDGER_TOKEN",
+			f.service, serversWords(err))
 	case err != nil:
 		// The SDK's own prefix would be printed twice.
 		return nil, cmp.Or(errors.Unwrap(err), err)

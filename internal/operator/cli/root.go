@@ -39,7 +39,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		Short: "Decide who may retry, and record what happened to every operation",
 		Long: "retryledger stores which one side owns the retries of each step between two\n" +
 			"services, and keeps a ledger of every operation and attempt.\n\n" +
-			"Exit status: 0 success, 1 failure, 2 wrong call, 3 findings (lint, audit).",
+			"Exit status: 0 success, 1 failure, 2 wrong call, 3 findings (lint, audit, apply --check).",
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}

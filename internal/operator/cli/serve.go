@@ -6,15 +6,12 @@ import (
 	"io"
 	"log/slog"
 	"net"
-	"os"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
-	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/server/memory"
-	"github.com/retryledger/retryledger/registry"
 	"github.com/retryledger/retryledger/server"
 )
 
@@ -47,7 +44,7 @@ func newServeCommand() *cobra.Command {
 	flags.StringVar(&f.http, "http", defaultHTTPAddress, "serve pages, metrics and health checks at `HOST:PORT`, or \"off\"")
 	flags.StringVar(&f.metrics, "metrics", "off", "also serve /metrics, /healthz and /readyz at `HOST:PORT`, without TLS")
 	flags.DurationVar(&f.drain, "drain", 0, drainHelp)
-	flags.StringSliceVar(&f.agreements, "agreements", nil, "register the steps in `FILE` that are missing; may be repeated")
+	flags.StringArrayVar(&f.agreements, "agreements", nil, "register the steps in this `FILE` or folder that are missing; may be repeated")
 	flags.BoolVar(&f.noMigrate, "no-migrate", false, "refuse a database that is not up to date, and leave it to the migrate command")
 	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
 	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")
@@ -126,7 +123,8 @@ func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) 
 	if config.DB, err = f.db.name(); err != nil {
 		return config, err
 	}
-	config.Agreements, err = f.readAgreements()
+	files, err := readAgreementsFlag(f.agreements)
+	config.Agreements = files.agreements
 	return config, err
 }
 
@@ -143,20 +141,4 @@ func newLogger(w io.Writer, logFormat, logLevel string) (*slog.Logger, error) {
 		return slog.New(slog.NewJSONHandler(w, options)), nil
 	}
 	return nil, wrongCall("--log-format must be text or json, not %q", logFormat)
-}
-
-func (f *serveFlags) readAgreements() ([]*pb.Agreement, error) {
-	var (
-		all  []*pb.Agreement
-		errs []error
-	)
-	for _, file := range f.agreements {
-		data, err := os.ReadFile(file)
-		if err != nil {
-			return nil, fmt.Errorf("--agreements: %w", err)
-		}
-		agreements, err := registry.Parse(file, data)
-		all, errs = append(all, agreements...), append(errs, err)
-	}
-	return all, errors.Join(errs...)
 }

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"crypto/sha256"
 	"fmt"
 	"os"
@@ -45,7 +46,7 @@ func TestAServiceTokenIsToldWhatItCannotDo(t *testing.T) {
 	operator := "--token-file=" + scratchFile(t, "token", f.run("token", "create", "oncall", "--role", "operator").want(exitOK).stdout)
 	sender := "--token-file=" + scratchFile(t, "token", f.run("token", "create", "orders", "--role", "service", operator).want(exitOK).stdout)
 
-	f.run("ops", "show", "shop/charge", "order-1", sender).want(exitFailure, "needs an operator's token").without("step is missing")
+	f.run("ops", "show", "shop/charge", "order-1", sender).want(exitFailure, "an operator's token").without("step is missing")
 	f.run("ops", "resolve", "shop/charge", "order-1", "--as", "failed", "--why", "absent", sender).
 		want(exitFailure, "nothing was recorded").without("To see whether")
 	f.run("ops", "list", "--step", "shop/charge", "--json", sender).want(exitOK, "order-1", "STATE_UNCERTAIN")
@@ -122,4 +123,46 @@ func TestTokenFromAFileIsMadeOnceAndNeverComesBack(t *testing.T) {
 	create("oncall", "operator", "--expires", "1us").want(exitOK, "It expires at")
 	create("oncall", "operator", "--expires", "1d").want(exitOK, "It expired at", "put a new secret")
 	tokenLine(t, "list", server, "--token-file", file).want(exitFailure, "expired at")
+}
+
+func TestLongRunningCommandsOutliveTheirTokens(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	operator := "--token=" + f.run("token", "create", "oncall", "--role", "operator").want(exitOK).stdout
+	file := scratchFile(t, "to,ken", "")
+	renew := func() {
+		f.must(os.WriteFile(file, []byte(f.run("token", "create", "orders", "--role", "service", "--expires", "1h", operator).want(exitOK).stdout), 0o600))
+	}
+	renew()
+	flags := []string{"--upstream", countingUpstream(t), "--as", "orders", "--scope-header", "none"}
+	listen, _, _ := f.runProxy(append(flags, "--token-file", file)...)
+	replays := func() {
+		if got := f.throughProxy("POST", listen+"/orders", "x"); got != "200 effect 1" {
+			t.Errorf("the proxy answered %q", got)
+		}
+	}
+	replays()
+
+	cancel := func(id string) {
+		f.run("ops", "resolve", "shop/charge", id, "--as", "cancelled", "--why", "withdrawn", operator).want(exitOK)
+	}
+	cancel("first")
+	first, err := os.ReadFile(file)
+	f.must(err)
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	var stderr strings.Builder
+	follower := writerFunc(func(line string) {
+		if strings.Contains(line, "second") {
+			stop()
+			return
+		}
+		f.pass(time.Hour)
+		renew()
+		replays()
+		cancel("second")
+	})
+	status := Run(ctx, []string{"ops", "settlements", "shop/charge", "--follow", "--server", f.address, "--token-file", file}, nil, follower, &stderr)
+	printed{t, status, "", stderr.String()}.want(exitOK)
+	f.run(append([]string{"proxy", "--listen", "127.0.0.1:0", "--token", string(first)}, flags...)...).want(exitFailure, "(the access token expired at 2026-03-01T07:00:00Z)")
 }
