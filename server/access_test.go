@@ -106,6 +106,7 @@ var admitted = map[string]string{
 	"POST /steps/pause":                "operator",
 	"POST /steps/resume":               "operator",
 	"GET /audit":                       "operator viewer",
+	"GET /find":                        "operator viewer",
 	"GET /sign-in":                     withoutLogin,
 	"POST /sign-in":                    withoutLogin,
 	"POST /sign-out":                   everybody,

@@ -32,6 +32,7 @@ func (s *Server) startBackground() (stop func()) {
 		every(s.limits.RefreshEvery, "reload the certificates", s.certificates.reload)
 	}
 	every(s.limits.SweepEvery, "sweep", s.Sweep)
+	every(s.limits.RefreshEvery, "index the operations that release 1 wrote", s.sweeper.Reindex)
 	every(s.limits.CacheFor, "age the cache", func(context.Context) error {
 		s.parts.Committer.AgeCache()
 		return nil

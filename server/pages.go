@@ -32,6 +32,7 @@ func (s *Server) pages() map[string]http.Handler {
 		ListPosts:      gated(s.api.Gate, pb.Threads_ListPosts_FullMethodName, threads.ListPosts),
 		AddPost:        gated(s.api.Gate, pb.Threads_AddPost_FullMethodName, threads.AddPost),
 		ListOperations: gated(s.api.Gate, pb.Ledger_ListOperations_FullMethodName, ledger.ListOperations),
+		FindOperations: gated(s.api.Gate, pb.Ledger_FindOperations_FullMethodName, ledger.FindOperations),
 		Status:         gated(s.api.Gate, pb.Ledger_Status_FullMethodName, ledger.Status),
 		Resolve:        gated(s.api.Gate, pb.Ledger_Resolve_FullMethodName, ledger.Resolve),
 		Audit:          gated(s.api.Gate, pb.Auditor_Audit_FullMethodName, audit),
@@ -47,6 +48,7 @@ func (s *Server) admitVisitor(ctx context.Context, pattern string, authorization
 	id.Trusted = !s.parts.Auth.Required()
 	visitor := web.Visitor{
 		Name:       id.Name,
+		MaySearch:  id.May("GET /find") == nil,
 		MayPost:    id.May(pb.Threads_AddPost_FullMethodName) == nil,
 		MayOperate: id.May("GET /operations") == nil,
 	}

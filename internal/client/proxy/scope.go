@@ -2,11 +2,11 @@ package proxy
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 	"net/http"
 	"strings"
+
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // caller is what a request says of whose it is.
@@ -33,8 +33,7 @@ func Scope(ctx context.Context) (string, error) {
 	case len(c.values) == 0 || c.values[0] == "":
 		return "", fmt.Errorf("the request has no %s header", c.header)
 	}
-	sum := sha256.Sum256([]byte(c.values[0]))
-	return hex.EncodeToString(sum[:]), nil
+	return ident.HeaderScope(c.values[0]), nil
 }
 
 // credential reports whether a header holds a login, which may change between attempts.

@@ -22,6 +22,7 @@ func newOpsCommand() *cobra.Command {
 	}
 	server := addClientFlags(cmd)
 	cmd.AddCommand(
+		newOpsFindCommand(server),
 		newOpsListCommand(server),
 		newOpsShowCommand(server),
 		newOpsResolveCommand(server),

@@ -38,7 +38,7 @@ func assetURL(name string) string {
 // sections names each page's template, with its place in the navigation.
 var sections = map[string]string{
 	"workflows": "workflows", "thread": "workflows", "queue": "operations", "operation": "operations", "audit": "audit",
-	"signin": "", "problem": "",
+	"find": "", "signin": "", "problem": "",
 }
 
 // templates are parsed at the first visit, so that no other command pays for them.

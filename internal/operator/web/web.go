@@ -38,6 +38,7 @@ type Server struct {
 	ListPosts      Call[pb.ListPostsRequest, pb.ListPostsResponse]
 	AddPost        Call[pb.AddPostRequest, pb.AddPostResponse]
 	ListOperations Call[pb.ListOperationsRequest, pb.ListOperationsResponse]
+	FindOperations Call[pb.FindOperationsRequest, pb.FindOperationsResponse]
 	Status         Call[pb.StatusRequest, pb.StatusResponse]
 	Resolve        Call[pb.ResolveRequest, pb.ResolveResponse]
 	Audit          Call[pb.AuditRequest, pb.AuditReport]
@@ -48,6 +49,7 @@ type Visitor struct {
 	// Name is the token's, or empty.
 	Name                string
 	MayPost, MayOperate bool
+	MaySearch           bool
 }
 
 const (
@@ -83,6 +85,7 @@ func Routes(server Server) map[string]http.Handler {
 		"GET /operation":                   s.showOperation,
 		"POST /operation":                  s.resolve,
 		"GET /audit":                       s.showAudit,
+		"GET /find":                        s.find,
 		"GET /sign-in":                     s.showSignIn,
 		signInRoute:                        s.signIn,
 		"POST /sign-out":                   s.signOut,

@@ -107,6 +107,12 @@ func DerivedKey(key *pb.OperationKey) string {
 	return hex.EncodeToString(sum[:16])
 }
 
+// HeaderScope is the scope that the proxy makes of a header's value, so that the ledger never holds the value itself.
+func HeaderScope(value string) string {
+	sum := sha256.Sum256([]byte(value))
+	return hex.EncodeToString(sum[:])
+}
+
 // ScopeTag stands for a scope that a call has no permit to carry. The receiver
 // cannot trust it to choose an operation, but can refuse one that another tenant began.
 func ScopeTag(key *pb.OperationKey) string {

@@ -18,6 +18,7 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/server/database"
 	"github.com/retryledger/retryledger/internal/server/fault"
+	"github.com/retryledger/retryledger/internal/server/find"
 	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/ledger"
@@ -62,17 +63,11 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 	if err := resume(&query, req.GetPageToken()); err != nil {
 		return nil, err
 	}
-	_, end, err := s.watches.Begin(0)
+	ctx, end, err := s.beginListing(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer end()
-	if err := s.listings.Acquire(ctx, 1); err != nil {
-		return nil, err
-	}
-	defer s.listings.Release(1)
-	ctx, cancel := context.WithTimeout(ctx, limits.Wait)
-	defer cancel()
 	size := query.Limit
 	query.Limit++ // to learn whether another page follows
 	query.MaxBytes = limits.PageBytes
@@ -86,11 +81,7 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 		resp.NextPageToken = pageToken(query, rows[len(rows)-1])
 	}
 	for _, row := range rows {
-		record, err := database.Decode(row)
-		if err != nil {
-			return nil, err
-		}
-		agreement, err := s.catalog.Of(ctx, record.Operation)
+		record, agreement, err := s.catalog.Decode(ctx, row)
 		if err != nil {
 			return nil, err
 		}
@@ -101,6 +92,37 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 		}
 	}
 	return resp, nil
+}
+
+func (s *ledgerService) FindOperations(ctx context.Context, req *pb.FindOperationsRequest) (*pb.FindOperationsResponse, error) {
+	text, err := find.Parse(req.GetText())
+	if err != nil {
+		return nil, err
+	}
+	ctx, end, err := s.beginListing(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer end()
+	return find.Operations(ctx, s.db, s.catalog, text)
+}
+
+// beginListing waits for a turn at the database, and bounds its length.
+func (s *ledgerService) beginListing(ctx context.Context) (_ context.Context, end func(), err error) {
+	_, endWait, err := s.watches.Begin(0)
+	if err != nil {
+		return nil, nil, err
+	}
+	if err := s.listings.Acquire(ctx, 1); err != nil {
+		endWait()
+		return nil, nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, limits.Wait)
+	return ctx, func() {
+		cancel()
+		s.listings.Release(1)
+		endWait()
+	}, nil
 }
 
 // listQuery checks a request, and narrows it as far as the store's columns can.

@@ -97,6 +97,7 @@ var Rules = map[string]audience{
 	"GET /operation":                   viewers | operators,
 	"POST /operation":                  operators,
 	"GET /audit":                       viewers | operators,
+	"GET /find":                        viewers | operators,
 	"GET /sign-in":                     public,
 	"POST /sign-in":                    public,
 	"POST /sign-out":                   probes,

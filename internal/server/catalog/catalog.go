@@ -21,6 +21,7 @@ import (
 	"github.com/retryledger/retryledger/internal/server/journal"
 	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
+	"github.com/retryledger/retryledger/ledger"
 	"github.com/retryledger/retryledger/registry"
 )
 
@@ -126,6 +127,16 @@ func (c *Catalog) Of(ctx context.Context, op *pb.Operation) (*pb.Agreement, erro
 		return found, nil
 	}
 	return nil, fmt.Errorf("%w: an operation names revision %d of step %q, which is not registered", fault.ErrDamaged, revision, step)
+}
+
+// Decode reads a row, and the revision that its operation began under.
+func (c *Catalog) Decode(ctx context.Context, row store.Row) (ledger.Record, *pb.Agreement, error) {
+	r, err := database.Decode(row)
+	if err != nil {
+		return r, nil, err
+	}
+	a, err := c.Of(ctx, r.Operation)
+	return r, a, err
 }
 
 // Fresh is a snapshot with all that was registered before the call.

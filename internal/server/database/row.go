@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -90,9 +91,38 @@ func terms(op *pb.Operation, a *pb.Agreement) []int64 {
 	if op.GetErasure() != nil {
 		terms = append(terms, ErasedTerm)
 	}
+	terms = appendLabels(terms, op, a)
 	slices.Sort(terms)
 	return slices.Compact(terms)
 }
+
+// appendLabels adds the terms by which a search finds op. An ordinary operation has none:
+// with no scope, its ID and a step give its key.
+func appendLabels(terms []int64, op *pb.Operation, a *pb.Agreement) []int64 {
+	key := op.GetKey()
+	if key.GetScope() != "" {
+		terms = append(terms, LabelTerm(key.GetId()))
+	}
+	if a.GetExternal() {
+		terms = append(terms, LabelTerm(ident.DerivedKey(key)))
+	}
+	if sent := op.GetSentKey(); sent != "" && sent != key.GetId() {
+		terms = append(terms, LabelTerm(sent))
+	}
+	for _, attempt := range op.GetAttempts() {
+		if trace := attempt.GetTraceId(); trace != "" {
+			terms = append(terms, LabelTerm(strings.ToLower(trace)))
+		}
+	}
+	if digest := op.GetReceiverFingerprint().GetScopeDigest(); len(digest) > 0 {
+		terms = append(terms, LabelTerm(string(digest)))
+	}
+	return terms
+}
+
+// LabelTerm marks the operations that have a text as their ID in a scope, a key for their provider,
+// a trace ID in lower case, or the digest of their sender's scope.
+func LabelTerm(text string) int64 { return shortHash("label", text) }
 
 // ErasedTerm marks the operations that were erased.
 var ErasedTerm = shortHash("erased")

@@ -28,6 +28,7 @@ const (
 	ResultReads    = 2
 	FirstAuditPage = 32 // few, so that an audit soon shows progress
 	SweepPage      = 256
+	ReindexPages   = 16 // each RefreshEvery
 	Listings       = 2
 	Audits         = 2
 	AuthorPosts    = 10 // from one author to a thread, in any PostWindow

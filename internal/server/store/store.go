@@ -160,6 +160,12 @@ type Query struct {
 	// Attended leaves out the rows that are [Unattended].
 	Attended bool
 	Term     *int64
+	// AnyTerm matches rows that have one of them. It gives up the order, so that a term which
+	// millions of rows share costs no more than the limit. It excludes Term and After.
+	AnyTerm []int64
+	// Unindexed matches rows whose Terms may be incomplete, as an older release wrote them last. It misses
+	// one that this release had left with no terms, and neither FAILED, NOT_APPLIED nor UNCERTAIN.
+	Unindexed bool
 	// Scoped matches rows with any scope but the empty one.
 	Scoped bool
 	// From is inclusive and Before exclusive.

@@ -13,15 +13,12 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/server/catalog"
 	"github.com/retryledger/retryledger/internal/server/commit"
 	"github.com/retryledger/retryledger/internal/server/database"
 	"github.com/retryledger/retryledger/internal/server/fault"
 	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
-	"github.com/retryledger/retryledger/ledger"
 )
 
 // A row that cannot be swept is passed over for stuckFor, and up to maxStuck such rows are.
@@ -37,8 +34,10 @@ type Sweeper struct {
 
 	mu    sync.Mutex
 	stuck map[store.Key]time.Time
-	// reindexed means that reindex has run to its end.
-	reindexed bool
+	// observedDone means that reindexObserved has run to its end.
+	observedDone bool
+	// reindexedTo is how far Reindex has come. Only that uses it.
+	reindexedTo *store.Cursor
 }
 
 // New returns a Sweeper that counts in unswept the rows that it must pass over.
@@ -50,8 +49,8 @@ func New(db *database.DB, agreements *catalog.Catalog, committer *commit.Committ
 func (s *Sweeper) Sweep(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.reindexed {
-		s.reindexed = s.reindex(ctx) == nil // If it fails, the deadlines still count, and the next sweep tries again.
+	if !s.observedDone {
+		s.observedDone = s.reindexObserved(ctx) == nil // If it fails, the deadlines still count, and the next sweep tries again.
 	}
 	now := s.db.Now()
 	maps.DeleteFunc(s.stuck, func(_ store.Key, since time.Time) bool { return now.Sub(since) >= stuckFor })
@@ -93,44 +92,4 @@ func (s *Sweeper) dueJobs(ctx context.Context, now time.Time) ([]commit.Job, err
 		}
 	}
 	return jobs, err
-}
-
-// reindex rewrites the columns of uncertain observed operations. Release 1 stored them with
-// no deadline, and as waiting for a person. Records and versions stay as they are.
-func (s *Sweeper) reindex(ctx context.Context) error {
-	if !slices.ContainsFunc(s.catalog.Now().Log, protocol.Observed) {
-		return nil
-	}
-	query := store.Query{States: []int32{int32(pb.State_STATE_UNCERTAIN)}, Attended: true, Limit: limits.SweepPage}
-	for {
-		rows, err := s.reindexPage(ctx, query)
-		if err != nil || !query.Advance(rows) {
-			return err
-		}
-	}
-}
-
-func (s *Sweeper) reindexPage(ctx context.Context, query store.Query) ([]store.Row, error) {
-	ctx, cancel := context.WithTimeout(ctx, limits.StoreTimeout)
-	defer cancel()
-	rows, err := s.db.List(ctx, query)
-	if err != nil {
-		return nil, err
-	}
-	var writes []store.Write
-	for _, row := range rows {
-		// A damaged row is the audit's to report.
-		r, _ := database.Decode(row)
-		if a := s.catalog.Now().Revision(r.Operation.GetKey().GetStep(), r.Operation.GetRevision()); ledger.ObservedDoubt(r.Operation, a) {
-			w, err := database.Encode(row.Key, r, r, a)
-			if err != nil {
-				return nil, err
-			}
-			writes = append(writes, w)
-		}
-	}
-	if len(writes) > 0 {
-		_, err = s.db.Commit(ctx, writes)
-	}
-	return rows, err
 }

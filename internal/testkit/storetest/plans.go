@@ -8,8 +8,10 @@ import (
 	"github.com/retryledger/retryledger/internal/server/store"
 )
 
+const commonTerm = -1
+
 // Fill stores a ledger of a usual shape, a row a second: nearly all completed,
-// a third with a scope, and one in 500 of each rare kind.
+// a third with a scope and commonTerm, and one in 500 of each rare kind.
 func Fill(t *testing.T, s store.Store, rows int) {
 	t.Helper()
 	var writes []store.Write
@@ -20,7 +22,7 @@ func Fill(t *testing.T, s store.Store, rows int) {
 			w.Step = refund
 		}
 		if n%3 == 0 {
-			w.Scope = int64(1 + n%1000)
+			w.Scope, w.Terms = int64(1+n%1000), []int64{commonTerm}
 		}
 		switch n % 500 {
 		case 1:
@@ -102,6 +104,7 @@ func Listings(rows int) map[string]Listing {
 		"findings in a range":  {Query: store.Query{Findings: 6, From: from, Before: before}, Indexes: by("by_finding")},
 		"term":                 {Query: store.Query{Term: new(int64(506))}, Indexes: by("by_term"), Sorts: true},
 		"term in a step":       {Query: store.Query{Term: new(int64(1)), Step: refund, From: from}, Indexes: by("by_term"), Sorts: true},
+		"unindexed":            {Query: store.Query{Unindexed: true}, Indexes: by("unindexed")},
 		"verifier":             {Query: store.Query{Step: charge, InspectBy: before}, Indexes: by("by_inspection")},
 		"urgent turns":         {Query: store.Query{Step: charge, InspectFrom: from, InspectBy: before, Urgencies: AllUrgencies[2:]}, Indexes: by("by_turn")},
 		"inspectable anywhere": {Query: store.Query{InspectBy: before}, Indexes: by("by_inspection"), Sorts: true},
@@ -115,5 +118,6 @@ func Listings(rows int) map[string]Listing {
 		l.Query.Descending = true
 		pages[name+", later page, newest first"] = l
 	}
+	pages["any term"] = Listing{Query: store.Query{AnyTerm: []int64{506, 7, commonTerm}, Limit: 50}, Indexes: by("by_term")}
 	return pages
 }

@@ -24,7 +24,7 @@ func pgxUpdateArgs(writes []*store.Write) []any {
 		column(writes, func(w *store.Write) int32 { return w.State }),
 		column(writes, rareStateOf),
 		column(writes, func(w *store.Write) bool { return statement.InFlight(w.State) }),
-		column(writes, func(w *store.Write) pgtype.Text { return pgtype.Text{String: termsOf(w), Valid: len(w.Terms) > 0} }),
+		column(writes, func(w *store.Write) pgtype.Text { return pgtype.Text{String: termsOf(w), Valid: statement.Stamped(w)} }),
 		column(writes, func(w *store.Write) int32 { return int32(w.Urgency) }),
 		column(writes, func(w *store.Write) bool { return w.KeepResult }),
 		column(writes, expectedOf),

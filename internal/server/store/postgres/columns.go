@@ -3,7 +3,6 @@ package postgres
 import (
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgtype"
@@ -22,9 +21,9 @@ const (
 		unnest($9::text[]), unnest($10::integer[])`
 	changingNames = `key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, urgency`
 
-	insertRows = `INSERT INTO retryledger_operations (` + changingNames + `, created_at, step, scope, result, record)
+	insertRows = `INSERT INTO retryledger_operations (` + changingNames + `, created_at, step, scope, result, record, needs_stamp)
 		SELECT key, version, due_at, inspect_at, findings, state, rare_state, in_flight,
-			string_to_array(terms, ','), urgency, created_at, step, scope, result, record
+			string_to_array(terms, ','), urgency, created_at, step, scope, result, record, terms <> ''
 		FROM (SELECT ` + changingArrays + `, unnest($11::timestamptz[]), unnest($12::bytea[]), unnest($13::bigint[]),
 				unnest($14::bytea[]), unnest($15::bytea[]))
 			AS w (` + changingNames + `, created_at, step, scope, result, record)
@@ -34,7 +33,7 @@ const (
 	updateRows = `UPDATE retryledger_operations AS o
 		SET version = w.version, due_at = w.due_at, inspect_at = w.inspect_at, findings = w.findings,
 			state = w.state, rare_state = w.rare_state, in_flight = w.in_flight,
-			terms = string_to_array(w.terms, ','), record = w.record, urgency = w.urgency,
+			terms = string_to_array(w.terms, ','), needs_stamp = w.terms <> '', record = w.record, urgency = w.urgency,
 			result = CASE WHEN w.keep_result THEN o.result ELSE w.result END
 		FROM (SELECT ` + changingArrays + `, unnest($11::boolean[]), unnest($12::bigint[]), unnest($13::bytea[]), unnest($14::bytea[]))
 			AS w (` + changingNames + `, keep_result, expected, result, record)
@@ -108,9 +107,22 @@ func resultOf(w *store.Write) []byte {
 	return w.Result
 }
 
-func termsOf(w *store.Write) string { return strings.Join(column(w.Terms, termText), ",") }
+// stamp is no term's text.
+const stamp, termBase = "+", 36
 
-func termText(term int64) string { return strconv.FormatInt(term, 36) }
+// termsOf is empty for an ordinary row. That is sent as NULL, which makes needs_stamp NULL too.
+func termsOf(w *store.Write) string {
+	if !statement.Stamped(w) {
+		return ""
+	}
+	text := []byte(stamp)
+	for _, term := range w.Terms {
+		text = strconv.AppendInt(append(text, ','), term, termBase)
+	}
+	return string(text)
+}
+
+func termText(term int64) string { return strconv.FormatInt(term, termBase) }
 
 func uuid(key store.Key) pgtype.UUID { return pgtype.UUID{Bytes: key, Valid: true} }
 

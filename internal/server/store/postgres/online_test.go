@@ -7,6 +7,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 	"github.com/retryledger/retryledger/internal/testkit/storetest"
 )
@@ -17,6 +18,7 @@ func atFirstSchema(t *testing.T, dsn string) *Store {
 	s := openAt(t, dsn)
 	storetest.Apply(t, s, storetest.Insert(1))
 	pgtest.Exec(t, dsn, `ALTER TABLE retryledger_operations DROP COLUMN urgency`)
+	pgtest.Exec(t, dsn, `ALTER TABLE retryledger_operations DROP COLUMN needs_stamp`)
 	pgtest.Exec(t, dsn, `DELETE FROM retryledger_migrations WHERE version > 1`)
 	return s
 }
@@ -30,6 +32,9 @@ func checkMigrated(t *testing.T, s *Store) {
 	}
 	storetest.Stored(t, s, storetest.Insert(1))
 	storetest.Apply(t, s, storetest.Insert(2))
+	if rows, err := s.List(t.Context(), store.Query{Unindexed: true}); len(rows) != 1 || rows[0].Key != storetest.Key(1) {
+		t.Errorf("the unindexed rows are %v, %v; want only the older one", rows, err)
+	}
 }
 
 func TestServersThatStartTogetherUpgradeOnce(t *testing.T) {

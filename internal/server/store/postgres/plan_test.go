@@ -218,4 +218,9 @@ func TestClaimWithRoomIsHeapOnlyAndUsualLifeEntersNoPartialIndex(t *testing.T) {
 	if now := partialIndexSize(t, s); now != empty {
 		t.Errorf("the partial indexes grew from %d to %d bytes", empty, now)
 	}
+	var stamped int
+	must(t, s.pool.QueryRow(t.Context(), `SELECT count(terms) + count(needs_stamp) FROM retryledger_operations`).Scan(&stamped))
+	if stamped > 0 {
+		t.Errorf("the rows hold %d values that only a search needs", stamped)
+	}
 }

@@ -27,10 +27,13 @@ var dialect = statement.Dialect{
 		// to save a sort, in the hope of meeting enough matches early.
 		return "(SELECT * FROM retryledger_operations WHERE " + path.Where + " OFFSET 0) AS matches"
 	},
-	HasTerm: "terms @> ARRAY[%s::text]",
-	Term:    func(term int64) any { return termText(term) },
-	Time:    func(t time.Time) any { return t },
-	Key:     func(key store.Key) any { return uuid(key) },
+	HasTerm:    "terms @> ARRAY[%s::text]",
+	HasAnyTerm: "terms && %s::text[]",
+	Unindexed:  "needs_stamp AND terms[1] IS DISTINCT FROM '" + stamp + "'",
+	Terms:      func(terms []int64) any { return column(terms, termText) },
+	Term:       func(term int64) any { return termText(term) },
+	Time:       func(t time.Time) any { return t },
+	Key:        func(key store.Key) any { return uuid(key) },
 }
 
 func query[T any](ctx context.Context, s *Store, first prelude, sql string, args []any, scan pgx.RowToFunc[T]) ([]T, error) {
@@ -79,6 +82,9 @@ func (s *Store) List(ctx context.Context, q store.Query) ([]store.Row, error) {
 	if pollsTurns(q) {
 		return s.turns(ctx, q)
 	}
+	if q.Unindexed {
+		return listing(q).confirmedIfAny(ctx, s)
+	}
 	return listing(q).confirmed(ctx, s)
 }
 
@@ -91,7 +97,7 @@ func listing(q store.Query) read[store.Row] {
 }
 
 func listPrelude(q store.Query) prelude {
-	if q.Term != nil {
+	if q.Term != nil || len(q.AnyTerm) > 0 {
 		return forTerms
 	}
 	return forRanges

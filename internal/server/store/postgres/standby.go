@@ -98,7 +98,7 @@ func (r read[T]) confirmed(ctx context.Context, s *Store) ([]T, error) {
 	return all, err
 }
 
-// confirmedIfAny is confirmed for the end of a journal or feed. These are polled,
+// confirmedIfAny is confirmed for the end of a journal or feed, and unindexed rows. These are polled,
 // and no failover adds an entry, so finding none needs no barrier.
 func (r read[T]) confirmedIfAny(ctx context.Context, s *Store) ([]T, error) {
 	all, synchronous, err := r.run(ctx, s, false)

@@ -28,9 +28,14 @@ var dialect = statement.Dialect{
 		return "retryledger_operations INDEXED BY retryledger_operations_" + path.Index
 	},
 	HasTerm: "term = %s",
-	Term:    func(term int64) any { return term },
-	Time:    func(t time.Time) any { return t.UnixMicro() },
-	Key:     func(key store.Key) any { return key[:] },
+	// The join yields a row once for each term that it has, and all but the least are dropped.
+	HasAnyTerm: `term IN (SELECT value FROM json_each(%[1]s)) AND term = (SELECT min(own.value) FROM json_each(terms) AS own
+		WHERE own.value IN (SELECT value FROM json_each(%[1]s)))`,
+	Unindexed: "needs_stamp = 1 AND substr(terms, 1, 1) IS NOT '" + stamp + "'",
+	Terms:     func(terms []int64) any { return termList(terms) },
+	Term:      func(term int64) any { return term },
+	Time:      func(t time.Time) any { return t.UnixMicro() },
+	Key:       func(key store.Key) any { return key[:] },
 }
 
 // Load implements store.Store.

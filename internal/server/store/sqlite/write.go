@@ -3,7 +3,7 @@ package sqlite
 import (
 	"context"
 	"database/sql"
-	"encoding/json"
+	"strconv"
 	"time"
 
 	sqlite3 "modernc.org/sqlite/lib"
@@ -19,12 +19,13 @@ const insertSettlement = `INSERT INTO retryledger_settlements (step, position, k
 // The first twelve arguments of an insert and of an update are the same.
 const (
 	insertRow = `INSERT INTO retryledger_operations
-		(key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, record, result, urgency, created_at, step, scope)
-		VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
+		(key, version, due_at, inspect_at, findings, state, rare_state, in_flight, terms, record, result, urgency, created_at, step, scope, needs_stamp)
+		VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?9 <> '')
 		ON CONFLICT (key) DO NOTHING`
 	updateRow = `UPDATE retryledger_operations
 		SET version = ?2, due_at = ?3, inspect_at = ?4, findings = ?5, state = ?6, rare_state = ?7,
-			in_flight = ?8, terms = ?9, record = ?10, result = CASE WHEN ?13 THEN result ELSE ?11 END, urgency = ?12
+			in_flight = ?8, terms = ?9, record = ?10, result = CASE WHEN ?13 THEN result ELSE ?11 END, urgency = ?12,
+			needs_stamp = ?9 <> ''
 		WHERE key = ?1 AND version = ?14`
 	deleteRow = `DELETE FROM retryledger_operations WHERE key = ?1 AND version = ?2`
 )
@@ -53,11 +54,7 @@ func (s *Store) apply(ctx context.Context, tx *sql.Tx, w *store.Write) (bool, er
 	if w.Delete {
 		return changed(tx.StmtContext(ctx, s.remove).ExecContext(ctx, w.Key[:], w.Expected))
 	}
-	args, err := changingColumns(w)
-	if err != nil {
-		return false, err
-	}
-	step, stmt := []byte(w.Step), s.insert
+	args, step, stmt := changingColumns(w), []byte(w.Step), s.insert
 	if w.Expected == 0 {
 		args = append(args, w.CreatedAt.UnixMicro(), step, w.Scope)
 	} else {
@@ -77,20 +74,31 @@ func (s *Store) apply(ctx context.Context, tx *sql.Tx, w *store.Write) (bool, er
 	return true, nil
 }
 
-func changingColumns(w *store.Write) ([]any, error) {
-	var terms sql.NullString
-	if len(w.Terms) > 0 {
-		text, err := json.Marshal(w.Terms)
-		if err != nil {
-			return nil, err
+// stamp means nothing to a reader of JSON.
+const stamp = " "
+
+// termList is a JSON array.
+func termList(terms []int64) string {
+	list := []byte{'['}
+	for i, term := range terms {
+		if i > 0 {
+			list = append(list, ',')
 		}
-		terms = sql.NullString{String: string(text), Valid: true}
+		list = strconv.AppendInt(list, term, 10)
+	}
+	return string(append(list, ']'))
+}
+
+func changingColumns(w *store.Write) []any {
+	var terms sql.NullString
+	if statement.Stamped(w) {
+		terms = sql.NullString{String: stamp + termList(w.Terms), Valid: true}
 	}
 	return []any{
 		w.Key[:], w.Version, nullTime(w.DueAt), nullTime(w.InspectAt), w.Findings, w.State,
 		sql.NullInt32{Int32: w.State, Valid: statement.Rare(w.State)}, statement.InFlight(w.State), terms,
 		statement.NotNull(w.Record), sql.Null[[]byte]{V: w.Result, Valid: w.Result != nil && !w.KeepResult}, int32(w.Urgency),
-	}, nil
+	}
 }
 
 func nullTime(t time.Time) sql.NullInt64 {

@@ -21,7 +21,7 @@ type Path struct {
 	Ordered bool
 }
 
-// TermIndex is the Index of the path that searches by term.
+// TermIndex is the Index of the paths that search by term.
 const TermIndex = "by_term"
 
 // Dialect is what differs between the engines' listings.
@@ -30,10 +30,15 @@ type Dialect struct {
 	From func(Path) string
 	// HasTerm is the condition that a row has a term, with %s for its argument.
 	HasTerm string
-	// Term, Time and Key convert arguments for the driver.
-	Term func(int64) any
-	Time func(time.Time) any
-	Key  func(store.Key) any
+	// HasAnyTerm is the same for a list of terms.
+	HasAnyTerm string
+	// Unindexed is the condition of the index of that name.
+	Unindexed string
+	// Term, Terms, Time and Key convert arguments for the driver.
+	Term  func(int64) any
+	Terms func([]int64) any
+	Time  func(time.Time) any
+	Key   func(store.Key) any
 }
 
 // List returns the SQL of a query, which selects RowColumns, and its arguments.
@@ -41,7 +46,9 @@ func (d Dialect) List(q store.Query) (string, []any) {
 	l := listing{Dialect: d, query: q}
 	filter := l.filter()
 	tail := " ORDER BY " + l.order() + ", key"
-	if q.Descending {
+	if len(q.AnyTerm) > 0 {
+		tail = ""
+	} else if q.Descending {
 		tail = " ORDER BY " + l.order() + " DESC, key DESC"
 	}
 	tail += " LIMIT " + l.bind(Limit(q.Limit))
@@ -90,6 +97,10 @@ func (l *listing) paths() []Path {
 	switch {
 	case q.Term != nil:
 		return []Path{{Index: TermIndex, Where: fmt.Sprintf(l.HasTerm, l.bind(l.Term(*q.Term)))}}
+	case len(q.AnyTerm) > 0:
+		return []Path{{Index: TermIndex, Where: fmt.Sprintf(l.HasAnyTerm, l.bind(l.Terms(q.AnyTerm))), Ordered: true}}
+	case q.Unindexed:
+		return []Path{{Index: "unindexed", Where: l.Dialect.Unindexed, Ordered: true}}
 	case len(q.Urgencies) > 0:
 		var paths []Path
 		for _, urgency := range q.Urgencies {
@@ -129,7 +140,7 @@ func statePaths(states []int32) []Path {
 	return paths
 }
 
-// filter is every condition of the query but its term, which is always the path.
+// filter is every condition of the query but its terms and Unindexed, which are always the path.
 func (l *listing) filter() []string {
 	q := l.query
 	var where []string

@@ -72,6 +72,10 @@ func Rare(state int32) bool {
 	return s == pb.State_STATE_FAILED || s == pb.State_STATE_NOT_APPLIED || s == pb.State_STATE_UNCERTAIN
 }
 
+// Stamped reports whether a row's terms get the stamp by which store.Query.Unindexed shows an
+// older release's update. Rare rows do even with no terms, as a new round may bring a trace ID.
+func Stamped(w *store.Write) bool { return len(w.Terms) > 0 || Rare(w.State) }
+
 // Limit is the argument of a LIMIT. Zero means no limit.
 func Limit(limit int) int64 {
 	if limit <= 0 {
