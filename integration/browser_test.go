@@ -2,11 +2,14 @@ package integration
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/cdproto/log"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
@@ -15,10 +18,11 @@ import (
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
-// browser is headless Chromium, used through its keyboard. It reaches nothing but loopback.
+// browser is a window of headless Chromium. It reaches nothing but loopback.
 type browser struct {
-	t   *testing.T
-	ctx context.Context
+	t *testing.T
+	// window lasts as long as the window, and ctx as long as t may use it.
+	window, ctx context.Context
 }
 
 func startBrowser(t *testing.T) *browser {
@@ -31,24 +35,35 @@ func startBrowser(t *testing.T) *browser {
 	for _, flag := range []string{
 		"headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking", "disable-component-update",
 		"disable-sync", "disable-dev-shm-usage", "no-proxy-server",
+		// Back then loads the page again and restores what was typed, as any browser may.
+		"disable-back-forward-cache",
 	} {
 		options = append(options, chromedp.Flag(flag, true))
 	}
-	ctx, stop := context.WithTimeout(context.Background(), 3*harness.Patience)
+	ctx, stop := chromedp.NewExecAllocator(context.Background(), options...)
 	t.Cleanup(stop)
-	ctx, stop = chromedp.NewExecAllocator(ctx, options...)
-	t.Cleanup(stop)
+	return openWindow(ctx, t)
+}
+
+// another opens a window with cookies of its own.
+func (b *browser) another() *browser {
+	b.t.Helper()
+	return openWindow(b.window, b.t, chromedp.WithNewBrowserContext())
+}
+
+func openWindow(ctx context.Context, t *testing.T, options ...chromedp.ContextOption) *browser {
+	t.Helper()
 	var (
 		mu         sync.Mutex
 		violations []string
 	)
-	ctx, _ = chromedp.NewContext(ctx, chromedp.WithListener(func(event any) {
+	ctx, _ = chromedp.NewContext(ctx, append(options, chromedp.WithListener(func(event any) {
 		if e, ok := event.(*log.EventEntryAdded); ok && strings.Contains(e.Entry.Text, "Content Security Policy") {
 			mu.Lock()
 			defer mu.Unlock()
 			violations = append(violations, e.Entry.Text)
 		}
-	}))
+	}))...)
 	t.Cleanup(func() {
 		// A browser that is closed, not killed, writes no more to its folder.
 		harness.Must(t, chromedp.Cancel(ctx))
@@ -58,7 +73,15 @@ func startBrowser(t *testing.T) *browser {
 			t.Errorf("the pages break their own policy: %q", violations)
 		}
 	})
-	return &browser{t, ctx}
+	harness.Must(t, chromedp.Do(ctx))
+	return (&browser{window: ctx}).in(t)
+}
+
+// in lends the window to a test.
+func (b *browser) in(t *testing.T) *browser {
+	ctx, stop := context.WithTimeout(b.window, 3*harness.Patience)
+	t.Cleanup(stop)
+	return &browser{t, b.window, ctx}
 }
 
 func (b *browser) do(steps ...chromedp.Action[chromedp.Void]) {
@@ -100,14 +123,82 @@ func (b *browser) tabTo(label string) {
 func (b *browser) follow(label string) {
 	b.t.Helper()
 	b.tabTo(label)
-	_, err := chromedp.RunResponse(b.ctx, chromedp.KeyEvent(kb.Enter))
+	b.enter()
+}
+
+// paste puts text into the field that has the focus, at the cost of one key.
+func (b *browser) paste(text string) {
+	b.t.Helper()
+	_, err := chromedp.Call(b.ctx, input.InsertText, input.InsertTextParams{Text: text})
 	harness.Must(b.t, err)
 }
 
 func (b *browser) fill(label, text string) {
 	b.t.Helper()
 	b.tabTo(label)
-	b.press(text)
+	b.paste(text)
+}
+
+// control is a script's name for the first visible link, button or field whose label starts so.
+func control(label string) string {
+	return fmt.Sprintf(`[...document.querySelectorAll("a, button, input, textarea, summary")].find(e => e.checkVisibility() &&
+		(e.ariaLabel ?? (e.labels?.[0] ?? e).innerText).trim().startsWith(%q))`, label)
+}
+
+// focus goes straight to a control, which is much quicker than tabTo.
+func (b *browser) focus(label string) {
+	b.t.Helper()
+	if b.read(`(e => (e?.focus(), e ? "found" : ""))(`+control(label)+`)`) == "" {
+		b.t.Fatalf("the page has no %q:\n%s", label, b.read(`document.body.innerText`))
+	}
+}
+
+// use follows a link or sends a form, and waits for the next page.
+func (b *browser) use(label string) {
+	b.t.Helper()
+	b.focus(label)
+	b.enter()
+}
+
+func (b *browser) enter() {
+	b.t.Helper()
+	_, err := chromedp.RunResponse(b.ctx, chromedp.KeyEvent(kb.Enter))
+	harness.Must(b.t, err)
+}
+
+func (b *browser) write(label, text string) {
+	b.t.Helper()
+	b.focus(label)
+	if text != "" {
+		b.paste(text)
+	}
+}
+
+// tick chooses an option, or unfolds a part of the page.
+func (b *browser) tick(label string) {
+	b.t.Helper()
+	b.focus(label)
+	b.press(" ")
+}
+
+// wantValue waits, as a browser restores a form some time after loading it.
+func (b *browser) wantValue(label, want string) {
+	b.t.Helper()
+	var got string
+	for deadline := time.Now().Add(harness.Patience); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
+		if got = b.read(control(label) + `?.value ?? "no such field"`); got == want {
+			return
+		}
+	}
+	b.t.Fatalf("%s holds %q, want %q", label, got, want)
+}
+
+// wantNone runs a script that lists what is wrong with the page.
+func (b *browser) wantNone(what, script string) {
+	b.t.Helper()
+	if found := b.read(`(` + script + `).join(", ")`); found != "" {
+		b.t.Errorf("%s has %s: %s", b.read(`location.href`), what, found)
+	}
 }
 
 func (b *browser) wantText(texts ...string) {

@@ -52,6 +52,13 @@ type review struct {
 	troubled bool
 }
 
+// AuditFinds reports whether an audit finds this kind in the log of a stored operation.
+func AuditFinds(kind pb.AuditKind, op *pb.Operation, a *pb.Agreement, now time.Time) bool {
+	r := review{op: op, agreement: a, now: now}
+	r.run()
+	return slices.ContainsFunc(r.events, func(e event) bool { return e.kind == kind })
+}
+
 func (r *review) run() {
 	for _, f := range r.op.Findings {
 		r.note(auditKind(f), f.Layer)

@@ -22,9 +22,18 @@ func (s *Server) pages() map[string]http.Handler {
 	audit := func(ctx context.Context, req *pb.AuditRequest) (*pb.AuditReport, error) {
 		return s.api.Auditor.Report(ctx, req, func(*pb.AuditProgress) error { return nil })
 	}
+	backlog := &api.Backlog{DB: s.parts.DB}
+	waiting := func(ctx context.Context) (waiting []web.Waiting, err error) {
+		steps, err := backlog.Count(ctx)
+		for _, step := range steps {
+			waiting = append(waiting, web.Waiting(step))
+		}
+		return waiting, err
+	}
 	return web.Routes(web.Server{
 		Admit:          s.admitVisitor,
 		Trusting:       func() bool { return !s.parts.Auth.Required() },
+		Backlog:        waiting,
 		ListSteps:      gated(s.api.Gate, pb.Registry_ListSteps_FullMethodName, registry.ListSteps),
 		GetStep:        gated(s.api.Gate, pb.Registry_GetStep_FullMethodName, registry.GetStep),
 		PauseStep:      gated(s.api.Gate, pb.Registry_PauseStep_FullMethodName, registry.PauseStep),
@@ -50,7 +59,10 @@ func (s *Server) admitVisitor(ctx context.Context, pattern string, authorization
 		Name:       id.Name,
 		MaySearch:  id.May("GET /find") == nil,
 		MayPost:    id.May(pb.Threads_AddPost_FullMethodName) == nil,
-		MayOperate: id.May("GET /operations") == nil,
+		MayRead:    id.May("GET /operations") == nil,
+		MayAudit:   id.May("GET /audit") == nil,
+		MayResolve: id.May("POST /operation") == nil,
+		MayPause:   id.May("POST /steps/pause") == nil,
 	}
 	return metadata.NewIncomingContext(ctx, metadata.MD{"authorization": authorization}), visitor, err
 }

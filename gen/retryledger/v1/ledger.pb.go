@@ -2578,7 +2578,10 @@ type ListOperationsRequest struct {
 	// With step and inspectable: only turns of this urgency, in its order. This
 	// reads no operation whose turn has not come. The pages after the first hold
 	// no turn that came later than the first was read.
-	Urgency       Urgency `protobuf:"varint,16,opt,name=urgency,proto3,enum=retryledger.v1.Urgency" json:"urgency,omitempty"`
+	Urgency Urgency `protobuf:"varint,16,opt,name=urgency,proto3,enum=retryledger.v1.Urgency" json:"urgency,omitempty"`
+	// Only those whose log shows this to an audit. No index serves it, so give a
+	// period, and expect empty pages that are not the last.
+	AuditKind     AuditKind `protobuf:"varint,17,opt,name=audit_kind,json=auditKind,proto3,enum=retryledger.v1.AuditKind" json:"audit_kind,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2723,6 +2726,13 @@ func (x *ListOperationsRequest) GetUrgency() Urgency {
 		return x.Urgency
 	}
 	return Urgency_URGENCY_UNSPECIFIED
+}
+
+func (x *ListOperationsRequest) GetAuditKind() AuditKind {
+	if x != nil {
+		return x.AuditKind
+	}
+	return AuditKind_AUDIT_KIND_UNSPECIFIED
 }
 
 // ListOperationsResponse is a page of operations.
@@ -3050,7 +3060,7 @@ var File_retryledger_v1_ledger_proto protoreflect.FileDescriptor
 
 const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\n" +
-	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x19retryledger/v1/find.proto\x1a\x1eretryledger/v1/operation.proto\"\xc6\x06\n" +
+	"\x1bretryledger/v1/ledger.proto\x12\x0eretryledger.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretryledger/v1/answer.proto\x1a\x1aretryledger/v1/audit.proto\x1a\x19retryledger/v1/find.proto\x1a\x1eretryledger/v1/operation.proto\"\xc6\x06\n" +
 	"\x14RecordAttemptRequest\x12.\n" +
 	"\x03key\x18\x01 \x01(\v2\x1c.retryledger.v1.OperationKeyR\x03key\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1a\n" +
@@ -3245,7 +3255,7 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12.\n" +
 	"\x06reason\x18\x03 \x01(\x0e2\x16.retryledger.v1.ReasonR\x06reason\x12:\n" +
 	"\vretry_after\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter\"\xbf\x05\n" +
+	"retryAfter\"\xf9\x05\n" +
 	"\x15ListOperationsRequest\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\tR\x04step\x12-\n" +
@@ -3264,7 +3274,9 @@ const file_retryledger_v1_ledger_proto_rawDesc = "" +
 	"page_token\x18\r \x01(\tR\tpageToken\x12\x16\n" +
 	"\x06erased\x18\x0e \x01(\bR\x06erased\x12.\n" +
 	"\x13skip_observed_doubt\x18\x0f \x01(\bR\x11skipObservedDoubt\x121\n" +
-	"\aurgency\x18\x10 \x01(\x0e2\x17.retryledger.v1.UrgencyR\aurgencyB\b\n" +
+	"\aurgency\x18\x10 \x01(\x0e2\x17.retryledger.v1.UrgencyR\aurgency\x128\n" +
+	"\n" +
+	"audit_kind\x18\x11 \x01(\x0e2\x19.retryledger.v1.AuditKindR\tauditKindB\b\n" +
 	"\x06_scope\"\xa9\x01\n" +
 	"\x16ListOperationsResponse\x129\n" +
 	"\n" +
@@ -3384,8 +3396,9 @@ var file_retryledger_v1_ledger_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil),   // 47: google.protobuf.Timestamp
 	(Reason)(0),                     // 48: retryledger.v1.Reason
 	(State)(0),                      // 49: retryledger.v1.State
-	(*FindOperationsRequest)(nil),   // 50: retryledger.v1.FindOperationsRequest
-	(*FindOperationsResponse)(nil),  // 51: retryledger.v1.FindOperationsResponse
+	(AuditKind)(0),                  // 50: retryledger.v1.AuditKind
+	(*FindOperationsRequest)(nil),   // 51: retryledger.v1.FindOperationsRequest
+	(*FindOperationsResponse)(nil),  // 52: retryledger.v1.FindOperationsResponse
 }
 var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	32,  // 0: retryledger.v1.RecordAttemptRequest.key:type_name -> retryledger.v1.OperationKey
@@ -3469,45 +3482,46 @@ var file_retryledger_v1_ledger_proto_depIdxs = []int32{
 	35,  // 78: retryledger.v1.ListOperationsRequest.reference:type_name -> retryledger.v1.Reference
 	32,  // 79: retryledger.v1.ListOperationsRequest.parent:type_name -> retryledger.v1.OperationKey
 	1,   // 80: retryledger.v1.ListOperationsRequest.urgency:type_name -> retryledger.v1.Urgency
-	43,  // 81: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
-	47,  // 82: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
-	34,  // 83: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
-	31,  // 84: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
-	32,  // 85: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
-	49,  // 86: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
-	47,  // 87: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
-	42,  // 88: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
-	2,   // 89: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
-	6,   // 90: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
-	8,   // 91: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
-	10,  // 92: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
-	12,  // 93: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
-	14,  // 94: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
-	16,  // 95: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
-	18,  // 96: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
-	20,  // 97: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
-	22,  // 98: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
-	27,  // 99: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
-	50,  // 100: retryledger.v1.Ledger.FindOperations:input_type -> retryledger.v1.FindOperationsRequest
-	29,  // 101: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
-	5,   // 102: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
-	7,   // 103: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
-	9,   // 104: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
-	11,  // 105: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
-	13,  // 106: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
-	15,  // 107: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
-	17,  // 108: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
-	19,  // 109: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
-	21,  // 110: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
-	24,  // 111: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
-	28,  // 112: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
-	51,  // 113: retryledger.v1.Ledger.FindOperations:output_type -> retryledger.v1.FindOperationsResponse
-	30,  // 114: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
-	102, // [102:115] is the sub-list for method output_type
-	89,  // [89:102] is the sub-list for method input_type
-	89,  // [89:89] is the sub-list for extension type_name
-	89,  // [89:89] is the sub-list for extension extendee
-	0,   // [0:89] is the sub-list for field type_name
+	50,  // 81: retryledger.v1.ListOperationsRequest.audit_kind:type_name -> retryledger.v1.AuditKind
+	43,  // 82: retryledger.v1.ListOperationsResponse.operations:type_name -> retryledger.v1.Operation
+	47,  // 83: retryledger.v1.ListOperationsResponse.now:type_name -> google.protobuf.Timestamp
+	34,  // 84: retryledger.v1.ListSettlementsRequest.wait:type_name -> google.protobuf.Duration
+	31,  // 85: retryledger.v1.ListSettlementsResponse.settlements:type_name -> retryledger.v1.Settlement
+	32,  // 86: retryledger.v1.Settlement.key:type_name -> retryledger.v1.OperationKey
+	49,  // 87: retryledger.v1.Settlement.state:type_name -> retryledger.v1.State
+	47,  // 88: retryledger.v1.Settlement.time:type_name -> google.protobuf.Timestamp
+	42,  // 89: retryledger.v1.Settlement.verdict:type_name -> retryledger.v1.Verdict
+	2,   // 90: retryledger.v1.Ledger.RecordAttempt:input_type -> retryledger.v1.RecordAttemptRequest
+	6,   // 91: retryledger.v1.Ledger.Claim:input_type -> retryledger.v1.ClaimRequest
+	8,   // 92: retryledger.v1.Ledger.Renew:input_type -> retryledger.v1.RenewRequest
+	10,  // 93: retryledger.v1.Ledger.Complete:input_type -> retryledger.v1.CompleteRequest
+	12,  // 94: retryledger.v1.Ledger.Resolve:input_type -> retryledger.v1.ResolveRequest
+	14,  // 95: retryledger.v1.Ledger.Inspect:input_type -> retryledger.v1.InspectRequest
+	16,  // 96: retryledger.v1.Ledger.Attach:input_type -> retryledger.v1.AttachRequest
+	18,  // 97: retryledger.v1.Ledger.Erase:input_type -> retryledger.v1.EraseRequest
+	20,  // 98: retryledger.v1.Ledger.Status:input_type -> retryledger.v1.StatusRequest
+	22,  // 99: retryledger.v1.Ledger.Batch:input_type -> retryledger.v1.BatchRequest
+	27,  // 100: retryledger.v1.Ledger.ListOperations:input_type -> retryledger.v1.ListOperationsRequest
+	51,  // 101: retryledger.v1.Ledger.FindOperations:input_type -> retryledger.v1.FindOperationsRequest
+	29,  // 102: retryledger.v1.Ledger.ListSettlements:input_type -> retryledger.v1.ListSettlementsRequest
+	5,   // 103: retryledger.v1.Ledger.RecordAttempt:output_type -> retryledger.v1.RecordAttemptResponse
+	7,   // 104: retryledger.v1.Ledger.Claim:output_type -> retryledger.v1.ClaimResponse
+	9,   // 105: retryledger.v1.Ledger.Renew:output_type -> retryledger.v1.RenewResponse
+	11,  // 106: retryledger.v1.Ledger.Complete:output_type -> retryledger.v1.CompleteResponse
+	13,  // 107: retryledger.v1.Ledger.Resolve:output_type -> retryledger.v1.ResolveResponse
+	15,  // 108: retryledger.v1.Ledger.Inspect:output_type -> retryledger.v1.InspectResponse
+	17,  // 109: retryledger.v1.Ledger.Attach:output_type -> retryledger.v1.AttachResponse
+	19,  // 110: retryledger.v1.Ledger.Erase:output_type -> retryledger.v1.EraseResponse
+	21,  // 111: retryledger.v1.Ledger.Status:output_type -> retryledger.v1.StatusResponse
+	24,  // 112: retryledger.v1.Ledger.Batch:output_type -> retryledger.v1.BatchResponse
+	28,  // 113: retryledger.v1.Ledger.ListOperations:output_type -> retryledger.v1.ListOperationsResponse
+	52,  // 114: retryledger.v1.Ledger.FindOperations:output_type -> retryledger.v1.FindOperationsResponse
+	30,  // 115: retryledger.v1.Ledger.ListSettlements:output_type -> retryledger.v1.ListSettlementsResponse
+	103, // [103:116] is the sub-list for method output_type
+	90,  // [90:103] is the sub-list for method input_type
+	90,  // [90:90] is the sub-list for extension type_name
+	90,  // [90:90] is the sub-list for extension extendee
+	0,   // [0:90] is the sub-list for field type_name
 }
 
 func init() { file_retryledger_v1_ledger_proto_init() }
@@ -3516,6 +3530,7 @@ func file_retryledger_v1_ledger_proto_init() {
 		return
 	}
 	file_retryledger_v1_answer_proto_init()
+	file_retryledger_v1_audit_proto_init()
 	file_retryledger_v1_find_proto_init()
 	file_retryledger_v1_operation_proto_init()
 	file_retryledger_v1_ledger_proto_msgTypes[1].OneofWrappers = []any{}

@@ -86,7 +86,10 @@ func newThreadShowCommand(server *clientFlags) *cobra.Command {
 
 // postsText sets all text behind a bar, so that none can pass for the start of another post.
 func postsText(posts []*pb.Post) string {
-	out := new(strings.Builder)
+	out, thread := new(strings.Builder), &explain.Thread{}
+	for _, p := range posts {
+		thread.Add(p)
+	}
 	for i, p := range posts {
 		title := fmt.Sprintf("Post %d, %s", p.GetNumber(), explain.Time(p.GetTime().AsTime()))
 		switch {
@@ -99,6 +102,14 @@ func postsText(posts []*pb.Post) string {
 			fmt.Fprintln(out)
 		}
 		fmt.Fprintln(out, safe(title+", by "+cmp.Or(p.GetAuthor(), "an unnamed author")))
+		switch sequel := thread.Sequel(p); {
+		case sequel.InForce:
+			fmt.Fprintln(out, "  In force.")
+		case sequel.ReplacedBy > 0:
+			fmt.Fprintf(out, "  Replaced: the rule in force is post %d.\n", sequel.ReplacedBy)
+		case len(sequel.Corrections) > 0:
+			fmt.Fprintf(out, "  Corrected by its author, last in post %d.\n", sequel.Corrections[len(sequel.Corrections)-1])
+		}
 		for line := range strings.SplitSeq(safeLines(p.GetText()), "\n") {
 			// The first part of a line stands out from the rest of it.
 			fmt.Fprintln(out, strings.TrimRight(strings.Replace(wrap(line, "  |   "), "  |   ", "  | ", 1), " "))

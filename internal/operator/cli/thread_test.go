@@ -62,3 +62,13 @@ func TestExportVerifiesOfflineAndOnlineUntilItIsEdited(t *testing.T) {
 	f.run("thread", "post", "shop", "One more.", "--by", "dana").want(exitOK)
 	f.pipe(export, "thread", "verify", "-").want(exitOK, "has gained 1 post since")
 }
+
+func TestShownThreadMarksWhatIsReplacedOrCorrected(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	f.run("thread", "post", "shop", "The mesh retries.", "--by", "dana").want(exitOK)
+	f.run("thread", "post", "shop", "It does not.", "--by", "dana", "--reply-to", "4").want(exitOK)
+	f.run("steps", "pause", "shop/charge", "--by", "dana").want(exitOK)
+	f.run("thread", "show", "shop").want(exitOK,
+		"Replaced: the rule in force is post 6.", "Corrected by its author, last in post 5. | The mesh retries.", "revision 2 of shop/charge, by dana In force.")
+}

@@ -13,6 +13,7 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
+	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
 // auditTimeout is about as long as a browser waits for a page.
@@ -23,8 +24,10 @@ var worstFirst = []pb.AuditResult{
 }
 
 type auditPage struct {
-	Steps, Periods []choice
-	From, To       string
+	Steps []choice
+	// Periods have their URLs as values. None is chosen if the report is by dates.
+	Periods         []choice
+	Since, From, To string
 
 	Report  *pb.AuditReport
 	Chart   *dayChart
@@ -33,11 +36,8 @@ type auditPage struct {
 
 func (s *site) showAudit(v *visit) error {
 	since := cmp.Or(v.query("since"), "30d")
-	page := auditPage{From: v.query("from"), To: v.query("to")}
-	for _, c := range []choice{{Value: "1h", Label: "1 hour"}, {Value: "1d", Label: "24 hours"}, {Value: "7d", Label: "7 days"}, {Value: "30d", Label: "30 days"}} {
-		c.Chosen = c.Value == since
-		page.Periods = append(page.Periods, c)
-	}
+	page := auditPage{Since: since, From: v.query("from"), To: v.query("to")}
+	page.Periods = periods(v.query("step"), since, page.From, page.To)
 	var err error
 	if page.Steps, err = s.stepChoices(v.r.Context(), v.query("step")); err != nil {
 		return err
@@ -51,6 +51,30 @@ func (s *site) showAudit(v *visit) error {
 		})
 	}
 	return v.render(page.Problem.status(), "audit", page)
+}
+
+// periods offers the usual ones, and names the one in use if that is another.
+func periods(step, since, from, to string) []choice {
+	length, err := duration.Parse(since)
+	inUse := err == nil && from == ""
+	var choices []choice
+	for _, usual := range []struct {
+		length time.Duration
+		label  string
+	}{{time.Hour, "hour"}, {duration.Day, "24 hours"}, {7 * duration.Day, "7 days"}, {30 * duration.Day, "30 days"}} {
+		choices = append(choices, choice{
+			Value: address("/audit", "step", step, "since", duration.Format(usual.length)), Label: "The last " + usual.label,
+			Chosen: inUse && to == "" && length == usual.length,
+		})
+	}
+	if inUse && !slices.ContainsFunc(choices, func(c choice) bool { return c.Chosen }) {
+		label := "The last " + duration.Format(length)
+		if to != "" {
+			label = duration.Format(length) + " through " + to
+		}
+		choices = append(choices, choice{Value: address("/audit", "step", step, "since", since, "to", to), Label: label, Chosen: true})
+	}
+	return choices
 }
 
 func (s *site) audit(v *visit, since string) (*pb.AuditReport, error) {
@@ -80,6 +104,41 @@ func (s *site) audit(v *visit, since string) (*pb.AuditReport, error) {
 		return nil, refuse(http.StatusGatewayTimeout, "The audit took over %s. Choose a shorter period or one step, or run `retryledger audit`.", duration.Format(auditTimeout))
 	}
 	return report, err
+}
+
+// entry is one of an audit's, with the way to the operations that its examples leave out.
+type entry struct {
+	*pb.AuditEntry
+	RestURL string
+}
+
+// Entries adds to a step's entries the links to their operations.
+func (p auditPage) Entries(step string, found []*pb.AuditEntry) []entry {
+	entries := make([]entry, len(found))
+	for i, e := range found {
+		entries[i].AuditEntry = e
+		if e.GetOperations() <= uint64(len(e.GetExamples())) {
+			continue
+		}
+		f := filter{
+			"state": anyState, "step": step,
+			"from": p.Report.GetFrom().AsTime().Format(time.RFC3339Nano), "before": p.Report.GetTo().AsTime().Format(time.RFC3339Nano),
+		}
+		switch kind, word := e.GetKind(), enum.Word(e.GetKind()); {
+		case kind == pb.AuditKind_AUDIT_KIND_UNENFORCED_RERUN:
+			// These count in the period of the rerun, whenever they began.
+			entries[i].RestURL = f.URL("finding", word, "from", "")
+		case enum.Named[pb.FindingKind](enum.Name(kind)) != 0:
+			// Findings have an index.
+			entries[i].RestURL = f.URL("finding", word)
+		case kind == pb.AuditKind_AUDIT_KIND_MISSING_POST, kind == pb.AuditKind_AUDIT_KIND_WRONG_POST, kind == pb.AuditKind_AUDIT_KIND_ID_MISMATCH:
+			// No log shows these, so the rest are among all of the step's.
+			entries[i].RestURL = f.URL()
+		default:
+			entries[i].RestURL = f.URL("audit", word)
+		}
+	}
+	return entries
 }
 
 // PerOperation is the mean number of deliveries.

@@ -45,7 +45,7 @@ func TestGraphDrawsEveryStepOnceWithNoBoxOnAnother(t *testing.T) {
 		for _, b := range g.Boxes {
 			r := image.Rect(b.X, b.Y, b.X+boxWidth, b.Y+boxHeight)
 			if slices.ContainsFunc(taken, r.Overlaps) || !r.In(image.Rect(0, 0, g.Width, g.Height)) {
-				t.Errorf("%s: %s lies on another box, or outside", g.Class, b.Name.Text)
+				t.Errorf("%s: %s lies on another box, or outside", g.Class, b.Name)
 			}
 			taken = append(taken, r)
 		}

@@ -11,16 +11,14 @@ import (
 	"github.com/retryledger/retryledger/registry"
 )
 
-// Sizes in pixels, and in the characters that fit them.
+// Sizes in pixels. Only the browser knows how wide a text is, so it cuts those that do not fit.
 const (
 	margin     = 12
 	gap        = 20
 	boxWidth   = 148
 	boxHeight  = 40
-	boxChars   = 17
 	lineHeight = 17
 	labelWidth = 216
-	labelChars = 30
 	indent     = 48
 	// maxWide is the widest drawing that a desktop shows at a legible scale.
 	maxWide = 1400
@@ -43,9 +41,12 @@ type label struct {
 	Text string
 }
 
+// Top is where the label's line begins, as Y is its baseline.
+func (l label) Top() int { return l.Y - lineHeight + 4 }
+
 type box struct {
 	point
-	Name     label
+	Name     string
 	External bool
 }
 
@@ -149,20 +150,19 @@ func (g *graph) down(b *branch, at point) {
 }
 
 func (g *graph) box(b *branch, at point) {
-	name := label{point{at.X + boxWidth/2, at.Y + boxHeight/2 + 5}, shorten(serviceName(b.service), boxChars)}
-	g.Boxes = append(g.Boxes, box{at, name, b.step.GetExternal() || b.service == registry.Anyone})
+	g.Boxes = append(g.Boxes, box{at, serviceName(b.service), b.step.GetExternal() || b.service == registry.Anyone})
 	g.Width, g.Height = max(g.Width, at.X+boxWidth+margin), max(g.Height, at.Y+boxHeight+margin)
 }
 
 // newArrow sets a step's name at one point, and its notes from another downwards.
 func newArrow(step *pb.Agreement, name, notes point) arrow {
-	a := arrow{Retired: step.GetRetired(), Name: label{name, shorten(stepName(step.GetStep()), labelChars-4)}}
+	a := arrow{Retired: step.GetRetired(), Name: label{name, stepName(step.GetStep())}}
 	note := func(applies bool, text string) {
 		if applies {
-			a.Notes = append(a.Notes, label{point{notes.X, notes.Y + len(a.Notes)*lineHeight}, shorten(text, labelChars)})
+			a.Notes = append(a.Notes, label{point{notes.X, notes.Y + len(a.Notes)*lineHeight}, text})
 		}
 	}
-	note(true, shorten(explain.Owner(step), labelChars-len(" retries"))+" retries")
+	note(true, explain.Owner(step)+" retries")
 	note(len(step.GetPassive()) > 0, "passive: "+strings.Join(step.GetPassive(), ", "))
 	note(step.GetParent() != "", "parent: "+strings.TrimPrefix(step.GetParent(), registry.Workflow(step.GetStep())+"/"))
 	note(protocol.Observed(step), "only observed")
@@ -183,12 +183,4 @@ func (a *arrow) mark(step *pb.Agreement, sender, receiver, tip point) {
 		a.Hops = append(a.Hops, hop)
 		hop.X -= spacing
 	}
-}
-
-// shorten fits ASCII text to a width. The list beside the graph has it in full.
-func shorten(text string, chars int) string {
-	if len([]rune(text)) <= chars {
-		return text
-	}
-	return text[:chars-1] + "…"
 }

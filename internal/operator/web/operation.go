@@ -1,10 +1,9 @@
 package web
 
 import (
-	"fmt"
 	"net/http"
+	"net/url"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -13,146 +12,148 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
-const maxChildren = 100
-
+// operationPage has no Operation if the ledger has no record of its key.
 type operationPage struct {
 	*pb.StatusResponse
+	Key        *pb.OperationKey
 	Agreement  *pb.Agreement
 	DerivedKey string
-	Children   *pb.ListOperationsResponse
+	Chain      *chain
 	Charts     []timeline
 	Events     []explain.Event
 
+	Queue    filter
+	Progress *progress
+	Recorded *recorded
+
 	Advice   []string
 	Commands []explain.Action
-	Verdicts []choice
+	options  []explain.Option
+	children *pb.ListOperationsResponse
 	Form     verdictForm
-	Problem  *problem
-	// Recorded is the verdict that the visitor has just given.
-	Recorded string
+	// Changes are what has happened since the visitor began to look.
+	Changes []explain.Event
+	Problem *problem
 }
 
-// verdictForm carries the version that was on the page when the form was first shown.
-type verdictForm struct{ Nonce, Version, Verdict, Why, By string }
+// pageWords fits the advice for a terminal to a page, which has a form for its flags.
+var pageWords = strings.NewReplacer(", with your evidence in --why.", ", with your evidence.", explain.WithForce, "and confirm it.")
 
-var verdictChoices = map[string]choice{
-	"completed":   {Label: "Completed", Hint: "The work applied. Callers learn that, but get no reply: to give one, use the command below."},
-	"not-applied": {Label: "Not applied", Hint: "Nothing applied, and the owner may try again."},
-	"failed":      {Label: "Failed", Hint: "Nothing applied, and this ID must never run."},
-	"cancelled":   {Label: "Cancelled", Hint: "It is no longer wanted, and this ID must never run."},
-}
-
-func (v *visit) key() *pb.OperationKey {
+func keyIn(query url.Values) *pb.OperationKey {
 	// A scope may begin or end with a space.
-	return &pb.OperationKey{Step: v.query("step"), Scope: v.r.URL.Query().Get("scope"), Id: v.query("id")}
+	return &pb.OperationKey{Step: strings.TrimSpace(query.Get("step")), Scope: query.Get("scope"), Id: strings.TrimSpace(query.Get("id"))}
 }
+
+func (v *visit) key() *pb.OperationKey { return keyIn(v.r.URL.Query()) }
 
 func (s *site) showOperation(v *visit) error {
 	page, err := s.readOperation(v)
 	if err != nil {
 		return err
 	}
-	// The notice's text comes from the record, not the URL, so that a link cannot fake one.
-	for _, verdict := range page.GetOperation().GetVerdicts() {
-		if fmt.Sprint(verdict.GetExaminedVersion()) == v.query("resolved") {
-			page.Recorded = explain.Verdict(verdict.GetKind()) + ", by " + verdict.GetBy()
+	if page.GetOperation() == nil {
+		page.Form.look = look{Version: noRecord}
+		return s.renderOperation(v, page)
+	}
+	page.Form.look = look{Version: v.query("version"), At: v.query("at")}
+	if page.Form.Version == "" {
+		page.Form.look = lookAt(page.GetOperation())
+		// After Back or a reload a browser asks for the page again, and may put what was typed into
+		// the new one. Only the address lasts, so that must hold the version. A script keeps its own.
+		if v.MayResolve && len(page.options) > 0 && strings.Contains(v.r.Header.Get("Accept"), "text/html") {
+			query := v.r.URL.Query()
+			query.Set("version", page.Form.Version)
+			query.Set("at", page.Form.At)
+			return v.redirect("/operation?" + query.Encode())
 		}
 	}
-	return page.render(v, verdictForm{Nonce: v.nonce(), Version: fmt.Sprint(page.GetOperation().GetVersion())}, nil)
+	page.Recorded = s.recorded(v)
+	return s.renderOperation(v, page)
 }
 
+// readOperation reads what a verdict rests on.
 func (s *site) readOperation(v *visit) (*operationPage, error) {
 	ctx, key := v.r.Context(), v.key()
+	page := &operationPage{Key: key, Queue: v.queue()}
 	status, err := s.Status(ctx, &pb.StatusRequest{Key: key})
 	if rpcerr.Reason(err) == pb.Reason_REASON_UNKNOWN_OPERATION {
-		return nil, refuse(http.StatusNotFound, "You asked for %s. %s", explain.Key(key), explain.NotFound)
+		page.options = []explain.Option{{Kind: pb.VerdictKind_VERDICT_KIND_COMPLETED, NeedsForce: true}}
+		return page, nil
 	}
 	if err != nil {
 		return nil, err
 	}
-	step, err := s.GetStep(ctx, &pb.GetStepRequest{Step: key.GetStep(), Revision: status.GetOperation().GetRevision()})
+	op, now := status.GetOperation(), status.GetNow().AsTime()
+	step, err := s.GetStep(ctx, &pb.GetStepRequest{Step: key.GetStep(), Revision: op.GetRevision()})
 	if err != nil {
 		return nil, err
 	}
-	children, err := s.operations(ctx, &pb.ListOperationsRequest{Parent: key}, maxChildren)
-	return &operationPage{StatusResponse: status, Agreement: step.GetAgreement(), Children: children}, err
-}
-
-func (p *operationPage) render(v *visit, form verdictForm, refusal *problem) error {
-	op, now := p.GetOperation(), p.GetNow().AsTime()
-	p.Form, p.Problem = form, refusal
-	p.Events, p.Charts = explain.Timeline(op, p.Agreement), timelines(op, now)
-	p.DerivedKey = explain.SentKey(op, p.Agreement)
-	advice := explain.Advise(op, p.Agreement, now, p.Children.GetOperations()...)
+	if page.children, err = s.operations(ctx, &pb.ListOperationsRequest{Parent: key}, maxChildren); err != nil {
+		return nil, err
+	}
+	page.StatusResponse, page.Agreement = status, step.GetAgreement()
+	page.Events, page.Charts = explain.Timeline(op, page.Agreement), timelines(op, now)
+	page.DerivedKey = explain.SentKey(op, page.Agreement)
+	advice := explain.Advise(op, page.Agreement, now, page.children.GetOperations()...)
+	page.options = advice.Verdicts
 	for _, paragraph := range advice.Paragraphs {
-		// Here the evidence goes into a form.
-		if text, cut := strings.CutSuffix(paragraph, " in --why."); cut {
-			paragraph = text + "."
-		}
-		p.Advice = append(p.Advice, paragraph)
+		page.Advice = append(page.Advice, pageWords.Replace(paragraph))
 	}
 	for _, action := range advice.Actions {
-		if i := slices.Index(action.Command.Flags, "--as"); i >= 0 {
-			name := action.Command.Flags[i+1]
-			c := verdictChoices[name]
-			c.Value, c.Chosen = name, name == form.Verdict
-			p.Verdicts, p.Commands = append(p.Verdicts, c), append(p.Commands, action)
+		if action.Command.Verb == "resolve" {
+			page.Commands = append(page.Commands, action)
 		} else if op.GetState() == pb.State_STATE_UNCERTAIN {
-			p.Advice = append(p.Advice, action.When+".")
+			page.Advice = append(page.Advice, action.When+".")
 		}
 	}
-	return v.render(refusal.status(), "operation", p)
+	return page, nil
 }
 
-func (s *site) resolve(v *visit) error {
-	form := verdictForm{
-		Nonce: v.nonce(), Version: v.field("version"), Verdict: v.field("verdict"),
-		Why: strings.TrimSpace(v.field("why")), By: strings.TrimSpace(v.field("by")),
+func (s *site) renderOperation(v *visit, page *operationPage) (err error) {
+	op := page.GetOperation()
+	if op == nil {
+		if page.Problem == nil {
+			page.Problem = refuse(http.StatusNotFound, "You asked for %s. %s", explain.Key(page.Key), explain.NotFound)
+		}
+		return v.render(page.Problem.Status, "unknown", page)
 	}
-	kind, answer, failure := s.sendVerdict(v, form)
-	if answer.GetDecision() == pb.Decision_DECISION_RECORDED {
-		return v.redirect(operationURL(v.key()) + "&resolved=" + form.Version)
-	}
-	page, err := s.readOperation(v)
-	switch {
-	case err != nil && failure != nil && problemOf(failure).Status >= http.StatusInternalServerError:
-		return unconfirmed(problemOf(failure))
-	case err != nil:
+	if page.Chain, err = s.chain(v.r.Context(), page.Queue, op, page.children); err != nil {
 		return err
-	case failure != nil:
-		// The form keeps its version, since nobody has been asked to look again.
-		return page.render(v, form, unconfirmed(problemOf(failure)))
 	}
-	if answer.GetReason() == pb.Reason_REASON_OUTDATED {
-		// The page now shows the newer version. A verdict on that must be chosen anew.
-		form.Version, form.Verdict = fmt.Sprint(page.GetOperation().GetVersion()), ""
+	if page.Stale() {
+		page.Changes = page.Form.since(page.Events)
 	}
-	return page.render(v, form, refuse(http.StatusConflict, "The verdict “%s” was refused. %s",
-		explain.Verdict(kind), explain.Refusal(kind, &pb.ResolveResponse{Answer: answer}, page.GetNow().AsTime())))
+	page.Progress = s.progress(v.r.Context(), page.Queue, op)
+	return v.render(page.Problem.status(), "operation", page)
 }
 
-func (s *site) sendVerdict(v *visit, form verdictForm) (pb.VerdictKind, *pb.Answer, error) {
-	kind, err := explain.ParseVerdict(form.Verdict)
-	if err != nil {
-		return kind, nil, refuse(http.StatusBadRequest, "Choose a verdict.")
+// Stale reports whether the form is bound to a version on which the ledger takes no verdict any more.
+func (p *operationPage) Stale() bool { return p.Form.outdated(p.GetOperation()) }
+
+// Verdicts are those to offer. A stale form always takes evidence of an effect.
+func (p *operationPage) Verdicts() (choices []choice) {
+	options, found := p.options, explain.Option{Kind: pb.VerdictKind_VERDICT_KIND_COMPLETED}
+	if p.Stale() && !slices.ContainsFunc(options, func(o explain.Option) bool { return o.Kind == found.Kind }) {
+		options = slices.Insert(slices.Clone(options), 0, found)
 	}
-	version, err := strconv.ParseUint(form.Version, 10, 63)
-	if err != nil || version == 0 {
-		return kind, nil, refuse(http.StatusBadRequest, "The form does not say which version you examined. Open the operation again.")
+	for _, option := range options {
+		c := verdictChoices[option.Kind]
+		c.Value = explain.Verdict(option.Kind)
+		c.Chosen = c.Value == p.Form.Verdict
+		if state := p.GetOperation().GetState(); option.Kind == found.Kind && (state == pb.State_STATE_FAILED || state == pb.State_STATE_NOT_APPLIED) {
+			c.Hint = "The work applied after all. That is logged as a contradiction, and this ID will never run."
+		}
+		if option.NeedsForce {
+			c.Hint += " You will be asked to confirm it."
+		}
+		choices = append(choices, c)
 	}
-	resp, err := s.Resolve(v.r.Context(), &pb.ResolveRequest{
-		Key: v.key(), Kind: kind, ExaminedVersion: int64(version), By: form.By, Why: form.Why,
-		Token: writeToken(form.Nonce, form.Version, form.Verdict, form.Why, form.By),
-	})
-	return kind, resp.GetAnswer(), err
+	return choices
 }
 
-// unconfirmed keeps a failure of the server from reading as a refusal: the write may have landed.
-func unconfirmed(p *problem) *problem {
-	if p.Status < http.StatusInternalServerError {
-		return p
-	}
-	return refuse(p.Status, "%s The verdict may have been recorded all the same. Sending it again is safe.", p.Text)
+// Urgent reports whether the form is what the visitor came for, or has been used.
+func (p *operationPage) Urgent() bool {
+	return p.GetOperation().GetState() == pb.State_STATE_UNCERTAIN || p.Stale() || p.Form.Why != ""
 }
 
 // NewDay reports whether an event is the first of its day.

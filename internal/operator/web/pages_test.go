@@ -45,7 +45,8 @@ func TestFormSentTwiceWritesOnce(t *testing.T) {
 	reply := s.get(thread).form("author", "a", "text", "one\r\ntwo", "reply_to", "#2")
 	verdict := s.get(operation).form("verdict", "completed", "why", "found it", "by", "oncall")
 	for range 2 {
-		equal(t, "where a post leads", s.post(thread, reply).want(http.StatusSeeOther).header.Get("Location"), thread+"#post-3")
+		_, anchor, _ := strings.Cut(s.post(thread, reply).want(http.StatusSeeOther).header.Get("Location"), "#")
+		equal(t, "where a post leads", anchor, "post-3")
 		s.get(s.post(operation, verdict).want(http.StatusSeeOther).header.Get("Location")).want(http.StatusOK, "recorded: completed, by oncall")
 	}
 	equal(t, "verdicts", len(s.verdicts("order-1")), 1)
@@ -112,7 +113,7 @@ func TestQueueIsFilteredAndPaged(t *testing.T) {
 	newest := s.get("/operations?state=any&order=newest").want(http.StatusOK, "paid", "order-03").lacks("order-02")
 	s.get(newest.find(`href="([^"]+)" rel="next"`)).want(http.StatusOK, "order-02", "order-00").lacks("order-03")
 	s.get("/operations?state=any&scope=acme").want(http.StatusOK, "paid").lacks("order-")
-	for _, filter := range []string{"step=shop/capture", "finding=contradiction", "state=failed", "reference=none"} {
+	for _, filter := range []string{"step=shop/capture&state=any", "finding=contradiction", "state=failed", "reference=none"} {
 		s.get("/operations?"+filter).want(http.StatusOK, "No operation matches")
 	}
 }
@@ -181,6 +182,8 @@ func TestWrongAddressNamesItsFault(t *testing.T) {
 		"/operation?step=shop/hook":            "400 ID",
 		"/operation?step=shop/hook&id=%ff":     "400 UTF-8",
 		"/operations?state=lost":               "400 not a state",
+		"/operations?audit=luck":               "400 not a kind",
+		"/operations?from=noon":                "400 not a time",
 		"/operations?after=x":                  "400 token",
 		"/operations?a=%zz":                    "400 malformed",
 		"/audit?from=yesterday":                "400 not a date",

@@ -1,14 +1,20 @@
 package web
 
 import (
+	"cmp"
+	"fmt"
 	"net/http"
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/registry"
 )
 
 func (s *site) pauseStep(v *visit) error {
+	if err := s.checkRevision(v); err != nil {
+		return err
+	}
 	resp, err := s.PauseStep(v.r.Context(), &pb.PauseStepRequest{Step: v.field("step"), Author: strings.TrimSpace(v.field("author"))})
 	switch {
 	case err != nil:
@@ -20,6 +26,9 @@ func (s *site) pauseStep(v *visit) error {
 }
 
 func (s *site) resumeStep(v *visit) error {
+	if err := s.checkRevision(v); err != nil {
+		return err
+	}
 	resp, err := s.ResumeStep(v.r.Context(), &pb.ResumeStepRequest{Step: v.field("step"), Author: strings.TrimSpace(v.field("author"))})
 	switch {
 	case err != nil:
@@ -28,4 +37,23 @@ func (s *site) resumeStep(v *visit) error {
 		return refuse(http.StatusConflict, "%s is not paused. Nothing changed.", v.field("step"))
 	}
 	return v.redirect(threadURL(registry.Workflow(v.field("step")), 1))
+}
+
+// checkRevision refuses a button from a page that showed an older revision, so that
+// nobody ends a pause that they have not seen.
+func (s *site) checkRevision(v *visit) error {
+	if v.field("revision") == "" {
+		return nil
+	}
+	resp, err := s.GetStep(v.r.Context(), &pb.GetStepRequest{Step: v.field("step")})
+	a := resp.GetAgreement()
+	if err != nil || fmt.Sprint(a.GetRevision()) == v.field("revision") {
+		return err
+	}
+	state := "not paused"
+	if a.GetPaused() {
+		state = "paused"
+	}
+	return refuse(http.StatusConflict, "Nothing was done, as %s has changed since your page was shown. It is %s, under revision %d, which %s made at %s.",
+		a.GetStep(), state, a.GetRevision(), cmp.Or(a.GetAuthor(), "an unnamed author"), explain.Time(a.GetCreatedAt().AsTime()))
 }

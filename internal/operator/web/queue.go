@@ -1,13 +1,12 @@
 package web
 
 import (
-	"cmp"
 	"context"
 	"net/http"
 	"strings"
+	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
@@ -15,15 +14,24 @@ const (
 	operationsPerPage = 50
 	// maxListCalls bounds the search for one page, as a listing may return short ones.
 	maxListCalls = 20
-	anyState     = "any"
+	// auditScan is how many operations one listing reads for an audit's kind, which has no index.
+	auditScan = 500
 )
 
+// Waiting is how many operations of a step wait for a verdict, and when the oldest began.
+type Waiting struct {
+	Step   string
+	Count  int64
+	Oldest time.Time
+}
+
 type queuePage struct {
+	Filter                  filter
 	Steps, States, Findings []choice
-	Scope, Reference        string
-	NewestFirst, Observed   bool
-	// Filtered means that this is not simply every uncertain operation.
-	Filtered bool
+	Waiting                 []Waiting
+	// Uncounted means that Waiting could not be read.
+	Uncounted bool
+	Recorded  *recorded
 
 	List        *pb.ListOperationsResponse
 	First, Next string
@@ -31,68 +39,62 @@ type queuePage struct {
 }
 
 func (s *site) showQueue(v *visit) error {
-	state := cmp.Or(v.query("state"), "uncertain")
+	ctx, f := v.r.Context(), newFilter(v.r.URL.Query())
 	page := queuePage{
-		States: enumChoices(enum.Name[pb.State], state), Findings: enumChoices(enum.Word[pb.FindingKind], v.query("finding")),
-		Scope: v.query("scope"), Reference: v.query("reference"), NewestFirst: v.query("order") == "newest",
-		Observed: v.query("observed") != "",
+		Filter: f, Recorded: s.recorded(v),
+		States: enumChoices(enum.Name[pb.State], f["state"]), Findings: enumChoices(enum.Word[pb.FindingKind], f["finding"]),
 	}
-	page.States = append(page.States, choice{Value: anyState, Label: "Any state", Chosen: state == anyState})
-	page.Filtered = enum.Normalize(state) != "uncertain" || page.Observed || v.query("step")+v.query("finding")+page.Scope+page.Reference != ""
+	page.States = append(page.States, choice{Value: anyState, Label: "Any state", Chosen: f["state"] == anyState})
 	var err error
-	if page.Steps, err = s.stepChoices(v.r.Context(), v.query("step")); err != nil {
+	if page.Steps, err = s.stepChoices(ctx, f["step"]); err != nil {
 		return err
 	}
-	req, err := listRequest(v, state)
+	req, err := f.request()
+	if err == nil {
+		req.PageToken = f["after"]
+		if f["audit"] != "" {
+			req.PageSize = auditScan
+		}
+		page.List, err = s.operations(ctx, req, operationsPerPage)
+	}
 	if err != nil {
-		page.Problem = refuse(http.StatusBadRequest, "%s", sentence(err.Error()))
-	} else if page.List, err = s.operations(v.r.Context(), req, operationsPerPage); err != nil {
 		page.Problem = problemOf(err)
 	}
-	pageURL := func(token string) string {
-		pairs := []string{"after", token}
-		for _, name := range []string{"state", "step", "finding", "scope", "reference", "order", "observed"} {
-			pairs = append(pairs, name, v.query(name))
-		}
-		return address("/operations", pairs...)
-	}
-	if v.query("after") != "" {
-		page.First = pageURL("")
+	page.Waiting, err = s.Backlog(ctx)
+	page.Uncounted = err != nil
+	if f["after"] != "" {
+		page.First = f.URL("after", "")
 	}
 	if token := page.List.GetNextPageToken(); token != "" {
-		page.Next = pageURL(token)
+		page.Next = f.URL("after", token)
 	}
 	return v.render(page.Problem.status(), "queue", page)
 }
 
-func listRequest(v *visit, state string) (*pb.ListOperationsRequest, error) {
-	req := &pb.ListOperationsRequest{Step: v.query("step"), NewestFirst: v.query("order") == "newest", PageToken: v.query("after")}
-	if state != anyState {
-		parsed, err := explain.ParseState(state)
-		if err != nil {
-			return nil, err
+// Total is how many operations wait for a verdict.
+func (p queuePage) Total() int64 { return total(p.Waiting, "") }
+
+// total adds up the counts of one step, or of all.
+func total(waiting []Waiting, step string) (n int64) {
+	for _, w := range waiting {
+		if step == "" || w.Step == step {
+			n += w.Count
 		}
-		req.States, req.SkipObservedDoubt = []pb.State{parsed}, v.query("observed") == ""
 	}
-	if finding := v.query("finding"); finding != "" {
-		parsed, err := explain.ParseFinding(finding)
-		if err != nil {
-			return nil, err
-		}
-		req.Findings = []pb.FindingKind{parsed}
-	}
-	if scope := v.query("scope"); scope != "" {
-		req.Scope = &scope
-	}
-	req.Reference = explain.ParseReference(v.query("reference"))
-	return req, nil
+	return n
+}
+
+// StepURL leads to the uncertain operations of a step, or of all, in the order now chosen.
+func (p queuePage) StepURL(step string) string {
+	return address("/operations", "step", step, "order", p.Filter["order"])
 }
 
 // operations fills a page from as many listings as that takes, within maxListCalls.
+// If the request sets a size for each listing, the page may be longer than asked.
 func (s *site) operations(ctx context.Context, req *pb.ListOperationsRequest, size int) (*pb.ListOperationsResponse, error) {
-	page := &pb.ListOperationsResponse{}
+	page, scan := &pb.ListOperationsResponse{}, req.GetPageSize()
 	for range maxListCalls {
-		req.PageSize = uint32(size - len(page.Operations))
+		req.PageSize = max(scan, uint32(size-len(page.Operations)))
 		resp, err := s.ListOperations(ctx, req)
 		if err != nil {
 			return nil, err
@@ -112,4 +114,8 @@ func enumChoices[E enum.Enum](name func(E) string, chosen string) []choice {
 		choices = append(choices, choice{Value: strings.ToLower(label), Label: label, Chosen: enum.Normalize(label) == enum.Normalize(chosen)})
 	}
 	return choices
+}
+
+func badAddress(err error) *problem {
+	return refuse(http.StatusBadRequest, "%s", sentence(err.Error()))
 }

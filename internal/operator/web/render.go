@@ -13,6 +13,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/dustin/go-humanize"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -38,7 +39,7 @@ func assetURL(name string) string {
 // sections names each page's template, with its place in the navigation.
 var sections = map[string]string{
 	"workflows": "workflows", "thread": "workflows", "queue": "operations", "operation": "operations", "audit": "audit",
-	"find": "", "signin": "", "problem": "",
+	"unknown": "operations", "find": "", "signin": "", "problem": "",
 }
 
 // templates are parsed at the first visit, so that no other command pays for them.
@@ -46,7 +47,7 @@ var templates = sync.OnceValue(func() map[string]*template.Template {
 	parsed := map[string]*template.Template{}
 	for name := range sections {
 		parsed[name] = template.Must(template.New("layout.html").Funcs(functions).
-			ParseFS(files, "templates/layout.html", "templates/graph.html", "templates/"+name+".html"))
+			ParseFS(files, "templates/layout.html", "templates/graph.html", "templates/verdict.html", "templates/"+name+".html"))
 	}
 	return parsed
 })
@@ -80,6 +81,7 @@ var functions = template.FuncMap{
 	"address":       address,
 	"operationURL":  operationURL,
 	"workflow":      registry.Workflow,
+	"postURL":       postURL,
 	"stepName":      stepName,
 	"service":       serviceName,
 	"binding":       binding,
@@ -94,6 +96,7 @@ var functions = template.FuncMap{
 	"references":    explain.References,
 	"body":          explain.Body,
 	"number":        explain.Number,
+	"comma":         humanize.Comma,
 	"tally":         explain.Tally,
 	"count":         explain.Count[int],
 	"result":        enum.Word[pb.AuditResult],
@@ -107,6 +110,7 @@ var functions = template.FuncMap{
 	"percent":       func(share float64) string { return fmt.Sprintf("%.3f%%", 100*share) },
 	"duration":      func(d *durationpb.Duration) string { return duration.Format(d.AsDuration()) },
 	"time":          func(t *timestamppb.Timestamp) string { return explain.Time(t.AsTime()) },
+	"timestamp":     timestamppb.New,
 	"age":           func(now, since *timestamppb.Timestamp) string { return explain.Age(now.AsTime(), since.AsTime()) },
 }
 

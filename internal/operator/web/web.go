@@ -4,9 +4,7 @@
 package web
 
 import (
-	"cmp"
 	"context"
-	"crypto/rand"
 	"embed"
 	"errors"
 	"net"
@@ -18,7 +16,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/protocol/ident"
+	"github.com/retryledger/retryledger/internal/operator/explain"
 )
 
 // Call is an RPC, made as the visitor whom [Server.Admit] put in the context.
@@ -30,6 +28,8 @@ type Server struct {
 	Admit func(ctx context.Context, pattern string, authorization []string) (context.Context, Visitor, error)
 	// Trusting reports whether the server has no tokens, and so believes every caller.
 	Trusting func() bool
+	// Backlog counts by step what waits for a verdict. It is for pages that list operations, and its error is not to be shown.
+	Backlog func(context.Context) ([]Waiting, error)
 
 	ListSteps      Call[pb.ListStepsRequest, pb.ListStepsResponse]
 	GetStep        Call[pb.GetStepRequest, pb.GetStepResponse]
@@ -47,9 +47,10 @@ type Server struct {
 // Visitor is who asks for a page. It decides what is offered, never what is allowed.
 type Visitor struct {
 	// Name is the token's, or empty.
-	Name                string
-	MayPost, MayOperate bool
-	MaySearch           bool
+	Name string
+	// MayRead is about operations, as everybody may read the rest.
+	MayRead, MaySearch, MayAudit  bool
+	MayPost, MayResolve, MayPause bool
 }
 
 const (
@@ -68,11 +69,13 @@ type site struct {
 	Server
 	origins http.CrossOriginProtection
 	exports *semaphore.Weighted
+	threads threadIndexes
 }
 
 // Routes returns the handlers by pattern. Each asks Admit before it does anything.
 func Routes(server Server) map[string]http.Handler {
 	s := &site{Server: server, exports: semaphore.NewWeighted(maxExports)}
+	s.threads.byWorkflow = map[string]*explain.Thread{}
 	routes := map[string]http.Handler{}
 	for pattern, serve := range map[string]func(*visit) error{
 		"GET /{$}":                         s.showWorkflows,
@@ -164,15 +167,6 @@ func (v *visit) field(name string) string {
 	return strings.ReplaceAll(v.r.PostForm.Get(name), "\r\n", "\n")
 }
 
-// nonce is that of the form that was sent, or a new one.
-func (v *visit) nonce() string { return cmp.Or(v.field("nonce"), rand.Text()) }
-
-// writeToken is the same for a form that is sent twice, and another once the form is edited.
-func writeToken(nonce string, content ...string) []byte {
-	sum := ident.Sum(append([]string{nonce}, content...)...)
-	return sum[:]
-}
-
 func (v *visit) redirect(to string) error {
 	http.Redirect(v.w, v.r, to, http.StatusSeeOther)
 	return nil
@@ -189,9 +183,11 @@ func address(path string, pairs ...string) string {
 	return (&url.URL{Path: path, RawQuery: query.Encode()}).String()
 }
 
-func operationURL(key *pb.OperationKey) string {
-	return address("/operation", "step", key.GetStep(), "scope", key.GetScope(), "id", key.GetId())
+func keyPairs(key *pb.OperationKey) []string {
+	return []string{"step", key.GetStep(), "scope", key.GetScope(), "id", key.GetId()}
 }
+
+func operationURL(key *pb.OperationKey) string { return address("/operation", keyPairs(key)...) }
 
 func serveAsset(v *visit) error {
 	name := v.r.PathValue("file")

@@ -86,7 +86,8 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 			return nil, err
 		}
 		view := ledger.View(record.Operation, agreement, now)
-		skipped := req.GetSkipObservedDoubt() && ledger.ObservedDoubt(view, agreement)
+		skipped := req.GetSkipObservedDoubt() && ledger.ObservedDoubt(view, agreement) ||
+			req.GetAuditKind() != 0 && !ledger.AuditFinds(req.GetAuditKind(), record.Operation, agreement, now)
 		if !skipped && matches(req, view) && s.mayRead(agreement, req.GetService()) {
 			resp.Operations = append(resp.Operations, view)
 		}
@@ -144,6 +145,9 @@ func listQuery(req *pb.ListOperationsRequest, now time.Time) (q store.Query, err
 			return q, fault.BadRequest("findings holds %d, which is not a kind of finding", kind)
 		}
 		q.Findings |= database.FindingBit(kind)
+	}
+	if kind := req.GetAuditKind(); kind != 0 && !enum.Known(kind) {
+		return q, fault.BadRequest("audit_kind is %d, which is not a kind that an audit reports", kind)
 	}
 	if req.Scope != nil {
 		q.Scope = new(database.ScopeHash(req.GetScope()))
