@@ -149,6 +149,7 @@ func TestPagesInABrowser(t *testing.T) {
 		{"a filtered queue is worked down", workDownQueue},
 		{"a post is added once and a draft stays", postOnce},
 		{"a viewer is shown no form", viewOnly},
+		{"the search box finds an operation from any page", searchBox},
 		{"long names break nothing", longNames},
 	} {
 		t.Run(flow.name, func(t *testing.T) {
@@ -346,6 +347,23 @@ func viewOnly(d desk) {
 		d.ann.wantText(text)
 		d.ann.wantNone("forms", `[...document.querySelectorAll("main form[method=post]")].map(e => e.action)`)
 	}
+}
+
+func searchBox(d desk) {
+	const id = "Y2hfM0s5eDJhQg=="
+	b, key := d.ann, d.uncertain(refundStep, id)
+	find := func(text string) {
+		b.write("Search operations", text)
+		b.enter()
+	}
+	d.open(b, "audit")
+	find(id)
+	b.wantText("Not known")
+	b.use(id)
+	b.rule("Completed", "found")
+	d.wantVerdicts(key, "COMPLETED by ann: found")
+	find(" " + id + " ")
+	b.wantText("Applied", refundStep)
 }
 
 func longNames(d desk) {
