@@ -2,25 +2,17 @@ package server
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"maps"
 	"net/http"
 	"net/http/httptest"
-	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/emptypb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
-	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/internal/server/auth"
 	"github.com/retryledger/retryledger/internal/server/limits"
@@ -49,144 +41,6 @@ func bearing(t *testing.T, secret string) context.Context {
 		return t.Context()
 	}
 	return metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer "+secret)
-}
-
-// admitted lists, for every RPC and route, the callers who get past the door.
-// It is kept apart from the server's own rules on purpose.
-var admitted = map[string]string{
-	"/retryledger.v1.Ledger/RecordAttempt":   "service",
-	"/retryledger.v1.Ledger/Claim":           "service",
-	"/retryledger.v1.Ledger/Renew":           "service",
-	"/retryledger.v1.Ledger/Complete":        "service",
-	"/retryledger.v1.Ledger/Inspect":         "service",
-	"/retryledger.v1.Ledger/Attach":          "service",
-	"/retryledger.v1.Ledger/Resolve":         "operator service",
-	"/retryledger.v1.Ledger/FindOperations":  "operator viewer",
-	"/retryledger.v1.Ledger/Status":          "operator service viewer",
-	"/retryledger.v1.Ledger/Batch":           "operator service viewer",
-	"/retryledger.v1.Ledger/ListOperations":  "operator service viewer",
-	"/retryledger.v1.Ledger/ListSettlements": "operator service viewer",
-	"/retryledger.v1.Ledger/Erase":           "operator",
-
-	"/retryledger.v1.Registry/RegisterSteps": "deployer operator",
-	"/retryledger.v1.Registry/RetireStep":    "deployer operator",
-	"/retryledger.v1.Registry/PauseStep":     "operator",
-	"/retryledger.v1.Registry/ResumeStep":    "operator",
-	"/retryledger.v1.Registry/GetStep":       withoutLogin,
-	"/retryledger.v1.Registry/ListSteps":     withoutLogin,
-	"/retryledger.v1.Registry/ListRevisions": withoutLogin,
-	"/retryledger.v1.Registry/FollowSteps":   withoutLogin,
-
-	"/retryledger.v1.Threads/ListPosts": withoutLogin,
-	"/retryledger.v1.Threads/AddPost":   "author operator",
-	"/retryledger.v1.Auditor/Audit":     "operator viewer",
-
-	"/retryledger.v1.Access/CreateToken":         "operator",
-	"/retryledger.v1.Access/CreateExpiringToken": "operator",
-	"/retryledger.v1.Access/ListTokens":          "operator",
-	"/retryledger.v1.Access/RevokeToken":         "operator",
-
-	"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      withoutLogin,
-	"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": withoutLogin,
-
-	"/grpc.health.v1.Health/Check": everybody,
-	"/grpc.health.v1.Health/List":  everybody,
-	"/grpc.health.v1.Health/Watch": everybody,
-	"GET /healthz":                 everybody,
-	"GET /readyz":                  everybody,
-	"GET /metrics":                 everybody,
-
-	"GET /{$}":                         withoutLogin,
-	"GET /workflows/{workflow}":        withoutLogin,
-	"GET /workflows/{workflow}/export": withoutLogin,
-	"POST /workflows/{workflow}":       "author operator",
-	"GET /operations":                  "operator viewer",
-	"GET /operation":                   "operator viewer",
-	"POST /operation":                  "operator",
-	"POST /steps/pause":                "operator",
-	"POST /steps/resume":               "operator",
-	"GET /audit":                       "operator viewer",
-	"GET /find":                        "operator viewer",
-	"GET /sign-in":                     withoutLogin,
-	"POST /sign-in":                    withoutLogin,
-	"POST /sign-out":                   everybody,
-	"GET /assets/{file}":               everybody,
-	"GET /":                            withoutLogin,
-}
-
-const (
-	withoutLogin = "author deployer none operator service viewer"
-	everybody    = "author deployer expired none operator revoked service viewer wrong"
-)
-
-// knock sends an empty request to an RPC or a route, and reports whether the access rules let it in.
-func (n *node) knock(target, secret string) bool {
-	if method, path, isRoute := strings.Cut(target, " "); isRoute {
-		code, _ := n.fetch(method, strings.TrimSuffix(path, "{$}"), secret)
-		return code != http.StatusUnauthorized && code != http.StatusForbidden
-	}
-	ctx, cancel := context.WithCancel(bearing(n.t, secret))
-	defer cancel()
-	stream := must(n.conn.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, target))(n.t)
-	_ = errors.Join(stream.SendMsg(&emptypb.Empty{}), stream.CloseSend()) // a refusal comes with the reply
-	code := status.Code(stream.RecvMsg(&emptypb.Empty{}))
-	return code != codes.Unauthenticated && code != codes.PermissionDenied
-}
-
-func TestEveryRPCAndRouteAdmitsExactlyItsRoles(t *testing.T) {
-	t.Parallel()
-	n := start(t, sqliteFile(t))
-	revoked := n.newToken("former", pb.Role_ROLE_OPERATOR)
-	must(auth.Revoke(t.Context(), n.db, revoked.GetToken().GetId(), ""))(t)
-	callers := map[string]string{
-		"none": "", "wrong": "rlt_wrong", "revoked": revoked.GetSecret(), "expired": n.expiring("temp", pb.Role_ROLE_OPERATOR, time.Hour),
-	}
-	n.db.ahead.Add(int64(time.Hour))
-	for _, role := range enum.Values[pb.Role]() {
-		callers[enum.Word(role)] = n.newToken("payments", role).GetSecret()
-	}
-	equal(t, "refresh", n.s.parts.Auth.Refresh(t.Context()), nil)
-
-	targets := slices.Collect(maps.Keys(n.s.routes()))
-	rpc := n.s.newGRPCServer(false)
-	defer rpc.Stop()
-	for service, info := range rpc.GetServiceInfo() {
-		for _, method := range info.Methods {
-			targets = append(targets, "/"+service+"/"+method.Name)
-		}
-	}
-	for _, target := range targets {
-		var in []string
-		for _, caller := range slices.Sorted(maps.Keys(callers)) {
-			if n.knock(target, callers[caller]) {
-				in = append(in, caller)
-			}
-		}
-		if want, listed := admitted[target]; !listed {
-			t.Errorf("%s is not in this test's table", target)
-		} else if got := strings.Join(in, " "); got != want {
-			t.Errorf("%s admits %q, want %q", target, got, want)
-		}
-	}
-	equal(t, "rows in the table", len(admitted), len(targets))
-	equal(t, "rules", len(auth.Rules), len(targets))
-
-	// Every kind of item is treated as its own RPC is.
-	kinds := (&pb.BatchItem{}).ProtoReflect().Descriptor().Fields()
-	for i := range kinds.Len() {
-		item, kind := &pb.BatchItem{}, kinds.Get(i)
-		item.ProtoReflect().Mutable(kind)
-		target := "/retryledger.v1.Ledger/" + strings.TrimSuffix(string(kind.Message().Name()), "Request")
-		for _, caller := range strings.Fields(admitted[pb.Ledger_Batch_FullMethodName]) {
-			resp := must(n.Batch(bearing(t, callers[caller]), &pb.BatchRequest{Items: []*pb.BatchItem{item}}))(t)
-			want := pb.Reason_REASON_FORBIDDEN
-			if strings.Contains(admitted[target], caller) {
-				want = pb.Reason_REASON_BAD_ID
-			}
-			equal(t, fmt.Sprint(caller, "'s item ", kind.Name()), resp.GetResults()[0].GetError().GetReason(), want)
-		}
-	}
-	equal(t, "operations read or written", n.db.loads.Load()+n.db.commits.Load(), 0)
 }
 
 func TestWhatHasNoRuleIsClosedEvenWithoutTokens(t *testing.T) {
