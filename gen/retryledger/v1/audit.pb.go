@@ -111,7 +111,7 @@ const (
 	AuditKind_AUDIT_KIND_NO_PERMIT AuditKind = 202
 	// A receiver answered with success and never claimed.
 	AuditKind_AUDIT_KIND_UNGUARDED_RECEIVER AuditKind = 203
-	// A claim reported an effect after that had been denied.
+	// A claim or a verdict reported an effect after that had been denied.
 	AuditKind_AUDIT_KIND_CONTRADICTION AuditKind = 204
 	// An attempt, or a part of one, is missing from the log.
 	AuditKind_AUDIT_KIND_BROKEN_LOG AuditKind = 205

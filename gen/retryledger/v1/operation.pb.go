@@ -379,7 +379,7 @@ const (
 	FindingKind_FINDING_KIND_NO_PERMIT FindingKind = 5
 	// A receiver answered with success and never claimed.
 	FindingKind_FINDING_KIND_UNGUARDED_RECEIVER FindingKind = 6
-	// A claim reported an effect after that had been denied.
+	// A claim or a verdict reported an effect after that had been denied.
 	FindingKind_FINDING_KIND_CONTRADICTION FindingKind = 7
 	// An observed request had no ID, and its step generates none.
 	FindingKind_FINDING_KIND_NO_ID FindingKind = 8

@@ -138,7 +138,7 @@ func (ad *adviser) uncertain() {
 	case pb.Reason_REASON_EFFECT_REPORTED:
 		ad.say("A claim has reported an effect, so the only verdict that the ledger accepts is completed.")
 	case pb.Reason_REASON_CHILD_STANDS:
-		ad.say("The ledger accepts neither not-applied nor failed. %s", standingChild(denial))
+		ad.say("Without force, the ledger accepts neither not-applied nor failed. %s", standingChild(denial))
 	default:
 		// With no duration, run_timeout has passed but the sweeper has yet to write that.
 		wait := denial.GetDuration().AsDuration()

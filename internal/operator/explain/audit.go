@@ -38,7 +38,7 @@ var auditSentences = map[pb.AuditKind]string{
 	pb.AuditKind_AUDIT_KIND_PAYLOAD_CHANGED:        "{layer} sent a different payload under a known ID",
 	pb.AuditKind_AUDIT_KIND_NO_PERMIT:              "{layer} sent a request that was never logged",
 	pb.AuditKind_AUDIT_KIND_UNGUARDED_RECEIVER:     "{layer} did the work without claiming it",
-	pb.AuditKind_AUDIT_KIND_CONTRADICTION:          "{layer} reported an effect after that had been denied",
+	pb.AuditKind_AUDIT_KIND_CONTRADICTION:          "an effect at {layer} was reported after it had been denied",
 	pb.AuditKind_AUDIT_KIND_BROKEN_LOG:             "the stored attempt log has a hole",
 	pb.AuditKind_AUDIT_KIND_ID_MISMATCH:            "the log is stored under another ID than the one in it",
 	pb.AuditKind_AUDIT_KIND_NO_ID:                  "{layer} let through a request that had no ID",

@@ -182,7 +182,7 @@ var breaches = map[pb.FindingKind]string{
 	pb.FindingKind_FINDING_KIND_LATE_ARRIVAL:       "a request from %s arrived after its permit became void",
 	pb.FindingKind_FINDING_KIND_NO_PERMIT:          "a request from %s arrived with no valid permit",
 	pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER: "%s answered with success and never claimed",
-	pb.FindingKind_FINDING_KIND_CONTRADICTION:      "%s reported an effect after that had been denied",
+	pb.FindingKind_FINDING_KIND_CONTRADICTION:      "an effect at %s was reported after it had been denied",
 	pb.FindingKind_FINDING_KIND_NO_ID:              "%s let through a request that had no ID",
 	pb.FindingKind_FINDING_KIND_BAD_ID:             "%s let through a request whose ID was repeated, malformed or unreadable",
 	pb.FindingKind_FINDING_KIND_BAD_REQUEST:        "%s let through a request with no valid scope, or with a body that cannot be guarded",

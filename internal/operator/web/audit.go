@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/operator/explain"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
@@ -68,9 +69,14 @@ func periods(step, since, from, to string) []choice {
 		})
 	}
 	if inUse && !slices.ContainsFunc(choices, func(c choice) bool { return c.Chosen }) {
-		label := "The last " + duration.Format(length)
-		if to != "" {
-			label = duration.Format(length) + " through " + to
+		label := duration.Format(length)
+		if length%duration.Day == 0 {
+			label = explain.Count(int(length/duration.Day), "day")
+		}
+		if to == "" {
+			label = "The last " + label
+		} else {
+			label += " through " + to
 		}
 		choices = append(choices, choice{Value: address("/audit", "step", step, "since", since, "to", to), Label: label, Chosen: true})
 	}

@@ -113,7 +113,7 @@ func (s *site) renderOperation(v *visit, page *operationPage) (err error) {
 	op := page.GetOperation()
 	if op == nil {
 		if page.Problem == nil {
-			page.Problem = refuse(http.StatusNotFound, "You asked for %s. %s", explain.Key(page.Key), explain.NotFound)
+			page.Problem = refuse(http.StatusNotFound, "%s", explain.NotFound)
 		}
 		return v.render(page.Problem.Status, "unknown", page)
 	}
@@ -140,7 +140,7 @@ func (p *operationPage) Verdicts() (choices []choice) {
 		c := verdictChoices[option.Kind]
 		c.Value = explain.Verdict(option.Kind)
 		c.Chosen = c.Value == p.Form.Verdict
-		if state := p.GetOperation().GetState(); option.Kind == found.Kind && (state == pb.State_STATE_FAILED || state == pb.State_STATE_NOT_APPLIED) {
+		if option.Kind == found.Kind && denied(p.GetOperation()) {
 			c.Hint = "The work applied after all. That is logged as a contradiction, and this ID will never run."
 		}
 		if option.NeedsForce {
@@ -149,6 +149,12 @@ func (p *operationPage) Verdicts() (choices []choice) {
 		choices = append(choices, c)
 	}
 	return choices
+}
+
+// denied reports an operation of which the ledger has been told that it did not apply.
+func denied(op *pb.Operation) bool {
+	state := op.GetState()
+	return state == pb.State_STATE_FAILED || state == pb.State_STATE_NOT_APPLIED || state == pb.State_STATE_PENDING && op.GetEscalated()
 }
 
 // Urgent reports whether the form is what the visitor came for, or has been used.

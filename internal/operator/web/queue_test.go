@@ -89,8 +89,8 @@ func TestAuditsFormAgreesWithItsReport(t *testing.T) {
 	for query, want := range map[string]struct{ period, from string }{
 		"":                          {"The last 30 days", "2026-02-08 12:00"},
 		"since=24h":                 {"The last 24 hours", "2026-03-09 12:00"},
-		"since=90d":                 {"The last 90d", "2025-12-10 12:00"},
-		"since=7d&to=2026-03-08":    {"7d through 2026-03-08", "2026-03-02 00:00"},
+		"since=90d":                 {"The last 90 days", "2025-12-10 12:00"},
+		"since=7d&to=2026-03-08":    {"7 days through 2026-03-08", "2026-03-02 00:00"},
 		"since=30d&from=2026-03-01": {"", "2026-03-01 00:00"},
 	} {
 		p := s.get("/audit?"+query).want(http.StatusOK, "From "+want.from)

@@ -87,6 +87,7 @@ var functions = template.FuncMap{
 	"binding":       binding,
 	"owner":         explain.Owner,
 	"open":          protocol.Open,
+	"contradicted":  protocol.Contradicted,
 	"observed":      protocol.Observed,
 	"state":         enum.Name[pb.State],
 	"successor":     protocol.SuccessorKey,
