@@ -196,7 +196,7 @@ func (report *fileReport) text(file string) string {
 		fmt.Fprintln(&b, safe(fmt.Sprintf("%sskipped %s. %s", place(file, row.Line), row.name, row.Message)))
 	}
 	for _, row := range report.Contradictions {
-		fmt.Fprintln(&b, safe(fmt.Sprintf("%srecorded %s. %s", place(file, row.Line), row.name, row.Message)))
+		fmt.Fprintln(&b, safe(fmt.Sprintf("%s%s. %s", place(file, row.Line), row.name, row.Message)))
 	}
 	total, kinds := 0, []string{}
 	for _, kind := range slices.Sorted(maps.Keys(report.Recorded)) {

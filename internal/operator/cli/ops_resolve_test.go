@@ -142,7 +142,7 @@ func TestEffectFoundAfterADenialIsKeptAloneOrInAFile(t *testing.T) {
 	shown.paste("--as completed").want(exitOK, "is now COMPLETED", "logged as a contradiction")
 	s.set("order-1", "verdict", "completed")
 	s.set("order-2", "verdict", "completed")
-	f.resolveFrom(s, "--why", "found").want(exitOK, "Recorded 2 verdicts", "recorded shop/order order-2. The work had been denied")
+	f.resolveFrom(s, "--why", "found").want(exitOK, "Recorded 2 verdicts", "shop/order order-2. The work had been denied")
 	f.resolveFrom(s, "--why", "found").want(exitOK, "2 already recorded")
 	f.wantState(pb.State_STATE_COMPLETED, keys[:2]...)
 	f.run("ops", "list", "--finding", "contradiction").want(exitOK, "order-0", "order-1", "order-2")
