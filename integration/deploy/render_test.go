@@ -32,7 +32,7 @@ tls: {secret: ledger-tls}
 // helm runs a command on the chart, with values of which the later win.
 func helm(t *testing.T, command string, values ...string) harness.Result {
 	t.Helper()
-	args := append(strings.Fields(command), "../../deploy/helm/retryledger")
+	args := append(strings.Fields(command), "--kube-version=1.29.0", "../../deploy/helm/retryledger")
 	for _, text := range values {
 		args = append(args, "--values", harness.File(t, "values.yaml", text))
 	}
