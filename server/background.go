@@ -18,9 +18,10 @@ func (s *Server) startBackground() (stop func()) {
 	}
 	every(s.limits.RefreshEvery, "ping the database", func(ctx context.Context) error {
 		err := s.parts.DB.Ping(ctx)
-		s.health.SetReady(err == nil)
+		s.health.SetAnswers(err == nil)
 		return err
 	})
+	every(s.limits.RefreshEvery, "write to the database", s.checkWritable)
 	every(s.limits.AgreementsEvery, "refresh the agreements", s.parts.Catalog.Refresh)
 	every(s.limits.RefreshEvery, "refresh the access tokens", s.parts.Auth.Refresh)
 	every(s.limits.RefreshEvery, "end the access tokens that have expired", func(context.Context) error {
@@ -43,6 +44,12 @@ func (s *Server) startBackground() (stop func()) {
 		chores.Wait()
 		s.parts.Committer.Wait()
 	}
+}
+
+func (s *Server) checkWritable(ctx context.Context) error {
+	err := s.parts.DB.Writable(ctx, s.limits.WritableFor)
+	s.health.SetWritable(err == nil)
+	return err
 }
 
 // release begins a graceful stop: health checks fail, and waits and streams end.

@@ -32,7 +32,7 @@ func (s *Server) routes() map[string]http.Handler {
 	for pattern, handler := range map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(serveLiveness),
 		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
-		"GET /metrics": promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}),
+		"GET /metrics": limitScrapes(promhttp.HandlerFor(metrics, promhttp.HandlerOpts{})),
 	} {
 		routes[pattern] = s.api.Route(pattern, handler)
 	}

@@ -25,13 +25,29 @@ func inTurn(turns *semaphore.Weighted, page http.Handler) http.Handler {
 		ctx, cancel := context.WithTimeout(r.Context(), pageWait)
 		defer cancel()
 		if turns.Acquire(ctx, 1) != nil {
-			w.Header().Set("Retry-After", "1")
-			http.Error(w, "the server has no room for more pages; try again shortly", http.StatusServiceUnavailable)
+			refuseForNow(w, "pages")
 			return
 		}
 		defer turns.Release(1)
 		page.ServeHTTP(w, r)
 	})
+}
+
+func limitScrapes(metrics http.Handler) http.Handler {
+	turns := semaphore.NewWeighted(maxScrapes)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !turns.TryAcquire(1) {
+			refuseForNow(w, "scrapes")
+			return
+		}
+		defer turns.Release(1)
+		metrics.ServeHTTP(w, r)
+	})
+}
+
+func refuseForNow(w http.ResponseWriter, what string) {
+	w.Header().Set("Retry-After", "1")
+	http.Error(w, "the server has no room for more "+what+"; try again shortly", http.StatusServiceUnavailable)
 }
 
 // dropIdleWhenFull keeps idle connections from holding up a health check.

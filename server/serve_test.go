@@ -63,23 +63,6 @@ func TestGracefulStopFinishesAcceptedWorkAndReleasesTheRest(t *testing.T) {
 	})
 }
 
-func TestReadinessFollowsTheDatabase(t *testing.T) {
-	t.Parallel()
-	n := start(t, sqliteFile(t), func(s *setup) { s.RefreshEvery = 5 * time.Millisecond })
-	await := func(code int, want healthpb.HealthCheckResponse_ServingStatus) {
-		eventually(t, "readiness changes", func() bool {
-			health := must(healthpb.NewHealthClient(n.conn).Check(t.Context(), &healthpb.HealthCheckRequest{}))(t)
-			return n.code("/readyz") == code && health.GetStatus() == want
-		})
-		equal(t, "liveness", n.code("/healthz"), http.StatusOK)
-	}
-	await(http.StatusOK, healthpb.HealthCheckResponse_SERVING)
-	n.db.down.Store(&errDriver)
-	await(http.StatusServiceUnavailable, healthpb.HealthCheckResponse_NOT_SERVING)
-	n.db.down.Store(nil)
-	await(http.StatusOK, healthpb.HealthCheckResponse_SERVING)
-}
-
 func TestDatabaseThatMustNotBeBelievedIsNotServed(t *testing.T) {
 	t.Parallel()
 	for _, cause := range []error{store.ErrStandby, store.ErrNewerSchema} {

@@ -63,7 +63,7 @@ type Server struct {
 	parts   api.Parts
 	api     *api.API
 	sweeper *sweep.Sweeper
-	health  telemetry.Health
+	health  *telemetry.Health
 	log     *slog.Logger
 	limits  limits.Set
 
@@ -131,6 +131,8 @@ func newServer(ctx context.Context, db store.Store, config Config, set limits.Se
 	p.Telemetry.Registry.MustRegister(&telemetry.Backlog{DB: db, Catalog: p.Catalog, MaxAge: set.BacklogFor})
 	s.parts, s.api, s.health, s.stop, s.abort = p, api.New(running, p, set), p.Telemetry.NewHealth(running), stop, abort
 	s.sweeper = sweep.New(p.DB, p.Catalog, p.Committer, log, p.Telemetry.Unswept)
+	// A rollout must not find it ready, even for a moment. The next check logs the cause.
+	_ = s.checkWritable(ctx)
 	return s, nil
 }
 

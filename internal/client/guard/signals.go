@@ -13,6 +13,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/counter"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
@@ -22,15 +23,19 @@ type Metrics struct {
 	elapsed  *prometheus.HistogramVec
 	budget   *prometheus.HistogramVec
 	stops    *prometheus.CounterVec
-	outcomes *prometheus.CounterVec
-	unbound  *prometheus.CounterVec
+	outcomes *counter.Vec
+	unbound  *counter.Vec
 	backlog  *prometheus.GaugeVec
-	shed     *prometheus.CounterVec
+	shed     *counter.Vec
 }
 
 // NewMetrics registers the SDK's metrics. Clients that share a registry share them.
 func NewMetrics(reg prometheus.Registerer) (*Metrics, error) {
 	var errs []error
+	// An alert reads these.
+	alerting := func(name, help string, labels ...string) *counter.Vec {
+		return register(reg, counter.NewVec("retryledger_sdk_"+name, help, labels...), &errs)
+	}
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		opts := prometheus.CounterOpts{Namespace: "retryledger_sdk", Name: name, Help: help}
 		return register(reg, prometheus.NewCounterVec(opts, append([]string{"step", "layer"}, labels...)), &errs)
@@ -44,16 +49,12 @@ func NewMetrics(reg prometheus.Registerer) (*Metrics, error) {
 		elapsed:  histogram("attempt_elapsed_seconds", "How long attempts took."),
 		budget:   histogram("attempt_remaining_budget_seconds", "What was left of the budget when attempts ended."),
 		stops:    counter("rounds_stopped_total", "Rounds that ended without a result, by reason.", "reason"),
-		outcomes: counter("outcomes_total", "Guarded calls and arrivals, by outcome and by the reason for a refusal.", "side", "outcome", "reason"),
-		unbound: register(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
-			Namespace: "retryledger_sdk", Name: "unbound_requests_total", Help: "Requests that had a key, but fitted no step.",
-		}, []string{"layer", "side"}), &errs),
+		outcomes: alerting("outcomes_total", "Guarded calls and arrivals, by outcome and by the reason for a refusal.", "step", "layer", "side", "outcome", "reason"),
+		unbound:  alerting("unbound_requests_total", "Requests that had a key, but fitted no step.", "layer", "side"),
 		backlog: register(reg, prometheus.NewGaugeVec(prometheus.GaugeOpts{
 			Namespace: "retryledger_sdk", Name: "backlog_bytes", Help: "The size of the reports that wait for the ledger.",
 		}, []string{"layer"}), &errs),
-		shed: register(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
-			Namespace: "retryledger_sdk", Name: "reports_shed_total", Help: "Reports, or their results, that a full backlog dropped.",
-		}, []string{"layer", "kind"}), &errs),
+		shed: alerting("reports_shed_total", "Reports, or their results, that a full backlog dropped.", "layer", "kind"),
 	}
 	return m, errors.Join(errs...)
 }

@@ -16,6 +16,7 @@ const scrapeTime = 3 * time.Second
 var (
 	messagesDesc = prometheus.NewDesc("retryledger_outbox_messages", "Messages in the outbox.", []string{"destination", "state"}, nil)
 	oldestDesc   = prometheus.NewDesc("retryledger_outbox_oldest_age_seconds", "Time since the oldest of them was written.", []string{"destination", "state"}, nil)
+	readableDesc = prometheus.NewDesc("retryledger_outbox_readable", "1 if this scrape could read the outbox.", nil, nil)
 )
 
 // metrics counts one relay's deliveries, and reads the whole outbox's backlog at each scrape.
@@ -43,6 +44,7 @@ func (m *metrics) Describe(descs chan<- *prometheus.Desc) {
 	m.deliveries.Describe(descs)
 	descs <- messagesDesc
 	descs <- oldestDesc
+	descs <- readableDesc
 }
 
 // Collect leaves the backlog out while the database is away, since an error would fail the application's whole scrape.
@@ -51,7 +53,7 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	ctx, cancel := context.WithTimeout(context.Background(), scrapeTime)
 	defer cancel()
 	e := m.db.Engine()
-	_ = m.db.Commit(ctx, func(b *appdb.Batch) {
+	err := m.db.Commit(ctx, func(b *appdb.Batch) {
 		b.Query(func(scan appdb.Scan) error {
 			var (
 				destination, state string
@@ -67,4 +69,9 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 		}, `SELECT destination, CASE WHEN due_at IS NULL THEN 'parked' ELSE 'pending' END, count(*), `+
 			e.Time(`min(written_at)`)+`, `+e.Time(e.Now())+` FROM retryledger_outbox GROUP BY 1, 2`)
 	})
+	var readable float64
+	if err == nil {
+		readable = 1
+	}
+	out <- prometheus.MustNewConstMetric(readableDesc, prometheus.GaugeValue, readable)
 }

@@ -72,12 +72,15 @@ func TestMetricsCountDeliveriesAndTheWholeBacklog(t *testing.T) {
 		for _, family := range families {
 			for _, m := range family.GetMetric() {
 				name := strings.TrimPrefix(family.GetName(), "retryledger_outbox_")
-				got[fmt.Sprint(name, " ", m.GetLabel()[0].GetValue(), " ", m.GetLabel()[1].GetValue())] = m.GetCounter().GetValue() + m.GetGauge().GetValue()
+				for _, label := range m.GetLabel() {
+					name += " " + label.GetValue()
+				}
+				got[name] = m.GetCounter().GetValue() + m.GetGauge().GetValue()
 			}
 		}
 		for name, want := range map[string]float64{
 			"deliveries_total events completed": 1, "deliveries_total events retried": 2, "deliveries_total events parked": 1,
-			"messages events parked": 1, "messages unrouted pending": 2,
+			"messages events parked": 1, "messages unrouted pending": 2, "readable": 1,
 		} {
 			if got[name] != want {
 				t.Errorf("%s is %v, want %v", name, got[name], want)

@@ -24,6 +24,8 @@ type DB struct {
 	// the committer drops its copies in memory before it clears this.
 	Interrupted atomic.Bool
 	unusable    atomic.Bool
+	// writable is when CheckWrite last began, or nil if anything has failed since.
+	writable atomic.Pointer[time.Time]
 }
 
 // Ping also notes a database that answers but must not be believed. One that only
@@ -34,6 +36,21 @@ func (db *DB) Ping(ctx context.Context) error {
 	err := db.Store.Ping(ctx)
 	if err == nil || errors.Is(err, store.ErrStandby) || errors.Is(err, store.ErrNewerSchema) {
 		db.unusable.Store(err != nil)
+	}
+	return err
+}
+
+// Writable checks that the database can be written, unless it did so within maxAge and nothing has failed since.
+func (db *DB) Writable(ctx context.Context, maxAge time.Duration) error {
+	if last := db.writable.Load(); last != nil && time.Since(*last) < maxAge {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, limits.StoreTimeout)
+	defer cancel()
+	db.writable.Store(new(time.Now()))
+	err := db.CheckWrite(ctx)
+	if err != nil {
+		db.writable.Store(nil)
 	}
 	return err
 }
@@ -51,6 +68,7 @@ func (db *DB) Try(query func() error) error {
 	err := db.Faults.Contain(query)
 	if err != nil {
 		db.Interrupted.Store(true)
+		db.writable.Store(nil)
 	}
 	return err
 }

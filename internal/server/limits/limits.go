@@ -53,6 +53,8 @@ type Set struct {
 
 	// RefreshEvery paces pings, and the search for what other servers added to the tokens or a feed.
 	RefreshEvery time.Duration
+	// WritableFor is how long one check shows that the database can be written, if nothing fails meanwhile.
+	WritableFor time.Duration
 	// AgreementsEvery paces the search for revisions that other servers stored, and
 	// AgreementsFor is how long the copy from one search decides requests.
 	AgreementsEvery, AgreementsFor time.Duration
@@ -83,6 +85,7 @@ var Default = Set{
 	TransferFor:     10 * time.Second,
 	KeysPerWriter:   24,
 	RefreshEvery:    time.Second,
+	WritableFor:     5 * time.Second,
 	AgreementsEvery: 200 * time.Millisecond,
 	AgreementsFor:   500 * time.Millisecond,
 	SpreadFor:       750 * time.Millisecond,

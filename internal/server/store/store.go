@@ -36,6 +36,9 @@ type Store interface {
 	// Ping checks that the database answers, is no standby and still admits this
 	// release, and sets the clock.
 	Ping(ctx context.Context) error
+	// CheckWrite finds what would fail every Commit: a full disk, a database that is read-only,
+	// a missing right, or a synchronous standby that is away. It changes nothing.
+	CheckWrite(ctx context.Context) error
 	// Writers is how many concurrent Commits the engine makes good use of.
 	Writers() int
 

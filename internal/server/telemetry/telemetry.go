@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/retryledger/retryledger/internal/protocol/counter"
 	"github.com/retryledger/retryledger/internal/server/catalog"
 	"github.com/retryledger/retryledger/internal/server/limits"
 	"github.com/retryledger/retryledger/internal/server/store"
@@ -24,8 +25,9 @@ type Telemetry struct {
 	Registry *prometheus.Registry
 	log      *slog.Logger
 
-	attempts, rounds, findings, outcomes, calls *prometheus.CounterVec
-	elapsed, remaining, callTime                *prometheus.HistogramVec
+	attempts, outcomes, calls    *prometheus.CounterVec
+	rounds, findings             *counter.Vec
+	elapsed, remaining, callTime *prometheus.HistogramVec
 
 	CommitTime, CommitWrites          prometheus.Observer
 	Conflicts, Overloads, StoreErrors prometheus.Counter
@@ -37,6 +39,12 @@ type Telemetry struct {
 func New(log *slog.Logger) *Telemetry {
 	registry := prometheus.NewRegistry()
 	add := promauto.With(prometheus.WrapRegistererWithPrefix("retryledger_", registry))
+	// An alert reads these.
+	alerting := func(name, help string, labels ...string) *counter.Vec {
+		c := counter.NewVec("retryledger_"+name, help, labels...)
+		registry.MustRegister(c)
+		return c
+	}
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return add.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
 	}
@@ -51,8 +59,8 @@ func New(log *slog.Logger) *Telemetry {
 		attempts:  counter("attempts_total", "Attempts that ended.", "step", "layer", "status"),
 		elapsed:   histogram("attempt_elapsed_seconds", "How long attempts took.", slow, "step"),
 		remaining: histogram("attempt_remaining_budget_seconds", "What attempts left of their round's budget.", append([]float64{0}, slow...), "step"),
-		rounds:    counter("rounds_ended_total", "Rounds that ended, by why.", "step", "reason"),
-		findings:  counter("findings_total", "Breaches of an agreement.", "step", "kind", "layer", "mode"),
+		rounds:    alerting("rounds_ended_total", "Rounds that ended, by why.", "step", "reason"),
+		findings:  alerting("findings_total", "Breaches of an agreement.", "step", "kind", "layer", "mode"),
 		outcomes:  counter("outcomes_total", "Times that an operation reached an outcome.", "step", "outcome"),
 
 		DeniedRetries: counter("retries_denied_total", "Retries and new rounds that retry_ratio denied.", "step"),
@@ -62,8 +70,8 @@ func New(log *slog.Logger) *Telemetry {
 		CommitTime:   histogram("commit_duration_seconds", "How long commits took.", fast).WithLabelValues(),
 		CommitWrites: histogram("commit_writes", "Operations written per commit.", prometheus.ExponentialBuckets(1, 4, 6)).WithLabelValues(),
 		Conflicts:    counter("commit_conflicts_total", "Writes that found another version, and were decided again.").WithLabelValues(),
-		Overloads:    counter("overload_refusals_total", "Requests refused for want of room.").WithLabelValues(),
-		StoreErrors:  counter("database_errors_total", "Failures of the database while serving requests.").WithLabelValues(),
+		Overloads:    alerting("overload_refusals_total", "Requests refused for want of room.").WithLabelValues(),
+		StoreErrors:  alerting("database_errors_total", "Failures of the database while serving requests.").WithLabelValues(),
 		Waiting:      add.NewGauge(prometheus.GaugeOpts{Name: "waiting_calls", Help: "Calls that wait for a change, or list."}),
 		Unswept:      add.NewGauge(prometheus.GaugeOpts{Name: "unswept_operations", Help: "Operations that are due, but that this server cannot sweep."}),
 	}

@@ -13,7 +13,7 @@ import (
 
 func emptyStoreAnswersEveryRead(t *testing.T, s store.Store) {
 	ctx := t.Context()
-	if err := errors.Join(s.Ping(ctx), s.Append(ctx, nil)); err != nil {
+	if err := errors.Join(s.Ping(ctx), s.CheckWrite(ctx), s.Append(ctx, nil)); err != nil {
 		t.Fatal(err)
 	}
 	if now := s.Now(); time.Since(now).Abs() > time.Minute || now.Nanosecond()%1000 != 0 {

@@ -74,6 +74,7 @@ const (
 	serializationFailure = "40001"
 	deadlockDetected     = "40P01"
 	lockNotAvailable     = "55P03"
+	limitExceeded        = "53400"
 )
 
 func hasCode(err error, code string) bool {

@@ -131,6 +131,7 @@ func TestReadsWriteOnlyForAnAnswerAndASynchronousStandby(t *testing.T) {
 		}
 	}
 	wantWrites(0, answers(t, s))
+	wantWrites(0, map[string]func() error{"CheckWrite": func() error { return s.CheckWrite(ctx) }})
 
 	pgtest.Standby(t, cluster, pgtest.Synchronous)
 	wantWrites(1, answers(t, s))
