@@ -16,6 +16,7 @@ var (
 	markdownLink = regexp.MustCompile(`\]\(([^)\s]+)\)`)
 	pageHeading  = regexp.MustCompile(`(?m)^#+ (.+)$`)
 	notInAnchor  = regexp.MustCompile(`[^\pL\pN_ -]`)
+	runbookLink  = regexp.MustCompile(`runbook_url: https://\S+/docs/runbook\.md#(\S+)`)
 	citedTest    = regexp.MustCompile(`(-(?:run|fuzz|bench)[ =]['"^]*)?\b((?:Test|Fuzz|Benchmark)[A-Z]\w*)`)
 	declaredTest = regexp.MustCompile(`(?m)^func ((?:Test|Fuzz|Benchmark)\w*)\(`)
 )
@@ -79,6 +80,24 @@ func TestManualLinksLeadSomewhere(t *testing.T) {
 	for name := range pages {
 		if path.Dir(name) == "docs" && !linked[name] {
 			t.Errorf("no page links to %s", name)
+		}
+	}
+}
+
+func TestEveryAlertLinksToASectionOfTheRunbookThatNamesIt(t *testing.T) {
+	t.Parallel()
+	sections := map[string]string{}
+	for _, section := range strings.Split(projectFiles(t, "runbook.md")["docs/runbook.md"], "\n## ")[1:] {
+		sections[headingAnchors("## " + section)[0]] = section
+	}
+	alerts := strings.Split(projectFiles(t, "alerts.yml")["examples/monitoring/alerts.yml"], "- alert: ")[1:]
+	if len(alerts) == 0 {
+		t.Fatal("found no alert")
+	}
+	for _, alert := range alerts {
+		name, _, _ := strings.Cut(alert, "\n")
+		if link := runbookLink.FindStringSubmatch(alert); link == nil || !strings.Contains(sections[link[1]], "`"+name+"`") {
+			t.Errorf("%s has the link %q, and no such section names it", name, link)
 		}
 	}
 }
