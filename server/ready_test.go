@@ -113,9 +113,10 @@ func (c *checkCounter) CheckWrite(ctx context.Context) error {
 
 func TestWritesAreCheckedEarlyOnlyAfterAFailure(t *testing.T) {
 	t.Parallel()
-	n := start(t, sqliteFile(t), func(s *setup) { s.WritableFor = never })
+	n := openNode(t, sqliteFile(t), func(s *setup) { s.WritableFor = never })
 	counted := &checkCounter{Store: n.db.Store}
 	n.db.Store = counted
+	n.serve(listen(t), listen(t))
 	checks := func() int {
 		equal(t, "the check", n.s.checkWritable(t.Context()), nil)
 		return counted.checks

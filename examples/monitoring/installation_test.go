@@ -195,7 +195,7 @@ func startProxy(t *testing.T, address string) (monitorAddress string) {
 		MaxBody: 64, ClientTimeout: time.Minute, StopTimeout: time.Minute, Logger: quiet,
 	})
 	background(t, func(ctx context.Context) error { return p.Serve(ctx, front, monitor, metrics) })
-	for _, path := range []string{"/authorizations", "/authorizations.json"} {
+	for _, path := range []string{"/authorizations", "/voids"} {
 		req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, "http://"+front.Addr().String()+path, strings.NewReader("{}"))
 		check(t, err)
 		req.Header.Set("Idempotency-Key", "a")

@@ -19,7 +19,7 @@ tls: {clientCA: {secret: clients}}
 agreements: {shop: "workflow: shop\n", mail.yaml: "workflow: mail\n"}
 drainSeconds: 0
 resources: {limits: {memory: 0.5Gi}}
-metrics: {installation: eu, podMonitor: {enabled: true, labels: {release: prometheus}}}
+metrics: {installation: eu, podMonitor: {enabled: true, labels: {release: prometheus}}, rules: {enabled: true}, dashboard: {enabled: true}}
 job: {deadlineSeconds: 1000000, podAnnotations: {sidecar.istio.io/inject: "false"}}
 podAnnotations: {team: payments}
 podLabels: {tier: "1"}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -42,8 +43,11 @@ func helm(t *testing.T, command string, values ...string) harness.Result {
 	if err := cmd.Run(); cmd.ProcessState == nil {
 		t.Fatal(err)
 	}
-	return harness.Result{Status: cmd.ProcessState.ExitCode(), Stdout: stdout.String(), Stderr: stderr.String()}
+	return harness.Result{Status: cmd.ProcessState.ExitCode(), Stdout: stdout.String(), Stderr: linkNotice.ReplaceAllString(stderr.String(), "")}
 }
+
+// linkNotice is what Helm says of the chart's links to the alerts and the dashboard.
+var linkNotice = regexp.MustCompile(`(?m)^.*found symbolic link in path.*/examples/monitoring/.*\n`)
 
 // objects are those of one manifest.
 type objects struct {
@@ -51,7 +55,9 @@ type objects struct {
 	job        *batchv1.Job
 	budget     *policyv1.PodDisruptionBudget
 	configMap  *corev1.ConfigMap
+	dashboard  *corev1.ConfigMap
 	monitor    *podMonitor
+	rules      *prometheusRule
 	services   []*corev1.Service
 }
 
@@ -68,6 +74,12 @@ type podMonitor struct {
 			Interval string `json:"interval"`
 		} `json:"podMetricsEndpoints"`
 	} `json:"spec"`
+}
+
+type prometheusRule struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata"`
+	Spec              any `json:"spec"`
 }
 
 func render(t *testing.T, release string, values ...string) objects {
@@ -103,7 +115,11 @@ func decode(t *testing.T, manifest string) (o objects) {
 		case "policy/v1 PodDisruptionBudget":
 			object = &o.budget
 		case "v1 ConfigMap":
-			object = &o.configMap
+			if object = &o.configMap; strings.Contains(document, "grafana_dashboard") {
+				object = &o.dashboard
+			}
+		case "monitoring.coreos.com/v1 PrometheusRule":
+			object = &o.rules
 		case "monitoring.coreos.com/v1 PodMonitor":
 			object = &o.monitor
 		case "v1 Service":

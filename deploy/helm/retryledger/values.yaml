@@ -65,6 +65,15 @@ metrics:
     enabled: false
     interval: 15s
     labels: {}
+  # The next two serve every installation, so turn them on in one release only.
+  # The alerts, as a PrometheusRule. Needs the Prometheus operator.
+  rules:
+    enabled: false
+    labels: {}
+  # The dashboard, in a ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
 
 log:
   format: json
