@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"net"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -413,7 +414,7 @@ func (n *node) stall() (stalled int, resume func() [][]store.Write) {
 		select {
 		case <-gate:
 			mu.Lock()
-			commits = append(commits, writes)
+			commits = append(commits, slices.Clone(writes))
 			mu.Unlock()
 		default:
 			entered <- struct{}{}
