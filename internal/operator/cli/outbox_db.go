@@ -9,24 +9,28 @@ import (
 	"time"
 
 	"github.com/go-sql-driver/mysql"
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/retryledger/retryledger/internal/client/appdb"
 	"github.com/retryledger/retryledger/internal/client/appdb/pgxdb"
 	"github.com/retryledger/retryledger/internal/client/appdb/sqldb"
+	"github.com/retryledger/retryledger/internal/server/store/postgres"
 )
 
 const outboxConnectTime = 10 * time.Second
 
-// openOutbox opens an application's database. It passes on no parser's error, which may quote a password.
+// openOutbox opens an application's database. No error quotes the password.
 func openOutbox(ctx context.Context, address string) (db appdb.DB, closeDB func(), err error) {
 	if strings.HasPrefix(address, "mysql://") {
 		return openMySQL(address)
 	}
-	config, err := pgxpool.ParseConfig(address)
-	if err != nil || !strings.Contains(address, "://") {
-		return nil, nil, wrongCall("the database is not a valid postgres:// or mysql:// URL")
+	config, err := postgres.ParseURL(address)
+	if err != nil {
+		return nil, nil, wrongCall("the database is not a valid postgres:// or mysql:// URL: %v", err)
 	}
+	// A few statements gain nothing from being prepared, which a connection pooler may not allow.
+	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec
 	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, outboxConnectTime)
 	pool, err := pgxpool.NewWithConfig(ctx, config)
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 	"github.com/retryledger/retryledger/internal/testkit/stack"
 )
 
@@ -16,7 +17,10 @@ func TestOutboxListsRequeuesAndDiscards(t *testing.T) {
 func testOutboxCommands(t *testing.T, on stack.Kind) {
 	dsn := on.DSN(t)
 	admin := on.Admin(t, dsn)
-	url := on.Pick(dsn, "mysql://"+strings.NewReplacer("tcp(", "", ")", "").Replace(dsn))
+	url := "mysql://" + strings.NewReplacer("tcp(", "", ")", "").Replace(dsn)
+	if on == stack.Pgx {
+		url = pgtest.PgBouncer(t, dsn) + "&keepalives=1&keepalives_idle=30"
+	}
 	run := func(line string) printed {
 		return runLine(t.Context(), t, "", append(strings.Fields("outbox "+line), "--db", url)...)
 	}

@@ -3,10 +3,8 @@ package postgres
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -23,11 +21,8 @@ const (
 	defaultConnectTimeout = 10 * time.Second
 )
 
-var errMalformedURL = errors.New("the URL is malformed, and is not shown because it may hold a password: " +
-	"write postgres://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode any of @ / ? # % & in a value, such as %40 for @")
-
 func connect(ctx context.Context, rawURL string, poolSize int32) (*pgxpool.Pool, error) {
-	config, err := parseURL(rawURL)
+	config, err := ParseURL(rawURL)
 	if err != nil {
 		return nil, err
 	}
@@ -92,40 +87,4 @@ func behindPooler(ctx context.Context, config *pgx.ConnConfig) (bool, error) {
 	var pid uint32
 	err = conn.QueryRow(ctx, "SELECT pg_backend_pid()", pgx.QueryExecModeExec).Scan(&pid)
 	return pid != conn.PgConn().PID(), err
-}
-
-// parseURL never lets a piece of the password into an error. In a malformed URL
-// a parser may take such a piece for the host or the database, and later quote it.
-func parseURL(raw string) (*pgxpool.Config, error) {
-	_, rest, isURL := strings.Cut(raw, "://")
-	if !isURL {
-		return nil, errMalformedURL
-	}
-	if at := strings.LastIndexByte(rest, '@'); at >= 0 && strings.ContainsAny(rest[:at], "@/?") {
-		return nil, errMalformedURL
-	}
-	config, err := pgxpool.ParseConfig(raw)
-	if err != nil {
-		return nil, explainURL(raw)
-	}
-	return config, nil
-}
-
-// explainURL gives pgx's complaint only if it also holds without the secrets.
-func explainURL(raw string) error {
-	u, err := url.Parse(raw)
-	if err != nil {
-		return errMalformedURL
-	}
-	settings := u.Query()
-	settings.Del("password")
-	settings.Del("sslpassword")
-	u.User, u.RawQuery, u.Fragment = nil, settings.Encode(), ""
-	_, err = pgxpool.ParseConfig(u.String())
-	complaint, ok := errors.AsType[*pgconn.ParseConfigError](err)
-	if !ok {
-		return errMalformedURL
-	}
-	complaint.ConnString = "postgres://..."
-	return fmt.Errorf("the URL has a bad setting: %w", complaint)
 }
