@@ -2,6 +2,7 @@ package appdb
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 )
 
@@ -12,6 +13,9 @@ var (
 	ErrSwallowed = errors.New("a statement failed and its error was not returned")
 	// ErrEnded is for a borrower that ends its transaction, or tries to.
 	ErrEnded = errors.New("only Run may end its transaction: return nil to commit, or an error to roll back")
+	// ErrPooler is for a statement that was prepared in one session of the database, and used in another.
+	ErrPooler = errors.New("prepared statements do not last, as behind a connection pooler: " +
+		"add default_query_exec_mode=cache_describe to pgx's URL, or use PgBouncer 1.21 or later with max_prepared_statements")
 )
 
 // ReceiptsTable is the name of the table of receipts.
@@ -46,6 +50,17 @@ func SQLState(err error) string {
 		return e.SQLState()
 	}
 	return ""
+}
+
+// Advise adds [ErrPooler] to the error for a prepared statement that is missing, or is there already.
+//
+// The pool is the application's, whose own statements would fail too, so only its setting can mend that.
+// Nor can it be refused at the start: a pooler does not say whether it keeps prepared statements.
+func Advise(err error) error {
+	if code := SQLState(err); code == "26000" || code == "42P05" {
+		return fmt.Errorf("%w: %w", err, ErrPooler)
+	}
+	return err
 }
 
 // PostgresFault is [DB.Fault] for PostgreSQL.

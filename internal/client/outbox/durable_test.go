@@ -13,7 +13,7 @@ import (
 // hastyBox is an outbox whose sessions wait for no disk and no standby.
 func hastyBox(t *testing.T, on stack.Kind, dsn string) box {
 	hasty := dsn + "&synchronous_commit=off"
-	b := box{t, on.Connect(t, hasty), on.Admin(t, hasty)}
+	b := box{t, on.Connect(t, hasty), on.Admin(t, hasty), hasty}
 	pgtest.Exec(t, dsn, b.app.Schema())
 	return b
 }

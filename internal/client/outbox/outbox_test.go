@@ -36,13 +36,14 @@ type box struct {
 	*testing.T
 	app   *stack.App
 	admin stack.Admin
+	dsn   string
 }
 
 func newBox(t *testing.T, on stack.Kind) box {
 	t.Parallel()
 	dsn := on.DSN(t)
 	// The strictest default shows that the relay does not depend on it.
-	b := box{t, on.Connect(t, dsn+"&"+on.Isolation("serializable")), on.Admin(t, dsn)}
+	b := box{t, on.Connect(t, dsn+"&"+on.Isolation("serializable")), on.Admin(t, dsn), dsn}
 	b.must(b.app.Migrate(t.Context()))
 	return b
 }

@@ -35,6 +35,8 @@ func failure(db appdb.DB, doing string, cause error) error {
 	switch fault := db.Fault(cause); {
 	case errors.Is(cause, appdb.ErrSwallowed):
 		e.code, e.message = codes.Internal, e.message+", because "+appdb.ErrSwallowed.Error()
+	case errors.Is(cause, appdb.ErrPooler):
+		e.message += ", because of a connection pooler (see pgx's default_query_exec_mode)"
 	case errors.Is(cause, errRolledBack):
 		e.code = codes.Aborted
 	case fault == appdb.KeyTaken || errors.Is(cause, errSuperseded):

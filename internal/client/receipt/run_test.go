@@ -322,19 +322,56 @@ func TestMigrateOnlyReadsOnceTheSchemaIsThere(t *testing.T) {
 
 func TestEverythingWorksThroughPgBouncer(t *testing.T) {
 	stack.EachPostgres(t, func(t *testing.T, on stack.Kind) {
+		for _, mode := range []string{"cache_describe", "exec", "simple_protocol"} {
+			t.Run(mode, func(t *testing.T) {
+				t.Parallel()
+				w := openWorld(t, on, pgtest.PgBouncer(t, on.DSN(t))+"&default_query_exec_mode="+mode, "")
+				w.verify()
+				wake := w.sleeper("a")
+				w.ledger.Advance(lease)
+				w.await("a", pb.State_STATE_PENDING)
+				w.wantOutcome(wake(), sdk.Uncertain, "ruled not applied")
+				w.crash("a")
+				w.await("a", pb.State_STATE_COMPLETED)
+				w.wantReply("a", "booked by 2")
+				w.wantCleaned(0)
+				w.pass(pastKeepLog)
+				w.wantCleaned(1)
+			})
+		}
+	})
+}
+
+func TestPreparedStatementsThroughPgBouncerGetAnErrorThatNamesTheSetting(t *testing.T) {
+	stack.EachPostgres(t, func(t *testing.T, on stack.Kind) {
 		t.Parallel()
-		dsn := pgtest.PgBouncer(t, on.DSN(t))
-		w := openWorld(t, on, dsn+"&default_query_exec_mode=exec", "")
-		w.verify()
-		wake := w.sleeper("a")
-		w.ledger.Advance(lease)
-		w.await("a", pb.State_STATE_PENDING)
-		w.wantOutcome(wake(), sdk.Uncertain, "ruled not applied")
-		w.crash("a")
-		w.await("a", pb.State_STATE_COMPLETED)
-		w.wantReply("a", "booked by 2")
-		w.wantCleaned(0)
-		w.pass(pastKeepLog)
-		w.wantCleaned(1)
+		dsn := on.DSN(t)
+		w, pooled := openWorld(t, on, dsn, ""), pgtest.PgBouncer(t, dsn)
+		w.verifyByHand()
+		w.wantReply("settled", "booked by 1")
+		// Each new pool prepares the same names, so they collide before PgBouncer has used each of its sessions twice.
+		wantAdvice := func(what string, try func(w *world, id string) error) {
+			var err error
+			for i := 0; i < 10 && err == nil; i++ {
+				err = try(w.using(on.Connect(t, pooled)), fmt.Sprint(what, i))
+			}
+			if !strings.Contains(fmt.Sprint(err), "default_query_exec_mode=cache_describe") {
+				t.Errorf("%s: got %v", what, err)
+			}
+		}
+		wantAdvice("Migrate", func(w *world, _ string) error { return w.app.Migrate(t.Context()) })
+		wantAdvice("Verifier", func(w *world, _ string) error {
+			_, err := w.look("settled")
+			return err
+		})
+		booked := 1
+		wantAdvice("Run", func(w *world, id string) error {
+			_, err := w.call(id)
+			if err == nil {
+				booked++
+			}
+			return err
+		})
+		w.wantCount("bookings", booked)
 	})
 }

@@ -34,12 +34,12 @@ func (db) Fault(err error) appdb.Fault {
 
 func (d db) Commit(ctx context.Context, queue func(*appdb.Batch)) error {
 	// After an error the pool drops the connection, which ends the transaction.
-	return d.pool.SendBatch(ctx, batchOf(func(b *appdb.Batch) {
+	return send(ctx, d.pool, batchOf(func(b *appdb.Batch) {
 		b.Exec(begin)
 		b.Exec(appdb.PostgresLockWait)
 		queue(b)
 		b.Exec(`COMMIT`)
-	})).Close()
+	}))
 }
 
 func (d db) CommitDurably(ctx context.Context, queue func(*appdb.Batch), witness func() appdb.Witness) error {
@@ -50,6 +50,15 @@ func (d db) CommitDurably(ctx context.Context, queue func(*appdb.Batch), witness
 		}
 		return err
 	})
+}
+
+// batchSender is a pool, a connection or a transaction.
+type batchSender interface {
+	SendBatch(context.Context, *pgx.Batch) pgx.BatchResults
+}
+
+func send(ctx context.Context, to batchSender, batch *pgx.Batch) error {
+	return appdb.Advise(to.SendBatch(ctx, batch).Close())
 }
 
 func batchOf(queue func(*appdb.Batch)) *pgx.Batch {

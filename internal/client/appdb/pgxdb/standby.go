@@ -25,14 +25,14 @@ const (
 // commitDurably sends the statements and the commit in one write, and leaves conn in an empty transaction.
 func commitDurably(ctx context.Context, conn *pgx.Conn, first []string, queue func(*appdb.Batch), witness func() appdb.Witness) error {
 	var standby bool
-	err := conn.SendBatch(ctx, batchOf(func(b *appdb.Batch) {
+	err := send(ctx, conn, batchOf(func(b *appdb.Batch) {
 		for _, sql := range first {
 			b.Exec(sql)
 		}
 		b.Query(appdb.Into(&standby, nil), durable)
 		queue(b)
 		b.Exec(`COMMIT AND CHAIN`)
-	})).Close()
+	}))
 	if err != nil || !standby {
 		return err
 	}

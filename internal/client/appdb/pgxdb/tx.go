@@ -28,9 +28,9 @@ func (r runner) Run(ctx context.Context, queue func(*appdb.Batch)) error {
 	if only := batch.QueuedQueries[0]; batch.Len() == 1 && only.Fn == nil {
 		// Unlike a batch, this takes a script of several statements.
 		_, err := r.tx.Exec(ctx, only.SQL, only.Arguments...)
-		return err
+		return appdb.Advise(err)
 	}
-	return r.tx.SendBatch(ctx, batch).Close()
+	return send(ctx, r.tx, batch)
 }
 
 type tx struct {

@@ -70,7 +70,7 @@ func (s *session) run(ctx context.Context, statement appdb.Statement) error {
 	}
 	result, err := s.on.ExecContext(ctx, text, args...)
 	if err != nil || statement.Changed == nil {
-		return err
+		return appdb.Advise(err)
 	}
 	n, err := result.RowsAffected()
 	*statement.Changed += int(n)
@@ -89,7 +89,7 @@ func (s *session) exec(ctx context.Context, statements ...string) error {
 func (s *session) query(ctx context.Context, row func(appdb.Scan) error, text string, args ...any) error {
 	rows, err := s.on.QueryContext(ctx, text, args...)
 	if err != nil {
-		return err
+		return appdb.Advise(err)
 	}
 	defer rows.Close()
 	for rows.Next() {
@@ -97,7 +97,7 @@ func (s *session) query(ctx context.Context, row func(appdb.Scan) error, text st
 			return err
 		}
 	}
-	return rows.Err()
+	return appdb.Advise(rows.Err())
 }
 
 // makeDurable also checks the tables until they have passed, as an application need not call Migrate.
