@@ -25,7 +25,7 @@ func MayHaveApplied(op *pb.Operation) bool {
 	return Contradicted(op) || Superseded(op) || op.State != pb.State_STATE_FAILED && op.State != pb.State_STATE_NOT_APPLIED
 }
 
-// MayHaveEffect is [MayHaveApplied], but for an operation that could apply only by starting again.
+// MayHaveEffect is [MayHaveApplied], except that it is false for an operation that could apply only by starting again.
 func MayHaveEffect(op *pb.Operation) bool {
 	return MayHaveApplied(op) && (!Idle(op) || Contradicted(op) || Superseded(op))
 }

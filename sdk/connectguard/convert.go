@@ -40,7 +40,7 @@ func handlerFailure(err error) grpcwire.Response {
 		return grpcwire.Response{Err: statusError{err, statusOf(e)}}
 	case coded:
 		return grpcwire.Response{Err: statusError{err, statusOf(e)}, Trailer: metaOf(e)}
-	case guard.Made(err):
+	case guard.IsOwn(err):
 		return grpcwire.Response{Err: statusError{err, guard.StatusOf(err)}}
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return grpcwire.Response{Err: statusError{err, status.New(codes.DeadlineExceeded, err.Error())}}

@@ -152,8 +152,8 @@ func (a *attempts) describe(ticket guard.Ticket) guard.Return {
 		ret.Reply = nil
 	}
 	if ticket.External && a.readOutcome != nil && ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED && ret.Reason == pb.Reason_REASON_UNSPECIFIED {
-		if outcome, known := a.readOutcome(a.resp, httpwire.Plain(a.resp.Header, a.held)); known {
-			ret.Declared = declaration(outcome)
+		if outcome, known := a.readOutcome(a.resp, httpwire.PlainBody(a.resp.Header, a.held)); known {
+			ret.Declared = protoOutcome(outcome)
 		}
 	}
 	return ret

@@ -2,12 +2,10 @@ package httpguard
 
 import (
 	"bufio"
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
-	"net/textproto"
 	"reflect"
 	"strings"
 	"unicode"
@@ -16,7 +14,6 @@ import (
 	"github.com/retryledger/retryledger/internal/client/guard"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
 	"github.com/retryledger/retryledger/internal/client/spool"
-	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 )
 
 // What is left of a consumed body has the same fingerprint whatever was sent,
@@ -76,40 +73,4 @@ func unreadable(err error) guard.Conclusion {
 	}
 	c.Cause = err
 	return c
-}
-
-// content is a request as it is hashed, and as its fields are read.
-type content struct {
-	req  *http.Request
-	body *spool.Spool
-}
-
-// digest is empty if the body cannot be read back, which the guard then refuses.
-func (c content) digest(a *pb.Agreement) (digest fingerprint.Digest) {
-	_ = c.body.Parse(func(body string) { digest = c.with(body).Digest(a) })
-	return digest
-}
-
-func (c content) field(path string) (text string, err error) {
-	lost := c.body.Parse(func(body string) {
-		text, err = c.with(body).Field(path)
-		// A part of the body would keep all of it in memory.
-		text = strings.Clone(text)
-	})
-	return text, cmp.Or(lost, err)
-}
-
-func (c content) with(body string) fingerprint.HTTP {
-	req := c.req
-	header := func(name string) []string {
-		if name == "host" {
-			return []string{strings.ToLower(cmp.Or(req.Host, req.URL.Host))}
-		}
-		values := httpwire.Values(req.Header, name)
-		for i, value := range values {
-			values[i] = textproto.TrimString(value)
-		}
-		return values
-	}
-	return fingerprint.HTTP{Method: cmp.Or(req.Method, http.MethodGet), Target: httpwire.KeepSlashes(req.URL).RequestURI(), Header: header, Body: body}
 }

@@ -59,7 +59,7 @@ func (rc *receiver) pass(w http.ResponseWriter, r *http.Request, in guard.Arriva
 	}
 	if len(served) > 0 && len(in.Permits) == 0 {
 		if onward, _ := rc.onward.Match(r, nil); !rc.guard.PassesOn(onward) {
-			rc.guard.NoteUnbound(r.Context(), "receiver", in.Request, func() string { return describe(r) })
+			rc.guard.NoteUnbound(r.Context(), "receiver", in.Request, func() string { return routeOf(r) })
 		}
 	}
 	rc.next.ServeHTTP(w, r)
@@ -80,7 +80,7 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	enforced := !in.OnlyObserved()
 	_, malformed := in.Keys(protocol.IDHeader(in.Agreement))
 	switch {
-	case len(in.Permits) > 0 && !in.Route.Has(in.Agreement) && strays(in.Agreement, r) && enforced:
+	case len(in.Permits) > 0 && !in.Route.Has(in.Agreement) && wrongMethod(in.Agreement, r) && enforced:
 		// Claiming it would record this request's reply as the outcome of work that never ran.
 		httpwire.ProblemOf(guard.Refusal(pb.Reason_REASON_NO_PERMIT,
 			"the permit is for %s: a hop must pass it on only with the request that it forwards", in.Agreement.GetHttp())).Write(w, r)
@@ -118,8 +118,8 @@ func (rc *receiver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// strays reports whether r cannot be a's request. A gateway may rewrite a path, but not a method.
-func strays(a *pb.Agreement, r *http.Request) bool {
+// wrongMethod reports whether r cannot be a's request. A gateway may rewrite a path, but not a method.
+func wrongMethod(a *pb.Agreement, r *http.Request) bool {
 	method, _, isHTTP := strings.Cut(a.GetHttp(), " ")
 	return isHTTP && !strings.EqualFold(method, r.Method) && (method != http.MethodGet || r.Method != http.MethodHead)
 }

@@ -41,7 +41,7 @@ func observe(handler http.Handler, w http.ResponseWriter, r *http.Request, a *pb
 
 // note takes the reply's status, and adds its outcome as far as that is known before the handler returns.
 func (o *observer) note(status int) {
-	if o.exchange.Status != 0 || !final(status) {
+	if o.exchange.Status != 0 || !finalStatus(status) {
 		return
 	}
 	o.exchange.Status, o.exchange.Header = status, o.Header().Clone()

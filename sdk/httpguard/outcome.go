@@ -55,11 +55,11 @@ func evidenceOf(resp *http.Response, err error) protocol.Evidence {
 // Retryledger-Outcome header, as a service in another language would.
 func SetOutcome(w http.ResponseWriter, outcome sdk.Outcome) {
 	httpwire.DeleteOutcome(w.Header())
-	w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(declaration(outcome)))
+	w.Header().Set(httpwire.OutcomeHeader, guard.FormatOutcome(protoOutcome(outcome)))
 }
 
-// declaration is an outcome as the guard knows it.
-func declaration(outcome sdk.Outcome) pb.Outcome {
+// protoOutcome is an outcome as the guard knows it.
+func protoOutcome(outcome sdk.Outcome) pb.Outcome {
 	return guard.ParseOutcome([]string{strings.ReplaceAll(outcome.String(), " ", "_")})
 }
 

@@ -40,12 +40,12 @@ func (rec *recorder) WriteHeader(status int) {
 	if status < 100 || status > 999 {
 		panic(fmt.Sprintf("invalid WriteHeader code %d", status))
 	}
-	if rec.status == 0 && final(status) {
+	if rec.status == 0 && finalStatus(status) {
 		rec.status, rec.sent = status, rec.header.Clone()
 	}
 }
 
-func final(status int) bool { return status >= 200 || status == http.StatusSwitchingProtocols }
+func finalStatus(status int) bool { return status >= 200 || status == http.StatusSwitchingProtocols }
 
 func (rec *recorder) Write(p []byte) (int, error) {
 	rec.WriteHeader(http.StatusOK)
@@ -94,7 +94,7 @@ func (rec *recorder) run(handler http.Handler, r *http.Request) guard.Return {
 		own[name] = rec.header.Values(name)
 	}
 	rec.ret = httpwire.Exchange{Request: asked, Status: rec.status, Header: own, Trailer: trailers(rec.header), Body: &rec.body}.HandlerReturn()
-	rec.ret.Silent = ended && defaultStatus(rec.status, own) && httpwire.Empty(own, &rec.body)
+	rec.ret.Silent = ended && defaultStatus(rec.status, own) && httpwire.EmptyBody(own, &rec.body)
 	if rec.ret.Silent && rec.ret.Declared == pb.Outcome_OUTCOME_UNSPECIFIED {
 		rec.ret.Status = protocol.Timeout
 	}

@@ -62,10 +62,10 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	if call.Agreement == nil {
-		t.guard.NoteUnbound(req.Context(), "sender", call.Request, func() string { return describe(req) })
+		t.guard.NoteUnbound(req.Context(), "sender", call.Request, func() string { return routeOf(req) })
 		return t.pass(req, nil)
 	}
-	if call.Resent = guard.ResentBy(req.Header.Values) != ""; t.nameless(req, call) {
+	if call.Resent = guard.ResentBy(req.Header.Values) != ""; t.lacksName(req, call) {
 		return t.base.RoundTrip(req)
 	}
 
@@ -89,7 +89,7 @@ func (t *transport) pass(req *http.Request, a *pb.Agreement) (resp *http.Respons
 	}
 	if a == nil {
 		bound, _ := t.others.Match(req, nil)
-		a = t.guard.Misdescribed(req.Context(), bound)
+		a = t.guard.OtherSendersStep(req.Context(), bound)
 	}
 	send := func() protocol.Evidence {
 		resp, err = t.base.RoundTrip(req) //nolint:bodyclose // The body goes to the caller.
@@ -121,16 +121,16 @@ func (t *transport) bind(preview *preview, call *guard.Call) error {
 		bound, _ := t.routes.Match(req, preview.parse)
 		return bound
 	}
-	return t.guard.Bind(req.Context(), call, match, func() string { return describe(req) })
+	return t.guard.Bind(req.Context(), call, match, func() string { return routeOf(req) })
 }
 
-func describe(req *http.Request) string {
+func routeOf(req *http.Request) string {
 	return cmp.Or(req.Method, http.MethodGet) + " " + req.URL.Host + req.URL.EscapedPath()
 }
 
-// nameless reports a request that fits a step open to anyone, but has no ID or
+// lacksName reports a request that fits a step open to anyone, but has no ID or
 // scope to bring. It may well be for another host; if not, the receiver decides.
-func (t *transport) nameless(req *http.Request, call guard.Call) bool {
+func (t *transport) lacksName(req *http.Request, call guard.Call) bool {
 	a := call.Agreement
 	if !protocol.Open(a) || call.Name != "" {
 		return false
@@ -191,10 +191,10 @@ func (t *transport) follow(req *http.Request, first concluded) (*http.Response, 
 	c := first.Conclusion
 	if !first.observed {
 		bound, _ := t.routes.Match(req, nil)
-		if !httpwire.Safe(req.Method) || t.guard.SenderStep(bound, "") != nil {
+		if !httpwire.SafeMethod(req.Method) || t.guard.SenderStep(bound, "") != nil {
 			closeBody(req)
 			c.Reason = pb.Reason_REASON_STOPPED
-			c.Message = "its reply is a redirect to " + describe(req) + ", which was not followed: that would deliver the request again"
+			c.Message = "its reply is a redirect to " + routeOf(req) + ", which was not followed: that would deliver the request again"
 			return nil, c.Err()
 		}
 		req = req.Clone(req.Context())

@@ -32,8 +32,8 @@ type DB interface {
 	Pipelines() bool
 }
 
-// Witness is statements that write to a row and change nothing. A standby that has their commit
-// has all that came before. It is empty if nothing rests on the transaction.
+// Witness is statements that write to a row and change nothing, to give a commit something to wait
+// for: a standby that has that commit has all that came before. It is empty if nothing rests on the transaction.
 type Witness []string
 
 // LockWait is how long a statement of [DB.Commit] waits for a lock. A commit under way is over
@@ -87,8 +87,8 @@ type Ended struct {
 	// ByHandle means that the borrower's Commit or Rollback ended it. If it
 	// committed, none of the borrower's writes can have come after that.
 	ByHandle bool
-	// Strayed, if set, is why some of the borrower's writes may stay, even if the transaction did not commit.
-	Strayed error
+	// StrayWrites, if set, is why some of the borrower's writes may stay, even if the transaction did not commit.
+	StrayWrites error
 	// Lost is the error of a connection that broke.
 	Lost error
 }
@@ -135,7 +135,7 @@ func Errorf(db DB, format string, args ...any) error {
 // EndTime is how long a transaction whose fate is decided may take to end.
 const EndTime = 2 * time.Second
 
-// Ending is the context in which to end a transaction, even if ctx has ended.
-func Ending(ctx context.Context) (context.Context, context.CancelFunc) {
+// EndContext is the context in which to end a transaction, even if ctx has ended.
+func EndContext(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), EndTime)
 }

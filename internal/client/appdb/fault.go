@@ -18,8 +18,8 @@ var (
 		"add default_query_exec_mode=cache_describe to pgx's URL, or use PgBouncer 1.21 or later with max_prepared_statements")
 )
 
-// ReceiptsTable is the name of the table of receipts.
-const ReceiptsTable = "retryledger_receipts"
+// receiptsTable is the name of the table of receipts.
+const receiptsTable = "retryledger_receipts"
 
 // Fault is the kind of a database's error.
 type Fault int
@@ -69,7 +69,7 @@ func PostgresFault(err error) Fault {
 	switch code {
 	case "23505":
 		// In every language the message names the index, whose name begins with its table's.
-		if strings.Contains(err.Error(), ReceiptsTable) {
+		if strings.Contains(err.Error(), receiptsTable) {
 			return KeyTaken
 		}
 	case "40001", "40P01":

@@ -136,7 +136,7 @@ func migrate(ctx context.Context, db DB, sql string) error {
 	var exists bool
 	err = tx.Run(ctx, func(b *Batch) { b.Query(Into(&exists), `SELECT `+hasTables) })
 	if err == nil && !exists {
-		err = searchpath.RefuseSecond(column, ReceiptsTable, errSecondTable)
+		err = searchpath.RefuseSecond(column, receiptsTable, errSecondTable)
 	}
 	if err == nil {
 		err = tx.Run(ctx, func(b *Batch) { b.Exec(lockMigration + ";\n" + sql) })

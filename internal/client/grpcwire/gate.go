@@ -27,8 +27,8 @@ var errResend = status.Error(codes.Unknown,
 type gate struct {
 	method string
 	cancel context.CancelFunc
-	// stream is written by gRPC without the lock, before the try finishes.
-	*stream
+	// clientStream is written by gRPC without the lock, before the try finishes.
+	*clientStream
 
 	mu sync.Mutex
 	// passed is closed once the try that got through is over. It is nil until one has.
@@ -48,7 +48,7 @@ type gateKey struct{}
 // sendOnce makes a call behind a gate, and returns the result of the one send. unprocessed means
 // that a connection was there, but the receiver provably did not take the request.
 func (c Invoker) sendOnce(ctx context.Context, opts []grpc.CallOption) (r Response, unprocessed bool) {
-	g := &gate{method: c.Method, stream: newStream()}
+	g := &gate{method: c.Method, clientStream: newClientStream()}
 	ctx, g.cancel = context.WithCancel(context.WithValue(ctx, gateKey{}, g))
 	defer g.cancel()
 	creds := callGate{gate: g}
@@ -64,7 +64,7 @@ func (c Invoker) sendOnce(ctx context.Context, opts []grpc.CallOption) (r Respon
 
 // watch makes a call as it would be made without the guard, and says whether it provably never left.
 func (c Invoker) watch(ctx context.Context) Response {
-	g := &gate{cancel: func() {}, stream: newStream()}
+	g := &gate{cancel: func() {}, clientStream: newClientStream()}
 	err := c.Invoke(ctx, append(g.options(c.Options), grpc.OnFinish(g.finish))...)
 	r := g.close(err, c.Reply)
 	r.Err = err

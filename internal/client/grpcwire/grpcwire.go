@@ -5,13 +5,11 @@ package grpcwire
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"strings"
 
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/guard"
@@ -140,30 +138,4 @@ func refusedOn(a *pb.Agreement, outcome pb.Outcome, refusal error) error {
 // notProtobuf refuses a request that has no Message.
 func (r Request) notProtobuf() error {
 	return guard.Refusal(pb.Reason_REASON_BAD_REQUEST, "%s is guarded, so its request must be a protobuf message", r.Method).Err()
-}
-
-// IDFromField is the value of a request's field, or empty if that is not set.
-func IDFromField(request proto.Message, whole string) (string, error) {
-	m := request.ProtoReflect()
-	for path := whole; ; {
-		name, rest, nested := strings.Cut(path, ".")
-		field := m.Descriptor().Fields().ByName(protoreflect.Name(name))
-		if field != nil && field.Cardinality() != protoreflect.Repeated {
-			if nested && field.Message() != nil {
-				m, path = m.Get(field).Message(), rest
-				continue
-			}
-			switch value := m.Get(field).Interface().(type) {
-			case string, int32, int64, uint32, uint64:
-				if nested {
-					break
-				}
-				if !m.Has(field) {
-					return "", nil
-				}
-				return fmt.Sprint(value), nil
-			}
-		}
-		return "", fmt.Errorf("id_field is %s, but %s has no string or integer field of that name", whole, proto.MessageName(request))
-	}
 }

@@ -24,9 +24,9 @@ type Invoker struct {
 // GateOption stops the resends of an interceptor that drops a call's options.
 func GateOption() grpc.DialOption { return grpc.WithPerRPCCredentials(connectionGate{}) }
 
-// Pass makes the call as it would be made without the guard.
-func (c Invoker) Pass(ctx context.Context, header metadata.MD) Response {
-	s := newStream()
+// pass makes the call as it would be made without the guard.
+func (c Invoker) pass(ctx context.Context, header metadata.MD) Response {
+	s := newClientStream()
 	return s.response(c.Reply, c.Invoke(metadata.NewOutgoingContext(ctx, header), s.options(c.Options)...))
 }
 
@@ -36,22 +36,22 @@ func (c Invoker) Send(ctx context.Context, header metadata.MD, ticket guard.Tick
 	case ticket.Observed && (ticket.External || ticket.Watched):
 		return c.watch(metadata.NewOutgoingContext(ctx, header))
 	case ticket.Observed:
-		return c.Pass(ctx, header)
+		return c.pass(ctx, header)
 	case ticket.External:
-		return c.Once(ctx, header)
+		return c.once(ctx, header)
 	}
 	// A guarded receiver refuses any other resend itself, and logs who made it.
 	ctx, opts := metadata.NewOutgoingContext(ctx, header), inHashOrder(c.withoutRetries())
 	guard.Resend(ctx, func() bool {
-		s := newStream()
+		s := newClientStream()
 		r = s.response(c.Reply, c.Invoke(ctx, s.options(opts)...))
 		return s.declined(r.Err)
 	})
 	return r
 }
 
-// Once lets the request reach a receiver that has no guard at most once, and says if it provably did not.
-func (c Invoker) Once(ctx context.Context, header metadata.MD) (r Response) {
+// once lets the request reach a receiver that has no guard at most once, and says if it provably did not.
+func (c Invoker) once(ctx context.Context, header metadata.MD) (r Response) {
 	ctx = metadata.NewOutgoingContext(ctx, header)
 	guard.Resend(ctx, func() (unprocessed bool) {
 		r, unprocessed = c.sendOnce(ctx, c.withoutRetries())

@@ -48,13 +48,13 @@ var faultCodes = []codes.Code{codes.Canceled, codes.Unknown, codes.DeadlineExcee
 
 func (r Response) asReturn() guard.Return {
 	ret := ReturnOf(func() *pb.Reply { return MessageReply(r.Message) }, r.Err)
-	bare := ret.Reply
+	withoutMetadata := ret.Reply
 	ret.Unsent, ret.Silent = r.Unsent, r.Unconfirmed && !r.Unsent && slices.Contains(faultCodes, status.Code(r.Err))
 	ret.Reply = func() *pb.Reply {
 		if r.TooLarge && r.Err == nil {
 			return nil
 		}
-		reply := bare()
+		reply := withoutMetadata()
 		reply.Headers, reply.Trailers = storeMetadata(r.Header), storeMetadata(r.Trailer)
 		return reply
 	}

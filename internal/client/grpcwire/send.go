@@ -50,7 +50,7 @@ func Send(ctx context.Context, g *guard.Guard, c Call) Answer {
 		return Answer{Response: Response{Err: err}}
 	case call.Agreement == nil:
 		g.NoteUnbound(ctx, "sender", call.Request, route)
-		if a := g.Misdescribed(ctx, match()); a != nil {
+		if a := g.OtherSendersStep(ctx, match()); a != nil {
 			return c.passOn(ctx, a)
 		}
 		return Answer{Response: c.Pass(ctx, c.headerWithoutOwnPermit(ctx)), Live: true}

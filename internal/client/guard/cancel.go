@@ -24,7 +24,7 @@ func (g *Guard) Cancel(ctx context.Context, step, id string, scope *string) erro
 		req := &pb.ResolveRequest{
 			Key: key, Service: g.Service(), Token: newToken(), Kind: pb.VerdictKind_VERDICT_KIND_CANCELLED, Why: "its sender no longer wants it",
 		}
-		result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), &pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}})
+		result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), resolveItem(req))
 		switch answer := result.GetResolve().GetAnswer(); {
 		case err != nil:
 			return failure(key, err).Err()

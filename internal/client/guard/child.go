@@ -90,7 +90,7 @@ func (c *child) end(conclusion *Conclusion) {
 // endedItem lists how an announced call ended.
 func (c *child) endedItem(end *pb.Call) *pb.BatchItem {
 	end.Key, end.Attempt, end.Token = c.call.Key, c.call.Attempt, c.call.Token
-	return c.run.attachItem(&pb.AttachRequest{Call: end})
+	return c.run.attachment(&pb.AttachRequest{Call: end})
 }
 
 // deliverNow reports whether the ledger took a request within claimWait.
@@ -146,7 +146,7 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 	}
 	// A call that was given no operation, as one that a hop forwards, has no keep_result.
 	c.call.Repeats = observed || c.call.KeepResult == nil
-	g, item := c.run.guard, c.run.attachItem(&pb.AttachRequest{Call: c.call, KeepLog: c.keepLog})
+	g, item := c.run.guard, c.run.attachment(&pb.AttachRequest{Call: c.call, KeepLog: c.keepLog})
 	if observed && c.run.allowUnlisted() {
 		// Nothing that the ledger says, or fails to say, stops an observed call.
 		if _, err := g.tryBriefly(ctx, item); err != nil {
@@ -159,7 +159,7 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 	if err := c.admit(); err != nil {
 		return err
 	}
-	deadline := patience(ctx)
+	deadline := ledgerDeadline(ctx)
 	if observed {
 		// Observing must not hold a call up for long.
 		deadline = time.Now().Add(claimWait)
@@ -209,10 +209,10 @@ func Pass(ctx context.Context, a *pb.Agreement, send func() protocol.Evidence) e
 	return nil
 }
 
-// Misdescribed picks, from the steps bound to a handler's call, one that names
+// OtherSendersStep picks, from the steps bound to a handler's call, one that names
 // another service as its sender, or nil. Such a call is not guarded, but it
 // reaches guarded work.
-func (g *Guard) Misdescribed(ctx context.Context, bound []protocol.Binding) *pb.Agreement {
+func (g *Guard) OtherSendersStep(ctx context.Context, bound []protocol.Binding) *pb.Agreement {
 	i := slices.IndexFunc(bound, func(b protocol.Binding) bool { return b.Receiver != g.Service() })
 	if i < 0 || RunFrom(ctx) == nil {
 		return nil

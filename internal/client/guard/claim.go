@@ -43,7 +43,7 @@ type claim struct {
 func (s *subject) claim(ctx context.Context, own *pb.ClaimRequest) *claim {
 	s.hashEarly()
 	c := s.newClaim()
-	c.hear(s.ask(ctx, c.sent.Add(claimWait), func() *pb.BatchItem {
+	c.takeAnswer(s.ask(ctx, c.sent.Add(claimWait), func() *pb.BatchItem {
 		return &pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: &pb.ClaimRequest{
 			Key:             s.key,
 			Service:         s.Service(),
@@ -81,8 +81,8 @@ func (c *claim) promise() *bool {
 	return new(c.run.announcesCalls)
 }
 
-// hear takes the ledger's answer.
-func (c *claim) hear(answer *pb.Answer, err error) {
+// takeAnswer takes the ledger's answer.
+func (c *claim) takeAnswer(answer *pb.Answer, err error) {
 	if c.answer, c.err = answer, err; c.granted() {
 		c.run.Attempt, c.run.Agreement, c.run.verified = answer.GetAttempt(), c.agreement, c.verifier
 	}
@@ -162,7 +162,7 @@ func (c *claim) perform(ctx context.Context, do work, elapsed func() *durationpb
 
 	req := c.report(pb.Outcome_OUTCOME_UNCERTAIN, ret.Status)
 	c.run.end(c.agreement, ret.Evidence, req)
-	req.Elapsed, req.RetryAfter = elapsed(), pause(ret.RetryAfter)
+	req.Elapsed, req.RetryAfter = elapsed(), optionalDuration(ret.RetryAfter)
 	outcome := cmp.Or(req.UnlessCalled, req.Outcome)
 	// A handler that rebuilt the reply of completed work keeps it.
 	if over := c.run.concluded.Load(); over != nil && (!over.Settled() || over.Outcome != outcome) {

@@ -50,7 +50,7 @@ type Delivery struct {
 	References []*pb.Reference
 	// Repeat means that this is not the message's first delivery.
 	Repeat bool
-	// Written is when the message was.
+	// Written is when the message was written.
 	Written time.Time
 
 	mu    sync.Mutex
@@ -79,8 +79,8 @@ func WithDelivery(ctx context.Context, d *Delivery) context.Context {
 	return context.WithValue(ctx, deliveryKey{}, d)
 }
 
-// DeliveryFrom is the delivery that ctx belongs to, or nil.
-func DeliveryFrom(ctx context.Context) *Delivery {
+// deliveryFrom is the delivery that ctx belongs to, or nil.
+func deliveryFrom(ctx context.Context) *Delivery {
 	d, _ := ctx.Value(deliveryKey{}).(*Delivery)
 	return d
 }

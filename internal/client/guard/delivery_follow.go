@@ -40,7 +40,7 @@ func (c *Delivered) Supersede(ctx context.Context) error {
 		Key: c.Key, Service: g.Service(), Revision: op.GetRevision(), Token: newToken(),
 		Intent: pb.Intent_INTENT_SUPERSEDE, Round: uint32(len(op.GetRounds())),
 	}
-	result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), &pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: req}})
+	result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), attemptItem(req))
 	switch answer := answerOf(result); answer.GetReason() {
 	case pb.Reason_REASON_CHILD_STANDS:
 		return fmt.Errorf("%w, because a call that its handler made may have applied", ErrNoSuccessor)

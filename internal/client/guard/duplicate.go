@@ -17,8 +17,8 @@ import (
 // handoverWait is the longest that a reply waits for the ledger to hear of its handover.
 const handoverWait = 2 * time.Second
 
-// likenessesOf is the request apart from its ID. It is nil if its fingerprint,
-// whose digest is given, does as well, or if the ID cannot be left out.
+// likenessesOf hashes the request without its ID. It returns nil if the ledger can
+// use the fingerprint for that, whose digest is given, or if the ID cannot be left out.
 func (s *subject) likenessesOf(digest fingerprint.Digest) ([]*pb.Likeness, error) {
 	a := s.agreement
 	if !a.GetRefuseDuplicates() && !protocol.DigestCoversID(a) && s.config.Keys == nil {
@@ -76,7 +76,7 @@ func (s *subject) handOver(ctx context.Context, c Conclusion, worked bool) {
 
 func (s *subject) handoverItem(token []byte, lost bool) *pb.BatchItem {
 	req := &pb.AttachRequest{Key: s.key, Service: s.Service(), Handover: &pb.Handover{Lost: lost, Token: token}}
-	return &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}}
+	return attachItem(req)
 }
 
 // confirm reports whether the ledger took a request, in at most half of the caller's time.

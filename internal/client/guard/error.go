@@ -48,8 +48,8 @@ type Own struct{}
 
 func (Own) own() {}
 
-// Made reports whether err is, or wraps, an error that embeds [Own].
-func Made(err error) bool { return errors.As(err, new(interface{ own() })) }
+// IsOwn reports whether err is, or wraps, an error that embeds [Own].
+func IsOwn(err error) bool { return errors.As(err, new(interface{ own() })) }
 
 // Sentinel returns an error that [errors.Is] finds in those with one of the reasons
 // or, if there are none, with the outcome.
@@ -183,5 +183,5 @@ func (c Conclusion) Code() codes.Code {
 // UnreachableReasons are those of a request that the ledger may answer later.
 var UnreachableReasons = []pb.Reason{pb.Reason_REASON_LEDGER_UNAVAILABLE, pb.Reason_REASON_OVERLOADED, pb.Reason_REASON_NEWER_RECORD}
 
-// Unreachable reports whether the conclusion is for want of the ledger.
+// Unreachable reports whether the request was refused only because the ledger was away or overloaded.
 func (c Conclusion) Unreachable() bool { return slices.Contains(UnreachableReasons, c.Reason) }

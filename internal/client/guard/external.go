@@ -24,10 +24,10 @@ func (s *sender) askFirst(ctx context.Context) (*pb.Answer, error) {
 		return &pb.PermitClaim{Instance: s.config.Instance, Verifier: c.verifier, AnnouncesCalls: c.promise(), SendKey: ownKey}
 	}
 	// The lease counts from now, so after an outage it is better to claim afresh.
-	patience := c.sent.Add(min(claimWait, a.GetLease().AsDuration()/2, time.Until(s.deadline)))
-	answer, err := s.next(ctx, ctx, patience)
+	claimDeadline := c.sent.Add(min(claimWait, a.GetLease().AsDuration()/2, time.Until(s.deadline)))
+	answer, err := s.next(ctx, ctx, claimDeadline)
 	s.claimWith = nil
-	if now := time.Now(); link.Transient(err) && !now.Before(patience) && now.Before(s.deadline) {
+	if now := time.Now(); link.Transient(err) && !now.Before(claimDeadline) && now.Before(s.deadline) {
 		answer, err = s.next(ctx, ctx, s.deadline)
 	}
 	if err != nil || mayHideClaim(answer) {
@@ -36,7 +36,7 @@ func (s *sender) askFirst(ctx context.Context) (*pb.Answer, error) {
 	return answer, err
 }
 
-// mayHideClaim reports an answer that tells of a claim, but not whose it is. A server of
+// mayHideClaim reports an answer that says that a claim exists, but not whether it is ours. A server of
 // release 1 answers so to the repeat of a request whose claim another server granted.
 func mayHideClaim(answer *pb.Answer) bool {
 	claimed := answer.GetState() == pb.State_STATE_PROCESSING || answer.GetState() == pb.State_STATE_UNCERTAIN
@@ -52,7 +52,7 @@ func (s *sender) sendToThirdParty(ctx context.Context, permit *pb.Answer) (*Conc
 	claim := s.firstClaim
 	if permit.GetClaim() == nil {
 		claim = s.claim(ctx, &pb.ClaimRequest{Permit: permit.GetPermit(), SendKey: ownKey})
-	} else if claim.hear(permit.GetClaim(), nil); !claim.stands() {
+	} else if claim.takeAnswer(permit.GetClaim(), nil); !claim.stands() {
 		// The first answer was lost. The ledger must know that nothing left before it decides on a retry.
 		claim.complete(ctx, s.reportDeadline(ctx), claim.release())
 		return nil, endingOf(permit, Return{})

@@ -6,6 +6,7 @@ package guard
 import (
 	"context"
 	"crypto/rand"
+	"fmt"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -154,4 +155,18 @@ func newToken() []byte {
 	token := make([]byte, 12)
 	rand.Read(token)
 	return token
+}
+
+// AgreementOf is the agreement that op began under.
+func (g *Guard) AgreementOf(ctx context.Context, op *pb.Operation) (*pb.Agreement, error) {
+	step, revision := op.GetKey().GetStep(), op.GetRevision()
+	if g.Steps().Revision(step, revision) == nil {
+		if err := g.Refresh(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if a := g.Steps().Revision(step, revision); a != nil {
+		return a, nil
+	}
+	return nil, fmt.Errorf("revision %d of step %s is not known", revision, step)
 }

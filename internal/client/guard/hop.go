@@ -61,7 +61,7 @@ func (g *Guard) forward(ctx context.Context, call Call, child *child) Conclusion
 	if err == nil {
 		token := newToken()
 		answer, err = s.ask(ctx, time.Now().Add(claimWait), func() *pb.BatchItem {
-			return &pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: &pb.RecordAttemptRequest{
+			return attemptItem(&pb.RecordAttemptRequest{
 				Key:           s.key,
 				Service:       g.Service(),
 				Revision:      s.agreement.GetRevision(),
@@ -70,7 +70,7 @@ func (g *Guard) forward(ctx context.Context, call Call, child *child) Conclusion
 				Fingerprint:   s.fingerprint,
 				ForwardPermit: call.Permit,
 				Understands:   protocol.Needs(s.agreement),
-			}}}
+			})
 		})
 	}
 	switch {

@@ -63,25 +63,9 @@ func (c *claim) renew(ctx context.Context, key *pb.OperationKey, a *pb.Agreement
 	}
 }
 
-// sparingLiveWork keeps a look from fencing a handler whose lease only an outage has ended.
-// Such a handler shows that it lives by renewing too late, and then has until run_timeout to report.
-func (g *Guard) sparingLiveWork(look Look) Look {
-	return func(ctx context.Context, op *pb.Operation) (Verdict, error) {
-		a := g.Steps().Revision(op.GetKey().GetStep(), op.GetRevision())
-		for _, attempt := range op.GetAttempts() {
-			c := attempt.GetClaim()
-			mayRun := protocol.InDoubt(c) && len(c.GetReports()) == 0 && !c.GetOverdue() && !protocol.MayRunAgain(a)
-			if mayRun && (c.GetLateRenewals() > 0 || g.link.Recovering()) {
-				return Verdict{}, nil
-			}
-		}
-		return look(ctx, op)
-	}
-}
-
-// patience is how long a request waits for a ledger that does not answer. One that a
+// ledgerDeadline is until when a request waits for a ledger that does not answer. One that a
 // handler makes waits out its run_timeout, since failing it would interrupt work that has begun.
-func patience(ctx context.Context) time.Time {
+func ledgerDeadline(ctx context.Context) time.Time {
 	least := time.Now().Add(claimWait)
 	if run := RunFrom(ctx); run != nil && run.enforced() {
 		deadline, _ := run.lease.Deadline()

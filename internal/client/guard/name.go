@@ -17,7 +17,7 @@ type Request struct {
 	// Field and Keys are as in [protocol.Clues].
 	Field  func(path string) (string, error)
 	Keys   func(header string) ([]string, error)
-	Digest Digester
+	Digest digester
 }
 
 // Clues gathers what names the operation of a request that is made, or served, with ctx.

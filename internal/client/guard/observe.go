@@ -36,10 +36,10 @@ func (s *sender) observe(ctx context.Context, permit *pb.Answer) Conclusion {
 	} else if vouchedFor(send(ctx)) {
 		return live(s.key, pb.Outcome_OUTCOME_COMPLETED)
 	}
-	s.deliver(&pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: &pb.RecordAttemptRequest{
+	s.deliver(attemptItem(&pb.RecordAttemptRequest{
 		Key: s.key, Service: s.Service(), Revision: s.agreement.GetRevision(), Token: newToken(),
 		Intent: pb.Intent_INTENT_WATCH, Ending: s.endingAtGuard(permit, *s.last),
-	}}})
+	}))
 	return unrecorded(s.key, s.agreement, s.last.Evidence)
 }
 
@@ -96,5 +96,5 @@ func (g *Guard) WouldRefuse(a *pb.Agreement, key *pb.OperationKey, refusal error
 		key = protocol.Generate(a.GetStep(), "").Key
 	}
 	req := &pb.AttachRequest{Key: key, Service: g.Service(), WouldRefuse: kind, Token: newToken()}
-	g.deliver(&pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}})
+	g.deliver(attachItem(req))
 }

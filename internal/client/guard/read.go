@@ -49,7 +49,7 @@ func (g *Guard) Status(ctx context.Context, step, id string, scope *string) (*pb
 
 func (g *Guard) status(ctx context.Context, req *pb.StatusRequest) (*pb.StatusResponse, error) {
 	req.Service, req.ReadsSuccessor = g.Service(), true
-	result, err := g.link.DoBy(ctx, patience(ctx), &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
+	result, err := g.link.DoBy(ctx, ledgerDeadline(ctx), &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}})
 	return result.GetStatus(), err
 }
 

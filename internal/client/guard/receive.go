@@ -32,7 +32,7 @@ type receiver struct {
 
 // Receive runs an arrival's handler at most once for each claim that the ledger grants.
 func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
-	if d := DeliveryFrom(ctx); d != nil {
+	if d := deliveryFrom(ctx); d != nil {
 		return d.receive(ctx, g, in)
 	}
 	defer g.noteConclusion(in.Agreement, "receiver", &c)
@@ -40,7 +40,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	defer child.end(&c)
 	if protocol.Open(in.Agreement) {
 		// With no guard on the sender's side, this reply goes straight to the application.
-		defer showAs(in.Agreement, &c)
+		defer applyUncertainAs(in.Agreement, &c)
 	}
 	if refusal, barred := g.barred(in.Agreement); barred {
 		return refusal.OfArrival()

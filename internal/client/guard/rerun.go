@@ -38,8 +38,8 @@ func (e *earlierChild) fromRelease1() bool {
 	return e.GetIdSource() == pb.IdSource_ID_SOURCE_UNSPECIFIED
 }
 
-// nearness is how close the child has come to an effect.
-func (e *earlierChild) nearness() int {
+// progress is how close the child has come to an effect.
+func (e *earlierChild) progress() int {
 	switch {
 	case e.completed:
 		return 2
@@ -139,7 +139,7 @@ func (h *history) take(g *Guard, a *pb.Agreement, name protocol.Name, r Request)
 	return name.Key, nil
 }
 
-func (g *Guard) sameRequest(e *earlierChild, digest Digester) bool {
+func (g *Guard) sameRequest(e *earlierChild, digest digester) bool {
 	a := g.Steps().Revision(e.Key.GetStep(), e.GetRevision())
 	if a == nil || e.GetFingerprint() == nil {
 		return false
@@ -151,7 +151,7 @@ func (g *Guard) sameRequest(e *earlierChild, digest Digester) bool {
 // readHistory reads the children on step a of the runs before r. No earlier run
 // can add one, as none holds the claim.
 func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*history, error) {
-	ctx, cancel := context.WithDeadline(ctx, patience(ctx))
+	ctx, cancel := context.WithDeadline(ctx, ledgerDeadline(ctx))
 	defer cancel()
 	status, err := r.guard.status(ctx, &pb.StatusRequest{Key: r.Key})
 	if err != nil {
@@ -177,7 +177,7 @@ func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*hist
 	}
 	// A handler may have tried one piece of work under several keys. Were its rerun
 	// matched to a try that came to nothing, that would apply beside the one that did.
-	slices.SortStableFunc(h.children, func(x, y *earlierChild) int { return y.nearness() - x.nearness() })
+	slices.SortStableFunc(h.children, func(x, y *earlierChild) int { return y.progress() - x.progress() })
 	// The ledger refuses a rerun that outlives a child on its list. Release 1 kept no list.
 	if h.release1 && g.mayBePurged(a, parent.GetCreatedAt().AsTime(), status.GetNow().AsTime()) {
 		return nil, Refusal(pb.Reason_REASON_CHILD_PURGED, "step %s: an earlier run may have made this call, and its record is past keep_log", a.GetStep()).Err()

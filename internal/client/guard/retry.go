@@ -27,8 +27,8 @@ type retrier struct {
 	needsMatching bool
 	// passive means that the receiver owns the retries, so that this sender asks to send only once.
 	passive bool
-	// comesBack means that the caller will call again, so it need not wait for a verdict once the round is over.
-	comesBack bool
+	// callsAgain means that the caller will call again, so it need not wait for a verdict once the round is over.
+	callsAgain bool
 	// deadline is when the budget runs out, by the local clock.
 	deadline time.Time
 
@@ -58,7 +58,7 @@ func (r *retrier) follow(ctx context.Context, answer *pb.Answer, err error, atte
 				return *conclusion
 			}
 			r.ending = ending
-		case decision == pb.Decision_DECISION_WAIT && r.comesBack && answer.GetState() == pb.State_STATE_UNCERTAIN && answer.GetRemainingBudget() == nil:
+		case decision == pb.Decision_DECISION_WAIT && r.callsAgain && answer.GetState() == pb.State_STATE_UNCERTAIN && answer.GetRemainingBudget() == nil:
 			return r.conclude(ctx, answer)
 		case decision == pb.Decision_DECISION_WAIT:
 			r.link.Wait(ctx, r.key, r.Service(), answer.GetVersion(), min(answer.GetDuration().AsDuration(), time.Until(r.deadline)))
@@ -113,7 +113,7 @@ func (r *retrier) next(ctx, caller context.Context, deadline time.Time) (*pb.Ans
 		if deadline, ok := caller.Deadline(); ok && r.intent != pb.Intent_INTENT_GIVE_UP {
 			req.TimeLeft = durationpb.New(max(time.Until(deadline), 0))
 		}
-		return &pb.BatchItem{Request: &pb.BatchItem_RecordAttempt{RecordAttempt: req}}
+		return attemptItem(req)
 	})
 	if err == nil {
 		r.token, r.ending, r.round = nil, nil, answer.GetRound()

@@ -133,7 +133,7 @@ func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
 	if r.Attempt == 0 {
 		return nil
 	}
-	result, err := r.guard.link.DoBy(ctx, patience(ctx), r.attachItem(&pb.AttachRequest{References: []*pb.Reference{ref}}))
+	result, err := r.guard.link.DoBy(ctx, ledgerDeadline(ctx), r.attachment(&pb.AttachRequest{References: []*pb.Reference{ref}}))
 	if err != nil {
 		return fmt.Errorf("retryledger: attach a reference: %s", failure(r.Key, err).Message)
 	}
@@ -143,7 +143,8 @@ func (r *Run) Attach(ctx context.Context, ref *pb.Reference) error {
 	return nil
 }
 
-func (r *Run) attachItem(req *pb.AttachRequest) *pb.BatchItem {
+// attachment addresses req to the run's operation.
+func (r *Run) attachment(req *pb.AttachRequest) *pb.BatchItem {
 	req.Key, req.Service = r.Key, r.guard.Service()
-	return &pb.BatchItem{Request: &pb.BatchItem_Attach{Attach: req}}
+	return attachItem(req)
 }

@@ -42,7 +42,7 @@ type sender struct {
 
 // Send makes a call as its step's agreement allows.
 func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
-	if d := DeliveryFrom(ctx); d != nil {
+	if d := deliveryFrom(ctx); d != nil {
 		return d.send(ctx, g, call)
 	}
 	a := call.Agreement
@@ -52,7 +52,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	if g.Forwards(a) {
 		return g.forward(ctx, call, child)
 	}
-	defer showAs(a, &c)
+	defer applyUncertainAs(a, &c)
 
 	name, err := g.nameCall(ctx, call)
 	if err == nil && needsPermit(a) {
@@ -76,7 +76,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	if err := s.joinParent(ctx); err != nil {
 		return failure(nil, err)
 	}
-	s.sends, s.references, s.comesBack = true, call.referencesFor(name.Key), call.delivered != nil
+	s.sends, s.references, s.callsAgain = true, call.referencesFor(name.Key), call.delivered != nil
 	s.hashEarly()
 	s.deadline = time.Now().Add(a.GetBudget().AsDuration())
 	// A ledger that answered the call's last request knows what the caller was told.
@@ -178,15 +178,15 @@ func endingOf(answer *pb.Answer, ret Return) *pb.Ending {
 		// The ledger knows when the pause ends, so the receiver's guess at that must not outlast it.
 	case pb.Reason_REASON_IN_PROGRESS, pb.Reason_REASON_UNCERTAIN:
 		// The guard's advice is for retriers that cannot ask the ledger.
-		ending.RetryAfter = pause(ret.RetryAfter)
+		ending.RetryAfter = optionalDuration(ret.RetryAfter)
 	default:
-		ending.RetryAfter, ending.NoRetry = pause(ret.RetryAfter), ret.NoRetry || protocol.Redirects(ret.Status) && !ret.SlashRedirect
+		ending.RetryAfter, ending.NoRetry = optionalDuration(ret.RetryAfter), ret.NoRetry || protocol.Redirects(ret.Status) && !ret.SlashRedirect
 	}
 	return ending
 }
 
-// showAs has a conclusion that goes to an application follow the step's uncertain_as.
-func showAs(a *pb.Agreement, c *Conclusion) {
+// applyUncertainAs has a conclusion that goes to an application follow the step's uncertain_as.
+func applyUncertainAs(a *pb.Agreement, c *Conclusion) {
 	if !protocol.Observed(a) {
 		c.UncertainAs = a.GetUncertainAs()
 	}

@@ -12,7 +12,6 @@ import (
 	"github.com/retryledger/retryledger/internal/client/link"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
-	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 const (
@@ -26,8 +25,8 @@ const (
 
 var errSkipped = errors.New("the ledger failed a moment ago")
 
-// Digester hashes a request under an agreement. The digest is empty if the request cannot be read.
-type Digester func(*pb.Agreement) fingerprint.Digest
+// digester hashes a request under an agreement. The digest is empty if the request cannot be read.
+type digester func(*pb.Agreement) fingerprint.Digest
 
 // subject is one request as this side presents it to the ledger. The ledger
 // may correct its agreement and its key, to those that the operation began under.
@@ -36,7 +35,7 @@ type subject struct {
 	key *pb.OperationKey
 	// agreement is nil until the ledger names it, if a permit is of an unknown revision.
 	agreement   *pb.Agreement
-	digest      Digester
+	digest      digester
 	keyID       string
 	fingerprint *pb.Fingerprint
 	references  []*pb.Reference
@@ -135,42 +134,6 @@ func (g *Guard) tryBriefly(ctx context.Context, item *pb.BatchItem) (*pb.BatchRe
 	return result, err
 }
 
-func answerOf(result *pb.BatchResult) *pb.Answer {
-	switch r := result.GetResponse().(type) {
-	case *pb.BatchResult_RecordAttempt:
-		return r.RecordAttempt.GetAnswer()
-	case *pb.BatchResult_Claim:
-		return r.Claim.GetAnswer()
-	case *pb.BatchResult_Renew:
-		return r.Renew.GetAnswer()
-	case *pb.BatchResult_Complete:
-		return r.Complete.GetAnswer()
-	}
-	return nil
-}
-
-// encode makes the result to store for a reply, or reports that it is too large.
-// What the agreement would not keep never leaves the process.
-func (g *Guard) encode(key *pb.OperationKey, a *pb.Agreement, build func() *pb.Reply) (result *pb.Result, tooLarge bool) {
-	if build == nil || !a.GetStoreResult() || protocol.Observed(a) {
-		return nil, false
-	}
-	reply := build()
-	if reply == nil {
-		return nil, true
-	}
-	result, err := g.config.Keys.Encode(key, reply)
-	if err != nil || reply.GetKind() == nil {
-		// The outcome matters more than its body.
-		g.config.Logger.Error("the reply cannot be stored", "step", key.GetStep(), "id", key.GetId())
-		return nil, false
-	}
-	if len(result.GetData()) > ident.MaxResult {
-		return nil, true
-	}
-	return result, false
-}
-
 func traceID(ctx context.Context) string {
 	if span := trace.SpanContextFromContext(ctx); span.HasTraceID() {
 		return span.TraceID().String()
@@ -178,8 +141,8 @@ func traceID(ctx context.Context) string {
 	return ""
 }
 
-// pause is d as a request holds it.
-func pause(d time.Duration) *durationpb.Duration {
+// optionalDuration is nil unless d is positive.
+func optionalDuration(d time.Duration) *durationpb.Duration {
 	if d <= 0 {
 		return nil
 	}

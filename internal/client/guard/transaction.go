@@ -2,7 +2,6 @@ package guard
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -30,7 +29,7 @@ func (r *Run) MayCommit(ctx context.Context) error {
 	if r.verified || !protocol.GuardedEffects(r.Agreement) {
 		return nil
 	}
-	result, err := r.guard.link.DoBy(ctx, time.Now().Add(claimWait), r.attachItem(&pb.AttachRequest{CommittingAttempt: r.Attempt}))
+	result, err := r.guard.link.DoBy(ctx, time.Now().Add(claimWait), r.attachment(&pb.AttachRequest{CommittingAttempt: r.Attempt}))
 	if err != nil {
 		return failure(r.Key, err).Err()
 	}
@@ -80,31 +79,6 @@ func Unclaimed(ctx context.Context) bool {
 		return run.Attempt == 0
 	}
 	return ctx.Value(observedKey{}) != nil
-}
-
-// AgreementOf is the agreement that op began under.
-func (g *Guard) AgreementOf(ctx context.Context, op *pb.Operation) (*pb.Agreement, error) {
-	step, revision := op.GetKey().GetStep(), op.GetRevision()
-	if g.Steps().Revision(step, revision) == nil {
-		if err := g.Refresh(ctx); err != nil {
-			return nil, err
-		}
-	}
-	if a := g.Steps().Revision(step, revision); a != nil {
-		return a, nil
-	}
-	return nil, fmt.Errorf("revision %d of step %s is not known", revision, step)
-}
-
-// Encode makes the result that the ledger would store for a reply, or nil if it would store none.
-func (g *Guard) Encode(key *pb.OperationKey, a *pb.Agreement, reply *pb.Reply) *pb.Result {
-	result, _ := g.encode(key, a, func() *pb.Reply { return reply })
-	return result
-}
-
-// Decode reads a result from [Guard.Encode].
-func (g *Guard) Decode(key *pb.OperationKey, result *pb.Result) (*pb.Reply, error) {
-	return g.config.Keys.Decode(key, result)
 }
 
 // Conclude says how the run ends when an earlier claim has committed but there is

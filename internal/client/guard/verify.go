@@ -30,7 +30,8 @@ type Verdict struct {
 	Fenced bool
 }
 
-// Look examines the real world for one uncertain operation.
+// Look is a verifier's function: it examines the real world for one uncertain operation.
+// The ledger gives each look at an operation to one replica, which is that replica's turn.
 type Look func(context.Context, *pb.Operation) (Verdict, error)
 
 type verifier struct {
@@ -127,7 +128,7 @@ func (v *verifier) verify(key *pb.OperationKey, returned func()) error {
 	ctx, cancel = context.WithTimeout(v.life, claimWait)
 	defer cancel()
 	// After a refusal the operation gets another turn. Only a child can keep it uncertain for good.
-	result, err = v.link.Do(ctx, &pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}})
+	result, err = v.link.Do(ctx, resolveItem(req))
 	// Under effects: guarded that is no cause for a warning, as another run will go on from the child.
 	if answer := result.GetResolve().GetAnswer(); answer.GetReason() == pb.Reason_REASON_CHILD_STANDS && !protocol.GuardedEffects(a) {
 		return fmt.Errorf("nothing was found, but the handler's call %s %q may have applied", answer.GetChild().GetStep(), answer.GetChild().GetId())
@@ -162,5 +163,21 @@ func (v *verifier) examine(ctx context.Context, op *pb.Operation, returned func(
 		return verdict, cmp.Or(err, ctx.Err())
 	case <-ctx.Done():
 		return Verdict{}, fmt.Errorf("the verifier did not return: %w", ctx.Err())
+	}
+}
+
+// sparingLiveWork keeps a verifier from fencing a handler whose lease only an outage has ended.
+// Such a handler shows that it lives by renewing too late, and then has until run_timeout to report.
+func (g *Guard) sparingLiveWork(look Look) Look {
+	return func(ctx context.Context, op *pb.Operation) (Verdict, error) {
+		a := g.Steps().Revision(op.GetKey().GetStep(), op.GetRevision())
+		for _, attempt := range op.GetAttempts() {
+			c := attempt.GetClaim()
+			mayRun := protocol.InDoubt(c) && len(c.GetReports()) == 0 && !c.GetOverdue() && !protocol.MayRunAgain(a)
+			if mayRun && (c.GetLateRenewals() > 0 || g.link.Recovering()) {
+				return Verdict{}, nil
+			}
+		}
+		return look(ctx, op)
 	}
 }

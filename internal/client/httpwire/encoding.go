@@ -56,13 +56,15 @@ func gunzip(reply http.Header, body io.Reader) io.Reader {
 	return r
 }
 
-// Plain is a reply's body without gzip, cut off at the size of the largest stored result.
-func Plain(reply http.Header, body *spool.Spool) []byte {
+// PlainBody is a reply's body without gzip, cut off at the size of the largest stored result.
+func PlainBody(reply http.Header, body *spool.Spool) []byte {
 	return plainStart(reply, body, ident.MaxResult)
 }
 
-// Empty reports a reply's body that has nothing in it, once it is without gzip.
-func Empty(reply http.Header, body *spool.Spool) bool { return len(plainStart(reply, body, 1)) == 0 }
+// EmptyBody reports a reply's body that has nothing in it, once it is without gzip.
+func EmptyBody(reply http.Header, body *spool.Spool) bool {
+	return len(plainStart(reply, body, 1)) == 0
+}
 
 func plainStart(reply http.Header, body *spool.Spool, size int64) []byte {
 	r := cmp.Or(gunzip(reply, body.Reader()), body.Reader())

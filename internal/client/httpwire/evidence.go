@@ -30,7 +30,7 @@ func (x Exchange) Return() guard.Return {
 			Declared:      guard.ParseOutcome(x.Header.Values(OutcomeHeader)),
 			SlashRedirect: x.slashRedirect(),
 		},
-		RetryAfter: RetryAfter(x.Header, time.Now()),
+		RetryAfter: retryAfter(x.Header, time.Now()),
 		NoRetry:    strings.EqualFold(x.Header.Get(RetryHeader), "false"),
 	}
 	enveloped := x.Status == http.StatusOK && Enveloped(x.Header)

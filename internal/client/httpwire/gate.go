@@ -57,7 +57,7 @@ func newGate(req *http.Request, keyHeader string, standard bool, cancel context.
 	keys := Values(req.Header, keyHeader)
 	return &gate{
 		keyHeader: keyHeader, keys: keys, alone: standard || len(keys) == 0 && req.ContentLength <= 0,
-		rewindable: !Safe(req.Method) && (req.Body == nil || req.Body == http.NoBody),
+		rewindable: !SafeMethod(req.Method) && (req.Body == nil || req.Body == http.NoBody),
 		host:       cmp.Or(req.Host, req.URL.Host), length: strconv.FormatInt(req.ContentLength, 10),
 		cancel: cancel, stopCopies: make(chan struct{}),
 	}

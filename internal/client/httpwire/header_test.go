@@ -29,15 +29,15 @@ var pauses = map[string]time.Duration{
 
 func TestRetryAfterReadsEveryForm(t *testing.T) {
 	for value, want := range pauses {
-		if got := RetryAfter(http.Header{"Retry-After": {value}}, now); got != want {
+		if got := retryAfter(http.Header{"Retry-After": {value}}, now); got != want {
 			t.Errorf("%q: got %v, want %v", value, got, want)
 		}
 	}
-	if got := RetryAfter(http.Header{"Retry-After": {"1", "soon", "5", "2"}}, now); got != 5*time.Second {
+	if got := retryAfter(http.Header{"Retry-After": {"1", "soon", "5", "2"}}, now); got != 5*time.Second {
 		t.Errorf("of several values, got %v", got)
 	}
 	for _, name := range []string{"Retry-After-Ms", "X-Ms-Retry-After-Ms"} {
-		if got := RetryAfter(http.Header{name: {"1500"}, "Retry-After": {"1"}}, now); got != 1500*time.Millisecond {
+		if got := retryAfter(http.Header{name: {"1500"}, "Retry-After": {"1"}}, now); got != 1500*time.Millisecond {
 			t.Errorf("with %s, got %v", name, got)
 		}
 	}
@@ -48,7 +48,7 @@ func FuzzRetryAfterIsNeverNegativeNorEarly(f *testing.F) {
 		f.Add(value, "Sun, 01 Mar 2026 05:59:00 GMT")
 	}
 	f.Fuzz(func(t *testing.T, value, date string) {
-		got := RetryAfter(http.Header{"Retry-After": {value}, "Date": {date}}, now)
+		got := retryAfter(http.Header{"Retry-After": {value}, "Date": {date}}, now)
 		if got < 0 || got > longestDelay {
 			t.Fatalf("got %v", got)
 		}
@@ -62,18 +62,18 @@ func FuzzRetryAfterIsNeverNegativeNorEarly(f *testing.F) {
 
 func TestQuotedKeyMayHaveParametersAndNothingElse(t *testing.T) {
 	for _, rest := range []string{";a", ";a=1", "; a=-1.5;b=?0", `;a="x;\"y"`, ";a=t/x:y", ";*a=:aGk=:", ";at=@1700000000", `;a=%"f%c3%bc"`} {
-		if id, err := ParseKey(`"k"` + rest); id != "k" || err != nil {
+		if id, err := parseKey(`"k"` + rest); id != "k" || err != nil {
 			t.Errorf("with %s got %q, %v", rest, id, err)
 		}
 	}
 	for rest, cause := range map[string]string{
 		`, "j"`: "more than one", `;a=1, "j"`: "goes on", "x": "goes on", ";": "goes on", ";A=1": "goes on", ";a=": "goes on", `;a="x`: "goes on", " ;a": "goes on",
 	} {
-		if id, err := ParseKey(`"k"` + rest); err == nil || !strings.Contains(err.Error(), cause) {
+		if id, err := parseKey(`"k"` + rest); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("with %s got %q, %v", rest, id, err)
 		}
 	}
-	if id, _ := ParseKey("k;a=1"); id != "k;a=1" {
+	if id, _ := parseKey("k;a=1"); id != "k;a=1" {
 		t.Errorf("a bare key became %q", id)
 	}
 }
@@ -87,7 +87,7 @@ func FuzzKeysKeepTheirIdentity(f *testing.F) {
 			return `"` + strings.ReplaceAll(strings.ReplaceAll(id, `\`, `\\`), `"`, `\"`) + `"`
 		}
 		// Only the two spellings of an ID may parse to it, the quoted one with parameters too.
-		if id, err := ParseKey(value); err == nil {
+		if id, err := parseKey(value); err == nil {
 			if trimmed := strings.Trim(value, " \t"); trimmed != id && trimmed != quote(id) && !strings.HasPrefix(trimmed, quote(id)+";") {
 				t.Fatalf("%q was read as %q", value, id)
 			}
@@ -96,7 +96,7 @@ func FuzzKeysKeepTheirIdentity(f *testing.F) {
 			return
 		}
 		for _, written := range []string{FormatKey(value), quote(value)} {
-			if id, err := ParseKey(written); err != nil || id != value {
+			if id, err := parseKey(written); err != nil || id != value {
 				t.Fatalf("%q came back from %q as %q, %v", value, written, id, err)
 			}
 		}

@@ -22,8 +22,8 @@ func (e UnsentError) Error() string { return e.Err.Error() }
 // Unwrap returns the transport's error.
 func (e UnsentError) Unwrap() error { return e.Err }
 
-// Safe reports whether a method only reads, so that net/http resends it at will.
-func Safe(method string) bool {
+// SafeMethod reports whether a method only reads, so that net/http resends it at will.
+func SafeMethod(method string) bool {
 	return method == "" || method == http.MethodGet || method == http.MethodHead || method == http.MethodOptions || method == http.MethodTrace
 }
 
@@ -65,7 +65,7 @@ func sendGated(base http.RoundTripper, req *http.Request, keyHeader string) (_ *
 	caller := req.Context()
 	ctx, cancel := context.WithCancelCause(caller)
 	_, standard := base.(*http.Transport)
-	gate, dials, witness := newGate(req, keyHeader, standard, cancel), newDials(req), new(witness)
+	gate, dials, proof := newGate(req, keyHeader, standard, cancel), newDials(req), new(unprocessedProof)
 	req = req.Clone(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
 		GetConn:           dials.ask,
 		DNSStart:          func(httptrace.DNSStartInfo) { dials.begin() },
@@ -74,19 +74,19 @@ func sendGated(base http.RoundTripper, req *http.Request, keyHeader string) (_ *
 		TLSHandshakeStart: dials.begin,
 		TLSHandshakeDone:  dials.shookHands,
 		GotConn: func(info httptrace.GotConnInfo) {
-			witness.connect(info)
+			proof.connect(info)
 			gate.connect(ctx, dials.connect(), info.Conn)
 		},
 		WroteHeaderField: func(name string, values []string) {
 			// A copy that the gate is stopping will not leave.
 			if !gate.stopping() {
-				witness.field(name)
+				proof.field(name)
 			}
 			gate.field(name, values)
 		},
 		WroteHeaders: gate.endHeaders,
 		GotFirstResponseByte: func() {
-			witness.answer()
+			proof.answer()
 			gate.answer()
 		},
 	}))
@@ -106,7 +106,7 @@ func sendGated(base http.RoundTripper, req *http.Request, keyHeader string) (_ *
 			req.Header[strings.ToLower(name)] = values
 		}
 	}
-	if Safe(req.Method) && (req.Body == nil || req.Body == http.NoBody) {
+	if SafeMethod(req.Method) && (req.Body == nil || req.Body == http.NoBody) {
 		req.Body = io.NopCloser(strings.NewReader(""))
 	}
 
@@ -121,7 +121,7 @@ func sendGated(base http.RoundTripper, req *http.Request, keyHeader string) (_ *
 		return nil, false, errors.New("the transport returned a reply that is not the one to the request as it was first sent")
 	case err == nil:
 		return resp, false, nil
-	case standard && caller.Err() == nil && witness.nothingLeft():
+	case standard && caller.Err() == nil && proof.nothingLeft():
 		// Had the context ended, net/http might have returned while it was still writing.
 		return nil, true, err
 	case !seen.sent && !seen.resent && dials.failed(err, standard):
@@ -135,7 +135,7 @@ func sendGated(base http.RoundTripper, req *http.Request, keyHeader string) (_ *
 	// of ours, unless ours was the only one under way or its body was never read.
 	cause := rootCause(err)
 	if seen.sent {
-		return nil, declined.MatchString(cause) && (standard || witness.alone()), err
+		return nil, declined.MatchString(cause) && (standard || proof.alone()), err
 	}
 	return nil, dials.unread.Load() && (declined.MatchString(cause) || unusable.MatchString(cause)), err
 }

@@ -46,14 +46,14 @@ func (ps *patterns) add(part string, e entry) {
 }
 
 func (l *layer) add(e entry) bool {
-	if l.entries[e.pattern] == nil && !handle(l.mux, e.pattern) {
+	if l.entries[e.pattern] == nil && !tryHandle(l.mux, e.pattern) {
 		return false
 	}
 	l.entries[e.pattern] = append(l.entries[e.pattern], e)
 	return true
 }
 
-func handle(mux *http.ServeMux, pattern string) (added bool) {
+func tryHandle(mux *http.ServeMux, pattern string) (added bool) {
 	// A panic is the only way that net/http tells of a conflict.
 	defer func() { added = recover() == nil }()
 	mux.Handle(pattern, route{})
@@ -102,7 +102,7 @@ func (ps *patterns) isNarrower(req *http.Request, p, q string) bool {
 		return known.(bool)
 	}
 	var chosen string
-	if mux := http.NewServeMux(); handle(mux, p) && handle(mux, q) {
+	if mux := http.NewServeMux(); tryHandle(mux, p) && tryHandle(mux, q) {
 		_, chosen = mux.Handler(req)
 	}
 	ps.narrower.Store(pair, chosen == p)

@@ -9,6 +9,9 @@ import (
 	"time"
 )
 
+// longestDelay stands for any pause too long to count. It outlasts every budget.
+const longestDelay = 100 * 365 * 24 * time.Hour
+
 // millisecondHeaders are OpenAI's and Azure's finer forms of Retry-After.
 var millisecondHeaders = []string{"Retry-After-Ms", "X-Ms-Retry-After-Ms"}
 
@@ -20,8 +23,8 @@ var dateLayouts = []string{
 
 var amount = regexp.MustCompile(`^\+?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)(?: ?(?:secs?|seconds?))?$`)
 
-// RetryAfter is the longest pause that a reply asks for. A value that cannot be read asks for none.
-func RetryAfter(h http.Header, now time.Time) time.Duration {
+// retryAfter is the longest pause that a reply asks for. A value that cannot be read asks for none.
+func retryAfter(h http.Header, now time.Time) time.Duration {
 	// A date is by the receiver's clock, which may differ from ours.
 	if sent, err := http.ParseTime(h.Get("Date")); err == nil {
 		now = sent

@@ -22,9 +22,9 @@ var (
 	unusable = regexp.MustCompile(`^(net/http: cannot rewind body after connection loss|http2: client conn could not be established)$`)
 )
 
-// witness gathers the proof that a request which had a connection was not processed.
+// unprocessedProof gathers the proof that a request which had a connection was not processed.
 // It hears of every request made under the same context, such as one for a token.
-type witness struct {
+type unprocessedProof struct {
 	mu sync.Mutex
 	// conn is the latest connection, and reused means that it has served before.
 	conn   net.Conn
@@ -35,14 +35,14 @@ type witness struct {
 	unwritten []*atomic.Bool
 }
 
-func (w *witness) connect(info httptrace.GotConnInfo) {
+func (w *unprocessedProof) connect(info httptrace.GotConnInfo) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.conn, w.reused = info.Conn, info.Reused
 	w.unanswered++
 }
 
-func (w *witness) field(name string) {
+func (w *unprocessedProof) field(name string) {
 	if name != "Host" && name != ":authority" {
 		return
 	}
@@ -56,21 +56,21 @@ func (w *witness) field(name string) {
 	}
 }
 
-func (w *witness) answer() {
+func (w *unprocessedProof) answer() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.unanswered--
 }
 
 // nothingLeft reports that net/http had a connection and wrote none of the request to it.
-func (w *witness) nothingLeft() bool {
+func (w *unprocessedProof) nothingLeft() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.conn != nil && !slices.ContainsFunc(w.unwritten, func(unwritten *atomic.Bool) bool { return !unwritten.Load() })
 }
 
 // alone reports that just one request has had a connection and no reply.
-func (w *witness) alone() bool {
+func (w *unprocessedProof) alone() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.unanswered == 1

@@ -118,7 +118,7 @@ func TestUpstreamWritesNothingToAConnectionThatItsServerHasClosed(t *testing.T) 
 				GotConn: func(info httptrace.GotConnInfo) { first = watchedConnOf(info.Conn) },
 				WroteHeaders: func() {
 					once.Do(func() {
-						for w.CloseClientConnections(); silent(first.TCPConn); {
+						for w.CloseClientConnections(); openAndIdle(first.TCPConn); {
 							time.Sleep(time.Millisecond)
 						}
 					})

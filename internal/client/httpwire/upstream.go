@@ -39,7 +39,7 @@ func NewUpstream() Upstream {
 
 // RoundTrip sends the path as it was parsed. It lets net/http resend a request only if its method is safe and it is not guarded.
 func (u Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
-	if guard.RunFrom(req.Context()) == nil && Safe(req.Method) {
+	if guard.RunFrom(req.Context()) == nil && SafeMethod(req.Method) {
 		return u.Transport.RoundTrip(verbatim(req))
 	}
 	return SendOnce(u, req, KeyHeader)
@@ -79,7 +79,7 @@ func (c *watchedConn) Write(p []byte) (n int, err error) {
 		return c.TCPConn.Write(p)
 	}
 	// On a busy machine, net/http may not yet have noticed that the upstream hung up.
-	if err = errHungUp; silent(c.TCPConn) && !c.ending.Load() {
+	if err = errHungUp; openAndIdle(c.TCPConn) && !c.ending.Load() {
 		n, err = c.TCPConn.Write(p)
 	}
 	if n == 0 && err != nil {

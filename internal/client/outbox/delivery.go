@@ -32,17 +32,17 @@ func deliveryFrom(ctx context.Context) *delivery {
 
 // handle delivers one message, and then removes, postpones or parks it. stop ends when the relay is to stop.
 func (r *relay) handle(stop context.Context, m *row) {
-	held := time.Now().Add(2 * r.Timeout)
+	heldUntil := time.Now().Add(2 * r.Timeout)
 	// Cutting a delivery off would only cost its operation a round.
 	ctx := propagation.TraceContext{}.Extract(context.WithoutCancel(stop), m.origin.Trace)
-	d := begin(m)
+	d := newDelivery(m)
 	next := r.deliver(ctx, d)
 	if next.fate == finished && d.outcome != nil {
 		m.progress.Final = next.final
 		if err := r.finish(ctx, d); err != nil {
 			next = plan{fate: retried, cause: fmt.Errorf("the outcome function failed: %w", err)}
 			// Where the outcome cannot be stored, another try would call the route again.
-			if errors.Is(err, errStrayed) || !m.migrated && d.unrepeatable() {
+			if errors.Is(err, errStrayWrites) || !m.migrated && d.unrepeatable() {
 				next.fate = parked
 			}
 		}
@@ -54,7 +54,7 @@ func (r *relay) handle(stop context.Context, m *row) {
 	}
 	r.report(ctx, m, next)
 	if next.fate != finished || d.outcome == nil {
-		r.record(stop, held, m, next)
+		r.record(stop, heldUntil, m, next)
 	}
 	if next.fate == finished && m.OrderingKey != "" {
 		for destination := range r.Routes {
@@ -63,7 +63,7 @@ func (r *relay) handle(stop context.Context, m *row) {
 	}
 }
 
-func begin(m *row) *delivery {
+func newDelivery(m *row) *delivery {
 	p := &m.progress
 	if m.migrated && p.Ended != m.Tries-1 {
 		// Nobody knows how far the last try came.
@@ -74,6 +74,7 @@ func begin(m *row) *delivery {
 	}}
 }
 
+// doubt notes that a call on the step may have applied.
 func (r *row) doubt(step string) {
 	if !slices.Contains(r.progress.Doubts, step) {
 		r.progress.Doubts = append(r.progress.Doubts, step)
@@ -126,7 +127,7 @@ func (r *relay) report(ctx context.Context, m *row, next plan) {
 }
 
 // record stores what a delivery found. It keeps trying for as long as the message is held, or until the relay stops.
-func (r *relay) record(stop context.Context, held time.Time, m *row, next plan) {
+func (r *relay) record(stop context.Context, heldUntil time.Time, m *row, next plan) {
 	p := &m.progress
 	p.Ended, p.Waits, p.Uncertain = m.Tries, m.Waits, next.uncertain != nil && next.fate == waiting
 	var pause *time.Duration
@@ -146,7 +147,7 @@ func (r *relay) record(stop context.Context, held time.Time, m *row, next plan) 
 		queue = func(b *appdb.Batch) { b.Exec(deleteMessage, m.Serial) }
 	}
 	for err := r.commit(stop, queue); err != nil; err = r.commit(stop, queue) {
-		if !link.Pause(stop) || time.Now().After(held) {
+		if !link.Pause(stop) || time.Now().After(heldUntil) {
 			r.Logger.Error("the relay cannot record a delivery, so the message will be taken again", "serial", m.Serial, "error", err)
 			return
 		}
@@ -157,7 +158,7 @@ func (r *relay) record(stop context.Context, held time.Time, m *row, next plan) 
 			defer r.watchers.Release(1)
 			r.watch(stop, next.uncertain, *pause, func() error {
 				defer r.nudge(destination)
-				return r.commit(stop, func(b *appdb.Batch) { b.Exec(wake(r.DB.Engine())+stillHeld, serial, due) })
+				return r.commit(stop, func(b *appdb.Batch) { b.Exec(wakeSQL(r.DB.Engine())+stillHeld, serial, due) })
 			})
 		})
 	}

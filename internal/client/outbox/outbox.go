@@ -115,7 +115,7 @@ func List(ctx context.Context, db appdb.DB) iter.Seq2[Message, error] {
 
 // Requeue gives a parked message its tries again, under the same operation ID or its successor.
 func Requeue(ctx context.Context, db appdb.DB, serial int64) error {
-	return changeParked(ctx, db, "requeue", requeue(db.Engine()), serial)
+	return changeParked(ctx, db, "requeue", requeueSQL(db.Engine()), serial)
 }
 
 // Discard removes a parked message for good. Its outcome function is not called.

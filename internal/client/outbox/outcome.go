@@ -111,8 +111,8 @@ func resultOf[R proto.Message](m Message, f *final) Result[R] {
 	return r
 }
 
-// errStrayed marks an outcome function that another call could give a second effect.
-var errStrayed = errors.New("some of its writes may have outlasted its transaction")
+// errStrayWrites marks an outcome function that another call could give a second effect.
+var errStrayWrites = errors.New("some of its writes may have outlasted its transaction")
 
 // finish removes a message and calls its outcome function, in one transaction. The
 // removal comes first, so a relay that loses a race waits for it and then finds nothing.
@@ -134,8 +134,8 @@ func (r *relay) finish(ctx context.Context, d *delivery) error {
 	}
 	ended, err := tx.TakeBack(ctx, recovered("it", func() error { return d.outcome.call(ctx, tx, d.Message, d.progress.Final) }))
 	switch {
-	case ended != nil && ended.Strayed != nil:
-		return errors.Join(errStrayed, err)
+	case ended != nil && ended.StrayWrites != nil:
+		return errors.Join(errStrayWrites, err)
 	case err != nil:
 		return err
 	case ended != nil:

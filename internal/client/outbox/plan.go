@@ -105,7 +105,7 @@ func (r *relay) planAfter(ctx context.Context, d *delivery, call *guard.Delivere
 		return plan{fate: waiting, cause: err, pause: cmp.Or(call.Pause(), maxLedgerPause)}
 	case call.Reason == pb.Reason_REASON_DUPLICATE:
 		return planDuplicate(ctx, call, err)
-	case !notApplied && !call.Unreachable() && !slices.Contains(passing, call.Reason):
+	case !notApplied && !call.Unreachable() && !slices.Contains(curableReasons, call.Reason):
 		return plan{fate: retried, cause: err}
 	case call.Reason == pb.Reason_REASON_LEDGER_UNAVAILABLE:
 		return plan{fate: waiting, cause: err, pause: min(r.pause(d.Tries), maxLedgerPause)}
@@ -144,8 +144,8 @@ func planDuplicate(ctx context.Context, call *guard.Delivered, err error) plan {
 	return plan{fate: waiting, cause: err}
 }
 
-// passing are the reasons for doubt that time, a verdict or a successor can cure.
-var passing = []pb.Reason{pb.Reason_REASON_UNSPECIFIED, pb.Reason_REASON_UNCERTAIN, pb.Reason_REASON_IN_PROGRESS, pb.Reason_REASON_SUPERSEDED}
+// curableReasons are the reasons for doubt that time, a verdict or a successor can cure.
+var curableReasons = []pb.Reason{pb.Reason_REASON_UNSPECIFIED, pb.Reason_REASON_UNCERTAIN, pb.Reason_REASON_IN_PROGRESS, pb.Reason_REASON_SUPERSEDED}
 
 // hopeless reports whether asking again under the same ID can only get the same answer.
 func hopeless(reason pb.Reason) bool {

@@ -217,12 +217,12 @@ func (r *row) queueReturn(b *appdb.Batch, e appdb.Engine, pause *time.Duration, 
 	}, `SELECT `+e.Time(`due_at`)+` FROM retryledger_outbox WHERE serial = $1`, r.Serial)
 }
 
-func requeue(e appdb.Engine) string {
+func requeueSQL(e appdb.Engine) string {
 	return `UPDATE retryledger_outbox SET tries = 0, due_at = ` + e.Now() + ` WHERE serial = $1 AND due_at IS NULL`
 }
 
-// wake begins a statement that makes messages due.
-func wake(e appdb.Engine) string { return `UPDATE retryledger_outbox SET due_at = ` + e.Now() }
+// wakeSQL begins a statement that makes messages due.
+func wakeSQL(e appdb.Engine) string { return `UPDATE retryledger_outbox SET due_at = ` + e.Now() }
 
 // queueWakeUncertain makes a destination's messages due if they wait for a verdict.
 func queueWakeUncertain(b *appdb.Batch, e appdb.Engine, destination string) {
@@ -230,13 +230,13 @@ func queueWakeUncertain(b *appdb.Batch, e appdb.Engine, destination string) {
 		`progress->'uncertain' = 'true' AND progress->'ended' = to_jsonb(tries)`,
 		`JSON_CONTAINS(CONVERT(progress USING utf8mb4), JSON_OBJECT('uncertain', true, 'ended', tries))`) + ` FOR UPDATE SKIP LOCKED`
 	if e == appdb.Postgres {
-		b.Exec(wake(e)+` WHERE serial IN (`+waiting+`)`, destination)
+		b.Exec(wakeSQL(e)+` WHERE serial IN (`+waiting+`)`, destination)
 		return
 	}
 	b.Query(func(scan appdb.Scan) error {
 		var serial int64
 		err := scan(&serial)
-		b.Exec(wake(e)+` WHERE serial = $1`, serial)
+		b.Exec(wakeSQL(e)+` WHERE serial = $1`, serial)
 		return err
 	}, waiting, destination)
 }

@@ -61,7 +61,7 @@ func TestEachAllowedOriginGetsItsOwnHeaders(t *testing.T) {
 		r.has(preflight, want)
 		r.has(reply, want)
 		r.has(r.send("POST /charges", keyed("k", origin), "y").gets(422, "uncertain"), want)
-		r.has(r.send("GET "+StatusPath+"?step=shop/charge&id=k", keyed("k", origin), "").gets(200, ""), want)
+		r.has(r.send("GET "+statusPath+"?step=shop/charge&id=k", keyed("k", origin), "").gets(200, ""), want)
 	}
 	r.saw(1)
 }

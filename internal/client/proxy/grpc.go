@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"go.opentelemetry.io/otel/propagation"
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc/codes"
@@ -115,13 +114,13 @@ func (p *GRPC) takesPart(b protocol.Binding) bool {
 }
 
 func (p *GRPC) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	ctx := propagation.TraceContext{}.Extract(withCaller(r, p.config.ScopeHeader), propagation.HeaderCarrier(r.Header))
+	ctx := p.config.requestContext(r)
 	if timeout, set := timeoutOf(r.Header); set {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, timeout)
 		defer cancel()
 	}
-	r = r.WithContext(guard.WithRemoteHandler(ctx))
+	r = r.WithContext(ctx)
 	bound := p.guard.Steps().Method(r.URL.RequestURI())
 	places := p.admission.enter(r, func() []protocol.Binding { return bound })
 	defer p.admission.leave(places)

@@ -23,8 +23,8 @@ import (
 	"github.com/retryledger/retryledger/internal/client/proxy/schema"
 	"github.com/retryledger/retryledger/internal/client/spool"
 	"github.com/retryledger/retryledger/internal/protocol"
+	"github.com/retryledger/retryledger/internal/protocol/fingerprint"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
-	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
 const (
@@ -86,7 +86,7 @@ func (u *unary) read() error {
 	lend := func(use func(proto.Message)) error {
 		return request.parse(decodedSize, func(data []byte) error {
 			message := u.types.Request.New().Interface()
-			if !decodes(data, message) {
+			if !fingerprint.Decodes(data, message) {
 				return fmt.Errorf("the request is not a valid %s", proto.MessageName(message))
 			}
 			use(message)
@@ -103,13 +103,6 @@ func (u *unary) read() error {
 func (u *unary) discard() {
 	u.body.Close()
 	u.last.dropBody()
-}
-
-// decodes reports whether data could be read into m. For a dynamic type, the
-// library panics on a map entry that repeats its key with the wrong wire type.
-func decodes(data []byte, m proto.Message) (ok bool) {
-	defer func() { _ = recover() }()
-	return proto.Unmarshal(data, m) == nil
 }
 
 func (u *unary) method() string { return u.out.URL.RequestURI() }
@@ -177,12 +170,8 @@ func (u *unary) receive(ctx context.Context) {
 
 // send serves the call as its sender.
 func (u *unary) send(ctx context.Context, bound []protocol.Binding) {
-	if a := u.guard.SenderStep(bound, ""); a.GetSender() == u.guard.Service() && !protocol.Observed(a) {
-		// Cutting a call off because its client left would only manufacture uncertainty.
-		ctx = guard.Detach(ctx)
-	}
 	header := metadataOf(u.out.Header)
-	answer := grpcwire.Send(ctx, u.guard, grpcwire.Call{
+	answer := grpcwire.Send(detach(ctx, u.guard, bound), u.guard, grpcwire.Call{
 		Request: u.request(), Header: header, Served: header.Get,
 		NewReply: func() proto.Message { return storedType.New().Interface() },
 		Pass:     func(context.Context, metadata.MD) grpcwire.Response { return u.passOn() },
@@ -245,76 +234,4 @@ func (u *unary) lastMessage(enforced bool) (_ proto.Message, tooLarge bool, _ er
 	message.SetUnknown(data)
 	u.stored = message
 	return message, err != nil, nil
-}
-
-// answer gives the client the upstream's own reply if that stands, and else the replay or the refusal.
-func (u *unary) answer(answer grpcwire.Answer, marks metadata.MD) {
-	if u.relayed {
-		return
-	}
-	r := &u.last
-	switch {
-	case answer.Live && answer.Err == nil && r.body != nil && r.body.Err() != nil:
-		r.dropBody()
-		setStatus(r.trailer, status.Convert(errNotHeld))
-	case !answer.Live || r.trailer == nil:
-		if u.config.Outgoing && u.lastCode != codes.OK && rpcerr.Reason(answer.Err) != pb.Reason_REASON_UNSPECIFIED {
-			// The SDK's caller can unwrap the cause. The proxy's has only the message.
-			s := status.Convert(answer.Err).Proto()
-			s.Message += fmt.Sprintf("; the last attempt ended with %v: %.500s", u.lastCode, statusOf(r.trailer).Message())
-			answer.Err = status.ErrorProto(s)
-		}
-		r.dropBody()
-		*r = u.render(answer.Response)
-	case status.Code(answer.Err) != u.lastCode:
-		r.dropBody()
-		setStatus(r.trailer, status.Convert(answer.Err))
-	}
-	if len(marks) > 0 {
-		httpwire.DeleteOutcome(r.header)
-		setMetadata(r.trailer, marks)
-	}
-	if u.stored != nil {
-		// The guard's stopped timers may refer to it for a while yet.
-		u.stored.SetUnknown(nil)
-	}
-	if r.body != nil {
-		r.body.Yield()
-	}
-	r.write(u.w, u.config.ClientTimeout)
-}
-
-// render is the reply for a replay or a refusal.
-func (u *unary) render(response grpcwire.Response) reply {
-	r := reply{trailer: http.Header{}}
-	if stored, ok := response.Message.(*pb.Reply); ok {
-		r.body, response.Err = u.bodyOf(stored)
-	}
-	setMetadata(r.trailer, response.Trailer)
-	setStatus(r.trailer, status.Convert(response.Err))
-	first := r.trailer
-	if response.Err == nil || len(response.Header) > 0 {
-		r.header = http.Header{}
-		setMetadata(r.header, response.Header)
-		first = r.header
-	}
-	first.Set("Content-Type", grpcType)
-	return r
-}
-
-func (u *unary) bodyOf(stored *pb.Reply) (*spool.Spool, error) {
-	if packed := stored.GetMessage(); packed != nil {
-		return spoolFrame(packed.GetValue())
-	}
-	// A person's verdict has its reply in JSON.
-	var data []byte
-	message := u.types.Reply.New().Interface()
-	err := guard.Unpack(stored, message)
-	if err == nil {
-		data, err = proto.MarshalOptions{Deterministic: true}.Marshal(message)
-	}
-	if err != nil {
-		return nil, guard.Refusal(pb.Reason_REASON_NO_RESULT, "the operation is completed, but %v", err).Err()
-	}
-	return spoolFrame(data)
 }

@@ -18,7 +18,6 @@ import (
 
 	"github.com/retryledger/retryledger/internal/client/grpcwire"
 	"github.com/retryledger/retryledger/internal/client/httpwire"
-	"github.com/retryledger/retryledger/internal/client/spool"
 )
 
 // This file is gRPC as HTTP/2 carries it. The proxy works at that level so that what it forwards keeps its
@@ -119,76 +118,4 @@ var httpCodes = map[int]codes.Code{
 	http.StatusBadRequest: codes.Internal, http.StatusUnauthorized: codes.Unauthenticated, http.StatusForbidden: codes.PermissionDenied,
 	http.StatusNotFound: codes.Unimplemented, http.StatusTooManyRequests: codes.Unavailable, http.StatusBadGateway: codes.Unavailable,
 	http.StatusServiceUnavailable: codes.Unavailable, http.StatusGatewayTimeout: codes.Unavailable,
-}
-
-// reply is the whole of a unary reply.
-type reply struct {
-	// header is nil if there were only trailers. A client's retry policy applies only then.
-	header, trailer http.Header
-	// body is nil if there is none.
-	body *spool.Spool
-	// own means that the proxy made it up.
-	own bool
-}
-
-// statusReply is a reply of nothing but an error.
-func statusReply(s *status.Status) reply {
-	r := reply{trailer: http.Header{"Content-Type": {grpcType}}, own: true}
-	setStatus(r.trailer, s)
-	return r
-}
-
-// write gives up on a client that takes nothing for a while.
-func (r reply) write(w http.ResponseWriter, patience time.Duration) {
-	if r.header == nil {
-		writeHeader(w, http.StatusOK, r.trailer)
-		return
-	}
-	writeHeader(w, http.StatusOK, r.header)
-	if r.body != nil && spool.Copy(impatientWriter{w, patience}, r.body.Reader()) != nil {
-		// With its trailers, what has left would pass for the whole reply.
-		panic(http.ErrAbortHandler)
-	}
-	writeTrailer(w, r.trailer)
-}
-
-func (r *reply) dropBody() {
-	if r.body != nil {
-		r.body.Close()
-	}
-	r.body = nil
-}
-
-type impatientWriter struct {
-	w        http.ResponseWriter
-	patience time.Duration
-}
-
-func (w impatientWriter) Write(data []byte) (written int, err error) {
-	for part := range slices.Chunk(data, 64<<10) {
-		// If the client is gone, the write says so.
-		_ = http.NewResponseController(w.w).SetWriteDeadline(time.Now().Add(w.patience))
-		n, err := w.w.Write(part)
-		if written += n; err != nil {
-			return written, err
-		}
-	}
-	return written, nil
-}
-
-func writeHeader(w http.ResponseWriter, code int, h http.Header) {
-	// net/http would add these, and a gRPC client would show them as metadata.
-	w.Header()["Date"], w.Header()["Content-Length"] = nil, nil
-	for name, values := range h {
-		if name != "Content-Length" {
-			w.Header()[name] = values
-		}
-	}
-	w.WriteHeader(code)
-}
-
-func writeTrailer(w http.ResponseWriter, trailer http.Header) {
-	for name, values := range trailer {
-		w.Header()[http.TrailerPrefix+name] = values
-	}
 }

@@ -45,7 +45,7 @@ func (l *listener) Accept() (net.Conn, error) {
 		return nil, err
 	}
 	c := &conn{Conn: accepted, l: l}
-	if !c.seat(0) {
+	if !c.takePlaces(0) {
 		accepted.Close()
 		return nil, net.ErrClosed
 	}
@@ -86,8 +86,8 @@ func (c *conn) leaveIdle() {
 	}
 }
 
-// seat waits until the connection has its places, with more of a head. It fails if either side is closed first.
-func (c *conn) seat(more int64) bool {
+// takePlaces waits until the connection has places for its headers, which have grown by more. It fails if either side is closed first.
+func (c *conn) takePlaces(more int64) bool {
 	for l := c.l; ; more = 0 {
 		l.mu.Lock()
 		if c.idle != nil {
@@ -116,7 +116,7 @@ func (c *conn) seat(more int64) bool {
 
 func (c *conn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
-	if n > 0 && !c.seat(int64(n+fieldCost*bytes.Count(p[:n], []byte("\n")))) {
+	if n > 0 && !c.takePlaces(int64(n+fieldCost*bytes.Count(p[:n], []byte("\n")))) {
 		return 0, net.ErrClosed
 	}
 	return n, err

@@ -96,7 +96,7 @@ func segmentsOf(escaped string) (segments []string, ambiguous bool) {
 		if end := strings.IndexAny(segment, ";?#\x00"); end >= 0 {
 			segment = segment[:end]
 		}
-		if segment = strings.TrimFunc(segment, httpwire.Padding); strings.Trim(segment, ".") != "" {
+		if segment = strings.TrimFunc(segment, httpwire.IsPadding); strings.Trim(segment, ".") != "" {
 			segments = append(segments, segment)
 		}
 	}

@@ -23,8 +23,8 @@ import (
 	"github.com/retryledger/retryledger/sdk/httpguard"
 )
 
-// StatusPath is the one path that the proxy answers itself.
-const StatusPath = "/.retryledger/status"
+// statusPath is the one path that the proxy answers itself.
+const statusPath = "/.retryledger/status"
 
 // Config says what a Proxy stands before.
 type Config struct {
@@ -47,6 +47,11 @@ type Config struct {
 	// StopTimeout is how long a stop waits for the requests under way.
 	StopTimeout time.Duration
 	Logger      *slog.Logger
+}
+
+// requestContext has r's caller and trace, for the guard.
+func (c Config) requestContext(r *http.Request) context.Context {
+	return guard.WithRemoteHandler(propagation.TraceContext{}.Extract(withCaller(r, c.ScopeHeader), propagation.HeaderCarrier(r.Header)))
 }
 
 // Proxy forwards every request to one upstream.
@@ -89,8 +94,7 @@ func New(client *sdk.Client, config Config) *Proxy {
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	ctx := propagation.TraceContext{}.Extract(withCaller(r, p.config.ScopeHeader), propagation.HeaderCarrier(r.Header))
-	r = r.WithContext(guard.WithRemoteHandler(ctx))
+	r = r.WithContext(p.config.requestContext(r))
 	defer limitStalls(w, r, p.config.ClientTimeout)()
 	p.config.Origins.share(http.HandlerFunc(p.route)).ServeHTTP(w, r)
 }
@@ -115,7 +119,7 @@ func (p *Proxy) route(w http.ResponseWriter, r *http.Request) {
 	case strings.Contains(r.RequestURI, "#"):
 		// Most servers drop it and all that follows, and would serve another request than the one that was routed.
 		httpwire.Problem{Reason: pb.Reason_REASON_BAD_REQUEST, Detail: "retryledger: a request's target cannot hold #; write it as %23"}.Write(w, r)
-	case r.URL.Path == StatusPath:
+	case r.URL.Path == statusPath:
 		p.status.ServeHTTP(w, r)
 	case p.private.asked(r):
 		httpwire.Problem{
@@ -181,15 +185,20 @@ type roundTripper func(*http.Request) (*http.Response, error)
 
 func (f roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
 
-// detached lets a call that has a budget go on when its client leaves: cutting
-// it off would only manufacture uncertainty.
+// detach lets an enforced call of this service's go on when its client leaves:
+// cutting it off would only manufacture uncertainty.
+func detach(ctx context.Context, g *guard.Guard, bound []protocol.Binding) context.Context {
+	if a := g.SenderStep(bound, ""); a.GetSender() == g.Service() && !protocol.Observed(a) {
+		return guard.Detach(ctx)
+	}
+	return ctx
+}
+
+// detached applies [detach] to each request.
 func detached(g *guard.Guard, routes *httpwire.Router, next http.RoundTripper) roundTripper {
 	return func(req *http.Request) (*http.Response, error) {
 		bound, _ := routes.Match(req, nil)
-		if a := g.SenderStep(bound, ""); a.GetSender() == g.Service() && !protocol.Observed(a) {
-			req = req.WithContext(guard.Detach(req.Context()))
-		}
-		return next.RoundTrip(req)
+		return next.RoundTrip(req.WithContext(detach(req.Context(), g, bound)))
 	}
 }
 

@@ -31,13 +31,13 @@ func TestScopeIsTheHashOfExactlyOneHeader(t *testing.T) {
 	r := newRig(t, echo)
 	for _, headers := range [][]string{{}, {"Account:  "}, {"Account: a", "Account: a"}} {
 		r.send("POST /charges", append(headers, "Idempotency-Key: k"), "x").gets(400, "uncertain", "Account header")
-		r.send("GET "+StatusPath+"?step=shop/charge&id=k", headers, "").gets(400, "uncertain", "Account header")
+		r.send("GET "+statusPath+"?step=shop/charge&id=k", headers, "").gets(400, "uncertain", "Account header")
 	}
 	r.saw(0)
 	r.send("POST /charges", keyed("k"), "x").gets(200, "completed", "[acme]")
 	r.reaches("shop/charge", "k", pb.State_STATE_COMPLETED)
-	r.send("GET "+StatusPath+"?step=shop/charge&id=k", keyed("k"), "").gets(200, "", `"state":"completed"`)
-	r.send("GET "+StatusPath+"?step=shop/charge&id=k", []string{"Account: " + acme}, "").gets(404, "uncertain")
+	r.send("GET "+statusPath+"?step=shop/charge&id=k", keyed("k"), "").gets(200, "", `"state":"completed"`)
+	r.send("GET "+statusPath+"?step=shop/charge&id=k", []string{"Account: " + acme}, "").gets(404, "uncertain")
 	r.send("POST /charges", []string{"Account: other", "Idempotency-Key: k"}, "x").gets(200, "completed", "[other]")
 	r.saw(2)
 }
@@ -179,7 +179,7 @@ func TestOutgoingCallsAreRetriedByTheLedgerAndReportTheirOutcome(t *testing.T) {
 	r.send(line, keyed("paid"), "y").gets(422, "uncertain")
 	r.send(line, []string{"Account: acme"}, "x").gets(400, "uncertain", "needs an operation ID")
 	r.send(line, []string{"Idempotency-Key: k"}, "x").gets(400, "uncertain", "no Account header")
-	r.send("GET "+StatusPath+"?step=shop/authorize&id=lost", keyed("k"), "").gets(200, "", `"state":"uncertain"`)
+	r.send("GET "+statusPath+"?step=shop/authorize&id=lost", keyed("k"), "").gets(200, "", `"state":"uncertain"`)
 	r.saw(6)
 
 	r.proxy.upstream.CloseIdleConnections()

@@ -32,7 +32,7 @@ func TestVanishedClientLosesNoResultInEitherMode(t *testing.T) {
 		<-g.running
 		first.conn.Close()
 		// A round trip through the proxy and the ledger gives the hang-up time to be noticed.
-		r.send("GET "+StatusPath+"?id=k&step="+step, keyed("k"), "").gets(200, "", "processing")
+		r.send("GET "+statusPath+"?id=k&step="+step, keyed("k"), "").gets(200, "", "processing")
 		close(g.finish)
 		r.reaches(step, "k", pb.State_STATE_COMPLETED)
 		r.send(line, keyed("k"), "amount=100").gets(200, "completed", "amount=100")
@@ -44,7 +44,7 @@ func TestStopFinishesTheWorkUnderWay(t *testing.T) {
 	t.Parallel()
 	g := newGate()
 	r := newRig(t, g.serve)
-	idle := r.send("GET "+StatusPath, nil, "")
+	idle := r.send("GET "+statusPath, nil, "")
 	idle.gets(400, "uncertain")
 	working := r.send("POST /charges", keyed("k"), "x")
 	<-g.running

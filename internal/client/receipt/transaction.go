@@ -43,9 +43,9 @@ func transact(ctx context.Context, db appdb.DB, c *claim, w work) (rolledBack bo
 			return
 		}
 		// The verifier would take a missing receipt for proof that no write has stayed.
-		if ended, err := tx.TakeBack(ctx, errPanicked); ended != nil && ended.Strayed != nil {
+		if ended, err := tx.TakeBack(ctx, errPanicked); ended != nil && ended.StrayWrites != nil {
 			tx.Close(ctx)
-			_, _ = c.settle(ctx, ended, nil, err)
+			_, _ = c.finishEnded(ctx, ended, nil, err)
 		}
 	}()
 	reply, err := w(tx)
@@ -56,14 +56,14 @@ func transact(ctx context.Context, db appdb.DB, c *claim, w work) (rolledBack bo
 	}
 	ended, err := tx.TakeBack(ctx, err)
 	switch {
-	case ended != nil && (receiptFirst || enforced && ended.Strayed != nil):
+	case ended != nil && (receiptFirst || enforced && ended.StrayWrites != nil):
 		tx.Close(ctx)
-		return c.settle(ctx, ended, result, err)
+		return c.finishEnded(ctx, ended, result, err)
 	case ended != nil && ended.ByHandle:
 		// Only the handler knows how it ended.
 		return false, err
 	case ended != nil:
-		return ended.Strayed == nil, endedError(db, ended, err)
+		return ended.StrayWrites == nil, endedError(db, ended, err)
 	case err != nil:
 		return true, handlerError(db, err, false)
 	}
@@ -98,8 +98,8 @@ func overdue(ctx context.Context) error {
 	return context.Cause(ctx)
 }
 
-// settle finishes transact for a transaction that ended while the handler had it.
-func (c *claim) settle(ctx context.Context, ended *appdb.Ended, result []byte, workErr error) (rolledBack bool, err error) {
+// finishEnded finishes transact for a transaction that ended while the handler had it.
+func (c *claim) finishEnded(ctx context.Context, ended *appdb.Ended, result []byte, workErr error) (rolledBack bool, err error) {
 	// What is written here keeps the work from running again, so it outlasts the handler's context.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*appdb.LockWait)
 	defer cancel()
@@ -112,7 +112,7 @@ func (c *claim) settle(ctx context.Context, ended *appdb.Ended, result []byte, w
 			return false, failure(c.db, "confirm the commit", err)
 		}
 		return false, nil
-	case !committed && ended.Strayed == nil:
+	case !committed && ended.StrayWrites == nil:
 		return true, endedError(c.db, ended, workErr)
 	case !committed:
 		err = c.db.CommitDurably(ctx, func(b *appdb.Batch) {
@@ -124,7 +124,7 @@ func (c *claim) settle(ctx context.Context, ended *appdb.Ended, result []byte, w
 		}
 	}
 	// Some writes may have committed, and others not. Neither verdict would be true, so the receipt is partial.
-	return false, errors.Join(c.errorf("%w; %s", cmp.Or(ended.Strayed, appdb.ErrEnded), partialWork), workErr, err)
+	return false, errors.Join(c.errorf("%w; %s", cmp.Or(ended.StrayWrites, appdb.ErrEnded), partialWork), workErr, err)
 }
 
 // committed reports whether the claim's transaction committed its receipt. That may still be under
@@ -147,8 +147,8 @@ func (c *claim) committed(ctx context.Context) (bool, error) {
 // endedError is the error of a transaction that ended while the handler had it, with no receipt.
 func endedError(db appdb.DB, ended *appdb.Ended, workErr error) error {
 	switch {
-	case ended.Strayed != nil:
-		return errors.Join(appdb.Errorf(db, "%w", ended.Strayed), workErr)
+	case ended.StrayWrites != nil:
+		return errors.Join(appdb.Errorf(db, "%w", ended.StrayWrites), workErr)
 	case workErr != nil:
 		return handlerError(db, workErr, ended.Lost != nil)
 	}

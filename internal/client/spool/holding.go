@@ -36,7 +36,7 @@ func (s *Spool) holding() *holding {
 
 func (h *holding) reserve(n int64) bool {
 	limit := int64(maxMemory)
-	if h.memory+n > small {
+	if h.memory+n > smallSize {
 		limit -= smallMemory
 	}
 	if !memory.take(n, limit) {

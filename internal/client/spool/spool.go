@@ -26,7 +26,7 @@ type Spool struct {
 	// held is nil while the Spool has taken nothing from the budgets.
 	held    *holding
 	fileErr error
-	// turn is the size with which [Spool.Result] has entered [Results].
+	// turn is the size with which [Spool.Result] has entered the queue of results.
 	turn atomic.Int64
 }
 
@@ -60,7 +60,7 @@ func (s *Spool) Admit(r io.Reader, expected, limit int64) error {
 		}
 	}()
 	return s.fill(r, expected, limit, func() bool {
-		if max(s.size, expected) <= small {
+		if max(s.size, expected) <= smallSize {
 			return disk.Load() <= maxDisk && s.fitsWithoutFile()
 		}
 		uploading = uploading || uploads.take(1, maxUploads)
@@ -127,7 +127,7 @@ func (s *Spool) grow(need, most int) bool {
 		return true
 	}
 	size := min(max(need, 2*cap(s.head)), most)
-	if size < need || !s.reserve(int64(max(size, free)-max(cap(s.head), free))) {
+	if size < need || !s.reserve(int64(max(size, freeSize)-max(cap(s.head), freeSize))) {
 		return false
 	}
 	s.head = append(make([]byte, 0, size), s.head...)
@@ -137,7 +137,9 @@ func (s *Spool) grow(need, most int) bool {
 func (s *Spool) reserve(n int64) bool { return n == 0 || s.holding().reserve(n) }
 
 // Keeps reports whether something of that size, made from the body, may stay in memory until the Spool is closed.
-func (s *Spool) Keeps(size int64) bool { return size <= free || size <= small && s.reserve(size) }
+func (s *Spool) Keeps(size int64) bool {
+	return size <= freeSize || size <= smallSize && s.reserve(size)
+}
 
 // Len is the size of the body.
 func (s *Spool) Len() int64 { return s.size }
@@ -172,7 +174,7 @@ func (s *Spool) Parse(use func(body string)) error {
 	return nil
 }
 
-// Result is the whole of a reply, unless that is too large to store. It keeps a turn in [Results] until [Spool.Yield].
+// Result is the whole of a reply, unless that is too large to store. It keeps a turn in the queue of results until [Spool.Yield].
 func (s *Spool) Result() (body []byte, whole bool) {
 	if s.size > ident.MaxResult {
 		return nil, false
@@ -185,15 +187,15 @@ func (s *Spool) Result() (body []byte, whole bool) {
 	return body, err == nil
 }
 
-// Hold waits for a turn in [Results] for a result of that size, unless the Spool has one.
+// Hold waits for a turn in the queue of results for a result of that size, unless the Spool has one.
 func (s *Spool) Hold(size int64) {
 	if s.turn.CompareAndSwap(0, size) {
-		Results.Enter(size)
+		results.Enter(size)
 	}
 }
 
-// Yield ends the Spool's turn in [Results]. That must come before anything waits on a client.
-func (s *Spool) Yield() { Results.Leave(s.turn.Swap(0)) }
+// Yield ends the Spool's turn in the queue of results. That must come before anything waits on a client.
+func (s *Spool) Yield() { results.Leave(s.turn.Swap(0)) }
 
 // Close gives back all that the Spool has taken.
 func (s *Spool) Close() error {

@@ -90,15 +90,15 @@ func TestFullBudgetRefusesLargeRequestsFirstAndNoReply(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			use(t, &memory, maxMemory)
 			use(t, c.budget, c.used)
-			if s, err := admit(random(small + 1)); !errors.Is(err, ErrFull) || s.Len() > 0 {
+			if s, err := admit(random(smallSize + 1)); !errors.Is(err, ErrFull) || s.Len() > 0 {
 				t.Errorf("a large request ended with %v after %d bytes", err, s.Len())
 			}
-			s, err := admit(random(small))
+			s, err := admit(random(smallSize))
 			if s.Close(); errors.Is(err, ErrFull) != c.refusesSmall {
 				t.Errorf("a small request ended with %v", err)
 			}
 
-			data, chunked, reply := random(3*small), new(Spool), new(Spool)
+			data, chunked, reply := random(3*smallSize), new(Spool), new(Spool)
 			defer chunked.Close()
 			defer reply.Close()
 			rest := bytes.NewReader(data)
@@ -156,11 +156,11 @@ func TestLargeWorkWaitsItsTurnAndHoldsUpNoSmallWork(t *testing.T) {
 		q, entered := newQueue(), make(chan struct{}, 1)
 		q.Enter(10 * largeLane)
 		go func() {
-			q.Enter(small + 1)
+			q.Enter(smallSize + 1)
 			entered <- struct{}{}
 		}()
 		synctest.Wait()
-		if q.Enter(small); len(entered) > 0 {
+		if q.Enter(smallSize); len(entered) > 0 {
 			t.Error("large work did not wait")
 		}
 		q.Leave(10 * largeLane)

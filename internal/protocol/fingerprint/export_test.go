@@ -1,6 +1,3 @@
 package fingerprint
 
-var (
-	Decodes = decodes
-	Hash    = sum
-)
+var Hash = sum

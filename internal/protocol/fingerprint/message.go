@@ -169,7 +169,7 @@ func (e encoder) anyValue(holder protoreflect.Message, f field) {
 	data := f.value.Bytes()
 	url := holder.Get(holder.Descriptor().Fields().ByNumber(1)).String()
 	if kind, err := protoregistry.GlobalTypes.FindMessageByURL(url); err == nil && e.anyDepth < maxAnyDepth {
-		if inner := kind.New(); decodes(data, inner.Interface()) {
+		if inner := kind.New(); Decodes(data, inner.Interface()) {
 			data = encoder{anyDepth: e.anyDepth + 1}.write(inner).bytes()
 			e.rewritten = e.rewritten || !bytes.Equal(data, f.value.Bytes())
 		}
@@ -179,9 +179,9 @@ func (e encoder) anyValue(holder protoreflect.Message, f field) {
 	}
 }
 
-// decodes reports whether data could be read into m. For a dynamic type, the
+// Decodes reports whether data could be read into m. For a dynamic type, the
 // library panics on a map entry that repeats its key with the wrong wire type.
-func decodes(data []byte, m proto.Message) (ok bool) {
+func Decodes(data []byte, m proto.Message) (ok bool) {
 	defer func() { _ = recover() }()
 	return proto.Unmarshal(data, m) == nil
 }

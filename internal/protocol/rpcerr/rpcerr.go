@@ -19,8 +19,8 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 )
 
-// Domain is the domain of every ErrorInfo.
-const Domain = "retryledger"
+// domain tells our ErrorInfo from any other.
+const domain = "retryledger"
 
 // Error is a failed request. gRPC sends it as a status with an ErrorInfo.
 type Error struct {
@@ -53,7 +53,7 @@ func (e *Error) Error() string { return e.Message }
 func (e *Error) GRPCStatus() *status.Status {
 	var details []protoadapt.MessageV1
 	if e.Reason != pb.Reason_REASON_UNSPECIFIED {
-		info := &errdetails.ErrorInfo{Domain: Domain, Reason: Name(e.Reason)}
+		info := &errdetails.ErrorInfo{Domain: domain, Reason: Name(e.Reason)}
 		if e.DuplicateOf != "" {
 			info.Metadata = map[string]string{duplicateOfKey: e.DuplicateOf}
 		}
@@ -118,7 +118,7 @@ func From(err error) *Error {
 	for _, detail := range st.Details() {
 		switch d := detail.(type) {
 		case *errdetails.ErrorInfo:
-			if d.GetDomain() == Domain {
+			if d.GetDomain() == domain {
 				e.Reason, e.DuplicateOf = Named(d.GetReason()), d.GetMetadata()[duplicateOfKey]
 			}
 		case *errdetails.RetryInfo:

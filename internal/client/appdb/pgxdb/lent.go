@@ -18,30 +18,30 @@ var errEnded = fmt.Errorf("pgtx: %w", appdb.ErrEnded)
 func (lent) Commit(context.Context) error   { return errEnded }
 func (lent) Rollback(context.Context) error { return errEnded }
 
-// settled makes a handler that uses the transaction after Run meet pgx's own error, and not a race.
-func (l lent) settled() pgx.Tx {
+// inner is pgx's transaction. It waits for one that is closing, so that a handler which uses it after Run gets pgx's error and no race.
+func (l lent) inner() pgx.Tx {
 	l.owner.closing.Wait()
 	return l.owner.tx
 }
 
-func (l lent) Begin(ctx context.Context) (pgx.Tx, error) { return l.settled().Begin(ctx) }
-func (l lent) LargeObjects() pgx.LargeObjects            { return l.settled().LargeObjects() }
-func (l lent) Conn() *pgx.Conn                           { return l.settled().Conn() }
+func (l lent) Begin(ctx context.Context) (pgx.Tx, error) { return l.inner().Begin(ctx) }
+func (l lent) LargeObjects() pgx.LargeObjects            { return l.inner().LargeObjects() }
+func (l lent) Conn() *pgx.Conn                           { return l.inner().Conn() }
 
 func (l lent) CopyFrom(ctx context.Context, table pgx.Identifier, columns []string, rows pgx.CopyFromSource) (int64, error) {
-	return l.settled().CopyFrom(ctx, table, columns, rows)
+	return l.inner().CopyFrom(ctx, table, columns, rows)
 }
 
 func (l lent) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResults {
-	return l.settled().SendBatch(ctx, b)
+	return l.inner().SendBatch(ctx, b)
 }
 
 func (l lent) Prepare(ctx context.Context, name, sql string) (*pgconn.StatementDescription, error) {
-	return l.settled().Prepare(ctx, name, sql)
+	return l.inner().Prepare(ctx, name, sql)
 }
 
 func (l lent) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
-	tag, err := l.settled().Exec(ctx, sql, args...)
+	tag, err := l.inner().Exec(ctx, sql, args...)
 	// COMMIT AND CHAIN leaves no moment at which the connection is idle.
 	if err == nil && (tag.String() == "COMMIT" || l.Conn().PgConn().TxStatus() == idle) {
 		l.owner.ended = true
@@ -50,9 +50,9 @@ func (l lent) Exec(ctx context.Context, sql string, args ...any) (pgconn.Command
 }
 
 func (l lent) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
-	return l.settled().Query(ctx, sql, args...)
+	return l.inner().Query(ctx, sql, args...)
 }
 
 func (l lent) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
-	return l.settled().QueryRow(ctx, sql, args...)
+	return l.inner().QueryRow(ctx, sql, args...)
 }

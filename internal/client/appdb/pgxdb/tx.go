@@ -65,7 +65,7 @@ func (*tx) Lend(context.Context) error { return nil }
 func (t *tx) TakeBack(_ context.Context, err error) (*appdb.Ended, error) {
 	switch conn := t.tx.Conn().PgConn(); {
 	case t.ended || conn.TxStatus() == idle:
-		return &appdb.Ended{Strayed: appdb.ErrEnded}, err
+		return &appdb.Ended{StrayWrites: appdb.ErrEnded}, err
 	case err != nil && conn.IsClosed():
 		return &appdb.Ended{Lost: err}, err
 	case err == nil && conn.TxStatus() == failed:
@@ -84,7 +84,7 @@ func (t *tx) CommitDurably(ctx context.Context, last func(*appdb.Batch), witness
 
 func (t *tx) Close(ctx context.Context) {
 	end := func(how func(context.Context) error) {
-		ctx, cancel := appdb.Ending(ctx)
+		ctx, cancel := appdb.EndContext(ctx)
 		defer cancel()
 		_ = how(ctx) // If it fails the connection is closed, which does as well.
 	}

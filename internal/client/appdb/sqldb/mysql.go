@@ -66,7 +66,7 @@ func limitIdle(idle time.Duration) string {
 
 func (mysql) begin(ctx context.Context, s *session) error {
 	s.undo = []string{undoSettings}
-	return s.exec(ctx, saveSettings+limitIdle(stall)+fmt.Sprintf(`, innodb_lock_wait_timeout = %.0f`, appdb.LockWait.Seconds()),
+	return s.exec(ctx, saveSettings+limitIdle(maxSilence)+fmt.Sprintf(`, innodb_lock_wait_timeout = %.0f`, appdb.LockWait.Seconds()),
 		`SET TRANSACTION ISOLATION LEVEL READ COMMITTED`, `START TRANSACTION`)
 }
 

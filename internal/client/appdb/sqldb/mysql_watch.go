@@ -41,7 +41,7 @@ func countCommits(ctx context.Context, s *session) (n commits, err error) {
 }
 
 // watch counts the session's commits, since one that follows a deadlock has the later writes and no receipt.
-func (mysql) watch(ctx context.Context, s *session) (explain, error) {
+func (mysql) watch(ctx context.Context, s *session) (diagnose, error) {
 	before, err := countCommits(ctx, s)
 	return func(ctx context.Context, err error) *appdb.Ended {
 		ended := &appdb.Ended{ByHandle: errors.Is(err, sql.ErrTxDone)}
@@ -52,7 +52,7 @@ func (mysql) watch(ctx context.Context, s *session) (explain, error) {
 			// Writes that followed the transaction's end are still open.
 			ended.Lost = s.exec(ctx, `ROLLBACK`)
 		}
-		if ended.Strayed = rollbackWarning(ctx, s); err == nil && ended.Strayed == nil {
+		if ended.StrayWrites = rollbackWarning(ctx, s); err == nil && ended.StrayWrites == nil {
 			return nil
 		}
 		after, err := countCommits(ctx, s)
@@ -64,22 +64,22 @@ func (mysql) watch(ctx context.Context, s *session) (explain, error) {
 		default:
 			// The handle's Commit vouches only for a transaction that nothing had ended before it.
 			ended.ByHandle = ended.ByHandle && after == commits{before.explicit + 1, before.implicit}
-			ended.Strayed = appdb.ErrEnded
+			ended.StrayWrites = appdb.ErrEnded
 		}
 		return ended
 	}, err
 }
 
 // rollbackWarning notices a table that the check at the start could not: a new one, another database's, or one that was exempted.
-func rollbackWarning(ctx context.Context, s *session) (strayed error) {
+func rollbackWarning(ctx context.Context, s *session) (strayWrites error) {
 	// A connection that breaks here has lost the warning, as one that broke a moment sooner would have.
 	_ = s.query(ctx, func(scan appdb.Scan) error {
 		var level, code, message string
 		err := scan(&level, &code, &message)
 		if code == incompleteRollback {
-			strayed = errNotRolledBack
+			strayWrites = errNotRolledBack
 		}
 		return err
 	}, `SHOW WARNINGS`)
-	return strayed
+	return strayWrites
 }

@@ -36,7 +36,7 @@ func (postgres) bind(sql string, args []any) (string, []any) { return sql, args 
 func (postgres) checkTables(context.Context, *session) error { return nil }
 
 func (postgres) begin(ctx context.Context, s *session) error {
-	return s.exec(ctx, `BEGIN ISOLATION LEVEL READ COMMITTED; `+appdb.PostgresLockWait+`; `+appdb.PostgresIdle(stall))
+	return s.exec(ctx, `BEGIN ISOLATION LEVEL READ COMMITTED; `+appdb.PostgresLockWait+`; `+appdb.PostgresIdle(maxSilence))
 }
 
 func (postgres) confine(ctx context.Context, s *session, idle time.Duration) error {
@@ -46,7 +46,7 @@ func (postgres) confine(ctx context.Context, s *session, idle time.Duration) err
 	return s.exec(ctx, appdb.PostgresIdle(idle))
 }
 
-func (postgres) watch(context.Context, *session) (explain, error) {
+func (postgres) watch(context.Context, *session) (diagnose, error) {
 	return func(_ context.Context, err error) *appdb.Ended {
 		switch code := appdb.SQLState(err); {
 		case err == nil:
@@ -55,7 +55,7 @@ func (postgres) watch(context.Context, *session) (explain, error) {
 			return &appdb.Ended{ByHandle: true}
 		case code == noTransaction || code == noSavepoint:
 			// It was ended in SQL, after which each statement commits by itself.
-			return &appdb.Ended{Strayed: appdb.ErrEnded}
+			return &appdb.Ended{StrayWrites: appdb.ErrEnded}
 		}
 		return &appdb.Ended{Lost: err}
 	}, nil

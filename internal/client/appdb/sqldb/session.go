@@ -32,7 +32,7 @@ func (d *DB) connect(ctx context.Context) (*session, error) {
 
 // release leaves the connection as it was found, or else closes it.
 func (s *session) release(ctx context.Context) {
-	ctx, cancel := appdb.Ending(ctx)
+	ctx, cancel := appdb.EndContext(ctx)
 	defer cancel()
 	if s.open {
 		s.undo = append([]string{`ROLLBACK`}, s.undo...)

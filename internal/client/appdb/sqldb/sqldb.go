@@ -11,8 +11,8 @@ import (
 	"github.com/retryledger/retryledger/internal/client/appdb"
 )
 
-// stall is how long either side may be silent in the middle of statements that follow each other at once.
-const stall = 10 * time.Second
+// maxSilence is how long either side may be silent in the middle of statements that follow each other at once.
+const maxSilence = 10 * time.Second
 
 // dialect is what the engines do differently.
 type dialect interface {
@@ -26,7 +26,7 @@ type dialect interface {
 	// confine follows the start of a transaction that is to be lent. An idle of zero is no limit.
 	confine(ctx context.Context, s *session, idle time.Duration) error
 	// watch comes just before a transaction is lent.
-	watch(context.Context, *session) (explain, error)
+	watch(context.Context, *session) (diagnose, error)
 
 	// checkTables refuses a table that would not commit and roll back with the receipts.
 	checkTables(context.Context, *session) error
@@ -36,9 +36,9 @@ type dialect interface {
 	commitToStandby(context.Context, *session, appdb.Witness) error
 }
 
-// explain follows a rollback to the lender's savepoint, or a failure to release it, and
+// diagnose follows a rollback to the lender's savepoint, or a failure to release it, and
 // is given that error. It returns nil if all the borrower's writes are undone.
-type explain func(context.Context, error) *appdb.Ended
+type diagnose func(context.Context, error) *appdb.Ended
 
 // DB is an [appdb.DB].
 type DB struct {

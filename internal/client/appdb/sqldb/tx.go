@@ -14,8 +14,8 @@ const savepoint = `SAVEPOINT retryledger_lent`
 
 type tx struct {
 	*session
-	handle  *sql.Tx
-	explain explain
+	handle   *sql.Tx
+	diagnose diagnose
 	// abort ends the context that handle began with. It is nil once the transaction is closed.
 	abort context.CancelFunc
 }
@@ -31,9 +31,9 @@ func (d *DB) Begin(ctx context.Context, opts appdb.TxOptions) (appdb.Tx, error) 
 		level = sql.LevelReadCommitted
 	}
 	// If ctx could roll the transaction back, that would look like the borrower's doing.
-	lasting, abort := context.WithCancel(context.WithoutCancel(ctx))
+	txCtx, abort := context.WithCancel(context.WithoutCancel(ctx))
 	stop := context.AfterFunc(ctx, abort)
-	handle, err := s.conn.BeginTx(lasting, &sql.TxOptions{Isolation: level})
+	handle, err := s.conn.BeginTx(txCtx, &sql.TxOptions{Isolation: level})
 	stop()
 	if err != nil {
 		abort()
@@ -55,14 +55,14 @@ func (d *DB) Begin(ctx context.Context, opts appdb.TxOptions) (appdb.Tx, error) 
 func (t *tx) Handle() *sql.Tx { return t.handle }
 
 func (t *tx) Lend(ctx context.Context) (err error) {
-	if t.explain, err = t.db.dialect.watch(ctx, t.session); err != nil {
+	if t.diagnose, err = t.db.dialect.watch(ctx, t.session); err != nil {
 		return err
 	}
 	return t.exec(ctx, savepoint)
 }
 
 func (t *tx) TakeBack(ctx context.Context, workErr error) (*appdb.Ended, error) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stall)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), maxSilence)
 	defer cancel()
 	var err error
 	if workErr == nil {
@@ -79,7 +79,7 @@ func (t *tx) TakeBack(ctx context.Context, workErr error) (*appdb.Ended, error) 
 	if errors.Is(err, sql.ErrTxDone) {
 		t.on = t.conn
 	}
-	return t.explain(ctx, err), workErr
+	return t.diagnose(ctx, err), workErr
 }
 
 func (t *tx) Commit(ctx context.Context) error { return t.commit(ctx, nil) }

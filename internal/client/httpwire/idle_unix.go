@@ -8,8 +8,8 @@ import (
 	"syscall"
 )
 
-// silent reports that a connection is open, and that neither data nor its end waits to be read.
-func silent(conn *net.TCPConn) bool {
+// openAndIdle reports that a connection is open, and that neither data nor its end waits to be read.
+func openAndIdle(conn *net.TCPConn) bool {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return false

@@ -22,20 +22,20 @@ var declinedErrors = []error{
 	status.Error(codes.Unavailable, "stream terminated by RST_STREAM with error code: REFUSED_STREAM"),
 }
 
-// stream is the metadata that came back on a call's stream.
-type stream struct{ header, trailer metadata.MD }
+// clientStream is the metadata that came back on a call's stream.
+type clientStream struct{ header, trailer metadata.MD }
 
-func newStream() *stream {
-	return &stream{header: metadata.MD{noStream: nil}, trailer: metadata.MD{noStream: nil}}
+func newClientStream() *clientStream {
+	return &clientStream{header: metadata.MD{noStream: nil}, trailer: metadata.MD{noStream: nil}}
 }
 
 // options adds to a call's options those that fill s.
-func (s *stream) options(opts []grpc.CallOption) []grpc.CallOption {
+func (s *clientStream) options(opts []grpc.CallOption) []grpc.CallOption {
 	return append(slices.Clip(opts), grpc.Header(&s.header), grpc.Trailer(&s.trailer))
 }
 
 // response is that of a call which ended with reply or err.
-func (s *stream) response(reply proto.Message, err error) Response {
+func (s *clientStream) response(reply proto.Message, err error) Response {
 	if !s.opened() {
 		return Response{Message: reply, Err: err}
 	}
@@ -44,21 +44,21 @@ func (s *stream) response(reply proto.Message, err error) Response {
 
 // unconfirmed reports whether gRPC may have made err itself. A status that came alone has a content-type
 // in its trailer. One that followed headers may have no trailer, and then looks like a broken connection.
-func (s *stream) unconfirmed(err error) bool {
+func (s *clientStream) unconfirmed(err error) bool {
 	if st := status.Convert(err); st.Code() == codes.ResourceExhausted && len(s.header) > 0 {
 		return strings.Contains(st.Message(), "larger than max")
 	}
 	return len(s.trailer) == 0
 }
 
-func (s *stream) opened() bool {
+func (s *clientStream) opened() bool {
 	_, none := s.trailer[noStream]
 	return !none
 }
 
 // declined reports whether err proves that the receiver did not process the call. The text alone does not,
 // as a handler may pass on such an error of its own call. But whatever a handler returns has a content-type.
-func (s *stream) declined(err error) bool {
+func (s *clientStream) declined(err error) bool {
 	return slices.ContainsFunc(declinedErrors, func(declined error) bool { return sameStatus(err, declined) }) &&
 		len(s.header) == 0 && len(s.trailer) == 0
 }
