@@ -155,6 +155,8 @@ func TestPgxAddsThreeRoundTripsToAHandlersOwn(t *testing.T) {
 		send()
 	}))
 	w.wantReply("prepares the statements", "booked by 1")
+	// The reply does not wait for the last commit, and a second connection would prepare them again.
+	w.eventually("the connection is free", func() bool { return w.app.Pool.Stat().AcquiredConns() == 0 })
 	writes.Store(0)
 	w.wantReply("a", "booked by 1")
 	// The look for a receipt, BEGIN, the handler's insert, and the receipt with its commit.
