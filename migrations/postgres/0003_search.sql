@@ -5,5 +5,9 @@
 -- insert takes the default, and its update drops the stamp. Either puts the row in this index.
 ALTER TABLE retryledger_operations ADD COLUMN IF NOT EXISTS needs_stamp boolean DEFAULT true;
 
+-- Every scoped or traced row now has terms. Each search reads all those that wait to enter the
+-- index, and one commit moves them in, so the default of 4 MB would hold up both.
+ALTER INDEX retryledger_operations_by_term SET (gin_pending_list_limit = 256);
+
 CREATE INDEX CONCURRENTLY retryledger_operations_unindexed ON retryledger_operations (created_at, key)
     WHERE needs_stamp AND terms[1] IS DISTINCT FROM '+';

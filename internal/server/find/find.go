@@ -142,8 +142,13 @@ func (s *search) run(ctx context.Context, steps *catalog.Snapshot) error {
 	}
 	// Beside a server of release 1, a row moves in and out of the unindexed ones. So those are read before and after the others.
 	unindexed := store.Query{Unindexed: true, Descending: true, Limit: maxRows}
-	queries := []store.Query{unindexed, {AnyTerm: s.text.terms(openSteps), Limit: maxRows}, unindexed}
-	for _, scope := range slices.Concat(names, s.text.tenants) {
+	queries := []store.Query{unindexed, {AnyTerm: s.text.terms(), Limit: maxRows}}
+	if len(openSteps) > 0 {
+		// These are many, and would be compared with each row that has a common reference.
+		queries = append(queries, store.Query{AnyTerm: s.text.senderScopeTerms(openSteps), Limit: maxRows})
+	}
+	queries = append(queries, unindexed)
+	for _, scope := range s.text.scopes() {
 		queries = append(queries, store.Query{Scope: new(database.ScopeHash(scope)), Descending: true, Limit: maxMatches + 1})
 	}
 	for _, q := range queries {

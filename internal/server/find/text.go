@@ -92,22 +92,29 @@ func scopeDigest(step, scope string) []byte {
 	return ident.ScopeDigest(ident.ScopeTag(&pb.OperationKey{Step: step, Scope: scope}))
 }
 
-// terms are those of every match that its key or its scope does not lead to. The open steps are those with sender "*".
-func (t Text) terms(openSteps []string) []int64 {
-	var terms []int64
+// terms lead to the matches by reference, provider's key, trace ID, or ID within a scope.
+func (t Text) terms() (terms []int64) {
 	for _, label := range slices.Concat(t.spellings, t.traces) {
 		terms = append(terms, database.LabelTerm(label))
 	}
 	for _, ref := range t.references {
 		terms = append(terms, database.ReferenceTerm(ref))
 	}
-	for _, scope := range slices.Concat(t.names(), t.tenants) {
-		for _, step := range openSteps {
+	slices.Sort(terms)
+	return slices.Compact(terms)
+}
+
+// scopes are those that the text may be or stand for.
+func (t Text) scopes() []string { return slices.Concat(t.names(), t.tenants) }
+
+// senderScopeTerms lead to the matches by their sender's scope, on steps with sender "*".
+func (t Text) senderScopeTerms(steps []string) (terms []int64) {
+	for _, scope := range t.scopes() {
+		for _, step := range steps {
 			terms = append(terms, database.LabelTerm(string(scopeDigest(step, scope))))
 		}
 	}
-	slices.Sort(terms)
-	return slices.Compact(terms)
+	return terms
 }
 
 // kinds says what the text is to op, which began under a. It is empty for an operation that does not match.

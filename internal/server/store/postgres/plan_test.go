@@ -162,6 +162,20 @@ func TestSearchForTurnsReadsOnlyThoseThatItReturns(t *testing.T) {
 	}
 }
 
+func TestSearchForUnindexedRowsReadsNoOthersWhileStatisticsSayThatAllAre(t *testing.T) {
+	t.Parallel()
+	dsn := pgtest.PlainDSN(t)
+	s := openAt(t, dsn)
+	storetest.Fill(t, s, 2000)
+	pgtest.Exec(t, dsn, `ALTER TABLE retryledger_operations SET (autovacuum_enabled = false);
+		UPDATE retryledger_operations SET terms = NULL, needs_stamp = true;
+		ANALYZE retryledger_operations;
+		UPDATE retryledger_operations SET needs_stamp = NULL`)
+	q := store.Query{Unindexed: true, Descending: true, Limit: 256}
+	sql, args := dialect.List(q)
+	checkPlan(t, s, "Unindexed", listPrelude(q), sql, args, "unindexed")
+}
+
 func partialIndexSize(t *testing.T, s *Store) (size int64) {
 	t.Helper()
 	must(t, s.pool.QueryRow(t.Context(), `SELECT sum(pg_relation_size(indexrelid)) FROM pg_index
