@@ -100,7 +100,7 @@ func (l *listing) paths() []Path {
 	case len(q.AnyTerm) > 0:
 		return []Path{{Index: TermIndex, Where: fmt.Sprintf(l.HasAnyTerm, l.bind(l.Terms(q.AnyTerm))), Ordered: true}}
 	case q.Unindexed:
-		return []Path{{Index: "unindexed", Where: l.Dialect.Unindexed, Ordered: true}}
+		return []Path{{Index: "unindexed", Where: l.Unindexed, Ordered: true}}
 	case len(q.Urgencies) > 0:
 		var paths []Path
 		for _, urgency := range q.Urgencies {
