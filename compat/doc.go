@@ -1,3 +1,3 @@
 // Package compat holds what earlier releases published and stored, and the tests
-// that hold today's code to it. See docs/compatibility.md.
+// that hold today's code to it. See docs/code.md.
 package compat

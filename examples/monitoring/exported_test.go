@@ -75,12 +75,8 @@ func TestRulesAndDashboardRestOnWhatIsReallyExported(t *testing.T) {
 			p.checkResult(interpolate(target.Expr), target.LegendFormat)
 		}
 	}
-	for _, page := range []string{"monitoring", "grpc", "outbox"} {
-		for _, name := range documented.FindAllStringSubmatch(read(t, "../../docs/"+page+".md"), -1) {
-			if name[1] != "retryledger_outbox" { // the table
-				p.await(fmt.Sprintf(`{__name__=~"%s(_count)?"}`, name[1]))
-			}
-		}
+	for _, name := range documented.FindAllStringSubmatch(read(t, "../../docs/monitoring.md"), -1) {
+		p.await(fmt.Sprintf(`{__name__=~"%s(_count)?"}`, name[1]))
 	}
 }
 

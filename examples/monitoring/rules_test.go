@@ -74,7 +74,7 @@ func TestPromtoolAcceptsTheRulesAndEveryAlertIsTestedAndListed(t *testing.T) {
 		if !strings.Contains(read(t, "alerts_test.yml"), "alertname: "+r.Alert+"\n") {
 			t.Errorf("no test makes %s fire", r.Alert)
 		}
-		if !strings.Contains(read(t, "../../docs/monitoring.md"), "`"+r.Alert+"`") {
+		if !strings.Contains(read(t, "../../docs/runbook.md"), "`"+r.Alert+"`") {
 			t.Errorf("the manual does not list %s", r.Alert)
 		}
 	}

@@ -4,7 +4,7 @@ import (
 	"sync/atomic"
 )
 
-// The budgets are the process's, as its memory is. docs/proxy.md states them.
+// The budgets are the process's, as its memory is. docs/limits.md states them.
 const (
 	// freeSize is the size up to which a body counts as part of its request, and costs no budget.
 	freeSize = 4 << 10

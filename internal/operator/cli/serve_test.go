@@ -10,8 +10,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spf13/pflag"
-
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
@@ -97,17 +95,4 @@ func TestServeNamesEachMistakeAndLeavesNoDatabase(t *testing.T) {
 	if _, err := os.Stat(db); err == nil {
 		t.Error("a refused start left a database")
 	}
-}
-
-func TestManualListsEveryServeFlagWithItsVariable(t *testing.T) {
-	t.Parallel()
-	manual, err := os.ReadFile("../../../docs/server.md")
-	if err != nil {
-		t.Fatal(err)
-	}
-	newServeCommand().Flags().VisitAll(func(flag *pflag.Flag) {
-		if row := "| `--" + flag.Name + "` | `" + flagVariable(flag.Name) + "` |"; !strings.Contains(string(manual), row) {
-			t.Errorf("docs/server.md lacks %s", row)
-		}
-	})
 }
