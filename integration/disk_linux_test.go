@@ -26,11 +26,11 @@ func TestIdleServerIsUnreadyWhileItsFilesCannotGrow(t *testing.T) {
 		defer resp.Body.Close()
 		return resp.StatusCode
 	}
-	await := func(code int, want healthpb.HealthCheckResponse_ServingStatus) {
+	await := func(code int) {
 		t.Helper()
 		harness.Eventually(t, func() error {
 			resp, err := health.Check(t.Context(), &healthpb.HealthCheckRequest{})
-			if ready, live := get("/readyz"), get("/healthz"); ready != code || live != http.StatusOK || resp.GetStatus() != want {
+			if ready, live := get("/readyz"), get("/healthz"); ready != code || live != http.StatusOK || resp.GetStatus() != healthpb.HealthCheckResponse_SERVING {
 				return fmt.Errorf("/readyz is %d, /healthz %d, and gRPC's health %v", ready, live, resp)
 			}
 			return err
@@ -42,13 +42,13 @@ func TestIdleServerIsUnreadyWhileItsFilesCannotGrow(t *testing.T) {
 		harness.Must(t, unix.Prlimit(server.PID(), unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: bytes, Max: usual.Max}, nil))
 	}
 
-	await(http.StatusOK, healthpb.HealthCheckResponse_SERVING)
+	await(http.StatusOK)
 	log, err := os.Stat(db + "-wal")
 	harness.Must(t, err)
 	limit(uint64(log.Size()))
-	await(http.StatusServiceUnavailable, healthpb.HealthCheckResponse_NOT_SERVING)
+	await(http.StatusServiceUnavailable)
 	limit(usual.Cur)
-	await(http.StatusOK, healthpb.HealthCheckResponse_SERVING)
+	await(http.StatusOK)
 
 	payments := new(shop.Payments)
 	charge, err := shop.Charge(t.Context(), shop.Orders(t, server.Addr, payments.Serve(t, server.Addr)), "a")

@@ -54,6 +54,7 @@ func (s *Server) checkWritable(ctx context.Context) error {
 
 // release begins a graceful stop: health checks fail, and waits and streams end.
 func (s *Server) release() {
+	s.health.Drain()
 	s.health.Shutdown()
 	s.stop(fault.ErrStopping)
 }

@@ -3,8 +3,6 @@ package server
 import (
 	"net/http"
 	"testing"
-
-	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 )
 
 func TestDrainFailsOnlyReadinessAndGoesOnServing(t *testing.T) {
@@ -14,10 +12,7 @@ func TestDrainFailsOnlyReadinessAndGoesOnServing(t *testing.T) {
 	n.serve(rpc, listen(t))
 	equal(t, "readiness", n.code("/readyz"), http.StatusOK)
 	n.stop()
-	eventually(t, "readiness fails", func() bool { return n.code("/readyz") == http.StatusServiceUnavailable })
-	equal(t, "liveness", n.code("/healthz"), http.StatusOK)
-	health := must(healthpb.NewHealthClient(n.conn).Check(t.Context(), &healthpb.HealthCheckRequest{}))(t)
-	equal(t, "gRPC's health", health.GetStatus(), healthpb.HealthCheckResponse_SERVING)
+	n.awaitReady(false, serving)
 	n.complete(success(n.claimed("a"), "done"))
 
 	rpc.Close()

@@ -13,8 +13,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/net/netutil"
 	"golang.org/x/sync/semaphore"
-
-	"github.com/retryledger/retryledger/internal/server/fault"
 )
 
 // routes are the HTTP port's handlers, by pattern. Each needs a rule in package auth.
@@ -81,11 +79,7 @@ func serveHTTP(web *http.Server, l net.Listener) error {
 func serveLiveness(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }
 
 func (s *Server) serveReadiness(w http.ResponseWriter, _ *http.Request) {
-	err := s.health.Err()
-	if s.draining.Load() {
-		err = fault.ErrStopping
-	}
-	if err != nil {
+	if err := s.health.Err(); err != nil {
 		http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		return
 	}

@@ -20,14 +20,16 @@ import (
 	"github.com/retryledger/retryledger/internal/testkit/pgtest"
 )
 
-// awaitReady waits until both ports and the metric agree. The server must be live meanwhile.
-func (n *node) awaitReady(ready bool) {
+const serving, notServing = healthpb.HealthCheckResponse_SERVING, healthpb.HealthCheckResponse_NOT_SERVING
+
+// awaitReady waits until /readyz and the metric agree, and gRPC's check has the status. The server must be live meanwhile.
+func (n *node) awaitReady(ready bool, status healthpb.HealthCheckResponse_ServingStatus) {
 	n.t.Helper()
-	code, status, metric := http.StatusOK, healthpb.HealthCheckResponse_SERVING, "\nretryledger_ready 1\n"
+	code, metric := http.StatusOK, "\nretryledger_ready 1\n"
 	if !ready {
-		code, status, metric = http.StatusServiceUnavailable, healthpb.HealthCheckResponse_NOT_SERVING, "\nretryledger_ready 0\n"
+		code, metric = http.StatusServiceUnavailable, "\nretryledger_ready 0\n"
 	}
-	eventually(n.t, "readiness is "+status.String(), func() bool {
+	eventually(n.t, "readiness is "+http.StatusText(code)+", and health "+status.String(), func() bool {
 		time.Sleep(20 * time.Millisecond)
 		equal(n.t, "liveness", n.code("/healthz"), http.StatusOK)
 		if n.code("/readyz") != code {
@@ -42,11 +44,11 @@ func (n *node) awaitReady(ready bool) {
 func TestReadinessFollowsTheDatabase(t *testing.T) {
 	t.Parallel()
 	n := start(t, sqliteFile(t), func(s *setup) { s.RefreshEvery = 5 * time.Millisecond })
-	n.awaitReady(true)
+	n.awaitReady(true, serving)
 	n.db.down.Store(&errDriver)
-	n.awaitReady(false)
+	n.awaitReady(false, notServing)
 	n.db.down.Store(nil)
-	n.awaitReady(true)
+	n.awaitReady(true, serving)
 }
 
 func TestIdleServerIsUnreadyWhilePostgresCannotBeWritten(t *testing.T) {
@@ -63,11 +65,10 @@ func TestIdleServerIsUnreadyWhilePostgresCannotBeWritten(t *testing.T) {
 	defer admin.Close(t.Context())
 	var data string
 	equal(t, "the data folder", admin.QueryRow(t.Context(), "SHOW data_directory").Scan(&data), nil)
-	// An ordinary test cannot fill a disk. A file in this folder's place keeps PostgreSQL from making new ones.
-	temporary := filepath.Join(data, "base", "pgsql_tmp")
-	refuseFiles := func() {
-		eventually(t, "the folder is replaced", func() bool { return os.RemoveAll(temporary) == nil && os.WriteFile(temporary, nil, 0o600) == nil })
-	}
+	// An ordinary test cannot fill a disk, so the function that the check spills with is given a stand-in.
+	exec("ALTER ROLE server SET search_path = public, pg_catalog")()
+	fill := exec(`CREATE FUNCTION generate_series(integer, integer) RETURNS SETOF integer LANGUAGE plpgsql
+		AS $$ BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END $$`)
 
 	dsn := pgtest.PgBouncer(t, pair.DSN()+"&user=server")
 	n := start(t, dsn, func(s *setup) { s.RefreshEvery, s.WritableFor = 100*time.Millisecond, 0 })
@@ -78,26 +79,38 @@ func TestIdleServerIsUnreadyWhilePostgresCannotBeWritten(t *testing.T) {
 		{"the database is read-only", readOnly(true), readOnly(false)},
 		{"lacks UPDATE on retryledger_operations", exec("REVOKE UPDATE ON retryledger_operations FROM server"), grant},
 		{"lacks INSERT on retryledger_settlements", exec("REVOKE INSERT ON retryledger_settlements FROM server"), grant},
-		{"could not create temporary file", refuseFiles, func() { equal(t, "Remove", os.Remove(temporary), nil) }},
+		{"No space left on device", fill, exec("DROP FUNCTION public.generate_series")},
 		{"wait for the synchronous standby", pair.Cut, pair.Mend},
 	} {
-		n.awaitReady(true)
+		n.awaitReady(true, serving)
 		outage.begin()
-		n.awaitReady(false)
+		n.awaitReady(false, serving)
 		eventually(t, "the log says "+outage.logged, func() bool { return strings.Contains(n.log.String(), outage.logged) })
 		outage.end()
 	}
-	n.awaitReady(true)
+	n.awaitReady(true, serving)
 	equal(t, "commits before the first request", n.db.commits.Load(), 0)
 	n.claimed("a")
 
 	// These servers check only as they open.
+	temporary := filepath.Join(data, "base", "pgsql_tmp")
+	eventually(t, "a file takes the folder's place", func() bool { return os.RemoveAll(temporary) == nil && os.WriteFile(temporary, nil, 0o600) == nil })
+	equal(t, "with no folder for temporary files", start(t, pair.DSN()+"&user=server").code("/readyz"), http.StatusOK)
+	equal(t, "Remove", os.Remove(temporary), nil)
 	exec("ALTER ROLE server SET temp_file_limit = 0")()
 	equal(t, "with no temporary files allowed", start(t, pair.DSN()+"&user=server").code("/readyz"), http.StatusOK)
 	readOnly(true)()
 	code, body := start(t, pair.DSN()+"&user=server").fetch("GET", "/readyz", "")
 	equal(t, "from the start", code, http.StatusServiceUnavailable)
 	equal(t, "the reason", body, "the ledger cannot write to its database; the server's log has the cause\n")
+}
+
+func TestServerIsReadyThoughItCanMakeNoFileBesideSQLite(t *testing.T) {
+	t.Parallel()
+	// The name leaves room for "-journal", but not for the check's suffix.
+	n := start(t, filepath.Join(t.TempDir(), strings.Repeat("n", 247)))
+	equal(t, "readiness", n.code("/readyz"), http.StatusOK)
+	n.claimed("a")
 }
 
 // checkCounter counts the checks that reach a store.

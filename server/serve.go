@@ -74,7 +74,7 @@ func (s *Server) drain(ctx context.Context) {
 	if s.drainFor <= 0 {
 		return
 	}
-	s.draining.Store(true)
+	s.health.Drain()
 	s.log.Info("draining", "for", s.drainFor.String())
 	select {
 	case <-time.After(s.drainFor):

@@ -70,7 +70,6 @@ type Server struct {
 	insecure bool
 	metrics  net.Listener
 	drainFor time.Duration
-	draining atomic.Bool
 	// certificates is nil without TLS.
 	certificates *certificates
 	served       atomic.Bool

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
@@ -15,13 +15,13 @@ import (
 
 var errUnwritable = errors.New("the ledger cannot write to its database; the server's log has the cause")
 
-// Health answers the probes of both ports.
+// Health answers the probes of both ports. The SDK sends nothing to a server that fails gRPC's check, so that
+// one passes during a drain, and while the database can only be read: replays, and reports that fit, go on.
 type Health struct {
 	*health.Server
 	running context.Context
 
-	mu                sync.Mutex
-	answers, writable bool
+	answers, writable, draining atomic.Bool
 }
 
 // NewHealth returns a Health for a database that answers, but is not yet known to be writable.
@@ -39,17 +39,10 @@ func (t *Telemetry) NewHealth(running context.Context) *Health {
 }
 
 // SetAnswers records whether the database answers.
-func (h *Health) SetAnswers(answers bool) { h.set(&h.answers, answers) }
-
-// SetWritable records whether the database can be written.
-func (h *Health) SetWritable(writable bool) { h.set(&h.writable, writable) }
-
-func (h *Health) set(condition *bool, holds bool) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	*condition = holds
+func (h *Health) SetAnswers(answers bool) {
+	h.answers.Store(answers)
 	status := healthpb.HealthCheckResponse_NOT_SERVING
-	if h.answers && h.writable {
+	if answers {
 		status = healthpb.HealthCheckResponse_SERVING
 	}
 	for _, service := range []string{"", pb.Ledger_ServiceDesc.ServiceName, pb.Registry_ServiceDesc.ServiceName} {
@@ -57,19 +50,23 @@ func (h *Health) set(condition *bool, holds bool) {
 	}
 }
 
+// SetWritable records whether the database can be written.
+func (h *Health) SetWritable(writable bool) { h.writable.Store(writable) }
+
+// Drain makes the server unready for good.
+func (h *Health) Drain() { h.draining.Store(true) }
+
 // Err says why the server is not ready, or is nil.
 func (h *Health) Err() error {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	switch resp, _ := h.Check(h.running, &healthpb.HealthCheckRequest{}); {
-	case resp.GetStatus() == healthpb.HealthCheckResponse_SERVING:
-		return nil
-	case !h.answers:
+	switch {
+	case h.draining.Load():
+		return fault.ErrStopping
+	case !h.answers.Load():
 		return fault.ErrUnavailable
-	case !h.writable:
+	case !h.writable.Load():
 		return errUnwritable
 	}
-	return fault.ErrStopping
+	return nil
 }
 
 // Watch implements healthpb.HealthServer.

@@ -74,7 +74,7 @@ const (
 	serializationFailure = "40001"
 	deadlockDetected     = "40P01"
 	lockNotAvailable     = "55P03"
-	limitExceeded        = "53400"
+	diskFull             = "53100"
 )
 
 func hasCode(err error, code string) bool {

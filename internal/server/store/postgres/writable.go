@@ -36,16 +36,23 @@ func (s *Store) CheckWrite(ctx context.Context) error {
 	)
 	batch := newBatchAsking(selectStandby, &synchronous)
 	batch.Queue(selectRefusals).QueryRow(func(row pgx.Row) error { return row.Scan(&readOnly, &lacks) })
-	batch.Queue(spillToDisk)
-	batch.Queue(checkSpace)
 	switch err := s.send(ctx, batch); {
-	case err != nil && !hasCode(err, limitExceeded): // A low temp_file_limit stops no commit.
+	case err != nil:
 		return err
 	case readOnly:
 		return errReadOnly
 	case lacks != nil:
 		return fmt.Errorf("the server's role lacks %s", *lacks)
-	case !synchronous:
+	}
+
+	batch = newBatch(selectStandby)
+	batch.Queue(spillToDisk)
+	batch.Queue(checkSpace)
+	// A commit needs no temporary file, so a limit on those, or a folder that is closed to them, stops none.
+	if err := s.send(ctx, batch); hasCode(err, diskFull) {
+		return err
+	}
+	if !synchronous {
 		return nil
 	}
 	batch = newBatch(selectStandby)

@@ -5,9 +5,9 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 )
 
 // spareBytes is room for a few commits.
@@ -33,10 +33,10 @@ func (s *Store) CheckWrite(ctx context.Context) error {
 // checkSpace writes a new file beside the database. On a full disk, small commits still fit in the log's own room.
 func checkSpace(database string) error {
 	file, err := os.CreateTemp(filepath.Dir(database), filepath.Base(database)+"-space-*")
-	if errors.Is(err, fs.ErrPermission) {
-		return nil // SQLite's own files are there already.
-	} else if err != nil {
+	if errors.Is(err, syscall.ENOSPC) {
 		return err
+	} else if err != nil {
+		return nil //nolint:nilerr // SQLite's own files are there already, so a commit needs no new one.
 	}
 	_, err = file.Write(make([]byte, spareBytes))
 	return errors.Join(err, file.Close(), os.Remove(file.Name()))
