@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -81,11 +82,44 @@ func TestLeaseIsRenewedUntilRunTimeout(t *testing.T) {
 	}
 }
 
+var errExpired = rpcerr.New(pb.Reason_REASON_UNAUTHENTICATED, "the access token expired")
+
+func TestRenewalsGoOnAfterARefusedToken(t *testing.T) {
+	w := newWorld(t, `sender: "*"`, "lease: 3s", "run_timeout: 20s")
+	var renewals atomic.Int32
+	renewed := make(chan struct{})
+	rl := w.Client("payments", tapLedger(func(items []*pb.BatchItem, send func() error) error {
+		if items[0].GetRenew() != nil {
+			switch renewals.Add(1) {
+			case 1:
+				return errExpired
+			case 2:
+				defer close(renewed)
+			}
+		}
+		return send()
+	}))
+	w.wantReply("ch_1")(w.withKey(w.dial(w.receive(rl, func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		select {
+		case <-renewed:
+			return w.charge(ctx, req)
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	})), "a"))
+}
+
 func TestHandlerIsCancelledWhenItsLeaseCannotBeRenewedAndItMayRunAgain(t *testing.T) {
+	for name, refusal := range map[string]error{"outage": errUnavailable, "token": errExpired} {
+		t.Run(name, func(t *testing.T) { cancelsUnrenewedHandler(t, refusal) })
+	}
+}
+
+func cancelsUnrenewedHandler(t *testing.T, refusal error) {
 	w := newWorld(t, "lease: 2s", "run_timeout: 1h", "repeatable: 24h", "max_attempts: 1")
 	rl := w.Client("payments", tapLedger(func(items []*pb.BatchItem, send func() error) error {
 		if items[0].GetRenew() != nil {
-			return errUnavailable
+			return refusal
 		}
 		return send()
 	}))

@@ -10,6 +10,9 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
+// tokenPause is the time between renewals whose token is refused.
+const tokenPause = 500 * time.Millisecond
+
 var errLeaseLost = errors.New("retryledger: the claim's lease could not be renewed")
 
 // keepLease renews the claim's lease until release is called. The context ends at run_timeout, or
@@ -44,6 +47,17 @@ func (c *claim) renew(ctx context.Context, key *pb.OperationKey, a *pb.Agreement
 		req := &pb.RenewRequest{Key: key, Service: c.Service(), ClaimToken: c.token, Token: newToken()}
 		sent := time.Now()
 		result, err := c.link.DoBy(ctx, giveUp, &pb.BatchItem{Request: &pb.BatchItem_Renew{Renew: req}})
+		if link.RefusesToken(err) {
+			// The next token may come while the lease lasts.
+			pause := tokenPause
+			if contested {
+				pause = min(pause, time.Until(end))
+			}
+			if !link.Sleep(ctx, pause) {
+				return false
+			}
+			continue
+		}
 		answer := answerOf(result)
 		if err == nil && answer.GetDecision() != pb.Decision_DECISION_GRANTED {
 			// In any other state the claim has been denied, or the ledger has forgotten it.

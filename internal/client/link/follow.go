@@ -46,7 +46,7 @@ func (l *Link) CheckAccess(ctx context.Context) error {
 
 // RefusesAccess reports an error that is for want of the right token.
 func RefusesAccess(err error) bool {
-	return status.Code(err) == codes.Unauthenticated || rpcerr.Reason(err) == pb.Reason_REASON_FORBIDDEN
+	return RefusesToken(err) || rpcerr.Reason(err) == pb.Reason_REASON_FORBIDDEN
 }
 
 // Refused is why the ledger will not serve this link, or nil. While it stands the
@@ -87,7 +87,7 @@ func (l *Link) follow() {
 	}
 	for {
 		// After any other error the last agreements stand, and the ledger corrects a stale one.
-		if err := l.read(l.life, false); status.Code(err) == codes.Unauthenticated {
+		if err := l.read(l.life, false); RefusesToken(err) {
 			l.refuse("the ledger refuses this service's access token", err)
 		}
 		if !Pause(l.life) {

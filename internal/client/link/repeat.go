@@ -39,8 +39,11 @@ func Transient(err error) bool {
 	}
 }
 
-// Mendable is [Transient], or the refusal of a token that may yet be replaced. A report is worth keeping until then.
-func Mendable(err error) bool { return Transient(err) || status.Code(err) == codes.Unauthenticated }
+// RefusesToken reports the refusal of a token, which may yet be replaced.
+func RefusesToken(err error) bool { return status.Code(err) == codes.Unauthenticated }
+
+// Mendable is [Transient] or [RefusesToken]. A report is worth keeping through either.
+func Mendable(err error) bool { return Transient(err) || RefusesToken(err) }
 
 // brokeOff reports a call that something on the way ended before the ledger's status came. gRPC
 // gives such a call the code of a real failure, such as Internal, so only its text tells them apart.

@@ -12,8 +12,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/retryledger/retryledger/internal/protocol/textfile"
 )
@@ -135,7 +133,7 @@ func (t *TokenFile) whileReplaced(call func() error) error {
 	for {
 		sent := t.current()
 		err := call()
-		if status.Code(err) != codes.Unauthenticated {
+		if !RefusesToken(err) {
 			return err
 		}
 		t.reading.Lock()

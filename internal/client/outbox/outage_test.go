@@ -115,6 +115,30 @@ func TestMessageWaitsWhileTheLedgerIsAway(t *testing.T) {
 	})
 }
 
+func TestMessageWaitsForTheNextToken(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		s := newShop(t, on, "")
+		s.expired.Store(true)
+		s.order("a")
+		r := s.relay()
+		r.MaxTries = 1
+		route := r.Routes[charge]
+		r.Routes = map[string]outbox.Route{charge: func(ctx context.Context, m outbox.Message) error {
+			if m.Tries == 1 {
+				// This refusal is of no guarded call.
+				_, err := s.orders.Status(ctx, chargeStep, "a")
+				return err
+			}
+			return route(ctx, m)
+		}}
+		s.run(r)
+		s.await(1, waited(3))
+		s.expired.Store(false)
+		s.wantResults("a completed: charge of a")
+		s.wantEffects("a")
+	})
+}
+
 func TestMessageOutlastsMaxRoundsUnderItsSuccessors(t *testing.T) {
 	stack.Each(t, func(t *testing.T, on stack.Kind) {
 		for _, fields := range []string{brief, brief + ", id_field: request_id", "owner: receiver, max_attempts: 1, cooldown: 1ms"} {

@@ -73,7 +73,7 @@ func (r *relay) plan(ctx context.Context, d *delivery, err error) plan {
 		return plan{fate: parked, cause: fmt.Errorf("the step is observed or its ID is generated, so %w: %w", errUnrepeatable, err)}
 	case overruled:
 		return r.planAfter(ctx, d, call, err)
-	case errors.Is(err, sdk.ErrLedgerUnavailable), errors.Is(err, sdk.ErrPaused):
+	case errors.Is(err, sdk.ErrLedgerUnavailable), errors.Is(err, sdk.ErrPaused), sdk.Reason(err) == pb.Reason_REASON_UNAUTHENTICATED:
 		// No call is on record for this, as when the guard could not even learn the step.
 		return plan{fate: waiting, cause: err, pause: min(r.pause(d.Tries), maxLedgerPause)}
 	case hopeless(sdk.Reason(err)):
@@ -105,10 +105,11 @@ func (r *relay) planAfter(ctx context.Context, d *delivery, call *guard.Delivere
 		return plan{fate: waiting, cause: err, pause: cmp.Or(call.Pause(), maxLedgerPause)}
 	case call.Reason == pb.Reason_REASON_DUPLICATE:
 		return planDuplicate(ctx, call, err)
+	case call.Reason == pb.Reason_REASON_LEDGER_UNAVAILABLE, call.Reason == pb.Reason_REASON_UNAUTHENTICATED:
+		// A token that has ended is an outage too: it is no fault of the message's, and the next token mends it.
+		return plan{fate: waiting, cause: err, pause: min(r.pause(d.Tries), maxLedgerPause)}
 	case !notApplied && !call.Unreachable() && !slices.Contains(curableReasons, call.Reason):
 		return plan{fate: retried, cause: err}
-	case call.Reason == pb.Reason_REASON_LEDGER_UNAVAILABLE:
-		return plan{fate: waiting, cause: err, pause: min(r.pause(d.Tries), maxLedgerPause)}
 	case d.migrated:
 		// No call uses a successor until it is stored. So the message keeps to it, whatever the ledger forgets.
 		if refusal := call.Supersede(ctx); errors.Is(refusal, guard.ErrNoSuccessor) {

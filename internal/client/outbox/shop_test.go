@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/internal/testkit/stack"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/sdktest"
@@ -45,6 +47,8 @@ type shop struct {
 	conn             *grpc.ClientConn
 	// toLedger and toPayments are the connections of orders.
 	toLedger, toPayments wire
+	// expired has the ledger refuse the token of orders.
+	expired atomic.Bool
 
 	mu sync.Mutex
 	// handle does a charge's work. Unless it says NotApplied or Failed, that is an effect.
@@ -61,7 +65,8 @@ func newShop(t *testing.T, on stack.Kind, fields string, steps ...string) *shop 
 		agreements += "\n  " + step
 	}
 	s.ledger = sdktest.New(t, agreements)
-	s.orders, s.payments = s.ledger.Client("orders", sdk.WithDialOptions(grpc.WithContextDialer(s.toLedger.dial))), s.ledger.Client("payments")
+	s.orders = s.ledger.Client("orders", sdk.WithDialOptions(grpc.WithContextDialer(s.toLedger.dial), grpc.WithChainUnaryInterceptor(s.checkToken)))
+	s.payments = s.ledger.Client("payments")
 	srv := grpc.NewServer(grpc.UnaryInterceptor(s.payments.UnaryServerInterceptor()))
 	shopv1.RegisterPaymentsServer(srv, s)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
@@ -70,6 +75,13 @@ func newShop(t *testing.T, on stack.Kind, fields string, steps ...string) *shop 
 	t.Cleanup(srv.Stop)
 	s.conn = s.dial(listener.Addr().String(), append(s.orders.DialOptions(), grpc.WithContextDialer(s.toPayments.dial))...)
 	return s
+}
+
+func (s *shop) checkToken(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	if s.expired.Load() {
+		return rpcerr.New(pb.Reason_REASON_UNAUTHENTICATED, "the access token expired")
+	}
+	return invoke(ctx, method, req, reply, cc, opts...)
 }
 
 func (s *shop) dial(addr string, opts ...grpc.DialOption) *grpc.ClientConn {
