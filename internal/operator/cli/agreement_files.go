@@ -17,6 +17,7 @@ import (
 type agreementFiles struct {
 	texts      [][]byte
 	agreements []*pb.Agreement
+	fileOf     map[string]string
 }
 
 // readAgreementsFlag reads what the values of --agreements name. A value that is no path is a list with commas.
@@ -55,8 +56,8 @@ func exists(path string) bool {
 // readAgreements reads files and folders as one set of agreements, or returns the mistakes of all of them.
 func readAgreements(names []string, read func(string) ([]byte, error)) (agreementFiles, error) {
 	paths, err := findAgreements(names)
-	var files agreementFiles
 	errs, fileOf := []error{err}, map[string]string{}
+	files := agreementFiles{fileOf: fileOf}
 	for _, path := range paths {
 		text, err := read(path)
 		var agreements []*pb.Agreement
@@ -72,13 +73,17 @@ func readAgreements(names []string, read func(string) ([]byte, error)) (agreemen
 			files.agreements, fileOf[a.GetStep()] = append(files.agreements, a), inputName(path)
 		}
 	}
-	if conflicts, ok := errors.AsType[registry.Problems](registry.Conflicts(files.agreements)); ok {
-		for i := range conflicts {
-			conflicts[i].File = fileOf[conflicts[i].Step]
-		}
-		errs = append(errs, conflicts)
-	}
 	return files, errors.Join(errs...)
+}
+
+// conflicts is for files whose steps are all to be in force. Those of serve may name one that has since been retired.
+func (f agreementFiles) conflicts() error {
+	err := registry.Conflicts(f.agreements)
+	problems, _ := errors.AsType[registry.Problems](err)
+	for i := range problems {
+		problems[i].File = f.fileOf[problems[i].Step]
+	}
+	return err
 }
 
 // findAgreements puts each folder's files in its place, and names no file twice.

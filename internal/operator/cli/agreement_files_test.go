@@ -74,8 +74,8 @@ func TestAgreementsAreFoundInFilesListsAndFolders(t *testing.T) {
 		"bad":               {"bad/a.yaml: the file is empty", `bad/b.yaml:1: unknown field "kind"`},
 		"a.yaml,clash.yaml": {"clash.yaml: step depot/other", "depot/a"},
 	} {
-		_, err := readAgreementsFlag([]string{value})
-		printed{t, exitFailure, "", fmt.Sprint(err)}.want(exitFailure, want...)
+		files, err := readAgreementsFlag([]string{value})
+		printed{t, exitFailure, "", fmt.Sprint(err, files.conflicts())}.want(exitFailure, want...)
 	}
 }
 
@@ -93,6 +93,21 @@ func TestServeAndProxyTakeAPathWithAComma(t *testing.T) {
 			t.Errorf("%s, which only a file enforces, got %q", path, got)
 		}
 	}
+}
+
+func TestServeStartsWithTheFileOfAStepWhoseRouteAnotherHasTaken(t *testing.T) {
+	t.Parallel()
+	root := scratchTree(t, map[string]string{"old.yaml": depotStep("a"), "new.yaml": strings.Replace(depotStep("a"), "  a:", "  other:", 1)})
+	serve := func(agreements string) *fixture {
+		flags := []string{"--agreements", agreements, "--listen", "127.0.0.1:0", "--http", "off", "--log-format", "json", "--db", root + "/ledger.db"}
+		return &fixture{t: t, address: serveLine(t, flags...).GRPC}
+	}
+	f := serve(root + "/old.yaml")
+	f.run("apply", root, "--check").want(exitFailure, "old.yaml: step depot/a", "overlaps")
+	f.run("proxy", "--listen=127.0.0.1:0", "--upstream", countingUpstream(t), "--as=depot", "--scope-header=none", "--agreements", root).want(exitFailure, "overlaps")
+	f.run("steps", "retire", "depot/a").want(exitOK)
+	f.run("apply", root+"/new.yaml").want(exitOK)
+	serve(root).run("steps").want(exitOK, "depot/other 1")
 }
 
 func TestApplyStoresSeveralFilesWholeOrNotAtAll(t *testing.T) {

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 
@@ -37,7 +38,7 @@ func newApplyCommand() *cobra.Command {
 	by, asJSON := addByFlag(cmd), addJSONFlag(cmd)
 	cmd.RunE = addClientFlags(cmd).connected(func(cmd *cobra.Command, c *client, args []string) error {
 		files, err := readAgreements(args, func(name string) ([]byte, error) { return readInput(cmd, name) })
-		if err != nil {
+		if err := errors.Join(err, files.conflicts()); err != nil {
 			return fmt.Errorf("nothing was stored, as the input has mistakes:\n%w", err)
 		}
 		if *check {

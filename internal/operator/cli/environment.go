@@ -29,14 +29,14 @@ func flagVariable(flag string) string {
 
 // flagsFromEnvironment fills each flag that was not given from its variable. It ignores
 // other variables, as Kubernetes sets RETRYLEDGER_PORT and the like for a service of that name.
-func flagsFromEnvironment(flags *pflag.FlagSet, empty emptyRule) error {
+func flagsFromEnvironment(flags *pflag.FlagSet, empty emptyRule, except ...string) error {
 	var errs []error
 	flags.VisitAll(func(flag *pflag.Flag) {
 		name := flagVariable(flag.Name)
 		value, set := os.LookupEnv(name)
 		token := flag.Name == "token-file"
 		switch {
-		case !set, flag.Changed, token && flags.Changed("token"), slices.Contains(readElsewhere, flag.Name):
+		case !set, flag.Changed, token && flags.Changed("token"), slices.Contains(readElsewhere, flag.Name), slices.Contains(except, flag.Name):
 		case value == "" && empty == emptyIsUnset:
 		case blank(value):
 			errs = append(errs, emptyVariable(name))
@@ -47,6 +47,18 @@ func flagsFromEnvironment(flags *pflag.FlagSet, empty emptyRule) error {
 		}
 	})
 	return errors.Join(errs...)
+}
+
+// leftToServer is the flags of a proxy whose variables are set, but may be meant for a server. The first
+// release's proxy read none of them, so it could share a server's environment, and it needed these four flags.
+func leftToServer(flags *pflag.FlagSet) []string {
+	if !flags.Changed("listen") || !flags.Changed("upstream") || !flags.Changed("as") || !flags.Changed("scope-header") {
+		return nil
+	}
+	return slices.DeleteFunc([]string{"agreements", "insecure", "log-format", "log-level", "tls-cert", "tls-key"}, func(flag string) bool {
+		_, set := os.LookupEnv(flagVariable(flag))
+		return !set || flags.Changed(flag)
+	})
 }
 
 func emptyVariable(name string) error {

@@ -46,6 +46,17 @@ func TestProxyTakesItsSettingsFromVariablesUnlessAFlagIsGiven(t *testing.T) {
 	f.run(proxy...).want(exitWrongCall, "RETRYLEDGER_OUTGOING is not a valid bool")
 }
 
+func TestReleasedProxyCommandLineWorksInAServersEnvironment(t *testing.T) {
+	f := newFixture(t)
+	setVariables(t, map[string]string{
+		"LISTEN": f.address, "TLS_CERT": "server.pem", "TLS_KEY": "server.key", "AGREEMENTS": "server.yaml", "INSECURE": "", "LOG_LEVEL": "error",
+		"LOG_FORMAT": "json", "METRICS": "127.0.0.1:0",
+	})
+	listen, metrics, log := f.runProxy("--upstream", countingUpstream(t), "--as", "orders", "--scope-header", "none")
+	printed{t, exitOK, f.throughProxy("POST", listen+"/orders", "x") + f.throughProxy("GET", metrics+"/readyz", ""), log}.
+		want(exitOK, "200 effect 1", "200 ok", "variable=RETRYLEDGER_TLS_CERT give=--tls-cert")
+}
+
 func eachFlag(cmd *cobra.Command, visit func(*pflag.Flag)) {
 	cmd.Flags().VisitAll(visit)
 	cmd.PersistentFlags().VisitAll(visit)

@@ -97,7 +97,8 @@ func newProxyCommand() *cobra.Command {
 }
 
 func (f *proxyFlags) run(cmd *cobra.Command) error {
-	if err := flagsFromEnvironment(cmd.Flags(), emptyIsRefused); err != nil {
+	unread := leftToServer(cmd.Flags())
+	if err := flagsFromEnvironment(cmd.Flags(), emptyIsRefused, unread...); err != nil {
 		return err
 	}
 	for _, name := range []string{"agreements", "verify-url", "descriptors", "upstream-tls-ca"} {
@@ -116,6 +117,9 @@ func (f *proxyFlags) run(cmd *cobra.Command) error {
 	}
 	if config.Logger, err = newLogger(cmd.ErrOrStderr(), f.logFormat, f.logLevel); err != nil {
 		return err
+	}
+	for _, flag := range unread {
+		config.Logger.Warn("a variable is left to the server, as the proxy has its required flags on the command line", "variable", flagVariable(flag), "give", "--"+flag)
 	}
 	if err := servemux.Check(); err != nil {
 		return err
@@ -262,7 +266,7 @@ func (f *proxyFlags) dial(ctx context.Context, logger *slog.Logger, metrics prom
 		opts = append(opts, sdk.WithKeyRing((*sdk.KeyRing)(ring)))
 	}
 	files, err := readAgreementsFlag(f.agreements)
-	if err != nil {
+	if err := errors.Join(err, files.conflicts()); err != nil {
 		return nil, err
 	}
 	for _, text := range files.texts {

@@ -28,7 +28,11 @@ func serveLine(t *testing.T, args ...string) (addresses struct{ Msg, GRPC, HTTP 
 			t.Error("serve did not stop cleanly")
 		}
 	})
-	first, _ := bufio.NewReader(log).ReadString('\n')
+	lines := bufio.NewReader(log)
+	first, _ := lines.ReadString('\n')
+	for strings.Contains(first, "registered with other rules") {
+		first, _ = lines.ReadString('\n')
+	}
 	go func() { _, _ = io.Copy(io.Discard, log) }()
 	if json.Unmarshal([]byte(first), &addresses) != nil || addresses.Msg != "serving" {
 		t.Fatalf("serve began with %q", first)
