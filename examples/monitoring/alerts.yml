@@ -144,8 +144,11 @@ groups:
             or increase(retryledger_sdk_unbound_requests_total[10m])
           ) > 0
 
+      # A caller that hangs up before the ledger answers has this reason too, and a busy service always has a few.
       - alert: RetryledgerClientCutOff
-        expr: sum by (installation, namespace, job, layer) (retryledger:sdk_outcomes:recent{reason="ledger_unavailable"})
+        expr: |
+          sum by (installation, namespace, job, layer) (retryledger:sdk_outcomes:recent{reason="ledger_unavailable"})
+            > 0.01 * sum by (installation, namespace, job, layer) (retryledger:sdk_outcomes:recent)
         for: 5m
         labels: {severity: page}
         annotations:

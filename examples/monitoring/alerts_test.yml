@@ -223,6 +223,10 @@ tests:
         values: 0x3 5 9x20
       - series: retryledger_sdk_outcomes_total{layer="payments", reason="payload_changed"}
         values: 0+5x20
+      - series: retryledger_sdk_outcomes_total{layer="busy", reason="ledger_unavailable"}
+        values: 0+5x20
+      - series: retryledger_sdk_outcomes_total{layer="busy"}
+        values: 0+1000x20
       - series: retryledger_sdk_outcomes_total{layer="depot", reason="unauthenticated"}
         values: 0x9 1x9
     alert_rule_test:
