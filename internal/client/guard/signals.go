@@ -54,7 +54,7 @@ func NewMetrics(reg prometheus.Registerer) (*Metrics, error) {
 		backlog: register(reg, prometheus.NewGaugeVec(prometheus.GaugeOpts{
 			Namespace: "retryledger_sdk", Name: "backlog_bytes", Help: "The size of the reports that wait for the ledger.",
 		}, []string{"layer"}), &errs),
-		shed: alerting("reports_shed_total", "Reports, or their results, that a full backlog dropped.", "layer", "kind"),
+		shed: alerting("reports_shed_total", "Reports, or their results, that a full backlog dropped. The kind is note (of observe mode), release (of a claim), result (only its body) or outcome.", "layer", "kind"),
 	}
 	return m, errors.Join(errs...)
 }

@@ -14,9 +14,9 @@ import (
 const scrapeTime = 3 * time.Second
 
 var (
-	messagesDesc = prometheus.NewDesc("retryledger_outbox_messages", "Messages in the outbox.", []string{"destination", "state"}, nil)
-	oldestDesc   = prometheus.NewDesc("retryledger_outbox_oldest_age_seconds", "Time since the oldest of them was written.", []string{"destination", "state"}, nil)
-	readableDesc = prometheus.NewDesc("retryledger_outbox_readable", "1 if this scrape could read the outbox.", nil, nil)
+	messagesDesc = prometheus.NewDesc("retryledger_outbox_messages", "Messages in the whole outbox, pending or parked. Absent where there is none.", []string{"destination", "state"}, nil)
+	oldestDesc   = prometheus.NewDesc("retryledger_outbox_oldest_age_seconds", "Time since the oldest message of a destination and state was written.", []string{"destination", "state"}, nil)
+	readableDesc = prometheus.NewDesc("retryledger_outbox_readable", "1 if this scrape could read the outbox. Otherwise its other gauges are absent.", nil, nil)
 )
 
 // metrics counts one relay's deliveries, and reads the whole outbox's backlog at each scrape.
@@ -26,7 +26,7 @@ type metrics struct {
 }
 
 func newMetrics(db appdb.DB) *metrics {
-	opts := prometheus.CounterOpts{Name: "retryledger_outbox_deliveries_total", Help: "Deliveries, by what became of the message."}
+	opts := prometheus.CounterOpts{Name: "retryledger_outbox_deliveries_total", Help: "This relay's deliveries, by what became of the message: completed, failed, cancelled, waiting, retried or parked."}
 	return &metrics{db: db, deliveries: prometheus.NewCounterVec(opts, []string{"destination", "result"})}
 }
 

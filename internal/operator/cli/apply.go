@@ -23,7 +23,9 @@ func newApplyCommand() *cobra.Command {
 			"and store a new revision of each step that differs: of all of them, or of none.\n" +
 			"A folder stands for its .yaml, .yml and .json files, at any depth, but no hidden ones.\n" +
 			"Operations under way keep the revision that they began under. A change that\n" +
-			"could run a recorded ID again is refused, unless --allow-rerun is given.",
+			"could run a recorded ID again is refused, unless --allow-rerun is given.\n\n" +
+			"Steps that no file names are left alone, and --check only warns of them. Naming a\n" +
+			"retired step brings it back. A pause is no difference, and stays.",
 		Example: "  retryledger apply checkout.yaml --dry-run\n  retryledger apply agreements/ --check",
 		Args: func(_ *cobra.Command, names []string) error {
 			if len(names) == 0 {
@@ -33,7 +35,7 @@ func newApplyCommand() *cobra.Command {
 		},
 	}
 	check := cmd.Flags().Bool("check", false, "show the differences, store nothing, and exit with status 3 if there are any; needs no token")
-	dryRun := cmd.Flags().Bool("dry-run", false, "show the differences, and store nothing")
+	dryRun := cmd.Flags().Bool("dry-run", false, "show the differences, ask whether the server would accept them, and store nothing")
 	allowRerun := cmd.Flags().Bool("allow-rerun", false, "store a change even if it could run a recorded ID again")
 	by, asJSON := addByFlag(cmd), addJSONFlag(cmd)
 	cmd.RunE = addClientFlags(cmd).connected(func(cmd *cobra.Command, c *client, args []string) error {

@@ -32,7 +32,9 @@ func newAuditCommand() *cobra.Command {
 			"List as suspects the operations that may repeat another under a new ID.\n\n" +
 			"The exit status is 3 if there is a breach. A period that is partly purged, was only\n" +
 			"observed, has suspects or holds nothing is reported as such; with --strict its\n" +
-			"status is 3 too.",
+			"status is 3 too.\n\n" +
+			"Where the server has access tokens, it needs a viewer's or an operator's. --timeout\n" +
+			"limits a silence of the server, and not the whole audit.",
 		Example: "  retryledger audit\n" +
 			"  retryledger audit --since 7d --step checkout/charge\n" +
 			"  retryledger audit --from 2026-03-01 --to 2026-03-31 --strict --json",
@@ -44,7 +46,7 @@ func newAuditCommand() *cobra.Command {
 	flags.StringVar(&f.from, "from", "", "start at this `TIME`: a date in UTC, or an RFC 3339 time")
 	flags.StringVar(&f.to, "to", "", "end with this date, or just before this `TIME` (default now)")
 	flags.StringVar(&f.step, "step", "", "only this `STEP`")
-	flags.BoolVar(&f.strict, "strict", false, "exit with 3 unless every step is clean")
+	flags.BoolVar(&f.strict, "strict", false, "exit with 3 unless every step is clean, which one with no operation is not")
 	cmd.RunE = server.connected(func(cmd *cobra.Command, c *client, _ []string) error {
 		req, err := f.request(flags.Changed)
 		if err != nil {

@@ -15,7 +15,7 @@ func newBackupCommand() *cobra.Command {
 		Short: "Copy a SQLite database, even while it is served",
 		Long: "Copy a SQLite database, as of one moment, to a new FILE. For PostgreSQL use pg_dump.\n\n" +
 			"A restored ledger has forgotten all that came after the backup, and that work\n" +
-			"could run twice. Read docs/backup.md before you serve a copy.",
+			"could run twice. Read docs/backup.md before you serve a copy.\n\n" + databaseVariablesHelp,
 		Example: "  retryledger backup --db retryledger.db monday.db",
 		Args:    arguments("FILE"),
 	}

@@ -43,13 +43,13 @@ func addClientFlags(cmd *cobra.Command) *clientFlags {
 	f := new(clientFlags)
 	flags := cmd.PersistentFlags()
 	flags.StringVar(&f.server, "server", "", "the server's `HOST:PORT` (default $RETRYLEDGER_SERVER, or "+defaultServer+")")
-	flags.StringVar(&f.token, "token", "", "access `TOKEN` (default $RETRYLEDGER_TOKEN)")
+	flags.StringVar(&f.token, "token", "", "access `TOKEN`, which the process list shows to other users (default $RETRYLEDGER_TOKEN)")
 	flags.StringVar(&f.tokenFile, "token-file", "", "read the access token from `FILE`")
 	flags.BoolVar(&f.tls, "tls", false, "connect with TLS (implied by the other --tls flags)")
 	flags.StringVar(&f.ca, "tls-ca", "", "trust the authorities in this PEM `FILE` instead of the system's")
 	flags.StringVar(&f.cert, "tls-cert", "", "client certificate, a PEM `FILE`")
 	flags.StringVar(&f.key, "tls-key", "", "the client certificate's key, a PEM `FILE`")
-	flags.BoolVar(&f.insecure, "insecure", false, "allow a token to be sent to another machine without TLS")
+	flags.BoolVar(&f.insecure, "insecure", false, "allow an access token to be sent to another machine without TLS")
 	flags.DurationVar(&f.timeout, "timeout", time.Minute, "longest wait for one answer from the server")
 	return f
 }

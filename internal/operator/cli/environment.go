@@ -9,7 +9,8 @@ import (
 	"github.com/spf13/pflag"
 )
 
-const variablesHelp = "Each flag can be given as a variable instead: --log-level as RETRYLEDGER_LOG_LEVEL."
+const variablesHelp = "Each flag can be given as a variable instead: --log-level as RETRYLEDGER_LOG_LEVEL.\n" +
+	"A flag beats its variable, and a list takes commas."
 
 // emptyRule says what to make of a variable that is set but empty, as a missing secret leaves it.
 type emptyRule bool

@@ -13,7 +13,10 @@ import (
 	"github.com/retryledger/retryledger/internal/server/store/sqlite"
 )
 
-const defaultDatabase = "retryledger.db"
+const (
+	defaultDatabase       = "retryledger.db"
+	databaseVariablesHelp = "With neither flag, RETRYLEDGER_DB or RETRYLEDGER_DB_URL_FILE names the database."
+)
 
 // databaseFlags name a database, by itself or through a file that keeps its password.
 type databaseFlags struct {
@@ -77,7 +80,7 @@ func newMigrateCommand() *cobra.Command {
 		Short: "Create a database's tables, or bring them up to date",
 		Long: "Create a database's tables, or bring them up to date. `serve` does the same when it\n" +
 			"starts; run this first if the server's database user may not change the schema.\n" +
-			"In a database with the Citus extension, it also distributes the operations table.",
+			"In a database with the Citus extension, it also distributes the operations table.\n\n" + databaseVariablesHelp,
 		Args: arguments(),
 	}
 	database := addDatabaseFlags(cmd.Flags(), defaultDatabase)

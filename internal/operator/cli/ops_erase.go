@@ -32,7 +32,9 @@ func newOpsEraseCommand(server *clientFlags) *cobra.Command {
 		Use:   "erase {STEP ID [--scope SCOPE] | --scope SCOPE [--step STEP]} --why TEXT",
 		Short: "Remove the results and references of one operation or a whole scope",
 		Long: "Remove stored results and references for good, and log who did so and why.\n" +
-			"The step, scope, ID and log stay, so each ID still refuses to run again.",
+			"The step, scope, ID, fingerprints and log stay, verdicts included, so each ID is still\n" +
+			"deduplicated. An erased operation takes no later result or reference, but a scope's\n" +
+			"later operations do, and backups keep theirs. Running it again is harmless.",
 		Example: "  retryledger ops erase checkout/charge order-8472 --why 'card number in the reply'\n" +
 			"  retryledger ops erase --scope customer-31 --why 'deletion request 118' --dry-run",
 	}

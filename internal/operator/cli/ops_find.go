@@ -18,9 +18,12 @@ func newOpsFindCommand(server *clientFlags) *cobra.Command {
 		Use:   "find TEXT",
 		Short: "Say whether some work applied, from whatever is known of it",
 		Long: "Search every step, scope and state, and say whether the work applied.\n" +
-			"TEXT is an ID, a reference as VALUE or NAME=VALUE, the key that a provider was\n" +
-			"sent, a trace ID or traceparent, a scope, or a tenant as the proxy received it.\n" +
-			"Put -- before a text that starts with a dash.",
+			"TEXT is an ID, a reference as VALUE or NAME=VALUE, the idempotency key that a provider\n" +
+			"was sent, a trace ID or traceparent, a scope, or a tenant as the proxy received it.\n" +
+			"It is never a pattern. Blanks and quotes around it do not matter, nor does the case of\n" +
+			"16 or more hex digits. Put -- before a text that starts with a dash.\n\n" +
+			"Every answer exits with 0. Where the server has access tokens, it needs a viewer's or\n" +
+			"an operator's.",
 		Example: "  retryledger ops find order-8472\n  retryledger ops find invoice=8472 --json",
 		Args:    arguments("TEXT"),
 	}

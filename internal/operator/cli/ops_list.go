@@ -37,7 +37,9 @@ func newOpsListCommand(server *clientFlags) *cobra.Command {
 		Use:   "list",
 		Short: "List operations as a table, JSON or CSV",
 		Long: "List the operations that match every filter given, oldest first.\n" +
-			"The CSV is the file that `ops resolve --from` takes back.",
+			"The CSV is the file that `ops resolve --from` takes back.\n\n" +
+			"A long listing is no snapshot: each page is read as it then stands. On a large ledger,\n" +
+			"give --newer-than when you list a step that is seldom used, or all operations are read.",
 		Example: "  retryledger ops list --state uncertain --older-than 10m\n" +
 			"  retryledger ops list --reference invoice=8472\n" +
 			"  retryledger ops list --step checkout/charge --state uncertain --csv > verdicts.csv",
@@ -49,7 +51,7 @@ func newOpsListCommand(server *clientFlags) *cobra.Command {
 	flags.StringVar(&f.scope, "scope", "", "only this `SCOPE`; '' means those that have none")
 	flags.StringSliceVar(&f.states, "state", nil, "only these `STATES`: pending, processing, completed, failed, not-applied, uncertain")
 	flags.StringSliceVar(&f.findings, "finding", nil, "only those with one of these `FINDINGS`, such as passive_retry, or with any")
-	flags.StringVar(&f.reference, "reference", "", "only those with this reference, as `[NAME=]VALUE`")
+	flags.StringVar(&f.reference, "reference", "", "only those with this reference, as `[NAME=]VALUE`; write =a=b for the value a=b")
 	flags.StringVar(&f.olderThan, "older-than", "", "only those made more than `AGE` ago, such as 10m, or before an RFC 3339 time")
 	flags.StringVar(&f.newerThan, "newer-than", "", "only those made at most `AGE` ago, or since an RFC 3339 time")
 	flags.BoolVar(&f.observed, "observed", false, "with --state uncertain: also those in observe mode, which wait for no verdict")

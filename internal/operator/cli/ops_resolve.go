@@ -41,22 +41,27 @@ func newOpsResolveCommand(server *clientFlags) *cobra.Command {
   completed    the work applied
   not-applied  nothing applied, and the owner may try again
   failed       nothing applied, and this ID must never run
-  cancelled    for an operation that is not uncertain: it must never run
+  cancelled    for one that is pending, not applied or not yet seen: it must never run
 
 A verdict cannot be taken back. Give --version as 'ops show' printed it before
 you looked: the verdict is then refused if the operation has changed since.
-But completed after a denial is always logged, as a contradiction.
+But once an uncertain operation has been denied, completed is logged whatever
+its version, as a contradiction.
 
 --from takes the CSV of 'ops list --csv' with its verdict, why and reply columns
 filled in; --as and --why then stand in for empty cells. Rows with no verdict
-are left alone, and running a file again is harmless.
+are left alone, and running a file again is harmless. The CSV may be saved with
+any usual separator and encoding, and with further rows or columns, but not as
+.xlsx. A row that is skipped makes the exit status 1.
 
 --force overrides two refusals, and the log says so. With not-applied or failed
 it denies an operation although a call that its handler made may have applied.
 With completed it records work that the ledger never doubted, or has forgotten,
 as after a restore.
 
-Where the services use a key ring, a reply needs the same one as --key-ring.`,
+A reply must be JSON. Nothing checks that it fits the method, and a step with
+store_result: false drops it. Where the services use a key ring, a reply needs
+the same one as --key-ring.`,
 		Example: `  retryledger ops resolve checkout/charge order-8472 --version 5120977 --as completed \
       --why 'charge ch_81 is in the payments table' --reply '{"chargeId": "ch_81"}'
   retryledger ops resolve --from verdicts.csv --dry-run`,
@@ -69,7 +74,7 @@ Where the services use a key ring, a reply needs the same one as --key-ring.`,
 	flags.Int64Var(&r.version, "version", 0, "the version `N` that you examined (default: the current one)")
 	flags.StringVar(&r.reply, "reply", "", "with completed: the reply that callers get, as `JSON` or @FILE")
 	flags.StringVar(&r.from, "from", "", "read verdicts from this CSV `FILE`, or - for standard input")
-	keyRing := flags.String("key-ring", "", "encrypt replies with the keys in `FILE`")
+	keyRing := flags.String("key-ring", "", "encrypt replies with the encryption keys in `FILE`")
 	flags.BoolVar(&r.dryRun, "dry-run", false, "say what would be recorded, and record nothing")
 	flags.BoolVar(&r.force, "force", false, "deny an operation over its child, or complete one that the ledger does not doubt or know")
 	cmd.RunE = server.connected(func(cmd *cobra.Command, c *client, args []string) error {

@@ -20,7 +20,9 @@ func newOpsSettlementsCommand(server *clientFlags) *cobra.Command {
 		Short: "Print the feed of escalated operations that reached an outcome",
 		Long: "Print, in order, the operations of STEP that were uncertain or cancelled and have\n" +
 			"since reached an outcome. Each line starts with its position; give the last one\n" +
-			"that you handled as --after to resume. --json prints one object a line.",
+			"that you handled as --after to resume. --json prints one object a line.\n\n" +
+			"From a position beyond the feed's end, as after a restore, it starts at the beginning.\n" +
+			"If --follow loses the server, it names its position and exits with 1.",
 		Example: "  retryledger ops settlements checkout/charge --after 120 --follow --json",
 		Args:    arguments("STEP"),
 	}

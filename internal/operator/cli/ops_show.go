@@ -21,8 +21,11 @@ const shownChildren = 20
 
 func newOpsShowCommand(server *clientFlags) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "show STEP ID",
-		Short:   "Show what happened to an operation, and what to do next",
+		Use:   "show STEP ID",
+		Short: "Show what happened to an operation, and what to do next",
+		Long: "Show an operation's state and version, its parent and children, its timeline with\n" +
+			"findings marked !, and the commands that the ledger would accept now. The stored result\n" +
+			"is never printed. Where the server has access tokens, it needs a viewer's or an operator's.",
 		Example: "  retryledger ops show checkout/charge order-8472-payment-1",
 		Args:    arguments("STEP", "ID"),
 	}

@@ -25,6 +25,10 @@ func newOutboxCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "outbox",
 		Short: "List, requeue and discard the messages in an application's outbox",
+		Long: "List, requeue and discard the messages in an application's outbox. It needs no server,\n" +
+			"and prints no payload. A MySQL URL is mysql://USER:PASSWORD@HOST:PORT/DATABASE, with any\n" +
+			"parameters of go-sql-driver/mysql. Only a parked message can be requeued or discarded:\n" +
+			"any other is named and skipped, and the exit status is 1.",
 	}
 	f := &outboxFlags{}
 	cmd.PersistentFlags().StringVar(&f.db, "db", "", "the postgres:// or mysql:// `URL` of the application's database (default $"+outboxVariable+")")
@@ -128,8 +132,9 @@ func newOutboxRequeueCommand(f *outboxFlags) *cobra.Command {
 	return withSerials(f, outbox.Requeue, "Requeued", &cobra.Command{
 		Use:   "requeue SERIAL...",
 		Short: "Give parked messages their tries again",
-		Long: "Give parked messages their tries again. On an enforced step that cannot run anything\n" +
-			"twice. On an observed step it sends the message again: check first that it did not apply.",
+		Long: "Give parked messages their tries again. A message keeps its ID, so an enforced step\n" +
+			"deduplicates it until keep_log. After that, or on an observed step, it may run again:\n" +
+			"check first that it did not apply.",
 	})
 }
 

@@ -58,22 +58,24 @@ func newProxyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "proxy --listen ADDR --upstream URL --as SERVICE --scope-header NAME|none",
 		Short: "Guard an HTTP or gRPC service that does not run the SDK",
-		Long: "Stand before an HTTP service and run each Idempotency-Key at most once, on the\n" +
+		Long: "Stand before an HTTP service and deduplicate requests by Idempotency-Key, on the\n" +
 			"routes that the service's steps name. Other requests pass through. Put the proxy\n" +
 			"behind whatever authenticates, which must set the scope header.\n\n" +
 			"With a grpc:// or grpcs:// upstream, guard the unary methods that the steps name.\n" +
 			"Their schemas come from the upstream's reflection, or from --descriptors.\n\n" +
 			"With --outgoing, guard the service's own calls to the upstream instead, and report\n" +
-			"how each ended in the Retryledger-Outcome header.\n\n" + variablesHelp,
+			"how each ended in the Retryledger-Outcome header.\n\n" + variablesHelp + "\n" +
+			"An empty variable is refused, except RETRYLEDGER_SERVER and RETRYLEDGER_TOKEN. Keep a\n" +
+			"server's variables out of the proxy's environment, as some have the same names.",
 		Example: "  retryledger proxy --listen 127.0.0.1:8080 --upstream http://127.0.0.1:3000 --as payments --scope-header X-Account",
 		Args:    arguments(),
 	}
 	f := &proxyFlags{server: addClientFlags(cmd)}
 	f.server.timeout = proxyDialTime
 	timeout := cmd.PersistentFlags().Lookup("timeout")
-	timeout.DefValue, timeout.Usage = proxyDialTime.String(), "how long to wait for the server at the start"
+	timeout.DefValue, timeout.Usage = proxyDialTime.String(), "how long to wait for the server at the start; with --agreements, 2s at most"
 	flags := cmd.Flags()
-	flags.StringVar(&f.listen, "listen", "", "take requests at `HOST:PORT`")
+	flags.StringVar(&f.listen, "listen", "", "take requests at `HOST:PORT`; port 0 picks a free one")
 	flags.StringVar(&f.upstream, "upstream", "", "send every request to this `URL`: http, https, grpc or grpcs, and a host")
 	flags.StringVar(&f.upstreamCA, "upstream-tls-ca", "", "for a grpcs upstream, trust the authorities in this PEM `FILE` instead of the system's")
 	flags.StringVar(&f.descriptors, "descriptors", "", "read a gRPC upstream's schema from this FileDescriptorSet `FILE`, and not by reflection")
@@ -83,13 +85,13 @@ func newProxyCommand() *cobra.Command {
 	flags.StringArrayVar(&f.agreements, "agreements", nil, "start even while the server is down, refusing the routes that this `FILE` or folder enforces; may be repeated")
 	flags.StringVar(&f.verifyURL, "verify-url", "", "ask this `URL` what became of each uncertain operation; clients cannot reach its path")
 	flags.Var(&f.origins, "allow-origin", "let pages from `ORIGIN`, such as https://shop.example, call and read every reply; may be repeated")
-	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies and key fingerprints with the keys in `FILE`")
-	flags.StringVar(&f.maxBody, "max-body", fmt.Sprint(defaultProxyBody>>20, "MiB"), "the largest `SIZE` of a guarded request's body")
+	flags.StringVar(&f.keyRing, "key-ring", "", "encrypt replies, and make fingerprints keyed, with the encryption keys in `FILE`")
+	flags.StringVar(&f.maxBody, "max-body", fmt.Sprint(defaultProxyBody>>20, "MiB"), "the largest `SIZE` of a guarded request's body, which is in memory while it is hashed; up to 1GiB")
 	flags.IntVar(&f.maxRequests, "max-requests", proxy.DefaultMaxRequests, "how many requests and streams to serve at once; more take more memory")
 	flags.StringVar(&f.metrics, "metrics", "off", "serve /metrics, /healthz and /readyz at `HOST:PORT`")
 	flags.DurationVar(&f.clientTimeout, "client-timeout", 30*time.Second, "how long a client may stall, sending or receiving")
 	flags.DurationVar(&f.drain, "drain", 0, drainHelp)
-	flags.DurationVar(&f.stopTimeout, "stop-timeout", time.Minute, "how long a stop waits for the requests under way")
+	flags.DurationVar(&f.stopTimeout, "stop-timeout", time.Minute, "how long a stop waits for the requests under way; keep it at least the steps' run_timeout")
 	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
 	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return f.run(cmd) }

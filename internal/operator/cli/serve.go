@@ -35,8 +35,11 @@ func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the server",
-		Long:  "Run the server until SIGINT or SIGTERM, then finish the work under way.\n\n" + variablesHelp,
-		Args:  arguments(),
+		Long: "Run the server until SIGINT or SIGTERM, then finish the work under way.\n" +
+			"Port 0 picks a free port, which the log's \"serving\" line names.\n\n" + variablesHelp + "\n" +
+			"An empty variable counts as unset, but RETRYLEDGER_DB or RETRYLEDGER_DB_URL_FILE may\n" +
+			"be empty only if the other, or a flag, names the database.",
+		Args: arguments(),
 	}
 	f := &serveFlags{db: addDatabaseFlags(cmd.Flags(), defaultDatabase)}
 	flags := cmd.Flags()
@@ -44,7 +47,7 @@ func newServeCommand() *cobra.Command {
 	flags.StringVar(&f.http, "http", defaultHTTPAddress, "serve pages, metrics and health checks at `HOST:PORT`, or \"off\"")
 	flags.StringVar(&f.metrics, "metrics", "off", "also serve /metrics, /healthz and /readyz at `HOST:PORT`, without TLS")
 	flags.DurationVar(&f.drain, "drain", 0, drainHelp)
-	flags.StringArrayVar(&f.agreements, "agreements", nil, "register the steps in this `FILE` or folder that are missing; may be repeated")
+	flags.StringArrayVar(&f.agreements, "agreements", nil, "register the steps in this `FILE` or folder that are missing, unless one could run a recorded ID again; may be repeated")
 	flags.BoolVar(&f.noMigrate, "no-migrate", false, "refuse a database that is not up to date, and leave it to the migrate command")
 	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
 	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")

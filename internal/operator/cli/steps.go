@@ -17,8 +17,10 @@ import (
 
 func newStepsCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "steps [STEP]",
-		Short:   "List the steps, or show one with its revisions",
+		Use:   "steps [STEP]",
+		Short: "List the steps, or show one with its revisions",
+		Long: "List the steps. With STEP, print its current agreement as a file that `apply` takes,\n" +
+			"with each revision's author, time and changes in comments.",
 		Example: "  retryledger steps\n  retryledger steps checkout/charge",
 		Args:    cobra.MaximumNArgs(1),
 	}

@@ -14,7 +14,8 @@ func newPauseCommand(server *clientFlags) *cobra.Command {
 		Short: "Stop sending and running a step's work, for an incident",
 		Long: "Once this returns, no server grants STEP a permit or a claim. Work that is running\n" +
 			"finishes, and replays, reports and verdicts go on. The pause uses up no round,\n" +
-			"cooldown or outbox try, and lasts until `retryledger steps resume`.",
+			"cooldown or outbox try, and lasts until `retryledger steps resume`: `apply` and a\n" +
+			"restart keep it. An observed or unguarded step cannot be paused.",
 		Args: arguments("STEP"),
 	}
 	by, asJSON := addByFlag(cmd), addJSONFlag(cmd)

@@ -90,8 +90,10 @@ func newThreadVerifyCommand(server *clientFlags) *cobra.Command {
 		Use:   "verify FILE",
 		Short: "Check an export, and name the first post that was changed",
 		Long: "Check an export of any format; - is standard input. Offline, that finds any edit\n" +
-			"unless the hashes were made anew to fit it. With --online or --server, each post is\n" +
-			"also compared with the server's. The exit status is 1 if the file was changed.",
+			"unless the hashes were made anew to fit it, or the last posts were cut off with the\n" +
+			"heading made to fit. So compare the last hash that it prints with one that you trust.\n" +
+			"With --online or --server, each post is also compared with the server's, and later\n" +
+			"posts are counted. The exit status is 1 if the file was changed.",
 		Args: arguments("FILE"),
 	}
 	online := cmd.Flags().Bool("online", false, "compare with the server's thread too (implied by --server)")

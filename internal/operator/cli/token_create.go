@@ -22,6 +22,9 @@ func (f tokenFlags) createCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "create NAME --role service|author|viewer|deployer|operator",
 		Short: "Create a token for a service or a person, and print it once",
+		Long: "Create an access token, and print its secret once. A service's NAME is the one that its\n" +
+			"agreements use. Through a server, a ledger's first access token must be an operator's.\n" +
+			"An access token stays valid when the one that made it expires or is revoked.",
 		Example: "  retryledger token create support --role viewer --expires 30d\n" +
 			"  retryledger token create oncall --role operator --db-url-file db.url --from-file oncall.token",
 		Args: arguments("NAME"),

@@ -47,7 +47,7 @@ type API struct {
 func New(running context.Context, p Parts, set limits.Set) *API {
 	listings, followers := semaphore.NewWeighted(limits.Listings), semaphore.NewWeighted(int64(set.Followers))
 	m := memory.New(set, p.Telemetry.Overloads)
-	p.Telemetry.Gauge("held_bytes", "Memory that connections, calls and small messages take.", m.Used)
+	p.Telemetry.Gauge("held_bytes", "Memory that connections, calls and small messages take of the server's allowance.", m.Used)
 	operations := &ledgerService{db: p.DB, catalog: p.Catalog, committer: p.Committer, watches: p.Watches, listings: listings, memory: m}
 	return &API{
 		Memory:   m,

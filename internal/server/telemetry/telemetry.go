@@ -56,24 +56,24 @@ func New(log *slog.Logger) *Telemetry {
 	return &Telemetry{
 		Registry:  registry,
 		log:       log,
-		attempts:  counter("attempts_total", "Attempts that ended.", "step", "layer", "status"),
+		attempts:  counter("attempts_total", "Attempts that ended, each with the first status heard of: none if nobody saw one. The layer is * if unknown, and other if the agreement does not name it.", "step", "layer", "status"),
 		elapsed:   histogram("attempt_elapsed_seconds", "How long attempts took.", slow, "step"),
 		remaining: histogram("attempt_remaining_budget_seconds", "What attempts left of their round's budget.", append([]float64{0}, slow...), "step"),
-		rounds:    alerting("rounds_ended_total", "Rounds that ended, by why.", "step", "reason"),
-		findings:  alerting("findings_total", "Breaches of an agreement.", "step", "kind", "layer", "mode"),
-		outcomes:  counter("outcomes_total", "Times that an operation reached an outcome.", "step", "outcome"),
+		rounds:    alerting("rounds_ended_total", "Rounds that ended, by the StopReason of operation.proto.", "step", "reason"),
+		findings:  alerting("findings_total", "Breaches of an agreement. The mode is the one in which the operation began.", "step", "kind", "layer", "mode"),
+		outcomes:  counter("outcomes_total", "Times that an operation became completed, failed, not_applied or uncertain. One operation can reach several.", "step", "outcome"),
 
 		DeniedRetries: counter("retries_denied_total", "Retries and new rounds that retry_ratio denied.", "step"),
 
-		calls:        counter("calls_total", "Unary gRPC calls. A batch is one.", "method", "code"),
+		calls:        counter("calls_total", "Unary gRPC calls. A batch is one, whatever becomes of its items.", "method", "code"),
 		callTime:     histogram("call_duration_seconds", "How long unary gRPC calls took, waits included.", fast, "method"),
 		CommitTime:   histogram("commit_duration_seconds", "How long commits took.", fast).WithLabelValues(),
 		CommitWrites: histogram("commit_writes", "Operations written per commit.", prometheus.ExponentialBuckets(1, 4, 6)).WithLabelValues(),
-		Conflicts:    counter("commit_conflicts_total", "Writes that found another version, and were decided again.").WithLabelValues(),
-		Overloads:    alerting("overload_refusals_total", "Requests refused for want of room.").WithLabelValues(),
+		Conflicts:    counter("commit_conflicts_total", "Writes that found another version, and were decided again. Replays cause them, and so do operations that move between servers.").WithLabelValues(),
+		Overloads:    alerting("overload_refusals_total", "Connections, requests and batch items refused for want of room.").WithLabelValues(),
 		StoreErrors:  alerting("database_errors_total", "Failures of the database while serving requests.").WithLabelValues(),
 		Waiting:      add.NewGauge(prometheus.GaugeOpts{Name: "waiting_calls", Help: "Calls that wait for a change, or list."}),
-		Unswept:      add.NewGauge(prometheus.GaugeOpts{Name: "unswept_operations", Help: "Operations that are due, but that this server cannot sweep."}),
+		Unswept:      add.NewGauge(prometheus.GaugeOpts{Name: "unswept_operations", Help: "Operations that are due, but that this server cannot sweep, as they are damaged or from a newer release."}),
 	}
 }
 
@@ -129,10 +129,10 @@ func callLevel(code codes.Code) logging.Level {
 
 var (
 	uncertainCount = prometheus.NewDesc("retryledger_uncertain_operations",
-		"Uncertain operations in the database, but for observed ones.", []string{"step"}, nil)
+		"Uncertain operations in the database, but for observed ones. Absent while the database cannot be read.", []string{"step"}, nil)
 	uncertainAge = prometheus.NewDesc("retryledger_uncertain_oldest_age_seconds",
-		"Time since the oldest uncertain operation began, or 0.", []string{"step"}, nil)
-	stepPaused = prometheus.NewDesc("retryledger_step_paused", "1 for a step that is paused.", []string{"step"}, nil)
+		"Time since the oldest uncertain operation began, or 0. Observed ones do not count. Absent while the database cannot be read.", []string{"step"}, nil)
+	stepPaused = prometheus.NewDesc("retryledger_step_paused", "1 for a step that is paused, and otherwise 0.", []string{"step"}, nil)
 )
 
 // Backlog collects the paused steps and the uncertain operations. However often it is scraped, it asks the database once in MaxAge.
