@@ -2,7 +2,7 @@
 // work happen twice and only one side ever retries.
 //
 // A sender adds [Client.DialOptions] to its connection, and a receiver adds
-// [Client.UnaryServerInterceptor] to its server. Every call on a registered
+// [Client.UnaryServerInterceptor] to its server. Every call on an enforced
 // step then ends in the original result, in certainly not applied, or in
 // uncertain; [OutcomeOf] says which. Methods that no step names, and streams,
 // pass through untouched.
@@ -40,11 +40,14 @@ func (c *Client) guard() *guard.Guard { return (*guard.Guard)(c) }
 // The target is an address, a DNS name with a port, or several addresses with
 // commas between them; calls go to whichever servers are healthy. Dial waits
 // for one until ctx ends, or for 10 seconds if ctx has no deadline. But see [WithAgreements].
+// A request that a server leaves unanswered is repeated on the next. gRPC looks a name up
+// again only when a connection fails, and at most every 30 seconds, so do not replace
+// every address faster than that.
 //
 // With an empty target, the address is $RETRYLEDGER_SERVER, and these variables
 // give what no option has: RETRYLEDGER_TOKEN or RETRYLEDGER_TOKEN_FILE; RETRYLEDGER_TLS=true,
 // RETRYLEDGER_TLS_CA, RETRYLEDGER_TLS_CERT and RETRYLEDGER_TLS_KEY; RETRYLEDGER_INSECURE=true;
-// and RETRYLEDGER_KEY_RING. One that is set but empty is an error.
+// and RETRYLEDGER_KEY_RING. One that is set but empty is an error. With a target, none is read.
 func Dial(ctx context.Context, target string, opts ...Option) (*Client, error) {
 	var s settings
 	s.guard.Logger = slog.Default()
@@ -133,8 +136,8 @@ func AsService(name string) Option { return func(s *settings) { s.guard.Service 
 // an agreement file, and the option may be repeated. It registers nothing.
 //
 // Dial then waits 2 seconds at most. Until the ledger answers, the steps that the file
-// enforces are refused, and all else runs, so the file must name every step that the
-// ledger enforces for this service. From then on the ledger's agreements rule, though a
+// enforces are refused, as is any request with a permit. All else runs, so the file must enforce every
+// step that the ledger enforces for this service. From then on the ledger's agreements rule, though a
 // step that only the file enforces stays refused. A ledger that refuses the token
 // fails Dial or, if it answers later, [Client.Ready].
 func WithAgreements[Text string | []byte](yaml Text) Option {
@@ -147,7 +150,8 @@ func WithInstance(name string) Option { return func(s *settings) { s.guard.Insta
 // WithScope supplies the tenant or end user of an operation, from the context
 // of a call, or of an arrival that has no permit. Equal IDs in two scopes are
 // two operations, so the scope must be the same for every attempt. An error
-// refuses the request. The default is the empty scope.
+// refuses the request, so return one if there is no identity: all callers with the
+// empty scope, which is the default, can get each other's replies.
 func WithScope(scope func(context.Context) (string, error)) Option {
 	return func(s *settings) { s.guard.Scope = scope }
 }
@@ -189,7 +193,9 @@ func WithMetrics(reg prometheus.Registerer) Option {
 }
 
 // WithKeyRing encrypts results and keys fingerprints before they leave the
-// process. Both sides of a step need the same keys.
+// process. Every party of a step needs the same keys, hops included, as each may be
+// handed the stored reply. One that lacks an operation's key gets MISSING_KEY, and
+// the work does not run again. Results that were stored in the clear stay readable.
 func WithKeyRing(ring *KeyRing) Option {
 	return func(s *settings) { s.guard.Keys = (*keyring.Ring)(ring) }
 }
@@ -199,7 +205,7 @@ type KeyRing keyring.Ring
 
 // ParseKeyRing reads one key a line, as a name, "=" and 32 bytes in base64.
 // The first is used for all that is new; the others only for operations that
-// were stored under them.
+// were stored under them. Lines that start with "#" are skipped.
 func ParseKeyRing(text []byte) (*KeyRing, error) {
 	ring, err := keyring.Parse(text)
 	return (*KeyRing)(ring), err

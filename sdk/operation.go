@@ -98,7 +98,7 @@ func (c *Client) Status(ctx context.Context, step, id string, opts ...CallOption
 // Of the options it uses [Scope], and by default the scope that a call would have. If that
 // comes from the hook or a handler, it refuses an operation that has not been called there.
 //
-// After nil, the work has not applied and never will, and calls under the ID get
+// After nil, the work has not applied, and until keep_log calls under the ID get
 // [ErrCancelled]. The error is [ErrNotCancellable] if the work has run or may have, and
 // [OutcomeOf] then says what became of it. That includes a refused duplicate whose twin may
 // have applied, though its own ID is then cancelled. After any other error, call Cancel again.
@@ -117,6 +117,7 @@ func OperationFrom(ctx context.Context) (op Operation, ok bool) {
 
 // Attach adds a [Reference] to the operation that a guarded handler is running.
 // It returns once the ledger has it, so a verifier finds it even after a crash.
+// While the ledger is away it waits, until the step's run_timeout.
 func Attach(ctx context.Context, name, value string) error {
 	run := guard.RunFrom(ctx)
 	if run == nil {

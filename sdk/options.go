@@ -10,8 +10,8 @@ type CallOption = option.CallOption
 
 // OperationID names the business action that a call performs, in 1 to 255
 // printable ASCII characters. Every call for that action must give the same ID.
-// Without it the ID comes from the step's id_field, the key that the request
-// carries, or the parent operation.
+// Without it the ID comes from the step's id_field, the idempotency key that the
+// request carries, or the parent operation.
 func OperationID(id string) CallOption {
 	return option.NewCallOption(func(o *option.Options) { o.ID = &id })
 }
@@ -30,7 +30,8 @@ func ChildName(name string) CallOption {
 // Reference labels the operation with something that leads back to the work,
 // such as an invoice number. Operators can search for it; it must not be secret.
 // The name is 1 to 32 of a-z, 0-9, "_", "-" and ".", and the value 1 to 255
-// printable ASCII characters. An operation keeps its first 16.
+// printable ASCII characters. An operation keeps its first 16. The ledger adds
+// "instance", from [WithInstance], when an operation becomes uncertain.
 func Reference(name, value string) CallOption {
 	return option.NewCallOption(func(o *option.Options) {
 		o.References = append(o.References, &pb.Reference{Name: name, Value: value})

@@ -21,6 +21,7 @@ const (
 	// Failed means that the receiver rejected the work for good.
 	Failed
 	// NotApplied means that nothing applied, and that nothing sent so far ever can.
+	// From [Client.Do], and in [WithOutcome], it speaks only of one run of the handler.
 	NotApplied
 )
 

@@ -20,6 +20,10 @@ import (
 //
 // Put it last in the chain, after recovery, authentication, rate limits and
 // validation, so that their refusals claim nothing.
+//
+// A replay has the headers and trailers that the handler set, except those of one login,
+// and the trailer idempotent-replayed. If a handler passes on the trailers of a call that
+// this SDK did not guard, its reply may bear two outcomes, of which its own is the last.
 func (c *Client) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 	g := c.guard()
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {

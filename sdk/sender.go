@@ -19,6 +19,9 @@ import (
 // Put [grpc.WithPerRPCCredentials] before these options, so that a token that cannot be fetched
 // causes no doubt. An interceptor that makes a call of its own must not give it the guarded
 // call's options: on an external step that would count as the one send.
+//
+// A passive hop needs these options, and must call on with its handler's context. On an
+// external step no permit travels, so a hop forwards nothing.
 func (c *Client) DialOptions() []grpc.DialOption {
 	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(c.UnaryClientInterceptor()), grpcwire.GateOption()}
 }
@@ -26,10 +29,13 @@ func (c *Client) DialOptions() []grpc.DialOption {
 // UnaryClientInterceptor is the interceptor in [Client.DialOptions], for a chain of your own.
 //
 // It asks the ledger before every send, and retries only if this service owns
-// the step's retries. For a guarded call it switches off the retries of the
+// the step's retries. For an enforced call it switches off the retries of the
 // gRPC service config and of go-grpc-middleware. Interceptors after it run
 // once for each attempt, and on an external step only their first send leaves.
 // They run again if the receiver provably did not process the call, as after GOAWAY.
+//
+// On an external step, an UNAVAILABLE that follows headers and has no trailer is uncertain
+// whatever not_applied_on lists, because grpc-go cannot tell it from a lost connection.
 func (c *Client) UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 	g := c.guard()
 	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {

@@ -14,6 +14,7 @@ import (
 // Verifier looks at the real world, such as a table or a provider's API, to
 // learn what became of an uncertain operation. It has 30 seconds. If it errs,
 // panics or overruns, nothing is settled and it is asked again later.
+// An error or a panic is logged as it is, so keep payloads out of both.
 type Verifier func(ctx context.Context, op Operation) (Verdict, error)
 
 // Verdict is what a [Verifier] found. The zero value is "don't know yet".
@@ -41,6 +42,9 @@ type Verdict struct {
 // an external step. Call it before serving, so that callers wait for verdicts.
 //
 // Replicas take turns, with growing pauses for an operation that stays uncertain.
+// The ledger keeps those pauses, so they survive restarts. A handler whose lease was
+// only ended by an outage of the ledger is left alone until it reports or run_timeout
+// passes, unless its step may run again.
 func (c *Client) Verify(step string, verifier Verifier) error {
 	return c.guard().Verify(context.Background(), step, func(ctx context.Context, op *pb.Operation) (guard.Verdict, error) {
 		verdict, err := verifier(ctx, operation(op.GetKey(), protocol.AttemptInDoubt(op), op))

@@ -31,7 +31,9 @@ import (
 //
 // The guard comes after the interceptors in opts, so they run once for each call. An enforced
 // call follows no redirect, and httpClient's transport cannot resend it. A call's error
-// is a [connect.Error], and [sdk.OutcomeOf] says what it means.
+// is a [connect.Error], and [sdk.OutcomeOf] says what it means. A reply that cannot be read is
+// internal, and proves nothing. Neither does a gateway's error whose JSON has no Connect
+// code, whatever not_applied_on lists.
 func NewClient[Client any](
 	client *sdk.Client, constructor func(connect.HTTPClient, string, ...connect.ClientOption) Client,
 	httpClient *http.Client, url string, opts ...connect.ClientOption,

@@ -26,7 +26,7 @@ import (
 
 // Interceptor guards the methods of a handler whose steps this service receives,
 // as [sdk.Client.UnaryServerInterceptor] does. The code of a [connect.Error] means
-// what that gRPC status would.
+// what that gRPC status would. The SDK's own errors keep their codes, and any other is unknown.
 //
 // Put it last, after recovery, authentication, rate limits and validation: an
 // interceptor after it does not run for a replay.

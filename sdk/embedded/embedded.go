@@ -1,7 +1,7 @@
 // Package embedded runs the ledger's server inside the application, so that there is no server to deploy.
 //
 // It is the server of `retryledger serve`, with no port. Any number of replicas and of stand-alone
-// servers may share its database, and the command line and the pages work through one of the latter.
+// servers may share a PostgreSQL database, and the command line and the pages work through one of the latter.
 package embedded
 
 import (
@@ -19,12 +19,15 @@ import (
 
 // Open starts a server on config.DB and returns its client, as [sdk.Dial] would. It needs
 // [sdk.AsService]. Closing the client delivers the reports that wait, and then stops the server.
+// It registers those of config.Agreements that the ledger lacks.
 //
 // A database that is out of reach is an error, unless there is [sdk.WithAgreements]: the
 // server is then opened as soon as it can be. [sdk.WithMetrics] gets the server's metrics too.
 // Without config.Logger, the server's warnings and errors go to the client's log.
 //
 // The client needs no access token, even on a ledger that has them. Tokens, and the settings for ports, have no effect.
+// Even an idle server queries the database several times a second, so for many replicas
+// use PgBouncer or a stand-alone server.
 func Open(ctx context.Context, config server.Config, opts ...sdk.Option) (*sdk.Client, error) {
 	start := func(ctx context.Context, client link.Options) (inprocess.Server, error) {
 		if config.Logger == nil {

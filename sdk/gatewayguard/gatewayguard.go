@@ -2,6 +2,11 @@
 //
 // The gateway claims nothing. It carries what names an operation to the server's
 // interceptor, and gives the outcome and any refusal back as package httpguard would.
+//
+// Callers that bring only an idempotency key need a grpc step with sender "*". A sender with
+// httpguard's transport can join them, with an external, repeatable step on the gateway's route.
+// If all callers have the transport, put an http step on that route and none on the method, and
+// give the transport [Replays]. Without that, a lost reply ends as NO_RESULT, with the right outcome.
 package gatewayguard
 
 import (
@@ -21,7 +26,11 @@ import (
 //
 // The client only reads the agreements. It is that of the service behind the gateway, or of a
 // passive hop in its steps. Register services with a connection: RegisterXHandlerServer runs
-// no interceptors, so its guarded methods are refused.
+// no interceptors, so its guarded methods are refused. To keep it, use an http step, and put
+// httpguard's middleware around the mux.
+//
+// The mux passes on the idempotency key, the permit, the scope, and a step's id_header and
+// match_headers, so a [runtime.WithMetadata] in opts must not.
 func NewServeMux(client *sdk.Client, opts ...runtime.ServeMuxOption) *runtime.ServeMux {
 	g := (*guard.Guard)(client)
 	gw := &gateway{guard: g, received: httpwire.Receiving(g), forwarded: httpwire.Sending(g), plain: runtime.NewServeMux(opts...)}

@@ -82,6 +82,10 @@ func Reply(status int, header http.Header, body []byte) *pb.Reply {
 // operation that this service receives over HTTP, as JSON. It changes nothing
 // and shows no payload. The scope comes from [sdk.WithScope], so mount it
 // behind the same authentication as [Middleware].
+//
+// The JSON has step, id, state, outcome, created_at and updated_at. If an outbox has carried the
+// work on under another ID, that is in successor and the outcome is uncertain: ask about it
+// next. A 404 does not mean that the work was not applied.
 func StatusHandler(client *sdk.Client) http.Handler {
 	return httpwire.Receiving((*guard.Guard)(client)).StatusHandler()
 }

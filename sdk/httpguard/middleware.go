@@ -23,7 +23,17 @@ import (
 // before any of it leaves; a known ID gets that reply again. The handler is not
 // cancelled when its caller leaves: its context ends at the step's run_timeout,
 // or with its lease if the step may run again. As the reply is held back, Flush
-// does nothing, Hijack fails, and 1xx replies are dropped.
+// does nothing, Hijack fails, and 1xx replies are dropped. The handler sees no Upgrade
+// and no permit, and any Accept-Encoding is gzip or identity. In observe mode replies stream.
+//
+// A replay leaves out hop-by-hop headers, Date, trailers other than gRPC's, and the headers of
+// one login: Set-Cookie, WWW-Authenticate, Authentication-Info, Authorization, Clear-Site-Data,
+// DPoP-Nonce, X-CSRF-Token, X-XSRF-Token and the like. Headers that outer middleware set are not
+// stored either. Gzip is undone for a caller that does not accept it.
+//
+// It must see the whole body, and refuses one that ParseForm or the like has consumed. It
+// refuses an empty chunked body with a Content-Type too, which looks the same. It cannot
+// tell when other code has read only the start of a chunked body.
 //
 // Put it after recovery, authentication, rate limits and validation, so that
 // their refusals claim nothing. It panics under GODEBUG httpmuxgo121=1, with

@@ -23,10 +23,25 @@ import (
 // with it. Like [Middleware], Transport panics under GODEBUG httpmuxgo121=1.
 //
 // It asks the ledger before every send, and retries only if this service owns
-// the step's retries. The ID comes from [NewContext], the request's
+// the step's retries. The ID comes from [NewContext], the step's id_field, the request's
 // Idempotency-Key, or the parent operation. It returns the original reply, or
 // the last attempt's if that was the receiver's own 4xx or 5xx, and otherwise an
 // error; [OutcomeOf] says what either means.
+//
+// With generate_id, a request or a shallow copy of it keeps its ID until it succeeds. A retrier
+// that builds or clones a request for each try makes a new operation each time, so give an ID.
+//
+// Retry-After may be seconds, a duration such as 500ms, a date or a Unix time, and
+// Retry-After-Ms and X-Ms-Retry-After-Ms count too. The longest wins.
+//
+// net/http hides the proof that a request was not processed if it has no body and its method is
+// not GET, HEAD, OPTIONS or TRACE, so that one is not sent again. base's own requests, as for a
+// login, pass. But one may be taken for a second send if its body is as long as the call's, or if
+// the call has neither idempotency key nor body, and the call then ends uncertain.
+//
+// A passive hop runs Middleware and Transport, and gives the outgoing request the incoming
+// one's context. That request must fit the step's pattern too. In a guarded handler, the outcome
+// headers are removed from the responses of guarded calls, so that copying those declares nothing.
 func Transport(client *sdk.Client, base http.RoundTripper, opts ...Option) http.RoundTripper {
 	if base == nil {
 		base = http.DefaultTransport

@@ -1,6 +1,6 @@
 // Package pgtx commits a guarded handler's work and a receipt for it in one
-// transaction of the application's own PostgreSQL, so that no crash leaves an
-// operation for a person to settle.
+// transaction of the application's own PostgreSQL, so that a verifier, and not
+// a person, can tell what a crash left behind.
 //
 // Call [Setup] at start-up, and do each handler's writes in [Run]. Package outbox
 // sends messages from the same transaction.
@@ -27,16 +27,23 @@ import (
 // httpguard.Reply, and a guarded function's a *retryledgerv1.Reply with Data.
 // If an earlier claim has committed, even one that a restored ledger has
 // forgotten, Run returns that reply without calling fn. If the reply is not kept,
-// it returns an error that leaves the operation completed.
+// it returns an error that leaves the operation completed. If the forgotten claim had
+// another request, it returns PAYLOAD_CHANGED, and the operation waits for a person. The
+// two count as the same if they cannot be compared, as after the key ring's first key changed.
 //
 // An error from fn rolls back. Unless it is a confirmed rejection, or the
-// handler has made a guarded call, the claim is then released as not applied.
+// handler has made a guarded call that did not fail, the claim is then released as not applied.
 // After a commit, or one whose answer was lost, any error from the handler is
 // uncertain until [Verifier] has looked. Run may be called again only after a rollback.
 //
 // fn must not end the transaction. It may begin with SET TRANSACTION to choose
-// an isolation level. A serialization failure or a deadlock is Aborted, for the
-// step's owner to retry.
+// an isolation level, and every level is safe. A serialization failure or a deadlock is Aborted,
+// for the step's owner to retry. Any other error with no status is Unknown, which by default
+// ends the round. PostgreSQL ends a transaction that idles for what was left of run_timeout.
+//
+// A receipt holds the reply as the ledger would, with the gRPC metadata that was set before the
+// commit. It also holds the fingerprint, and the step, scope and ID in the clear. In observe
+// mode a duplicate commits too.
 func Run[R proto.Message](ctx context.Context, pool *pgxpool.Pool, fn func(pgx.Tx) (R, error)) (R, error) {
 	return receipt.Run(ctx, pgxdb.New(pool), fn)
 }
@@ -64,6 +71,11 @@ func Setup(ctx context.Context, rl *sdk.Client, pool *pgxpool.Pool, steps ...str
 // no verifier, or while a guarded call that the handler made may have applied.
 // A call that cannot be traced, such as one on a step with sender "*", rules
 // "not applied" out for the operation whose handler made it.
+//
+// An observed call leaves even if the ledger cannot list it. So "not applied" is also ruled out
+// after a crash, while any step is observed that this service sends or forwards, that is its own
+// function, or that names the handler's step as its parent. A call on any other observed step
+// fails if it cannot be listed: give such a step a parent to have its calls never held back.
 func Verifier(rl *sdk.Client, pool *pgxpool.Pool) sdk.Verifier {
 	return receipt.Verifier(rl, pgxdb.New(pool))
 }
@@ -74,7 +86,10 @@ func Verifier(rl *sdk.Client, pool *pgxpool.Pool) sdk.Verifier {
 //
 // A receipt goes once it is older than keep_log and the ledger has purged its
 // operation. Its reply goes after keep_result, or once the operation is erased.
-// Markers stay, because nothing proves that a silent claimant will never wake.
+// Markers stay, because nothing proves that a silent claimant will never wake. You may
+// delete those that are older than your oldest running process, if their operations are settled.
+//
+// An operation that the ledger has forgotten cannot be erased, so its reply stays until keep_result.
 func Clean(ctx context.Context, rl *sdk.Client, pool *pgxpool.Pool) (removed int, err error) {
 	return receipt.Clean(ctx, rl, pgxdb.New(pool))
 }
@@ -82,7 +97,8 @@ func Clean(ctx context.Context, rl *sdk.Client, pool *pgxpool.Pool) (removed int
 // Migrate creates the tables of this package and of the outbox, in the first
 // schema of the pool's search path. Any number of replicas may call it at once.
 // Once the tables exist it needs no right to create or alter any: it adds the
-// columns and indexes that they lack only if it may.
+// columns and indexes that they lack only if it may. The role needs only SELECT,
+// INSERT and DELETE on the receipts.
 //
 // It refuses to create them while another schema has them, unless the search
 // path was set to that end, in the URL or for the role.

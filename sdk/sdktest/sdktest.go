@@ -1,4 +1,6 @@
 // Package sdktest runs the real ledger in memory, for tests of code that uses the SDK.
+//
+// Its faults work for gRPC, HTTP, functions and external steps. One that no call meets fails the test.
 package sdktest
 
 import (
@@ -100,7 +102,8 @@ func (l *Ledger) Client(service string, opts ...sdk.Option) *sdk.Client {
 func (l *Ledger) Now() time.Time { return time.Now().Add(time.Duration(l.ahead.Load())) }
 
 // Advance moves the ledger's clock on. When it returns, leases have lapsed,
-// budgets are spent and records are purged as if d had passed.
+// budgets are spent and records are purged as if d had passed. The test's own timers,
+// such as an attempt's timeout, still run in real time.
 func (l *Ledger) Advance(d time.Duration) {
 	l.t.Helper()
 	if d < 0 {

@@ -1,6 +1,6 @@
 // Package sqltx commits a guarded handler's work and a receipt for it in one transaction
-// of database/sql, on PostgreSQL, MySQL or MariaDB, so that no crash leaves an operation
-// for a person to settle. It links no driver, and on PostgreSQL shares its tables with pgtx.
+// of database/sql, on PostgreSQL, MySQL or MariaDB, so that a verifier, and not a person, can
+// tell what a crash left behind. It links no driver, and on PostgreSQL shares its tables with pgtx.
 //
 // Call [Setup] at start-up, and do each handler's writes in [Run]. Package outbox
 // sends messages from the same transaction.
@@ -44,7 +44,7 @@ func (db *DB) WithIsolation(level sql.IsolationLevel) *DB {
 // If the reply is not kept, it returns an error that leaves the operation completed.
 //
 // An error from fn rolls back. Unless it is a confirmed rejection, or the
-// handler has made a guarded call, the claim is then released as not applied.
+// handler has made a guarded call that did not fail, the claim is then released as not applied.
 // A serialization failure or a deadlock is Aborted, for the step's owner to retry.
 // After a commit, or one whose answer was lost, any error from the handler is
 // uncertain until [Verifier] has looked. Run may be called again only after a rollback.
@@ -52,6 +52,11 @@ func (db *DB) WithIsolation(level sql.IsolationLevel) *DB {
 // fn should leave the end of the transaction to Run. If it calls Commit all the same, the work
 // still happens once, as the receipt is written first. The operation then completes
 // if fn returns no error. Otherwise, or after a commit in SQL, it is left to a person.
+// So it is if fn fails after a write that MySQL cannot roll back, or after making a temporary
+// table on MariaDB, unless a deadlock or a lost connection hides the server's warning.
+//
+// GORM takes the transaction as a session's ConnPool. Its Transaction then becomes a
+// savepoint, and its Begin fails.
 func Run[R proto.Message](ctx context.Context, db *DB, fn func(*sql.Tx) (R, error)) (R, error) {
 	return receipt.Run(ctx, (*sqldb.DB)(db), fn)
 }
@@ -71,6 +76,7 @@ func Setup(ctx context.Context, rl *sdk.Client, db *DB, steps ...string) error {
 // With a receipt, the operation is completed. Without one, the verifier first writes a marker
 // that keeps each claim in doubt from committing, and then says "not applied". A handler that
 // is paused in its transaction holds the marker up, until the database ends that at run_timeout.
+// It leaves an operation uncertain in the same cases as pgtx.Verifier.
 func Verifier(rl *sdk.Client, db *DB) sdk.Verifier { return receipt.Verifier(rl, (*sqldb.DB)(db)) }
 
 // Clean removes what is no longer needed of the steps that rl's service receives, and returns
@@ -80,9 +86,12 @@ func Clean(ctx context.Context, rl *sdk.Client, db *DB) (removed int, err error)
 }
 
 // Migrate creates the tables of this package and of the outbox. Any number of replicas
-// may call it at once, and once the tables exist it needs no right to create any.
+// may call it at once, and once the tables exist it needs no right to create any. The role
+// needs SELECT, INSERT, UPDATE and DELETE on the receipts.
 //
 // It refuses, by name, each table or setting that could part a receipt from the handler's writes, or lose it.
+// It sees only the tables that the connection's own database has at that moment. [Run]
+// checks the settings again in each transaction.
 func Migrate(ctx context.Context, db *DB) error { return appdb.Migrate(ctx, (*sqldb.DB)(db)) }
 
 // Schema is the SQL that [Migrate] runs on db, for a migration tool of your own.

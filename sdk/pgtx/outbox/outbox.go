@@ -1,8 +1,11 @@
-// Package outbox makes calls that always finish, and only if a PostgreSQL transaction commits.
+// Package outbox repeats calls until they have an outcome, and only if a PostgreSQL transaction commits.
 //
 // [Call] and [Publish] write a message in the transaction. A [Relay] delivers it through
-// any outage, with one effect at a guarded consumer, and [Then] tells the application how
+// any outage, with one effect on an enforced step, and [Then] tells the application how
 // it ended. pgtx.Setup creates the table.
+//
+// A message is sent only once its transaction is on disk, and on the synchronous standby if
+// there is one. While that standby is away nothing is sent, and each taking counts as a try.
 package outbox
 
 import (
@@ -69,6 +72,9 @@ type Result[R proto.Message] struct {
 //
 // The relay sees the guarded calls that a route makes with its context, over gRPC or
 // HTTP or to a function. It waits out their outages, and gives them successors.
+//
+// A route must return when its context ends. One that makes several calls must go on after an
+// error whose outcome is Completed, as when a verdict brought no reply: returning it finishes the message.
 type Route func(context.Context, Message) error
 
 // Publish writes a message for the route named destination, which is sent once tx commits.
@@ -90,6 +96,8 @@ func Call(ctx context.Context, tx pgx.Tx, method string, req proto.Message, opts
 // whatever their destinations. The key is 1 to 255 printable ASCII characters.
 //
 // Writing the message locks the key until the transaction ends, so the order is that of the commits.
+// Two transactions that take several keys in different orders can deadlock, and a long
+// queue behind one key slows its destination.
 func OrderingKey(key string) sdk.CallOption {
 	return core.OrderingKey(key)
 }
@@ -106,7 +114,7 @@ func GRPC(conn grpc.ClientConnInterface) Route {
 // with the same result. It must not end the transaction.
 //
 // The route's last guarded call decides the outcome, unless that completed and the route
-// then failed, or the route used [sdk.WithOutcome].
+// then failed, or the route used [sdk.WithOutcome]. A cancellation is heard of at the next delivery.
 func Then[R proto.Message](route Route, outcome func(context.Context, pgx.Tx, Result[R]) error) Route {
 	return public(core.Then(shared(route), sharedOutcome(outcome)))
 }
@@ -120,6 +128,7 @@ func List(ctx context.Context, pool *pgxpool.Pool) iter.Seq2[Message, error] {
 }
 
 // Requeue gives a parked message its tries again, under the same operation ID or its successor.
+// On an observed step, or after keep_log, the work may run again: check first that it did not apply.
 func Requeue(ctx context.Context, pool *pgxpool.Pool, serial int64) error {
 	return core.Requeue(ctx, pgxdb.New(pool), serial)
 }

@@ -1,8 +1,11 @@
-// Package outbox makes calls that always finish, and only if a transaction of database/sql commits.
+// Package outbox repeats calls until they have an outcome, and only if a transaction of database/sql commits.
 //
 // [Call] and [Publish] write a message in the transaction. A [Relay] delivers it through
-// any outage, with one effect at a guarded consumer, and [Then] tells the application how
+// any outage, with one effect on an enforced step, and [Then] tells the application how
 // it ended. sqltx.Setup creates the table.
+//
+// A message is sent only once its transaction is on disk, and on the synchronous standby if
+// there is one. While that standby is away nothing is sent, and each taking counts as a try.
 package outbox
 
 import (
@@ -38,6 +41,9 @@ type Result[R proto.Message] = core.Result[R]
 //
 // The relay sees the guarded calls that a route makes with its context, over gRPC or
 // HTTP or to a function. It waits out their outages, and gives them successors.
+//
+// A route must return when its context ends. One that makes several calls must go on after an
+// error whose outcome is Completed, as when a verdict brought no reply: returning it finishes the message.
 type Route = core.Route
 
 // Publish writes a message for the route named destination, which is sent once tx commits.
@@ -59,6 +65,8 @@ func Call(ctx context.Context, db *sqltx.DB, tx *sql.Tx, method string, req prot
 // whatever their destinations. The key is 1 to 255 printable ASCII characters.
 //
 // Writing the message locks the key until the transaction ends, so the order is that of the commits.
+// Two transactions that take several keys in different orders can deadlock, and a long
+// queue behind one key slows its destination.
 func OrderingKey(key string) sdk.CallOption {
 	return core.OrderingKey(key)
 }
@@ -75,7 +83,7 @@ func GRPC(conn grpc.ClientConnInterface) Route {
 // with the same result. It must not end the transaction.
 //
 // The route's last guarded call decides the outcome, unless that completed and the route
-// then failed, or the route used [sdk.WithOutcome].
+// then failed, or the route used [sdk.WithOutcome]. A cancellation is heard of at the next delivery.
 func Then[R proto.Message](route Route, outcome func(context.Context, *sql.Tx, Result[R]) error) Route {
 	return core.Then(route, outcome)
 }
@@ -87,6 +95,7 @@ func List(ctx context.Context, db *sqltx.DB) iter.Seq2[Message, error] {
 }
 
 // Requeue gives a parked message its tries again, under the same operation ID or its successor.
+// On an observed step, or after keep_log, the work may run again: check first that it did not apply.
 func Requeue(ctx context.Context, db *sqltx.DB, serial int64) error {
 	return core.Requeue(ctx, (*sqldb.DB)(db), serial)
 }
