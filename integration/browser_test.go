@@ -37,6 +37,9 @@ func startBrowser(t *testing.T) *browser {
 		"disable-sync", "disable-dev-shm-usage", "no-proxy-server",
 		// Back then loads the page again and restores what was typed, as any browser may.
 		"disable-back-forward-cache",
+		// A window that is not in front must not be slowed, or be taken for hung on a starved processor.
+		"disable-renderer-backgrounding", "disable-backgrounding-occluded-windows", "disable-background-timer-throttling", "disable-hang-monitor",
+		"disable-extensions", "disable-breakpad", "disable-smooth-scrolling",
 	} {
 		options = append(options, chromedp.Flag(flag, true))
 	}
@@ -107,9 +110,10 @@ func (b *browser) tabTo(label string) {
 	var passed []string
 	for range 60 {
 		b.press(kb.Tab)
-		name := b.read(`(e => (e.labels?.[0] ?? e).innerText ?? "")(document.activeElement).trim()`)
-		if strings.HasPrefix(name, label) && b.read(`document.activeElement.tagName`) != "BODY" {
-			if b.read(`getComputedStyle(document.activeElement).outlineStyle`) == "none" {
+		ring, name, _ := strings.Cut(b.read(`(e => getComputedStyle(e).outlineStyle + " " +
+			(e == document.body ? "" : (e.labels?.[0] ?? e).innerText ?? "").trim())(document.activeElement)`), " ")
+		if strings.HasPrefix(name, label) {
+			if ring == "none" {
 				b.t.Errorf("%q has the focus and no ring", label)
 			}
 			return

@@ -49,8 +49,13 @@ func openDesk(t *testing.T) desk {
 	d.run = func(args ...string) string {
 		return strings.TrimSpace(server.MustRun(append(args, "--token", d.tokens["ann"])...))
 	}
-	for name, role := range map[string]string{"bob": "operator", "writer": "author", "support": "viewer", "payments": "service", "bank": "service"} {
-		d.tokens[name] = d.run("token", "create", name, "--role", role)
+	access := pb.NewAccessClient(harness.Conn(t, server.Addr))
+	for name, role := range map[string]pb.Role{
+		"bob": pb.Role_ROLE_OPERATOR, "writer": pb.Role_ROLE_AUTHOR, "support": pb.Role_ROLE_VIEWER, "payments": pb.Role_ROLE_SERVICE, "bank": pb.Role_ROLE_SERVICE,
+	} {
+		resp, err := access.CreateToken(d.as("ann"), &pb.CreateTokenRequest{Name: name, Role: role})
+		harness.Must(t, err)
+		d.tokens[name] = resp.GetSecret()
 	}
 	d.ann = startBrowser(t)
 	d.bob = d.ann.another()
