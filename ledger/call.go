@@ -150,7 +150,7 @@ func (d *decision) checkCalls(children []*pb.Operation) *pb.Answer {
 			return refuse(call.Key, pb.State_STATE_UNSPECIFIED)
 		}
 	}
-	if d.op.UnlistedCalls || protocol.AnnouncedByReference(d.op, "untraced") {
+	if protocol.UnlistedCalls(d.op) {
 		return refuse(nil, pb.State_STATE_UNSPECIFIED)
 	}
 	return nil

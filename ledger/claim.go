@@ -146,6 +146,7 @@ func (d *decision) grant(req *pb.ClaimRequest, attempt *pb.Attempt) *pb.Answer {
 	if lastClaim(d.op) == nil || d.op.SentKey != nil && d.op.GetSentKey() == "" {
 		d.op.SentKey = cmp.Or(req.SendKey, d.op.SentKey)
 	}
+	d.noteRerun()
 	attempt.Claim = &pb.Claim{
 		Token: req.Token, Instance: req.Instance, GrantedAt: d.stamp,
 		Verifier: req.Verifier, AnnouncesCalls: req.AnnouncesCalls, MatchesChildren: req.MatchesChildren,
@@ -154,7 +155,6 @@ func (d *decision) grant(req *pb.ClaimRequest, attempt *pb.Attempt) *pb.Answer {
 	}
 	d.extend(attempt.Claim)
 	if !settled(d.op) {
-		d.noteRerun()
 		d.enter(pb.State_STATE_PROCESSING)
 	}
 	return d.granted(attempt)

@@ -46,9 +46,9 @@ func (d *decision) ranAgainSince(req *pb.ResolveRequest) bool {
 	})
 }
 
-// noteRerun marks a claim that starts because earlier work was denied, or sealed off.
+// noteRerun marks a claim that is about to start because an earlier claim was denied, or a round sealed.
 func (d *decision) noteRerun() {
-	if d.op.State == pb.State_STATE_PENDING && (d.op.Escalated || d.op.VoidThrough > 0) {
+	if d.op.State == pb.State_STATE_PENDING && (lastClaim(d.op) != nil || len(d.op.Rounds) > 1) {
 		d.op.RerunVersion = d.op.Version
 	}
 }

@@ -3,6 +3,8 @@ package ledger_test
 import (
 	"testing"
 	"time"
+
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
 
 func TestEffectFoundAfterADenialIsAContradiction(t *testing.T) {
@@ -54,6 +56,29 @@ func TestEffectFoundAfterADenialIsAContradiction(t *testing.T) {
 		find(s, examined)
 		s.in("COMPLETED")
 	})
+	t.Run("a release is a denial where anyone can call", func(t *testing.T) {
+		s := begin(t, anyone)
+		s.complete(s.claim(noPermit).is("GRANTED"), "NOT_APPLIED")
+		examined := s.look()
+		s.claim(noPermit).is("GRANTED")
+		s.resolve(examined, "COMPLETED").is("REFUSED WRONG_STATE")
+		find(s, examined, with("force", true))
+	})
+	t.Run("a first claim follows no denial", func(t *testing.T) {
+		s := begin(t, patient)
+		sent := s.retry(s.ask().is("SEND"))
+		s.ask(givingUp).is("UNCERTAIN")
+		examined := s.look()
+		s.claim(sent).is("GRANTED")
+		s.resolve(examined, "COMPLETED").is("REFUSED WRONG_STATE").writesNothing()
+	})
+	t.Run("its author is told of a successor", func(t *testing.T) {
+		s, _, _, examined := doubt(t, oneRound)
+		s.resolve(examined, "NOT_APPLIED").is("RECORDED")
+		s.sweep(time.Hour)
+		successor := s.supersede().is("RECORDED").Successor
+		equal(t, "the successor", s.resolve(examined, "COMPLETED").is("RECORDED").Successor, successor)
+	})
 	t.Run("a stored outcome stays, and the log does not grow", func(t *testing.T) {
 		s, _, _, examined := doubt(t)
 		s.resolve(examined, "FAILED", result("declined")).is("RECORDED")
@@ -97,4 +122,14 @@ func TestVerdictThatIsNotLoggedNamesTheOneThatStands(t *testing.T) {
 	examined := s.look()
 	s.resolve(examined, "COMPLETED", with("by", "ann")).is("RECORDED")
 	equal(t, "for a refusal", standing(s.resolve(examined, "FAILED").is("REFUSED WRONG_STATE")), "ann")
+}
+
+func TestErasureLeavesACallOfRelease1InTheWayOfADenial(t *testing.T) {
+	s := begin(t)
+	s.claim(s.ask(), with("verifier", true)).is("GRANTED")
+	s.record.Operation.References = []*pb.Reference{{Name: "retryledger.calls", Value: "untraced"}}
+	s.sweep(runTimeout)
+	s.erase().is("RECORDED")
+	equal(t, "references", len(s.view().References), 0)
+	s.resolve(s.look(), "NOT_APPLIED").is("REFUSED CHILD_STANDS")
 }

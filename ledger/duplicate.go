@@ -76,7 +76,7 @@ func screen(r Record, a *pb.Agreement, c Command, at Moment) (Record, *pb.BatchR
 		answer.Decision, answer.DuplicateOf = pb.Decision_DECISION_UNCERTAIN, c.duplicateOf
 	case d.op.Screening == nil || !same:
 		d.touch()
-		if !overlap(requestHashes(c.key, d.op.Likenesses), c.RequestHashes()) {
+		if !overlap(RequestHashesOf(d.op), c.RequestHashes()) {
 			d.op.DuplicateOf = "" // It was another request that was refused.
 		}
 		d.op.Likenesses, d.op.Screening = likenesses, &pb.Screening{Since: d.stamp, Version: d.op.Version}
@@ -107,19 +107,22 @@ func AwaitsScreening(result *pb.BatchResult) bool {
 // RequestHashes are those by which the command's twins are found.
 func (c Command) RequestHashes() []RequestHash { return requestHashes(c.key, c.likenesses()) }
 
+// RequestHashesOf are those by which op's twins are found.
+func RequestHashesOf(op *pb.Operation) []RequestHash { return requestHashes(op.Key, op.Likenesses) }
+
 // FoundBy are the hashes by which twins must be able to find op. There are none once it can refuse no twin.
 func FoundBy(op *pb.Operation, a *pb.Agreement) []RequestHash {
 	if !a.GetRefuseDuplicates() || op.Screening == nil && !replacesTwin(op) && !unansweredUntil(op, a).After(op.GetUpdatedAt().AsTime()) {
 		return nil
 	}
-	return requestHashes(op.Key, op.Likenesses)
+	return RequestHashesOf(op)
 }
 
 // replacesTwin reports an operation that was refused as a duplicate, and has started since.
 func replacesTwin(op *pb.Operation) bool { return op.DuplicateOf != "" && protocol.MayHaveEffect(op) }
 
-// tookPlaceOf reports whether other has started in place of op, or of the twin that refused them both.
-func tookPlaceOf(other, op *pb.Operation) bool {
+// TookPlaceOf reports whether the twin other has started in place of op, or of the twin that refused them both.
+func TookPlaceOf(other, op *pb.Operation) bool {
 	return replacesTwin(other) && (other.DuplicateOf == op.GetKey().GetId() || other.DuplicateOf == op.GetDuplicateOf())
 }
 
@@ -144,7 +147,7 @@ func (c Command) StandingOf(other *pb.Operation, a *pb.Agreement, own *pb.Operat
 	switch {
 	case !twin || other.Key.GetId() == c.key.GetId():
 		return Harmless
-	case unansweredUntil(other, a).After(clock(other, now)), tookPlaceOf(other, own):
+	case unansweredUntil(other, a).After(clock(other, now)), TookPlaceOf(other, own):
 		return Unanswered
 	case other.Screening == nil:
 		return Harmless

@@ -257,6 +257,25 @@ func TestSearchSaysOnlyWhatTheRecordProves(t *testing.T) {
 		n.declare(parent, failed)
 		n.answers("unrecorded", "Not known", "a call that has no record")
 
+		// Release 1 left only a reference, which outlasts a child's record but not an erasure.
+		n.declare(n.ran(own("purged"), 0, referring("retryledger.calls", "traced")), failed)
+		n.answers("purged", "Not known", "a call that has no record")
+		for id, announces := range map[string]*bool{"erased-old": nil, "erased-new": new(true)} {
+			n.ran(own(id), failed, func(c *pb.ClaimRequest) { c.Verifier, c.AnnouncesCalls = true, announces })
+			must(n.Erase(t.Context(), &pb.EraseRequest{Key: own(id), By: "dana", Why: "asked"}))(t)
+		}
+		n.answers("erased-old", "Not known", "a call that has no record")
+		n.answers("erased-new", "Not applied")
+
+		// A call that needed no permit was released, and its effect shows only later.
+		parent, child := n.ran(own("caller"), 0), n.ran(own("called"), released)
+		call = &pb.Call{Key: child.Key, Attempt: 1, Token: token(), Failed: true, Released: true}
+		must(n.Attach(t.Context(), &pb.AttachRequest{Key: parent.Key, Service: "payments", Call: call}))(t)
+		n.declare(parent, failed)
+		n.answers("caller", "Not applied")
+		n.declare(child, completed)
+		n.answers("caller", "Not known", "a part of the work applied: shop/hook called")
+
 		// A duplicate applied nothing itself.
 		like := func(c *pb.ClaimRequest) {
 			c.Understands, c.Likenesses = []string{"refuse_duplicates"}, []*pb.Likeness{{Digest: []byte("0123456789abcdef")}}
@@ -269,6 +288,23 @@ func TestSearchSaysOnlyWhatTheRecordProves(t *testing.T) {
 		n.answers("second", "Not known", "duplicate of first")
 		n.declare(first, failed)
 		n.answers("second", "Not applied")
+
+		// Of two that were refused, one runs once the twin has applied nothing.
+		like = func(c *pb.ClaimRequest) {
+			c.Understands, c.Likenesses = []string{"refuse_duplicates"}, []*pb.Likeness{{Digest: []byte("fedcba9876543210")}}
+		}
+		first = n.ran(keyOf(screened, "original"), 0, like)
+		for _, id := range []string{"left", "replacement"} {
+			second.Key, second.Token = keyOf(screened, id), token()
+			like(second)
+			n.claim(second, pb.Decision_DECISION_UNCERTAIN)
+		}
+		n.declare(first, released)
+		n.ran(second.Key, completed, like)
+		for _, id := range []string{"original", "left"} {
+			n.rule(keyOf(screened, id), pb.VerdictKind_VERDICT_KIND_CANCELLED)
+			n.answers(id, "Not known", "then ran as replacement")
+		}
 
 		late := n.ran(own("late"), 0)
 		n.authorized("unsent", 0, nil, nil)
@@ -389,5 +425,27 @@ func TestSearchSaysSoUntilItHasSeenAllThatRelease1Wrote(t *testing.T) {
 		equal(t, "Reindex", n.s.sweeper.Reindex(t.Context()), nil)
 		equal(t, "rows left", len(must(n.db.List(t.Context(), store.Query{Unindexed: true}))(t)), 1)
 		equal(t, "indexing", n.finds(traceID, "oldest by trace ID").GetIndexing(), true)
+	})
+}
+
+func TestReindexUndoesNoWriteThatOvertakesIt(t *testing.T) {
+	onBothStores(t, func(t *testing.T, db string) {
+		n, indexer := start(t, db), start(t, db)
+		claim := n.ran(scoped("acme", "raced"), 0)
+		replayed := n.ran(scoped("acme", "idle"), completed).GetKey()
+		stored := must(n.db.Load(t.Context(), []store.Key{ident.Hash(replayed)}))(t)[0]
+		asRelease1(t, db)
+		overtaken := false
+		indexer.db.onCommit(func(_ []store.Write, commit func() ([]bool, error)) ([]bool, error) {
+			n.declare(claim, completed)
+			overtaken = true
+			return commit()
+		})
+		equal(t, "Reindex", indexer.s.sweeper.Reindex(t.Context()), nil)
+		equal(t, "overtaken", overtaken, true)
+		equal(t, "the state", n.stored(claim.Key).GetState(), pb.State_STATE_COMPLETED)
+		equal(t, "rows left", len(must(n.db.List(t.Context(), store.Query{Unindexed: true}))(t)), 0)
+		after := must(n.db.Load(t.Context(), []store.Key{ident.Hash(replayed)}))(t)[0]
+		equal(t, "the other's version and result", fmt.Sprintf("%d %x", after.Version, after.Result), fmt.Sprintf("%d %x", stored.Version, stored.Result))
 	})
 }

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // AnnouncedByReference reports whether a handler under release 1 announced a
@@ -12,6 +13,15 @@ import (
 func AnnouncedByReference(op *pb.Operation, kind string) bool {
 	return slices.ContainsFunc(op.GetReferences(), func(ref *pb.Reference) bool {
 		return ref.GetName() == "retryledger.calls" && ref.GetValue() == kind
+	})
+}
+
+// UnlistedCalls reports that op's handler may have made a call to which no record leads.
+func UnlistedCalls(op *pb.Operation) bool {
+	// Release 1 announced calls only under a verifier. An erasure removes that, and a full list has no room for it.
+	lost := op.GetErasure() != nil || len(op.GetReferences()) >= ident.MaxReferences
+	return op.GetUnlistedCalls() || AnnouncedByReference(op, "untraced") || lost && slices.ContainsFunc(op.GetAttempts(), func(a *pb.Attempt) bool {
+		return a.GetClaim().GetVerifier() && a.GetClaim().AnnouncesCalls == nil
 	})
 }
 

@@ -346,7 +346,7 @@ type Answer struct {
 	ChildState State `protobuf:"varint,16,opt,name=child_state,json=childState,proto3,enum=retryledger.v1.State" json:"child_state,omitempty"`
 	// With GRANTED, if the Claim had send_key: the key to send, which is the first.
 	SendKey string `protobuf:"bytes,17,opt,name=send_key,json=sendKey,proto3" json:"send_key,omitempty"`
-	// With SUPERSEDED, and in the answer to INTENT_SUPERSEDE: the operation's successor.
+	// With SUPERSEDED, and in the answer to INTENT_SUPERSEDE or to a verdict that is logged: the operation's successor.
 	Successor string `protobuf:"bytes,18,opt,name=successor,proto3" json:"successor,omitempty"`
 	// Set if a pause holds the work back: the step that is paused, which is this
 	// one or one that its handler calls. The reason is then OVERLOADED, which a

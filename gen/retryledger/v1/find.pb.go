@@ -168,7 +168,7 @@ const (
 	Basis_BASIS_OBSERVED Basis = 4
 	// The work went on under its successor.
 	Basis_BASIS_SUCCESSOR Basis = 5
-	// It was refused as a duplicate of a twin that applied, or may have.
+	// A twin that refused it, or that ran in its place, applied or may have.
 	Basis_BASIS_TWIN Basis = 6
 	// A call of its handler applied.
 	Basis_BASIS_CHILD_APPLIED Basis = 7

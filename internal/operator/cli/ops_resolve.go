@@ -224,7 +224,7 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 		cmd.PrintErrln(wrap(fmt.Sprintf("It seemed to repeat %q. Cancelling does not stop that one, which may have applied.", twin), ""))
 	}
 	if resp.GetContradiction() {
-		cmd.PrintErrf("%s\n  %s\n", wrap(explain.Contradiction, ""), show)
+		cmd.PrintErrf("%s\n  %s\n", wrap(safe(explain.Contradiction(answer.GetSuccessor())), ""), show)
 	}
 	if *r.asJSON {
 		return nil

@@ -142,7 +142,8 @@ func (report *fileReport) send(ctx context.Context, c *client, keys *keyring.Rin
 		case answer.GetDecision() == pb.Decision_DECISION_RECORDED:
 			report.Recorded[explain.Verdict(row.Kind)]++
 			if resp.GetContradiction() {
-				report.Contradictions = append(report.Contradictions, notedRow{row.Line, asProtoJSON{row.Key}, "CONTRADICTION", explain.Contradiction, explain.Key(row.Key)})
+				message := explain.Contradiction(answer.GetSuccessor())
+				report.Contradictions = append(report.Contradictions, notedRow{row.Line, asProtoJSON{row.Key}, "CONTRADICTION", message, explain.Key(row.Key)})
 			}
 		default:
 			current := seen[0].GetStatus()

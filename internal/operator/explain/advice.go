@@ -49,10 +49,27 @@ func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Op
 	if protocol.Contradicted(op) {
 		ad.say("An effect was reported after it had been denied, so the work may have applied twice, or although "+
 			"a caller was told otherwise. Count the effects at %s, and correct them there.", a.GetReceiver())
+		if parent := op.GetParent(); parent != nil {
+			ad.say("This does not change its parent, %s, whose caller may still be told that nothing applied.", Key(parent))
+			ad.offer("To see what became of the parent", Show(parent))
+		}
 	}
-	if op.GetSuccessor() != "" && !protocol.Superseded(op) {
-		ad.say("The work also went on as %s, which would apply it again. Cancel that, unless it has already run.", op.GetSuccessor())
+	// The operation's state may rest on a denial of that child.
+	found := slices.IndexFunc(children, protocol.Contradicted)
+	undermined := found >= 0 && !protocol.Contradicted(op) && (protocol.Idle(op) || op.GetState() == pb.State_STATE_FAILED)
+	if undermined {
+		ad.say("It is %s, but its handler called %s, which was later found to have applied. "+
+			"Do not send it again under a new ID, which would repeat that call.", State(op), Key(children[found].GetKey()))
+		if ad.takes(pb.VerdictKind_VERDICT_KIND_COMPLETED, false) {
+			ad.offerVerdict("If all of the work applied", pb.VerdictKind_VERDICT_KIND_COMPLETED, "found at "+a.GetReceiver())
+		}
+	}
+	if op.GetSuccessor() != "" && (undermined || !protocol.Superseded(op)) {
+		ad.say("%s", wentOn(op.GetSuccessor()))
 		ad.offer("To see what became of it", Show(protocol.SuccessorKey(op)))
+	}
+	if undermined {
+		return ad.Advice
 	}
 	if op.GetDuplicateOf() != "" && protocol.Idle(op) && !protocol.Superseded(op) && !ad.observed() {
 		ad.duplicate()

@@ -257,3 +257,28 @@ func TestReferenceHasANameOnlyIfOneCanBeMeant(t *testing.T) {
 		}
 	}
 }
+
+func TestAdviceFollowsAChildsContradictionToItsParent(t *testing.T) {
+	t.Parallel()
+	s := newStory(t, "max_rounds: 1").send().pass(time.Hour)
+	parent := s.view()
+	child := &pb.Operation{
+		Key: &pb.OperationKey{Step: "shop/child", Id: "7"}, Parent: parent.GetKey(), State: pb.State_STATE_COMPLETED,
+		Findings: []*pb.Finding{{Kind: pb.FindingKind_FINDING_KIND_CONTRADICTION}},
+	}
+	says := func(op *pb.Operation, want string, children ...*pb.Operation) {
+		t.Helper()
+		text := strings.Join(Advise(op, s.agreement, s.now, children...).Paragraphs, " ")
+		if !strings.Contains(text, want) || len(children) > 0 && strings.Contains(text, "it is safe") {
+			t.Errorf("want %q in: %s", want, text)
+		}
+	}
+	says(parent, "it is safe to send it under a new ID")
+	says(parent, "shop/child 7, which was later found to have applied", child)
+	says(child, "does not change its parent, "+Key(parent.GetKey()))
+	parent.Successor = "next"
+	says(parent, "went on as next, which would apply it again", child)
+	if text := Contradiction("next"); !strings.Contains(text, "went on as next, which would apply it again") {
+		t.Errorf("a contradiction does not name the successor: %s", text)
+	}
+}

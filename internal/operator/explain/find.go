@@ -139,12 +139,15 @@ func Why(m *pb.Match) string {
 		outcome := map[pb.Effect]string{pb.Effect_EFFECT_APPLIED: "applied", pb.Effect_EFFECT_NOT_APPLIED: "did not apply either"}[m.GetEffect()]
 		return fmt.Sprintf("Nothing applied under this ID. The work went on as %s, which %s.", Quote(related.GetId()), cmp.Or(outcome, "may have applied, or still may"))
 	case pb.Basis_BASIS_TWIN:
+		if related.GetId() != op.GetDuplicateOf() {
+			return fmt.Sprintf("Nothing applied under this ID, but the same request then ran as %s, and has applied or may have.", Quote(related.GetId()))
+		}
 		return fmt.Sprintf("It was taken for a duplicate of %s, under which the same request has applied, or may have.", Quote(related.GetId()))
 	case pb.Basis_BASIS_CHILD_APPLIED:
 		return fmt.Sprintf("It is %s, but a part of the work applied: %s.", State(op), Key(related))
 	case pb.Basis_BASIS_CHILD_IN_DOUBT:
 		if related == nil {
-			return fmt.Sprintf("It is %s, but its handler made a call that has no record, and may have applied.", State(op))
+			return fmt.Sprintf("It is %s, but its handler may have made a call that has no record, and that may have applied.", State(op))
 		}
 		return fmt.Sprintf("It is %s, but its handler made a call that may have applied: %s.", State(op), Key(related))
 	default:

@@ -23,9 +23,19 @@ func Standing(v *pb.Verdict) string {
 	return fmt.Sprintf("The verdict that stands is %s, by %s at %s: “%s”.", Verdict(v.GetKind()), v.GetBy(), Time(v.GetTime().AsTime()), v.GetWhy())
 }
 
-// Contradiction is what to say of a verdict that was logged as one.
-const Contradiction = "The work had been denied, so this is logged as a contradiction, and the ID cannot run again. " +
-	"It may have applied twice, or although a caller was told otherwise: count the effects at the receiver."
+// Contradiction is what to say of a verdict that was logged as one, on an operation with this successor or none.
+func Contradiction(successor string) string {
+	const logged = "The work had been denied, so this is logged as a contradiction, and the ID cannot run again. " +
+		"It may have applied twice, or although a caller was told otherwise: count the effects at the receiver."
+	if successor == "" {
+		return logged
+	}
+	return logged + " " + wentOn(successor)
+}
+
+func wentOn(successor string) string {
+	return fmt.Sprintf("The work also went on as %s, which would apply it again. Cancel that, unless it has already run.", successor)
+}
 
 // WithForce ends each sentence that advises to force a verdict.
 const WithForce = "with `ops resolve --force`."

@@ -186,7 +186,7 @@ func (s *site) recorded(v *visit) *recorded {
 		if slices.ContainsFunc(op.GetFindings(), func(f *pb.Finding) bool {
 			return f.GetKind() == pb.FindingKind_FINDING_KIND_CONTRADICTION && proto.Equal(f.GetLastAt(), verdict.GetTime())
 		}) {
-			r.Contradiction = explain.Contradiction
+			r.Contradiction = explain.Contradiction(op.GetSuccessor())
 		}
 		return r
 	}

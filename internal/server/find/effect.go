@@ -100,12 +100,8 @@ func (j *judge) follow(ctx context.Context, r record) (conclusion, error) {
 	case protocol.Observed(r.agreement):
 		return conclusion{effect: notKnown, basis: pb.Basis_BASIS_OBSERVED}, nil
 	}
-	if op.GetDuplicateOf() != "" {
-		// The twin may be this work under another ID, or other work that looks the same.
-		twin := &pb.OperationKey{Step: op.GetKey().GetStep(), Scope: op.GetKey().GetScope(), Id: op.GetDuplicateOf()}
-		if effect, err := j.effectOf(ctx, twin); err != nil || effect != notApplied {
-			return conclusion{notKnown, pb.Basis_BASIS_TWIN, twin}, err
-		}
+	if twins, err := j.twins(ctx, r); err != nil || twins.effect != notApplied {
+		return twins, err
 	}
 	switch {
 	case op.GetState() != pb.State_STATE_FAILED && op.GetState() != pb.State_STATE_NOT_APPLIED:
@@ -125,6 +121,31 @@ func (j *judge) effectOf(ctx context.Context, key *pb.OperationKey) (pb.Effect, 
 	return c.effect, err
 }
 
+// twins concludes from the twin that refused an operation, and from any that has run in its place.
+// Each may be this work under another ID, or other work that looks the same.
+func (j *judge) twins(ctx context.Context, r record) (conclusion, error) {
+	op := r.op
+	if r.agreement.GetRefuseDuplicates() && len(op.GetLikenesses()) > 0 && !protocol.MayHaveEffect(op) {
+		q := store.Query{Limit: maxRows}
+		for _, hash := range ledger.RequestHashesOf(op) {
+			q.AnyTerm = append(q.AnyTerm, database.RequestTerm(hash))
+		}
+		others, more, err := j.list(ctx, q)
+		if i := slices.IndexFunc(others, func(other record) bool { return ledger.TookPlaceOf(other.op, op) }); i >= 0 {
+			return conclusion{notKnown, pb.Basis_BASIS_TWIN, others[i].op.GetKey()}, nil
+		} else if err != nil || more {
+			return unexamined, err
+		}
+	}
+	if op.GetDuplicateOf() != "" {
+		twin := &pb.OperationKey{Step: op.GetKey().GetStep(), Scope: op.GetKey().GetScope(), Id: op.GetDuplicateOf()}
+		if effect, err := j.effectOf(ctx, twin); err != nil || effect != notApplied {
+			return conclusion{notKnown, pb.Basis_BASIS_TWIN, twin}, err
+		}
+	}
+	return conclusion{effect: notApplied}, nil
+}
+
 // calls concludes from the calls of op's handler alone. One that applied is only a part of the work.
 func (j *judge) calls(ctx context.Context, op *pb.Operation) (conclusion, error) {
 	children, more, err := j.children(ctx, op)
@@ -140,7 +161,8 @@ func (j *judge) calls(ctx context.Context, op *pb.Operation) (conclusion, error)
 	if more {
 		all = unexamined
 	}
-	if op.GetUnlistedCalls() || protocol.AnnouncedByReference(op, "untraced") {
+	// Release 1 listed no child, so one that is purged leaves only the announcement.
+	if protocol.UnlistedCalls(op) || protocol.AnnouncedByReference(op, "traced") && len(children) == 0 {
 		doubt(nil)
 	}
 	for _, call := range op.GetCalls() {
@@ -177,10 +199,16 @@ func (j *judge) children(ctx context.Context, op *pb.Operation) (all []record, m
 	var others []*pb.OperationKey
 	for _, call := range op.GetCalls() {
 		read := slices.ContainsFunc(all, func(child record) bool { return ident.SameKey(child.op.GetKey(), call.GetKey()) })
-		if call.GetCreatedAt() != nil && !read {
+		if call.GetKey().GetId() != "" && !read {
 			others = append(others, call.GetKey())
 		}
 	}
 	listed, err := j.load(ctx, others...)
+	// A call with no permit has an outcome of its own on the list, which only a later effect overrules.
+	listed = slices.DeleteFunc(listed, func(child record) bool {
+		return !protocol.MayHaveEffect(child.op) && !slices.ContainsFunc(op.GetCalls(), func(call *pb.Call) bool {
+			return call.GetCreatedAt() != nil && ident.SameKey(child.op.GetKey(), call.GetKey())
+		})
+	})
 	return append(all, listed...), more, err
 }

@@ -28,7 +28,7 @@ func (p *process) guard(r request) {
 func (a *arrival) claim() {
 	req := &pb.ClaimRequest{
 		Key: key, Service: claimant(a.rules), Revision: a.rules.Revision, Token: a.claimToken,
-		Permit: a.permit, Fingerprint: fingerprint(a.payload), Verifier: a.verifier,
+		Permit: a.permit, Fingerprint: fingerprint(a.payload), Verifier: a.verifier, AnnouncesCalls: new(true),
 	}
 	a.ask(&pb.BatchItem{Request: &pb.BatchItem_Claim{Claim: req}}, func(result *pb.BatchResult) {
 		switch answer := answerOf(result); answer.GetDecision() {
