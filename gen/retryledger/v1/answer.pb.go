@@ -171,7 +171,7 @@ const (
 	Reason_REASON_ASK_ALONE Reason = 25
 	// The key ring lacks the key that the operation was stored under.
 	Reason_REASON_MISSING_KEY Reason = 26
-	// The access token is missing, wrong or revoked.
+	// The access token is missing, wrong, revoked or expired.
 	Reason_REASON_UNAUTHENTICATED Reason = 27
 	// The access token's role does not allow the request.
 	Reason_REASON_FORBIDDEN Reason = 28

@@ -1140,7 +1140,7 @@ type AuditCounts struct {
 	// COMPLETED or FAILED after a timeout, a lost reply, a retry or a time in doubt,
 	// and with no APPLIED_TWICE breach.
 	Recovered uint64 `protobuf:"varint,7,opt,name=recovered,proto3" json:"recovered,omitempty"`
-	// With an attempt that timed out.
+	// With an attempt that ended in DEADLINE_EXCEEDED, TIMEOUT, 408 or 504, or closed at its deadline.
 	TimedOut uint64 `protobuf:"varint,8,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
 	// With a breach of the retries or the logs check.
 	Breached uint64 `protobuf:"varint,9,opt,name=breached,proto3" json:"breached,omitempty"`

@@ -26,7 +26,7 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Auditor checks what happened against what was agreed. It is for operators.
+// Auditor checks what happened against what was agreed. It is for operators and viewers.
 type AuditorClient interface {
 	// Audit reads the operations that began in a period. It sends progress about
 	// once a second, and the report as its last message. It writes nothing.
@@ -64,7 +64,7 @@ type Auditor_AuditClient = grpc.ServerStreamingClient[AuditResponse]
 // All implementations must embed UnimplementedAuditorServer
 // for forward compatibility.
 //
-// Auditor checks what happened against what was agreed. It is for operators.
+// Auditor checks what happened against what was agreed. It is for operators and viewers.
 type AuditorServer interface {
 	// Audit reads the operations that began in a period. It sends progress about
 	// once a second, and the report as its last message. It writes nothing.
