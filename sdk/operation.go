@@ -15,6 +15,10 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol"
 )
 
+// Reply is a reply in its stored form, whatever its protocol. Where a receipt or an outcome
+// function needs the type of an HTTP response or of a function's result, this is it.
+type Reply = pb.Reply
+
 // Operation is one business action. It holds no payload.
 type Operation struct {
 	Step, Scope, ID string

@@ -8,6 +8,7 @@ package httpguard
 
 import (
 	"context"
+	"maps"
 	"net/http"
 	"slices"
 
@@ -72,10 +73,22 @@ func callOptions(ctx context.Context) []sdk.CallOption {
 	return opts
 }
 
-// Reply is an HTTP response for [sdk.Verdict].Reply, with Completed or Failed.
+// Reply is an HTTP response in its stored form, for a receipt or for [sdk.Verdict].Reply.
 // Callers get it as they would the original.
 func Reply(status int, header http.Header, body []byte) *pb.Reply {
 	return httpwire.Store(status, header, body)
+}
+
+// Write sends a [Reply], such as the one that the Run of pgtx or sqltx returns. For any other it answers 500.
+func Write(w http.ResponseWriter, reply *sdk.Reply) {
+	stored := reply.GetHttp()
+	if status := stored.GetStatus(); status < 200 || status > 999 {
+		http.Error(w, "retryledger: the reply is not an HTTP response", http.StatusInternalServerError)
+		return
+	}
+	maps.Copy(w.Header(), httpwire.LoadHeader(stored.GetHeaders()))
+	w.WriteHeader(int(stored.GetStatus()))
+	_, _ = w.Write(stored.GetBody()) // The client has left, and a repeat gets the reply.
 }
 
 // StatusHandler answers GET ?step=workflow/name&id=ID with the state of an

@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -151,6 +152,38 @@ func TestOwnHTTPRouteHasOutcomesAndSuccessors(t *testing.T) {
 		down.Store(false)
 		s.wantResults("stolen failed: card declined, FailedPrecondition", "good completed: receipt 1")
 		s.wantEffects("good")
+	})
+}
+
+func TestHTTPRouteKeepsEveryMessageThatDidNotComplete(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		s := newShop(t, on, "", "pay: {sender: orders, receiver: bank, external: true, http: POST /pay}",
+			"watch: {sender: orders, receiver: bank, external: true, http: POST /watched, mode: observe}")
+		bank := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			body, _ := io.ReadAll(r.Body)
+			s.effect(r.URL.Path + " " + string(body) + " " + r.Header.Get("Content-Type"))
+			code, _ := strconv.Atoi(string(body))
+			w.Header().Set("Location", "/elsewhere")
+			w.WriteHeader(code)
+		}))
+		defer bank.Close()
+		routes := map[string]outbox.Route{}
+		for _, path := range []string{"/pay", "/watched", "/no-step"} {
+			routes[path] = outbox.HTTP(s.orders, nil, bank.URL+path, "text/plain")
+		}
+		s.run(outbox.Relay{MaxTries: 2, Routes: routes})
+		publish := func(path, code string) {
+			s.must(s.app.Transact(t.Context(), func(tx stack.Tx) error { return tx.Publish(t.Context(), path, []byte(code)) }))
+		}
+		publish("/pay", "303")
+		s.drain()
+		for i, m := range [][2]string{{"/pay", "402"}, {"/watched", "503"}, {"/no-step", "200"}} {
+			publish(m[0], m[1])
+			s.await(i+1, parked)
+		}
+		publish("/pay", "503")
+		s.await(4, func(m outbox.Message) bool { return parked(m) || m.Waits > 1 })
+		s.wantEffects("/pay 303 text/plain", "/pay 402 text/plain", "/watched 503 text/plain", "/pay 503 text/plain")
 	})
 }
 

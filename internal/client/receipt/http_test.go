@@ -34,8 +34,7 @@ func TestHTTPHandlerIsReleasedFailedOrSettledFromItsReceipt(t *testing.T) {
 				out.WriteHeader(failWith)
 				return
 			}
-			out.WriteHeader(int(reply.GetHttp().GetStatus()))
-			_, _ = out.Write(reply.GetHttp().GetBody())
+			httpguard.Write(out, reply)
 		})))
 		defer srv.Close()
 		post := func(id, failWith string) (outcome, response string) {
@@ -82,8 +81,7 @@ func TestHTTPHandlerOfAForgottenOperationAnswersFromItsReceipt(t *testing.T) {
 				http.Error(out, "try again", http.StatusServiceUnavailable)
 				return
 			}
-			out.WriteHeader(int(reply.GetHttp().GetStatus()))
-			_, _ = out.Write(reply.GetHttp().GetBody())
+			httpguard.Write(out, reply)
 		})
 		// Each request meets a ledger that knows nothing.
 		post := func(body, wantOutcome, wantText string) {

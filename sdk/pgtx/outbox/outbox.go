@@ -13,6 +13,7 @@ import (
 	"errors"
 	"iter"
 	"log/slog"
+	"net/http"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -106,6 +107,12 @@ func OrderingKey(key string) sdk.CallOption {
 // [sdk.Client.DialOptions], and the method's generated package must be linked in.
 func GRPC(conn grpc.ClientConnInterface) Route {
 	return public(core.GRPC(conn))
+}
+
+// HTTP is a route that POSTs each payload to url, through the guard of rl and then base, which may be nil.
+// A step of rl's service must name the request. The outcome function of [Then] takes a *[sdk.Reply].
+func HTTP(rl *sdk.Client, base http.RoundTripper, url, contentType string) Route {
+	return public(core.HTTP(rl, base, url, contentType))
 }
 
 // Then gives a route an outcome function. Once a message has its final outcome, the relay

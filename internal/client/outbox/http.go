@@ -1,0 +1,46 @@
+package outbox
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+
+	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
+)
+
+// HTTP is the route that POSTs each payload to url. It makes its own client, so that the guard cannot be left out.
+func HTTP(rl *sdk.Client, base http.RoundTripper, url, contentType string) Route {
+	client := &http.Client{
+		Transport: httpguard.Transport(rl, base),
+		// A redirect is the reply that the guard has judged.
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}
+	return func(ctx context.Context, m Message) error {
+		ctx = httpguard.NewContext(ctx, sdk.OperationID(m.ID), sdk.Scope(m.Scope))
+		req, err := http.NewRequestWithContext(ctx, http.MethodPost, url, bytes.NewReader(m.Payload))
+		if err != nil {
+			return err
+		}
+		req.Header.Set("Content-Type", contentType)
+		resp, err := client.Do(req)
+		if err != nil {
+			return err
+		}
+		defer resp.Body.Close()
+		// Where the step is observed, the guard has yet to see the reply's end.
+		if _, err := io.Copy(io.Discard, resp.Body); err != nil {
+			return err
+		}
+		answered := fmt.Errorf("the receiver answered %s", resp.Status)
+		switch httpguard.OutcomeOf(resp, nil) {
+		case sdk.Completed:
+			return nil
+		case sdk.Failed:
+			return sdk.WithOutcome(answered, sdk.Failed)
+		}
+		return answered
+	}
+}
