@@ -51,6 +51,7 @@ compiled:
 	GOGC=400 go build ./...
 	GOGC=400 go build -race ./...
 	GOGC=400 go -C examples/gorm build -buildvcs=false -o /dev/null .
+	GOGC=400 go -C examples/stripe build -buildvcs=false -o /dev/null .
 	GOGC=400 go -C integration/testdata/stripe-go build -buildvcs=false ./...
 	GOGC=400 go -C integration/testdata/middleware-v1 build -buildvcs=false -o /dev/null .
 
@@ -58,9 +59,11 @@ compiled:
 	cd $* && npm ci
 	@touch $@
 
+# The linters that need types would analyse all of stripe-go, so its example gets only the others.
 lint: .bin/golangci-lint .bin/buf
 	for module in $(MODULES); do \
-		(cd $$module && GOGC=400 go vet ./... && GOGC=200 "$(BIN)/golangci-lint" run --allow-parallel-runners ./...) || exit; \
+		[[ $$module == examples/stripe ]] && fast=true || fast=false; \
+		(cd $$module && GOGC=400 go vet ./... && GOGC=200 "$(BIN)/golangci-lint" run --allow-parallel-runners --fast-only=$$fast ./...) || exit; \
 	done
 	.bin/buf lint
 	.bin/buf format --diff --exit-code

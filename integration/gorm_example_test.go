@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -11,11 +10,7 @@ import (
 
 func TestGormExampleBooksAndConfirmsOnce(t *testing.T) {
 	t.Parallel()
-	dsn, binary := stack.MariaDB.DSN(t), filepath.Join(harness.Folder(t), "gorm")
-	build := exec.CommandContext(t.Context(), "go", "build", "-C", "../examples/gorm", "-buildvcs=false", "-ldflags=-s -w", "-o", binary)
-	if output, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("build the example: %v\n%s", err, output)
-	}
+	dsn, binary := stack.MariaDB.DSN(t), harness.ModuleProgram(t, "examples/gorm")
 	agreements, err := filepath.Abs("../examples/gorm/agreements.yaml")
 	harness.Must(t, err)
 	ledger := harness.Serve(t, harness.SQLite(t), "--agreements="+agreements)

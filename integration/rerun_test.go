@@ -6,8 +6,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -62,11 +60,7 @@ func (p *keyedProvider) want(t *testing.T, charges int) {
 
 func TestStripeGoChargesOnceFromAHandlerThatRunsTwice(t *testing.T) {
 	t.Parallel()
-	binary := filepath.Join(harness.Folder(t), "stripe-handler")
-	build := exec.CommandContext(t.Context(), "go", "build", "-C", "testdata/stripe-go", "-buildvcs=false", "-ldflags=-s -w", "-o", binary, "./handler")
-	if output, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("build the handler: %v\n%s", err, output)
-	}
+	binary := harness.ModuleProgram(t, "integration/testdata/stripe-go/handler")
 	const lossy = ", repeatable: 24h, max_attempts: 1, cooldown: 0s, max_rounds: 50"
 	for name, row := range map[string]struct {
 		rules string

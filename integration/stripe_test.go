@@ -24,11 +24,7 @@ type stripeProgram func(t *testing.T, url, amounts, key string) *harness.Process
 // stripeGo is a module of its own, which keeps stripe-go out of ours and away from the race detector.
 func stripeGo(t *testing.T) stripeProgram {
 	t.Helper()
-	binary := filepath.Join(harness.Folder(t), "stripe-go")
-	build := exec.CommandContext(t.Context(), "go", "build", "-C", "testdata/stripe-go", "-buildvcs=false", "-ldflags=-s -w", "-o", binary)
-	if output, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("build stripe-go: %v\n%s", err, output)
-	}
+	binary := harness.ModuleProgram(t, "integration/testdata/stripe-go")
 	return func(t *testing.T, url, amounts, key string) *harness.Process {
 		t.Helper()
 		return harness.Start(t, binary, url, amounts, key)

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -103,19 +104,33 @@ var builds sync.Map // package → func() (string, error)
 // tests, and returns the path of the binary.
 func Program(t testing.TB, pkg string) string {
 	t.Helper()
+	return build(t, pkg, "", Module+"/"+pkg)
+}
+
+// ModuleProgram is [Program] for a main package in a module of its own, named by its folder in the project.
+func ModuleProgram(t testing.TB, folder string) string {
+	t.Helper()
+	root, err := exec.Command("go", "list", "-m", "-f={{.Dir}}", Module).Output()
+	Must(t, err)
+	return build(t, folder, filepath.Join(strings.TrimSpace(string(root)), folder), "-buildvcs=false", ".")
+}
+
+// build runs go build in dir, once for each name.
+func build(t testing.TB, name, dir string, args ...string) string {
+	t.Helper()
 	r := thisRun(t)
-	build, _ := builds.LoadOrStore(pkg, sync.OnceValues(func() (string, error) {
-		binary := filepath.Join(r.folder, "bin", pkg, path.Base(pkg))
+	once, _ := builds.LoadOrStore(name, sync.OnceValues(func() (string, error) {
+		binary := filepath.Join(r.folder, "bin", name, path.Base(name))
 		// Without debug information, linking takes half the time.
-		cmd := exec.Command("go", "build", "-ldflags=-s -w", "-o", binary, Module+"/"+pkg)
-		cmd.Env = append(os.Environ(), "GOTMPDIR="+r.folder)
+		cmd := exec.Command("go", append([]string{"build", "-ldflags=-s -w", "-o", binary}, args...)...)
+		cmd.Dir, cmd.Env = dir, append(os.Environ(), "GOTMPDIR="+r.folder)
 		cmd.SysProcAttr = r.membership()
 		if output, err := cmd.CombinedOutput(); err != nil {
-			return "", fmt.Errorf("build %s: %w\n%s", pkg, err, output)
+			return "", fmt.Errorf("build %s: %w\n%s", name, err, output)
 		}
 		return binary, nil
 	}))
-	binary, err := build.(func() (string, error))()
+	binary, err := once.(func() (string, error))()
 	Must(t, err)
 	return binary
 }
