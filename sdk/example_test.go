@@ -157,6 +157,35 @@ func ExampleScope() {
 	// booking a seat
 }
 
+type accountKey struct{}
+
+// Each call is in the scope of the account that is logged in, and none runs without one.
+func ExampleWithScope() {
+	rl, stop := dialBookings(
+		sdk.WithScope(func(ctx context.Context) (string, error) {
+			account, _ := ctx.Value(accountKey{}).(string) // set by your authentication
+			if account == "" {
+				return "", errors.New("nobody is logged in")
+			}
+			return account, nil
+		}),
+	)
+	defer stop()
+
+	for _, account := range []string{"acme", "globex", "acme", ""} {
+		ctx := context.WithValue(context.Background(), accountKey{}, account)
+		seat, err := rl.Do(ctx, "shop/book", "message-1", nil, bookSeat)
+		fmt.Printf("%q gets %q, refused: %t\n", account, seat, err != nil)
+	}
+	// Output:
+	// booking a seat
+	// "acme" gets "12A", refused: false
+	// booking a seat
+	// "globex" gets "12A", refused: false
+	// "acme" gets "12A", refused: false
+	// "" gets "", refused: true
+}
+
 // Status tells what became of an operation, and runs nothing.
 func ExampleClient_Status() {
 	ctx := context.Background()
@@ -164,10 +193,11 @@ func ExampleClient_Status() {
 	defer stop()
 	example.Must(rl.Do(ctx, "shop/book", "message-1", nil, bookSeat, sdk.Reference("invoice", "2041")))
 
-	op := example.Must(rl.Status(ctx, "shop/book", "message-1"))
+	op, err := rl.Status(ctx, "shop/book", "message-1")
+	example.Check(err)
 	fmt.Println(op.Outcome(), op.Reference("invoice"))
 
-	_, err := rl.Status(ctx, "shop/book", "message-2")
+	_, err = rl.Status(ctx, "shop/book", "message-2")
 	fmt.Println("no record:", errors.Is(err, sdk.ErrUnknownOperation))
 	// Output:
 	// booking a seat

@@ -21,8 +21,9 @@ steps:
 	if err != nil {
 		log.Fatal(err)
 	}
-	// In production, DB is a postgres:// URL or the path of a SQLite file.
-	rl, err := embedded.Open(ctx, server.Config{DB: ":memory:", Agreements: steps}, sdk.AsService("payments"))
+	// In production, this is a postgres:// URL or the path of a SQLite file.
+	const databaseURL = ":memory:"
+	rl, err := embedded.Open(ctx, server.Config{DB: databaseURL, Agreements: steps}, sdk.AsService("payments"))
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -30,7 +30,8 @@ steps:
 		fmt.Fprint(w, "charge ", charges)
 	})
 	mux.Handle("GET /operations", httpguard.StatusHandler(rl))
-	payments := httptest.NewServer(httpguard.Middleware(rl)(mux))
+	handler := httpguard.Middleware(rl)(mux)
+	payments := httptest.NewServer(handler)
 	defer payments.Close()
 
 	for range 2 {
@@ -48,23 +49,27 @@ steps:
 	// charge 1, replayed: "true"
 }
 
-func ExampleTransport() {
-	ledger, stop := example.Ledger(`
+// dialPayments connects to a ledger whose step shop/authorize calls a card provider.
+func dialPayments() (rl *sdk.Client, stop func()) {
+	ledger, stopLedger := example.Ledger(`
 workflow: shop
 steps:
   authorize: {sender: payments, receiver: cards, external: true, http: POST /authorizations, attempt_timeout: 10s}
 `)
+	rl = example.Must(sdk.Dial(context.Background(), ledger, sdk.AsService("payments")))
+	return rl, func() {
+		example.Check(rl.Close())
+		stopLedger()
+	}
+}
+
+func ExampleTransport() {
+	rl, stop := dialPayments()
 	defer stop()
-	rl := example.Must(sdk.Dial(context.Background(), ledger, sdk.AsService("payments")))
-	defer rl.Close()
-	// This provider answers 200 even when it declines.
-	cards := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "result=declined") }))
+	cards := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusPaymentRequired) }))
 	defer cards.Close()
 
-	client := &http.Client{Transport: httpguard.Transport(rl, nil,
-		httpguard.WithVerdict(func(_ *http.Response, body []byte) (sdk.Outcome, bool) {
-			return sdk.Failed, string(body) == "result=declined"
-		}))}
+	client := &http.Client{Transport: httpguard.Transport(rl, nil)}
 
 	ctx := httpguard.NewContext(context.Background(), sdk.OperationID("order-8472-payment-1"))
 	resp, err := client.Do(example.Must(http.NewRequestWithContext(ctx, http.MethodPost, cards.URL+"/authorizations", strings.NewReader("amount=4200"))))
@@ -77,9 +82,29 @@ steps:
 	case sdk.Failed:
 		fmt.Println("declined")
 	case sdk.NotApplied:
-		fmt.Println("not charged; it is safe to try again later")
+		fmt.Println("not charged; try again later")
 	case sdk.Uncertain:
 		fmt.Println("keep the order pending:", err)
 	}
 	// Output: declined
+}
+
+// This provider answers 200 even when it declines.
+func ExampleWithVerdict() {
+	rl, stop := dialPayments()
+	defer stop()
+	cards := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "result=declined") }))
+	defer cards.Close()
+
+	client := &http.Client{Transport: httpguard.Transport(rl, nil,
+		httpguard.WithVerdict(func(_ *http.Response, body []byte) (sdk.Outcome, bool) {
+			return sdk.Failed, string(body) == "result=declined"
+		}))}
+
+	ctx := httpguard.NewContext(context.Background(), sdk.OperationID("order-8472-payment-1"))
+	resp, err := client.Do(example.Must(http.NewRequestWithContext(ctx, http.MethodPost, cards.URL+"/authorizations", strings.NewReader("amount=4200"))))
+	example.Check(err)
+	defer resp.Body.Close()
+	fmt.Println(resp.StatusCode, httpguard.OutcomeOf(resp, err))
+	// Output: 200 failed
 }

@@ -99,7 +99,10 @@ func ExampleThen() {
 	defer stop()
 	pool := database(ctx)
 	defer pool.Close()
-	example.Check(pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error { return outbox.Publish(ctx, tx, "mail", []byte("nobody")) }))
+	payload := []byte("nobody")
+	example.Check(pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
+		return outbox.Publish(ctx, tx, "mail", payload)
+	}))
 
 	send := func(_ context.Context, m outbox.Message) error {
 		return sdk.WithOutcome(fmt.Errorf("%s has no mailbox", m.Payload), sdk.Failed)
@@ -109,7 +112,8 @@ func ExampleThen() {
 		_, err := fmt.Println(r.Outcome, r.Err)
 		return err
 	}
-	example.Check(outbox.Relay{Pool: pool, Routes: map[string]outbox.Route{"mail": outbox.Then(send, sent)}}.Run(ctx))
+	relay := outbox.Relay{Pool: pool, Routes: map[string]outbox.Route{"mail": outbox.Then(send, sent)}}
+	example.Check(relay.Run(ctx))
 }
 
 // The events of one order arrive in the order in which they were written.
