@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strconv"
@@ -34,25 +33,14 @@ type recovery struct {
 	restore func() string
 }
 
-// documentedRecovery runs the two blocks of commands under a heading of docs/backup.md.
+// documentedRecovery runs the commands under a heading of docs/backup.md. The first backs up, and the rest restore.
 func documentedRecovery(t *testing.T, heading, folder, db, restored string, env ...string) recovery {
-	page, err := os.ReadFile("../docs/backup.md")
-	harness.Must(t, err)
-	_, section, _ := strings.Cut(string(page), "\n## "+heading+"\n")
-	section, _, _ = strings.Cut(section, "\n## ")
-	blocks := regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section, -1)
-	if len(blocks) != 2 {
-		t.Fatalf("%s has %d blocks of commands, want a backup and a restore", heading, len(blocks))
-	}
-	run := func(script string) {
-		cmd := exec.Command("/bin/sh", "-euc", script)
-		cmd.Dir, cmd.Env = folder, env
-		if result := harness.StartCommand(t, cmd).Wait(); result.Status != 0 {
-			t.Fatalf("%s\n%s", script, result.Stderr)
+	p := openPage(t, "docs/backup.md", heading)
+	p.folder, p.env = folder, append(p.env, env...)
+	return recovery{db, func() { p.run("backup", 0) }, func() string {
+		for len(p.commands) > 0 {
+			p.run("", 0)
 		}
-	}
-	return recovery{db, func() { run(blocks[0][1]) }, func() string {
-		run(blocks[1][1])
 		return restored
 	}}
 }

@@ -14,8 +14,6 @@ import (
 	"github.com/retryledger/retryledger/integration/internal/harness"
 )
 
-// These tests follow docs/webhooks.md.
-
 const webhookSecret = "the real secret"
 
 // hookDelivery is one request to the webhook example, and what is to come of it.

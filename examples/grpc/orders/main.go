@@ -11,6 +11,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	"github.com/retryledger/retryledger/sdk"
@@ -60,6 +61,6 @@ func run(ctx context.Context, out io.Writer) error {
 	case sdk.NotApplied:
 		return fmt.Errorf("certainly not charged: %w", err)
 	default:
-		return fmt.Errorf("may have been charged, so keep this ID: %w", err)
+		return fmt.Errorf("may have been charged (%s), so keep this ID: %w", status.Code(err), err)
 	}
 }
