@@ -27,7 +27,7 @@ func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*p
 	resp := &pb.ResolveResponse{Answer: d.rule(req, children)}
 	d.nameSuccessor(resp.Answer)
 	if hasVerdict(d.op, req.Token) {
-		// Only this ID is stopped, so its author must hear of another under which the work goes on.
+		// Its author must hear of another under which the work goes on.
 		resp.Contradiction, resp.Answer.Successor = loggedAsContradiction(d.op, req.Token), d.op.Successor
 	} else {
 		resp.Standing = standingVerdict(d.op)

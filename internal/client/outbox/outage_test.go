@@ -210,6 +210,27 @@ func TestCancelReachesTheLastSuccessor(t *testing.T) {
 	})
 }
 
+func TestEffectFoundAfterADenialStopsEverySuccessor(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		s := newShop(t, on, brief)
+		s.answer(errInternal)
+		s.order("a")
+		stop := s.run(relayFor(s, note[*shopv1.ChargeResponse]))
+		s.await(1, waited(1))
+		s.answer(errDown)
+		s.rule(chargeStep, "a", pb.VerdictKind_VERDICT_KIND_NOT_APPLIED)
+		first := s.await(1, func(m outbox.Message) bool { return m.Successor != "" })[0].Successor
+		s.await(1, func(m outbox.Message) bool { return m.Successor != first })
+		stop()
+
+		s.rule(chargeStep, "a", pb.VerdictKind_VERDICT_KIND_COMPLETED)
+		s.answer(nil)
+		s.run(relayFor(s, note[*shopv1.ChargeResponse]))
+		s.wantResults("a completed")
+		s.wantEffects("a")
+	})
+}
+
 func TestOriginalIsKeptAsLongAsItsSuccessor(t *testing.T) {
 	stack.Each(t, func(t *testing.T, on stack.Kind) {
 		s := newShop(t, on, "max_attempts: 1, max_rounds: 1, cooldown: 1ms, keep_log: 2d")

@@ -65,7 +65,11 @@ func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Op
 		}
 	}
 	if op.GetSuccessor() != "" && (undermined || !protocol.Superseded(op)) {
-		ad.say("%s", wentOn(op.GetSuccessor()))
+		if undermined {
+			ad.say("The work also went on as %s, which would apply it again. Cancel that, unless it has already run.", op.GetSuccessor())
+		} else {
+			ad.say("%s", wentOn(op.GetSuccessor()))
+		}
 		ad.offer("To see what became of it", Show(protocol.SuccessorKey(op)))
 	}
 	if undermined {

@@ -278,7 +278,7 @@ func TestAdviceFollowsAChildsContradictionToItsParent(t *testing.T) {
 	says(child, "does not change its parent, "+Key(parent.GetKey()))
 	parent.Successor = "next"
 	says(parent, "went on as next, which would apply it again", child)
-	if text := Contradiction("next"); !strings.Contains(text, "went on as next, which would apply it again") {
+	if text := Contradiction("next"); !strings.Contains(text, "went on as next, which may have applied it again") {
 		t.Errorf("a contradiction does not name the successor: %s", text)
 	}
 }

@@ -95,6 +95,7 @@ func (c *Committer) Run(ctx context.Context, jobs []Job) error {
 	if err != nil {
 		return err
 	}
+	c.completeSuccessors(ctx, jobs)
 	// A permit that its parent refuses is never handed out, and its round ends with its budget.
 	return c.askParents(ctx, calls, func(j *Job) *pb.Call {
 		answer := j.Result.GetRecordAttempt().GetAnswer()
