@@ -24,7 +24,7 @@ type Verdict struct {
 
 	Outcome Outcome
 	// Reply goes with Completed: the reply that callers get. A
-	// *retryledgerv1.Reply is stored as it is, which serves HTTP and functions.
+	// *[Reply] is stored as it is, which serves HTTP and functions. An HTTP one may also go with Failed.
 	Reply proto.Message
 	// Err goes with Failed: the error that callers get.
 	Err error
