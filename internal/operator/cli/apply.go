@@ -27,12 +27,7 @@ func newApplyCommand() *cobra.Command {
 			"Steps that no file names are left alone, and --check only warns of them. Naming a\n" +
 			"retired step brings it back. A pause is no difference, and stays.",
 		Example: "  retryledger apply checkout.yaml --dry-run\n  retryledger apply agreements/ --check",
-		Args: func(_ *cobra.Command, names []string) error {
-			if len(names) == 0 {
-				return wrongCall("missing FILE or FOLDER")
-			}
-			return nil
-		},
+		Args:    filesOrFolders,
 	}
 	check := cmd.Flags().Bool("check", false, "show the differences, store nothing, and exit with status 3 if there are any; needs no token")
 	dryRun := cmd.Flags().Bool("dry-run", false, "show the differences, ask whether the server would accept them, and store nothing")

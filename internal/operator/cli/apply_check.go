@@ -35,7 +35,7 @@ func checkDrift(cmd *cobra.Command, c *client, agreements []*pb.Agreement, asJSO
 	if !asJSON {
 		printPlan(cmd.OutOrStdout(), plan.GetRegistrations())
 	}
-	// No apply could mend these, and a workflow's steps may be kept in several places.
+	// Steps that no file names are not drift: apply would leave them, and other files may hold them.
 	for _, a := range stored {
 		if step := a.GetStep(); current[step] != nil && !a.GetRetired() && workflows[registry.Workflow(step)] {
 			cmd.PrintErrf("? %s: on the server, but in none of these files. If it is no longer used: retryledger steps retire %[1]s\n", safe(step))

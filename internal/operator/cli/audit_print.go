@@ -102,8 +102,7 @@ func (p auditPrinter) figures(step *pb.StepAudit) {
 		explain.Number(c.GetNotApplied()), explain.Number(c.GetUnresolved()), explain.Number(c.GetUnderWay())))
 	p.paragraph("  ", fmt.Sprintf("%s recovered against %s unresolved; %s had a timeout.",
 		explain.Number(c.GetRecovered()), explain.Number(c.GetUnresolved()), explain.Number(c.GetTimedOut())))
-	p.paragraph("  ", fmt.Sprintf("Deliveries per operation: %.3f (%s).",
-		float64(c.GetDeliveries())/float64(c.GetOperations()), explain.AuditDeliveries(step)))
+	p.paragraph("  ", fmt.Sprintf("Deliveries per operation: %s (%s).", explain.AuditMeanDeliveries(c), explain.AuditDeliveries(step)))
 	if slices.Contains(step.GetOwners(), protocol.Anyone) {
 		p.paragraph("  ", "Its callers hold no permits, so max_attempts does not apply to them.")
 	}

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"fmt"
-	"io"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -68,16 +67,6 @@ func (c *client) batchOnce(ctx context.Context, items []*pb.BatchItem) ([]*pb.Ba
 	return resp.GetResults(), err
 }
 
-// progress tells of long work in plain lines, which suit a log as well as a terminal.
-type progress struct {
-	w    io.Writer
-	done int
-}
-
-// advance counts n more, and prints a line for each thousand passed.
-func (p *progress) advance(n int, rest string) {
-	const every = 1000
-	if p.done += n; p.done/every > (p.done-n)/every {
-		fmt.Fprintf(p.w, "%d %s\n", p.done, rest)
-	}
+func statusItem(req *pb.StatusRequest) *pb.BatchItem {
+	return &pb.BatchItem{Request: &pb.BatchItem_Status{Status: req}}
 }

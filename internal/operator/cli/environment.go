@@ -17,7 +17,7 @@ type emptyRule bool
 
 const (
 	emptyIsRefused emptyRule = false
-	// emptyIsUnset is for serve, which was released that way.
+	// emptyIsUnset is for serve, whose existing deployments may set empty variables.
 	emptyIsUnset emptyRule = true
 )
 
@@ -50,8 +50,8 @@ func flagsFromEnvironment(flags *pflag.FlagSet, empty emptyRule, except ...strin
 	return errors.Join(errs...)
 }
 
-// leftToServer is the flags of a proxy whose variables are set, but may be meant for a server. The first
-// release's proxy read none of them, so it could share a server's environment, and it needed these four flags.
+// leftToServer lists the proxy's flags whose variables are set but must be ignored. A proxy that has all four
+// required flags on its command line may share a server's environment, and these variables are then the server's.
 func leftToServer(flags *pflag.FlagSet) []string {
 	if !flags.Changed("listen") || !flags.Changed("upstream") || !flags.Changed("as") || !flags.Changed("scope-header") {
 		return nil
@@ -64,4 +64,10 @@ func leftToServer(flags *pflag.FlagSet) []string {
 
 func emptyVariable(name string) error {
 	return wrongCall("%s is set but empty: give it a value, or unset it", name)
+}
+
+func blank(value string) bool { return strings.TrimSpace(value) == "" }
+
+func emptyFlag(name string) error {
+	return wrongCall("--%s is empty: give it a value, or leave it out", name)
 }

@@ -18,12 +18,10 @@ func newLintCommand() *cobra.Command {
 			"and report any other manifest that sets retries. Folders are searched to any depth.\n" +
 			"It needs no server, and exits with status 3 if it has findings.",
 		Example: "  retryledger lint checkout.yaml service-config.json deploy/",
+		Args:    filesOrFolders,
 	}
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
-		if len(names) == 0 {
-			return wrongCall("missing FILE or FOLDER")
-		}
 		files, err := lintFiles(cmd, names)
 		if err != nil {
 			return err

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -14,7 +13,7 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
-// eraseReport is what an erasure came to. Its JSON form is a promise.
+// eraseReport is what an erasure came to. Scripts rely on its JSON form.
 type eraseReport struct {
 	DryRun        bool `json:"dryRun"`
 	Erased        int  `json:"erased"`
@@ -49,9 +48,9 @@ func newOpsEraseCommand(server *clientFlags) *cobra.Command {
 		switch {
 		case len(args) > 0 && flags.Changed("step"):
 			return wrongCall("give STEP and ID, or --scope with --step, not both")
-		case len(args) == 0 && strings.TrimSpace(*scope) == "":
+		case len(args) == 0 && blank(*scope):
 			return wrongCall("give STEP and ID, or a --scope that is not empty; operations with no scope are erased one at a time")
-		case strings.TrimSpace(e.why) == "":
+		case blank(e.why):
 			return wrongCall("missing --why: the reason goes into each operation's log")
 		}
 		ops, err := selectToErase(cmd, c, args, *step, *scope)
@@ -61,7 +60,7 @@ func newOpsEraseCommand(server *clientFlags) *cobra.Command {
 		e.by, e.progress.w = by(), cmd.ErrOrStderr()
 		if err := e.eraseAll(cmd.Context(), c, ops); err != nil {
 			advice := "\nIt is safe to run the same command again"
-			if denied(err) {
+			if accessDenied(err) {
 				advice = ""
 			}
 			return fmt.Errorf("stopped after %s: %w%s", explain.Count(e.Erased, "operation"), err, advice)
@@ -84,10 +83,7 @@ func selectToErase(cmd *cobra.Command, c *client, args []string, step, scope str
 		return nil, wrongCall("%w", err)
 	}
 	if cmd.Flags().Changed("step") {
-		if err := checkStep(step); err != nil {
-			return nil, err
-		}
-		if _, err := c.agreement(cmd.Context(), step, 0); err != nil {
+		if err := c.checkRegistered(cmd.Context(), step); err != nil {
 			return nil, err
 		}
 	}

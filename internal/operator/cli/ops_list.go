@@ -1,10 +1,8 @@
 package cli
 
 import (
-	"bufio"
 	"cmp"
 	"fmt"
-	"iter"
 	"strings"
 	"time"
 
@@ -13,7 +11,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
-	"github.com/retryledger/retryledger/internal/operator/verdictfile"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
@@ -103,8 +100,7 @@ func (f listFlags) request(cmd *cobra.Command, c *client) (*pb.ListOperationsReq
 		return nil, time.Time{}, err
 	}
 	if f.step != "" {
-		// A misspelt step must not look like one with nothing to show.
-		if _, err := c.agreement(cmd.Context(), f.step, 0); err != nil {
+		if err := c.checkRegistered(cmd.Context(), f.step); err != nil {
 			return nil, time.Time{}, err
 		}
 	}
@@ -182,8 +178,6 @@ func parseAge(flag, text string) (func(now time.Time) *timestamppb.Timestamp, er
 	return func(now time.Time) *timestamppb.Timestamp { return timestamppb.New(now.Add(-d)) }, nil
 }
 
-type operationSeq = iter.Seq2[*pb.Operation, error]
-
 // limited ends ops after limit of them, unless that is 0, and sets more if it cut any off.
 func limited(ops operationSeq, limit uint, more *bool) operationSeq {
 	return func(yield func(*pb.Operation, error) bool) {
@@ -195,78 +189,4 @@ func limited(ops operationSeq, limit uint, more *bool) operationSeq {
 			n++
 		}
 	}
-}
-
-func printOperationsTable(cmd *cobra.Command, ops operationSeq, now time.Time) error {
-	t := newTable(cmd.OutOrStdout(), "STEP", "SCOPE", "ID", "STATE", "AGE", "ATTEMPTS", "FINDINGS")
-	rows := 0
-	for op, err := range ops {
-		if err != nil {
-			return err
-		}
-		key := op.GetKey()
-		t.row(key.GetStep(), cmp.Or(key.GetScope(), "-"), key.GetId(), explain.State(op), explain.Age(now, op.GetCreatedAt().AsTime()),
-			fmt.Sprint(explain.Attempts(op)), cmp.Or(strings.Join(explain.Findings(op), ","), "-"))
-		// Aligning a column holds its rows back, so a long table is aligned in parts.
-		if rows++; rows%listPageSize == 0 {
-			if err := t.Flush(); err != nil {
-				return err
-			}
-		}
-	}
-	if rows == 0 {
-		cmd.PrintErrln("No operation matches.")
-		return nil
-	}
-	return t.Flush()
-}
-
-// printOperationsJSON holds one operation at a time. Output that was cut short is not valid JSON.
-func printOperationsJSON(cmd *cobra.Command, ops operationSeq) error {
-	const newLine = "\n    "
-	w, separator, end := bufio.NewWriter(cmd.OutOrStdout()), "", ""
-	fmt.Fprint(w, "{\n  \"operations\": [")
-	for op, err := range ops {
-		if err != nil {
-			return err
-		}
-		var item strings.Builder
-		if err := printJSON(&item, op); err != nil {
-			return err
-		}
-		if _, err := fmt.Fprint(w, separator, newLine, strings.ReplaceAll(strings.TrimSpace(item.String()), "\n", newLine)); err != nil {
-			return err
-		}
-		separator, end = ",", "\n  "
-	}
-	fmt.Fprint(w, end, "]\n}\n")
-	return w.Flush()
-}
-
-func printOperationsCSV(cmd *cobra.Command, c *client, ops operationSeq) error {
-	type revision struct {
-		step   string
-		number uint32
-	}
-	// Revisions never change, so each is read once.
-	agreements := map[revision]*pb.Agreement{}
-	w, rows := verdictfile.NewWriter(cmd.OutOrStdout()), 0
-	for op, err := range ops {
-		r := revision{op.GetKey().GetStep(), op.GetRevision()}
-		if err == nil && agreements[r] == nil {
-			agreements[r], err = c.agreement(cmd.Context(), r.step, r.number)
-		}
-		if err == nil {
-			err = w.Write(op, agreements[r])
-		}
-		if err != nil {
-			return fmt.Errorf("the export is incomplete: %w", err)
-		}
-		rows++
-	}
-	if err := w.Flush(); err != nil {
-		return err
-	}
-	cmd.PrintErrf("Exported %s.\n", explain.Count(rows, "operation"))
-	return nil
 }

@@ -200,7 +200,7 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 	}
 	show := explain.Show(row.Key).Line(r.server.repeatable()...)
 	resp, err := c.ledger.Resolve(cmd.Context(), item.GetResolve())
-	if denied(err) {
+	if accessDenied(err) {
 		return fmt.Errorf("nothing was recorded: %w", err)
 	}
 	if err != nil {

@@ -20,7 +20,7 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 )
 
-// fileReport is what became of a verdict file. Its JSON form is a promise.
+// fileReport is what became of a verdict file. Scripts rely on its JSON form.
 type fileReport struct {
 	DryRun bool `json:"dryRun"`
 	// Recorded counts by kind of verdict.
@@ -98,13 +98,13 @@ func (r *resolver) readFile(cmd *cobra.Command, c *client, defaults verdictfile.
 	slices.SortFunc(file.Problems, func(a, b verdictfile.Problem) int { return cmp.Compare(a.Line, b.Line) })
 	lines := []string{"nothing was recorded, as the file has " + explain.Count(len(file.Problems), "mistake") + ":"}
 	for _, p := range file.Problems {
-		lines = append(lines, place(r.from, p.Line)+p.Message)
+		lines = append(lines, linePrefix(r.from, p.Line)+p.Message)
 	}
 	return file, nil, errors.New(strings.Join(lines, "\n"))
 }
 
-// place starts a message about a line of a file, or for 0 about all of it.
-func place(file string, line int) string {
+// linePrefix starts a message about a line of a file, or for 0 about all of it.
+func linePrefix(file string, line int) string {
 	if line == 0 {
 		return inputName(file) + ": "
 	}
@@ -118,14 +118,13 @@ func (report *fileReport) send(ctx context.Context, c *client, keys *keyring.Rin
 		return err
 	}
 	// A refusal may only mean that an earlier run recorded the row.
-	var looks []*pb.BatchItem
+	var reads []*pb.BatchItem
 	for i, result := range results {
 		if result.GetResolve().GetAnswer().GetDecision() == pb.Decision_DECISION_REFUSED {
-			look := &pb.StatusRequest{Key: rows[i].Key, WithResult: rows[i].Reply != ""}
-			looks = append(looks, &pb.BatchItem{Request: &pb.BatchItem_Status{Status: look}})
+			reads = append(reads, statusItem(&pb.StatusRequest{Key: rows[i].Key, WithResult: rows[i].Reply != ""}))
 		}
 	}
-	seen, err := c.batch(ctx, looks)
+	seen, err := c.batch(ctx, reads)
 	if err != nil {
 		return err
 	}
@@ -148,7 +147,7 @@ func (report *fileReport) send(ctx context.Context, c *client, keys *keyring.Rin
 		default:
 			current := seen[0].GetStatus()
 			seen = seen[1:]
-			if holds(keys, current, items[i].GetResolve()) {
+			if hasVerdict(keys, current, items[i].GetResolve()) {
 				report.AlreadyRecorded++
 			} else {
 				report.skip(row, answer.GetReason(), explain.Refusal(row.Kind, resp, current.GetNow().AsTime()))
@@ -158,8 +157,8 @@ func (report *fileReport) send(ctx context.Context, c *client, keys *keyring.Rin
 	return nil
 }
 
-// batchOfRows is batch, but fails on an item's error unless that proves that
-// its row was not recorded, and says nothing about the rows that follow.
+// batchOfRows is batch, but an item's error fails the whole of it. The exceptions are the
+// errors that concern one row alone, and prove that it was not recorded.
 func (c *client) batchOfRows(ctx context.Context, items []*pb.BatchItem) ([]*pb.BatchResult, error) {
 	ofOneRow := []pb.Reason{pb.Reason_REASON_UNKNOWN_OPERATION, pb.Reason_REASON_UNKNOWN_STEP, pb.Reason_REASON_NEWER_RECORD}
 	results, err := c.batch(ctx, items)
@@ -171,8 +170,8 @@ func (c *client) batchOfRows(ctx context.Context, items []*pb.BatchItem) ([]*pb.
 	return results, err
 }
 
-// holds reports whether an operation already has the verdict of req.
-func holds(keys *keyring.Ring, current *pb.StatusResponse, req *pb.ResolveRequest) bool {
+// hasVerdict reports whether an operation already has the verdict of req.
+func hasVerdict(keys *keyring.Ring, current *pb.StatusResponse, req *pb.ResolveRequest) bool {
 	// A contradiction leaves a stored result as it was.
 	if current.GetResult() != nil && !protocol.Contradicted(current.GetOperation()) {
 		// One reply never encrypts to the same bytes twice.
@@ -194,10 +193,10 @@ func (report *fileReport) skip(row verdictfile.Row, reason pb.Reason, message st
 func (report *fileReport) text(file string) string {
 	var b strings.Builder
 	for _, row := range report.Skipped {
-		fmt.Fprintln(&b, safe(fmt.Sprintf("%sskipped %s. %s", place(file, row.Line), row.name, row.Message)))
+		fmt.Fprintln(&b, safe(fmt.Sprintf("%sskipped %s. %s", linePrefix(file, row.Line), row.name, row.Message)))
 	}
 	for _, row := range report.Contradictions {
-		fmt.Fprintln(&b, safe(fmt.Sprintf("%s%s. %s", place(file, row.Line), row.name, row.Message)))
+		fmt.Fprintln(&b, safe(fmt.Sprintf("%s%s. %s", linePrefix(file, row.Line), row.name, row.Message)))
 	}
 	total, kinds := 0, []string{}
 	for _, kind := range slices.Sorted(maps.Keys(report.Recorded)) {

@@ -62,11 +62,11 @@ func (r *resolver) checkRowKeys(cmd *cobra.Command, c *client, rows []verdictfil
 	)
 	withReply := slices.DeleteFunc(slices.Clone(rows), func(row verdictfile.Row) bool { return row.Reply == "" })
 	for rows := range slices.Chunk(withReply, batchItems) {
-		var looks []*pb.BatchItem
+		var reads []*pb.BatchItem
 		for _, row := range rows {
-			looks = append(looks, &pb.BatchItem{Request: &pb.BatchItem_Status{Status: &pb.StatusRequest{Key: row.Key}}})
+			reads = append(reads, statusItem(&pb.StatusRequest{Key: row.Key}))
 		}
-		results, err := c.batchOfRows(cmd.Context(), looks)
+		results, err := c.batchOfRows(cmd.Context(), reads)
 		if err != nil {
 			return nil, err
 		}

@@ -30,10 +30,7 @@ func newOpsSettlementsCommand(server *clientFlags) *cobra.Command {
 	follow := cmd.Flags().Bool("follow", false, "wait for new ones until interrupted")
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = server.connected(func(cmd *cobra.Command, c *client, args []string) error {
-		if err := checkStep(args[0]); err != nil {
-			return err
-		}
-		if _, err := c.agreement(cmd.Context(), args[0], 0); err != nil {
+		if err := c.checkRegistered(cmd.Context(), args[0]); err != nil {
 			return err
 		}
 		req := &pb.ListSettlementsRequest{Step: args[0], After: *after, PageSize: listPageSize}

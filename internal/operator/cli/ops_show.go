@@ -36,7 +36,7 @@ func newOpsShowCommand(server *clientFlags) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		var d dossier
+		var d operationDetails
 		if d.StatusResponse, err = c.status(cmd.Context(), key); err != nil {
 			return err
 		}
@@ -65,14 +65,14 @@ func newOpsShowCommand(server *clientFlags) *cobra.Command {
 	return cmd
 }
 
-// dossier is all that is shown of one operation.
-type dossier struct {
+// operationDetails is all that is shown of one operation.
+type operationDetails struct {
 	*pb.StatusResponse
 	agreement *pb.Agreement
 	children  []*pb.Operation
 }
 
-type dossierJSON struct {
+type operationDetailsJSON struct {
 	Operation  asProtoJSON   `json:"operation"`
 	Now        asProtoJSON   `json:"now"`
 	Agreement  asProtoJSON   `json:"agreement"`
@@ -80,12 +80,12 @@ type dossierJSON struct {
 	DerivedKey string        `json:"derivedKey,omitempty"`
 }
 
-func (d dossier) asJSON() dossierJSON {
+func (d operationDetails) asJSON() operationDetailsJSON {
 	op := d.GetOperation()
-	return dossierJSON{asProtoJSON{op}, asProtoJSON{d.GetNow()}, asProtoJSON{d.agreement}, asJSONList(d.children), explain.SentKey(op, d.agreement)}
+	return operationDetailsJSON{asProtoJSON{op}, asProtoJSON{d.GetNow()}, asProtoJSON{d.agreement}, asJSONList(d.children), explain.SentKey(op, d.agreement)}
 }
 
-func (d dossier) printSummary(w io.Writer) {
+func (d operationDetails) printSummary(w io.Writer) {
 	op, a, since := d.GetOperation(), d.agreement, d.GetOperation().GetStateSince().AsTime()
 	t := newTable(w)
 	field := func(name string, values ...string) {
@@ -124,7 +124,7 @@ func (d dossier) printSummary(w io.Writer) {
 	t.Flush()
 }
 
-func (d dossier) printTimeline(w io.Writer) {
+func (d operationDetails) printTimeline(w io.Writer) {
 	const clock = "15:04:05.000"
 	var day string
 	for _, event := range explain.Timeline(d.GetOperation(), d.agreement) {
@@ -147,7 +147,7 @@ func (d dossier) printTimeline(w io.Writer) {
 	}
 }
 
-func (d dossier) printAdvice(w io.Writer, flags []string) {
+func (d operationDetails) printAdvice(w io.Writer, flags []string) {
 	advice := explain.Advise(d.GetOperation(), d.agreement, d.GetNow().AsTime(), d.children...)
 	fmt.Fprint(w, "\nWhat to do next")
 	for _, paragraph := range advice.Paragraphs {

@@ -51,7 +51,7 @@ type proxyFlags struct {
 	maxRequests                    int
 	clientTimeout, stopTimeout     time.Duration
 	drain                          time.Duration
-	logFormat, logLevel            string
+	log                            *logFlags
 }
 
 func newProxyCommand() *cobra.Command {
@@ -92,8 +92,7 @@ func newProxyCommand() *cobra.Command {
 	flags.DurationVar(&f.clientTimeout, "client-timeout", 30*time.Second, "how long a client may stall, sending or receiving")
 	flags.DurationVar(&f.drain, "drain", 0, drainHelp)
 	flags.DurationVar(&f.stopTimeout, "stop-timeout", time.Minute, "how long a stop waits for the requests under way; keep it at least the steps' run_timeout")
-	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
-	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")
+	f.log = addLogFlags(flags)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return f.run(cmd) }
 	return cmd
 }
@@ -106,7 +105,7 @@ func (f *proxyFlags) run(cmd *cobra.Command) error {
 	for _, name := range []string{"agreements", "verify-url", "descriptors", "upstream-tls-ca"} {
 		// A script's unset variable must not switch one off in silence.
 		if flag := cmd.Flag(name); flag.Changed && blank(strings.Trim(flag.Value.String(), "[]")) {
-			return wrongCall("--%s is empty: give it a value, or leave it out", name)
+			return emptyFlag(name)
 		}
 	}
 	config, err := f.config()
@@ -117,7 +116,7 @@ func (f *proxyFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	if config.Logger, err = newLogger(cmd.ErrOrStderr(), f.logFormat, f.logLevel); err != nil {
+	if config.Logger, err = f.log.logger(cmd.ErrOrStderr()); err != nil {
 		return err
 	}
 	for _, flag := range unread {
@@ -287,7 +286,7 @@ func (f *proxyFlags) dial(ctx context.Context, logger *slog.Logger, metrics prom
 	switch {
 	case link.RefusesAccess(err):
 		return nil, fmt.Errorf("the server does not let the proxy act as %s (%s): give that service's token with --token-file, --token or RETRYLEDGER_TOKEN",
-			f.service, serversWords(err))
+			f.service, statusMessage(err))
 	case err != nil:
 		// The SDK's own prefix would be printed twice.
 		return nil, cmp.Or(errors.Unwrap(err), err)

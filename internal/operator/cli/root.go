@@ -137,3 +137,11 @@ func arguments(names ...string) cobra.PositionalArgs {
 		return nil
 	}
 }
+
+// filesOrFolders accepts one argument or more.
+func filesOrFolders(_ *cobra.Command, names []string) error {
+	if len(names) == 0 {
+		return wrongCall("missing FILE or FOLDER")
+	}
+	return nil
+}

@@ -2,11 +2,8 @@ package cli
 
 import (
 	"errors"
-	"fmt"
 	"io"
-	"log/slog"
 	"net"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -26,7 +23,7 @@ type serveFlags struct {
 	drain               time.Duration
 	db                  *databaseFlags
 	agreements          []string
-	logFormat, logLevel string
+	log                 *logFlags
 	cert, key, clientCA string
 	insecure, noMigrate bool
 }
@@ -49,8 +46,7 @@ func newServeCommand() *cobra.Command {
 	flags.DurationVar(&f.drain, "drain", 0, drainHelp)
 	flags.StringArrayVar(&f.agreements, "agreements", nil, "register the steps in this `FILE` or folder that are missing, unless one could run a recorded ID again; may be repeated")
 	flags.BoolVar(&f.noMigrate, "no-migrate", false, "refuse a database that is not up to date, and leave it to the migrate command")
-	flags.StringVar(&f.logFormat, "log-format", "text", "the log's `FORMAT`: text or json")
-	flags.StringVar(&f.logLevel, "log-level", "info", "the least `LEVEL` to log: debug, info, warn or error")
+	f.log = addLogFlags(flags)
 	flags.StringVar(&f.cert, "tls-cert", "", "serve TLS on both ports, with the certificate chain in this PEM `FILE`")
 	flags.StringVar(&f.key, "tls-key", "", "the certificate's key, a PEM `FILE`")
 	flags.StringVar(&f.clientCA, "tls-client-ca", "", "require client certificates signed by an authority in this PEM `FILE`")
@@ -99,19 +95,6 @@ func (f *serveFlags) serve(cmd *cobra.Command) (err error) {
 	return s.Serve(cmd.Context(), rpc, web)
 }
 
-func off(address string) bool { return address == "" || address == "off" }
-
-func listenAt(flag, address string) (net.Listener, error) {
-	if _, _, err := net.SplitHostPort(address); err != nil {
-		return nil, wrongCall("%s must be HOST:PORT, such as %s, not %q", flag, defaultServer, address)
-	}
-	l, err := net.Listen("tcp", address)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", flag, err)
-	}
-	return l, nil
-}
-
 func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) {
 	if (f.cert == "") != (f.key == "") || f.cert == "" && f.clientCA != "" {
 		return config, wrongCall("TLS needs both --tls-cert and --tls-key")
@@ -120,7 +103,7 @@ func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) 
 		return config, wrongCall("--drain must not be negative")
 	}
 	config = server.Config{NoMigrate: f.noMigrate, TLSCert: f.cert, TLSKey: f.key, TLSClientCA: f.clientCA, Insecure: f.insecure, Drain: f.drain}
-	if config.Logger, err = newLogger(stderr, f.logFormat, f.logLevel); err != nil {
+	if config.Logger, err = f.log.logger(stderr); err != nil {
 		return config, err
 	}
 	if config.DB, err = f.db.name(); err != nil {
@@ -129,19 +112,4 @@ func (f *serveFlags) config(stderr io.Writer) (config server.Config, err error) 
 	files, err := readAgreementsFlag(f.agreements)
 	config.Agreements = files.agreements
 	return config, err
-}
-
-func newLogger(w io.Writer, logFormat, logLevel string) (*slog.Logger, error) {
-	var level slog.Level
-	if level.UnmarshalText([]byte(logLevel)) != nil {
-		return nil, wrongCall("--log-level must be debug, info, warn or error, not %q", logLevel)
-	}
-	options := &slog.HandlerOptions{Level: level}
-	switch strings.ToLower(logFormat) {
-	case "text":
-		return slog.New(slog.NewTextHandler(w, options)), nil
-	case "json":
-		return slog.New(slog.NewJSONHandler(w, options)), nil
-	}
-	return nil, wrongCall("--log-format must be text or json, not %q", logFormat)
 }

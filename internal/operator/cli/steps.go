@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -44,6 +45,15 @@ func checkStep(step string) error {
 		return wrongCall("%w", err)
 	}
 	return nil
+}
+
+// checkRegistered keeps a misspelt step from looking like one with no operations.
+func (c *client) checkRegistered(ctx context.Context, step string) error {
+	if err := checkStep(step); err != nil {
+		return err
+	}
+	_, err := c.agreement(ctx, step, 0)
+	return err
 }
 
 type agreementsJSON struct {

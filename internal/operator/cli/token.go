@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -9,37 +8,13 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
-	"github.com/retryledger/retryledger/internal/server/auth"
 	"github.com/retryledger/retryledger/internal/server/store"
 	"github.com/retryledger/retryledger/internal/server/store/open"
 )
-
-// databaseTokens answers as a server would, from a database that is opened directly.
-type databaseTokens struct{ db store.Store }
-
-func (d databaseTokens) CreateToken(ctx context.Context, req *pb.CreateTokenRequest, _ ...grpc.CallOption) (*pb.CreateTokenResponse, error) {
-	return auth.Create(ctx, d.db, auth.Grant{Name: req.GetName(), Role: req.GetRole()}, auth.Identity{})
-}
-
-func (d databaseTokens) CreateExpiringToken(ctx context.Context, req *pb.CreateExpiringTokenRequest, _ ...grpc.CallOption) (*pb.CreateExpiringTokenResponse, error) {
-	made, err := auth.Create(ctx, d.db, auth.Grant{Name: req.GetName(), Role: req.GetRole(), Lifetime: req.GetLifetime().AsDuration()}, auth.Identity{})
-	return &pb.CreateExpiringTokenResponse{Token: made.GetToken(), Secret: made.GetSecret()}, err
-}
-
-func (d databaseTokens) ListTokens(ctx context.Context, _ *pb.ListTokensRequest, _ ...grpc.CallOption) (*pb.ListTokensResponse, error) {
-	tokens, err := auth.List(ctx, d.db)
-	return &pb.ListTokensResponse{Tokens: tokens}, err
-}
-
-func (d databaseTokens) RevokeToken(ctx context.Context, req *pb.RevokeTokenRequest, _ ...grpc.CallOption) (*pb.RevokeTokenResponse, error) {
-	token, err := auth.Revoke(ctx, d.db, req.GetId(), "")
-	return &pb.RevokeTokenResponse{Token: token}, err
-}
 
 type tokenFlags struct {
 	client   *clientFlags
@@ -108,8 +83,8 @@ func (f tokenFlags) listCommand() *cobra.Command {
 			case *asJSON:
 				return printJSON(cmd.OutOrStdout(), &pb.ListTokensResponse{Tokens: all})
 			case len(all) == 0:
-				_, err := fmt.Fprintln(cmd.ErrOrStderr(), "There are no tokens, so callers are taken at their word.")
-				return err
+				cmd.PrintErrln("There are no tokens, so callers are taken at their word.")
+				return nil
 			}
 			table := newTable(cmd.OutOrStdout(), "ID", "NAME", "ROLE", "CREATED", "REVOKED", "EXPIRES")
 			for _, t := range all {

@@ -77,7 +77,7 @@ func createToken(ctx context.Context, tokens pb.AccessClient, g auth.Grant) (*pb
 func (f tokenFlags) adopt(cmd *cobra.Command, grant auth.Grant, file string, asJSON bool) error {
 	switch {
 	case blank(file):
-		return wrongCall("--from-file is empty: give it a value, or leave it out")
+		return emptyFlag("from-file")
 	case !f.database.given():
 		return wrongCall("--from-file needs --db or --db-url-file: a server makes its own secrets")
 	}

@@ -10,6 +10,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -146,4 +147,16 @@ func (d *Demo) connect(addr string, opts ...grpc.DialOption) (*grpc.ClientConn, 
 		d.onClose(conn.Close)
 	}
 	return conn, err
+}
+
+// serveHTTP serves until Close, and returns the server's URL.
+func (d *Demo) serveHTTP(handler http.Handler) (string, error) {
+	listener, err := net.Listen("tcp", AnyPort)
+	if err != nil {
+		return "", err
+	}
+	srv := &http.Server{Handler: handler, ReadHeaderTimeout: patience}
+	go srv.Serve(listener) //nolint:errcheck // callers notice if it fails
+	d.onClose(srv.Close)
+	return "http://" + listener.Addr().String(), nil
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"strings"
 	"sync"
@@ -79,18 +78,6 @@ func post(ctx context.Context, client *http.Client, url, order string) sdk.Outco
 		defer resp.Body.Close()
 	}
 	return httpguard.OutcomeOf(resp, err)
-}
-
-// serveHTTP serves until Close, and returns the server's URL.
-func (d *Demo) serveHTTP(handler http.Handler) (string, error) {
-	listener, err := net.Listen("tcp", AnyPort)
-	if err != nil {
-		return "", err
-	}
-	srv := &http.Server{Handler: handler, ReadHeaderTimeout: patience}
-	go srv.Serve(listener) //nolint:errcheck // callers notice if it fails
-	d.onClose(srv.Close)
-	return "http://" + listener.Addr().String(), nil
 }
 
 // startBilling starts the service between the shop and the provider. Its handler knows nothing of outcomes.

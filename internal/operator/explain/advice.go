@@ -42,8 +42,8 @@ type Action struct {
 func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Operation) Advice {
 	ad := adviser{op: op, agreement: a, now: now, children: children}
 	for _, kind := range verdictOrder {
-		if takes := ad.takes(kind, false); takes || ad.takes(kind, true) {
-			ad.Verdicts = append(ad.Verdicts, Option{kind, !takes})
+		if accepts := ad.accepts(kind, false); accepts || ad.accepts(kind, true) {
+			ad.Verdicts = append(ad.Verdicts, Option{kind, !accepts})
 		}
 	}
 	if protocol.Contradicted(op) {
@@ -54,25 +54,25 @@ func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Op
 			ad.offer("To see what became of the parent", Show(parent))
 		}
 	}
-	// The operation's state may rest on a denial of that child.
+	// The operation may count as not applied only because a child did, and that child has since reported an effect.
 	found := slices.IndexFunc(children, protocol.Contradicted)
-	undermined := found >= 0 && !protocol.Contradicted(op) && (protocol.Idle(op) || op.GetState() == pb.State_STATE_FAILED)
-	if undermined {
+	childApplied := found >= 0 && !protocol.Contradicted(op) && (protocol.Idle(op) || op.GetState() == pb.State_STATE_FAILED)
+	if childApplied {
 		ad.say("It is %s, but its handler called %s, which was later found to have applied. "+
 			"Do not send it again under a new ID, which would repeat that call.", State(op), Key(children[found].GetKey()))
-		if ad.takes(pb.VerdictKind_VERDICT_KIND_COMPLETED, false) {
+		if ad.accepts(pb.VerdictKind_VERDICT_KIND_COMPLETED, false) {
 			ad.offerVerdict("If all of the work applied", pb.VerdictKind_VERDICT_KIND_COMPLETED, "found at "+a.GetReceiver())
 		}
 	}
-	if op.GetSuccessor() != "" && (undermined || !protocol.Superseded(op)) {
-		if undermined {
+	if op.GetSuccessor() != "" && (childApplied || !protocol.Superseded(op)) {
+		if childApplied {
 			ad.say("The work also went on as %s, which would apply it again. Cancel that, unless it has already run.", op.GetSuccessor())
 		} else {
 			ad.say("%s", wentOn(op.GetSuccessor()))
 		}
 		ad.offer("To see what became of it", Show(protocol.SuccessorKey(op)))
 	}
-	if undermined {
+	if childApplied {
 		return ad.Advice
 	}
 	if op.GetDuplicateOf() != "" && protocol.Idle(op) && !protocol.Superseded(op) && !ad.observed() {
@@ -99,7 +99,7 @@ func Advise(op *pb.Operation, a *pb.Agreement, now time.Time, children ...*pb.Op
 			ad.settled("The work was rejected for good; a corrected request needs a new ID.", "error")
 		}
 	}
-	if op.GetState() != pb.State_STATE_UNCERTAIN && !protocol.Contradicted(op) && ad.takes(pb.VerdictKind_VERDICT_KIND_COMPLETED, false) {
+	if op.GetState() != pb.State_STATE_UNCERTAIN && !protocol.Contradicted(op) && ad.accepts(pb.VerdictKind_VERDICT_KIND_COMPLETED, false) {
 		ad.offerVerdict("If you find that it applied after all", pb.VerdictKind_VERDICT_KIND_COMPLETED, "found at "+a.GetReceiver())
 	}
 	return ad.Advice
@@ -163,7 +163,7 @@ func (ad *adviser) uncertain() {
 	default:
 		// With no duration, run_timeout has passed but the sweeper has yet to write that.
 		wait := denial.GetDuration().AsDuration()
-		ad.offer(fmt.Sprintf("If you find nothing, that proves nothing yet, as a claim may still act. Start again after %s", moment(ad.now, wait)),
+		ad.offer(fmt.Sprintf("If you find nothing, that proves nothing yet, as a claim may still act. Start again after %s", endOfWait(ad.now, wait)),
 			Show(ad.op.GetKey()))
 	}
 }
@@ -242,8 +242,8 @@ func (ad *adviser) try(kind pb.VerdictKind, force bool) *pb.ResolveResponse {
 	return ad.decide(&pb.BatchItem{Request: &pb.BatchItem_Resolve{Resolve: req}}).GetResolve()
 }
 
-// takes reports whether the ledger would log a verdict.
-func (ad *adviser) takes(kind pb.VerdictKind, force bool) bool {
+// accepts reports whether the ledger would log a verdict.
+func (ad *adviser) accepts(kind pb.VerdictKind, force bool) bool {
 	resp := ad.try(kind, force)
 	return resp.GetAnswer().GetDecision() != pb.Decision_DECISION_REFUSED && resp.GetStanding() == nil
 }
@@ -260,7 +260,7 @@ func (ad *adviser) nextRound() (string, bool) {
 	case wait.AsDuration() == 0:
 		return "from now on", true
 	default:
-		return "from " + moment(ad.now, wait.AsDuration()), true
+		return "from " + endOfWait(ad.now, wait.AsDuration()), true
 	}
 }
 
@@ -280,8 +280,8 @@ func (ad *adviser) decide(item *pb.BatchItem) *pb.BatchResult {
 	return result
 }
 
-// moment names the end of a wait, rounded up so that nobody comes back early.
-func moment(now time.Time, wait time.Duration) string {
+// endOfWait names the end of a wait, rounded up so that nobody comes back early.
+func endOfWait(now time.Time, wait time.Duration) string {
 	const almost = time.Second - 1
 	return fmt.Sprintf("%s (in %s)", Time(now.Add(wait+almost)), Span(max(wait+almost, time.Second).Truncate(time.Second)))
 }

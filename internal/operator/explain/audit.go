@@ -4,9 +4,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/dustin/go-humanize"
-	"github.com/dustin/go-humanize/english"
-
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
@@ -135,6 +132,14 @@ func AuditDeliveries(step *pb.StepAudit) string {
 	return strings.Join(spread, "; ")
 }
 
+// AuditMeanDeliveries is the number of deliveries per operation, or a dash if there is no operation.
+func AuditMeanDeliveries(c *pb.AuditCounts) string {
+	if c.GetOperations() == 0 {
+		return "–"
+	}
+	return fmt.Sprintf("%.3f", float64(c.GetDeliveries())/float64(c.GetOperations()))
+}
+
 // AuditSummary is a report's result, in a sentence or two.
 func AuditSummary(report *pb.AuditReport) string {
 	steps := func(applies func(*pb.StepAudit) bool) (n uint64) {
@@ -182,9 +187,3 @@ func AuditSummary(report *pb.AuditReport) string {
 	}
 	return summary
 }
-
-// Number writes a count with its thousands apart: "1,000,000".
-func Number(n uint64) string { return humanize.Comma(int64(n)) }
-
-// Tally is [Count] for numbers that may be large.
-func Tally(n uint64, noun string) string { return english.Plural(int(n), noun, "") }

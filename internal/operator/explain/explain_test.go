@@ -232,7 +232,7 @@ func TestDenyingAReportedEffectIsRefusedInWords(t *testing.T) {
 func TestEveryFindingStopReasonAndBodyHasWords(t *testing.T) {
 	t.Parallel()
 	for n, name := range pb.FindingKind_name {
-		if n > 0 && breaches[pb.FindingKind(n)] == "" {
+		if n > 0 && findingSentence(pb.FindingKind(n)) == "" {
 			t.Errorf("%s has no words", name)
 		}
 	}

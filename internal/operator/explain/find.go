@@ -43,7 +43,7 @@ func Found(resp *pb.FindOperationsResponse) Answer {
 		a.Headline = effects(matches)
 		say("The search found %d operations, and they differ. Look for the one that you mean.", len(matches))
 	case len(matches) > 1:
-		say("The search found %d operations, and each is %s. They may be separate pieces of work.", len(matches), alike[matches[0].GetEffect()])
+		say("The search found %d operations, and each is %s. They may be separate pieces of work.", len(matches), sharedEffectWords[matches[0].GetEffect()])
 	case complete:
 		say("No operation matches.")
 	}
@@ -56,7 +56,7 @@ func Found(resp *pb.FindOperationsResponse) Answer {
 	return a
 }
 
-var alike = map[pb.Effect]string{
+var sharedEffectWords = map[pb.Effect]string{
 	pb.Effect_EFFECT_APPLIED:     "known to have applied",
 	pb.Effect_EFFECT_NOT_APPLIED: "known not to have applied",
 	pb.Effect_EFFECT_NOT_KNOWN:   "in doubt",

@@ -50,7 +50,7 @@ func refusal(kind pb.VerdictKind, answer *pb.Answer, now time.Time) string {
 			"Read it again, then check the real world again."
 	case pb.Reason_REASON_CLAIM_NOT_OVER:
 		return fmt.Sprintf("The claim of attempt %d may still act until %s, so finding nothing proves nothing yet. "+
-			"After that, read it again, then check the real world again.", answer.GetAttempt(), moment(now, answer.GetDuration().AsDuration()))
+			"After that, read it again, then check the real world again.", answer.GetAttempt(), endOfWait(now, answer.GetDuration().AsDuration()))
 	case pb.Reason_REASON_EFFECT_REPORTED:
 		return fmt.Sprintf("The claim of attempt %d has reported an effect, which this verdict would deny. Only completed is accepted.", answer.GetAttempt())
 	case pb.Reason_REASON_CHILD_STANDS:

@@ -2,6 +2,7 @@ package explain
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -46,12 +47,7 @@ func (t *Thread) Last() *pb.Post { return t.last }
 
 // InForce returns the post of each step's current revision, by step.
 func (t *Thread) InForce() []*pb.Post {
-	var posts []*pb.Post
-	for _, p := range t.inForce {
-		posts = append(posts, p)
-	}
-	slices.SortFunc(posts, func(a, b *pb.Post) int { return cmp.Compare(a.GetStep(), b.GetStep()) })
-	return posts
+	return slices.SortedFunc(maps.Values(t.inForce), func(a, b *pb.Post) int { return cmp.Compare(a.GetStep(), b.GetStep()) })
 }
 
 // Sequel says what has become of one of the thread's posts.

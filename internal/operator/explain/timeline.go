@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -175,20 +176,21 @@ func (t *timeline) claim(name string, c *pb.Claim) {
 	}
 }
 
-var breaches = map[pb.FindingKind]string{
-	pb.FindingKind_FINDING_KIND_PASSIVE_RETRY:      "%s tried to send, but does not own the retries",
-	pb.FindingKind_FINDING_KIND_UNDECLARED_RETRY:   "%s resent a request under a permit that had already arrived",
-	pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED:    "%s used this ID with a different payload",
-	pb.FindingKind_FINDING_KIND_LATE_ARRIVAL:       "a request from %s arrived after its permit became void",
-	pb.FindingKind_FINDING_KIND_NO_PERMIT:          "a request from %s arrived with no valid permit",
-	pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER: "%s answered with success and never claimed",
-	pb.FindingKind_FINDING_KIND_CONTRADICTION:      "an effect at %s was reported after it had been denied",
-	pb.FindingKind_FINDING_KIND_NO_ID:              "%s let through a request that had no ID",
-	pb.FindingKind_FINDING_KIND_BAD_ID:             "%s let through a request whose ID was repeated, malformed or unreadable",
-	pb.FindingKind_FINDING_KIND_BAD_REQUEST:        "%s let through a request with no valid scope, or with a body that cannot be guarded",
-	pb.FindingKind_FINDING_KIND_CLIENT_TOO_OLD:     "the SDK or proxy of %s does not understand a field that the step sets",
-	pb.FindingKind_FINDING_KIND_DUPLICATE:          "%s gave this ID to the request of another operation, whose caller had no answer",
-	pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN:   "%s repeated this ID after enforcing began, and the work ran again",
+// findingSentences has the findings that a timeline words otherwise than [auditSentences] does.
+var findingSentences = map[pb.FindingKind]string{
+	pb.FindingKind_FINDING_KIND_PASSIVE_RETRY:      "{layer} tried to send, but does not own the retries",
+	pb.FindingKind_FINDING_KIND_UNDECLARED_RETRY:   "{layer} resent a request under a permit that had already arrived",
+	pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED:    "{layer} used this ID with a different payload",
+	pb.FindingKind_FINDING_KIND_LATE_ARRIVAL:       "a request from {layer} arrived after its permit became void",
+	pb.FindingKind_FINDING_KIND_NO_PERMIT:          "a request from {layer} arrived with no valid permit",
+	pb.FindingKind_FINDING_KIND_UNGUARDED_RECEIVER: "{layer} answered with success and never claimed",
+	pb.FindingKind_FINDING_KIND_DUPLICATE:          "{layer} gave this ID to the request of another operation, whose caller had no answer",
+	pb.FindingKind_FINDING_KIND_UNENFORCED_RERUN:   "{layer} repeated this ID after enforcing began, and the work ran again",
+}
+
+// findingSentence is empty for a kind that this release does not know.
+func findingSentence(kind pb.FindingKind) string {
+	return cmp.Or(findingSentences[kind], auditSentences[enum.Named[pb.AuditKind](enum.Name(kind))])
 }
 
 func (t *timeline) finding(f *pb.Finding) {
@@ -203,7 +205,7 @@ func (t *timeline) finding(f *pb.Finding) {
 	if f.GetCount() > 1 {
 		facts = append(facts, Fact{"times", fmt.Sprint(f.GetCount())}, Fact{"latest", Time(f.GetLastAt().AsTime())})
 	}
-	breach := fmt.Sprintf(cmp.Or(breaches[f.GetKind()], "by %s"), layer)
+	breach := strings.ReplaceAll(cmp.Or(findingSentence(f.GetKind()), "by {layer}"), "{layer}", layer)
 	t.add(f.GetFirstAt(), KindFinding, "finding "+enum.Word(f.GetKind())+": "+breach, facts...)
 }
 

@@ -9,13 +9,13 @@ import (
 	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/duration"
 	"github.com/retryledger/retryledger/internal/protocol/enum"
-	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 // NotFound is what to say of an operation that the ledger does not hold.
@@ -73,46 +73,6 @@ func Key(key *pb.OperationKey) string {
 	return name
 }
 
-// ParseReference reads NAME=VALUE, VALUE, or =VALUE for a value that itself
-// looks like NAME=VALUE. The padding of base64 does not make a name. It is nil for "".
-func ParseReference(text string) *pb.Reference {
-	name, value, _ := strings.Cut(text, "=")
-	switch named := (&pb.Reference{Name: name, Value: value}); {
-	case text == "":
-		return nil
-	case strings.Trim(value, "=") != "" && (name == "" || ident.CheckReference(named) == nil):
-		return named
-	}
-	return &pb.Reference{Value: text}
-}
-
-// ParseState reads a state's name, in any case and with any separator.
-func ParseState(text string) (pb.State, error) { return parse(text, "state", enum.Word[pb.State]) }
-
-// ParseFinding reads the name of a kind of finding, as loosely as [ParseState].
-func ParseFinding(text string) (pb.FindingKind, error) {
-	return parse(text, "finding", enum.Word[pb.FindingKind])
-}
-
-// ParseVerdict reads the name of a kind of verdict, as loosely as [ParseState].
-func ParseVerdict(text string) (pb.VerdictKind, error) {
-	if enum.Normalize(text) == "canceled" {
-		return pb.VerdictKind_VERDICT_KIND_CANCELLED, nil
-	}
-	return parse(text, "verdict", Verdict)
-}
-
-func parse[E enum.Enum](text, what string, name func(E) string) (E, error) {
-	var names []string
-	for _, value := range enum.Values[E]() {
-		if word := enum.Normalize(text); word == enum.Normalize(name(value)) || word == enum.Normalize(value.String()) {
-			return value, nil
-		}
-		names = append(names, name(value))
-	}
-	return 0, fmt.Errorf("%.40q is not a %s: use %s", text, what, english.WordSeries(names, "or"))
-}
-
 // Time writes a moment to the second, in UTC, so that everybody on a call reads the same.
 func Time(t time.Time) string { return t.UTC().Format(time.DateTime) + " UTC" }
 
@@ -139,6 +99,12 @@ func Age(now, since time.Time) string { return Span(now.Sub(since).Truncate(time
 func Count[N int | uint32](n N, noun string) string {
 	return fmt.Sprintf("%d %s", n, english.PluralWord(int(n), noun, ""))
 }
+
+// Number writes a count with its thousands apart: "1,000,000".
+func Number(n uint64) string { return humanize.Comma(int64(n)) }
+
+// Tally is [Count] for numbers that may be large.
+func Tally(n uint64, noun string) string { return english.Plural(int(n), noun, "") }
 
 // Body says whether a settled operation has its result, or why not. It is
 // empty for an operation that is not settled.

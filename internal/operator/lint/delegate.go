@@ -62,7 +62,7 @@ func delegate(routers []router) (merged []router, missing []Finding) {
 				used[j] = true
 				for _, rt := range routers[j].routes {
 					rt = rt.under(root)
-					rt.doubtful = rt.doubtful || len(found) > 1
+					rt.mayBeSkipped = rt.mayBeSkipped || len(found) > 1
 					routes = append(routes, rt)
 				}
 			}
@@ -111,7 +111,7 @@ func (rt route) under(root route) route {
 		}
 		// Istio drops a route that reaches beyond its root's. It is still reported, in case a release does not.
 		if len(matches) == before {
-			matches, rt.doubtful = append(matches, m), true
+			matches, rt.mayBeSkipped = append(matches, m), true
 		}
 	}
 	rt.matches = matches

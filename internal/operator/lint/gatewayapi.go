@@ -110,7 +110,7 @@ func readFilters(r *reader, filters []*yaml.Node) (mirrors []mirror, rewrites bo
 }
 
 // anyRank is for a regular expression, which each implementation ranks in its
-// own way. It is tried first, and is doubtful. One in a syntax other than
+// own way. It is tried first, but may be skipped. One in a syntax other than
 // RE2's may match anything.
 var anyRank = []int{math.MaxInt}
 
@@ -131,7 +131,7 @@ func readHTTPMatch(r *reader, fields mapping, rt route) ranked {
 		rt.matches = []match{with(&stringMatch{text: value, exact: true})}
 		return ranked{rt, []int{1, len(value), methods, headers, params}}
 	case "RegularExpression":
-		rt.matches, rt.doubtful = []match{with(regexMatch(value))}, true
+		rt.matches, rt.mayBeSkipped = []match{with(regexMatch(value))}, true
 		return ranked{rt, anyRank}
 	case "PathPrefix", "":
 	default:
@@ -151,7 +151,7 @@ func readGRPCMatch(r *reader, fields mapping, rt route) ranked {
 	rank, part := []int{len(service), len(method), headers}, regexp.QuoteMeta
 	switch r.text(names.get("type")) {
 	case "RegularExpression":
-		service, rank, rt.doubtful = r.text(names.get("service")), anyRank, true
+		service, rank, rt.mayBeSkipped = r.text(names.get("service")), anyRank, true
 		part = func(source string) string { return strings.TrimSuffix(strings.TrimPrefix(source, "^"), "$") }
 	case "Exact", "":
 	default:

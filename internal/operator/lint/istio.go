@@ -2,7 +2,8 @@ package lint
 
 import (
 	"cmp"
-	"fmt"
+	"slices"
+	"strings"
 
 	"go.yaml.in/yaml/v3"
 
@@ -36,20 +37,12 @@ func readVirtualService(r *reader, object mapping) router {
 	return v
 }
 
-// title names a route by its name or its number, and by the object that it is in.
-func title(r *reader, node *yaml.Node, noun string, index int, kind, object string) string {
-	if name := r.text(pairs(node).get("name")); name != "" {
-		return fmt.Sprintf("%s %.80q of %s %.80q", noun, name, kind, object)
-	}
-	return fmt.Sprintf("%s %d of %s %.80q", noun, index+1, kind, object)
-}
-
 func readIstioRoute(r *reader, node *yaml.Node, title string) route {
 	fields := r.mapping(node)
 	rt := route{file: r.file, line: node.Line, title: title}
 	host := func(e yamldoc.Entry) string { return r.text(r.mapping(e.Value).get("host")) }
 	for _, item := range r.items(fields.get("match")) {
-		rt.matches = append(rt.matches, readMatch(r, item))
+		rt.matches = append(rt.matches, readIstioMatch(r, item))
 	}
 	for _, item := range r.items(fields.get("route")) {
 		rt.destinations = append(rt.destinations, host(r.mapping(item).get("destination")))
@@ -89,4 +82,40 @@ func isZeroPercent(r *reader, e yamldoc.Entry) bool {
 	}
 	fields := r.mapping(e.Value)
 	return len(fields) == 0 || r.isZero(fields.get("value"))
+}
+
+func readIstioMatch(r *reader, node *yaml.Node) match {
+	fields := r.mapping(node)
+	return match{
+		uri:        readStringMatch(r, fields.get("uri")),
+		method:     readStringMatch(r, fields.get("method")),
+		ignoreCase: strings.EqualFold(r.text(fields.get("ignoreUriCase")), "true"),
+		gateways:   r.texts(fields.get("gateways")),
+		others: slices.ContainsFunc(fields, func(e yamldoc.Entry) bool {
+			return !isKey(e, "uri", "method", "ignoreUriCase", "name", "statPrefix", "gateways")
+		}),
+	}
+}
+
+func readStringMatch(r *reader, e yamldoc.Entry) *stringMatch {
+	if e.Value == nil {
+		return nil
+	}
+	fields := r.mapping(e.Value)
+	switch {
+	case fields.has("exact"):
+		return &stringMatch{text: r.text(fields.get("exact")), exact: true}
+	case fields.has("prefix"):
+		return &stringMatch{text: r.text(fields.get("prefix"))}
+	case fields.has("regex"):
+		source := r.text(fields.get("regex"))
+		m := regexMatch(source)
+		if m == nil {
+			r.refuse(fields.get("regex").Line, "regex: %.200q is not a regular expression in RE2's syntax", source)
+		}
+		return m
+	case len(fields) > 0:
+		r.refuse(e.Line, "%s needs exact, prefix or regex", e.Key)
+	}
+	return nil
 }

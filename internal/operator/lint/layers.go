@@ -69,7 +69,7 @@ func checkLayers(s *step, layers []layer) []Finding {
 	for _, r := range most {
 		if r.together > 0 {
 			factors = append(factors, fmt.Sprintf("%d (%s)", r.together, r.by))
-			worst = product(worst, r.together)
+			worst = saturatingMul(worst, r.together)
 		}
 	}
 
@@ -87,7 +87,7 @@ func checkLayers(s *step, layers []layer) []Finding {
 	return findings
 }
 
-func product(a, b uint64) uint64 {
+func saturatingMul(a, b uint64) uint64 {
 	if high, low := bits.Mul64(a, b); high == 0 {
 		return low
 	}

@@ -4,10 +4,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-
-	"go.yaml.in/yaml/v3"
-
-	"github.com/retryledger/retryledger/internal/protocol/yamldoc"
 )
 
 // share is how many of a step's calls a condition lets through. Where that
@@ -63,42 +59,6 @@ type stringMatch struct {
 	regex *regexp.Regexp
 	// fromRegex is also set for a regular expression that amounts to a prefix.
 	fromRegex bool
-}
-
-func readMatch(r *reader, node *yaml.Node) match {
-	fields := r.mapping(node)
-	return match{
-		uri:        readStringMatch(r, fields.get("uri")),
-		method:     readStringMatch(r, fields.get("method")),
-		ignoreCase: strings.EqualFold(r.text(fields.get("ignoreUriCase")), "true"),
-		gateways:   r.texts(fields.get("gateways")),
-		others: slices.ContainsFunc(fields, func(e yamldoc.Entry) bool {
-			return !isKey(e, "uri", "method", "ignoreUriCase", "name", "statPrefix", "gateways")
-		}),
-	}
-}
-
-func readStringMatch(r *reader, e yamldoc.Entry) *stringMatch {
-	if e.Value == nil {
-		return nil
-	}
-	fields := r.mapping(e.Value)
-	switch {
-	case fields.has("exact"):
-		return &stringMatch{text: r.text(fields.get("exact")), exact: true}
-	case fields.has("prefix"):
-		return &stringMatch{text: r.text(fields.get("prefix"))}
-	case fields.has("regex"):
-		source := r.text(fields.get("regex"))
-		m := regexMatch(source)
-		if m == nil {
-			r.refuse(fields.get("regex").Line, "regex: %.200q is not a regular expression in RE2's syntax", source)
-		}
-		return m
-	case len(fields) > 0:
-		r.refuse(e.Line, "%s needs exact, prefix or regex", e.Key)
-	}
-	return nil
 }
 
 // regexMatch returns nil if source is not in RE2's syntax.

@@ -138,7 +138,9 @@ func countIn(key string, first uint64, special sendsFor) counter {
 
 // nginxTries is 3 by default, and has no limit at 0.
 func nginxTries(value *yaml.Node, beside mapping) uint64 {
-	if slices.ContainsFunc(beside, func(e yamldoc.Entry) bool { return bare(e.Key) == "proxy-next-upstream" && isFalse(e.Value) }) {
+	if slices.ContainsFunc(beside, func(e yamldoc.Entry) bool {
+		return withoutNamespace(e.Key) == "proxy-next-upstream" && isFalse(e.Value)
+	}) {
 		return 1
 	}
 	return triesIn("proxy-next-upstream-tries", sendsFor{"": 3})(value, beside)

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"go.yaml.in/yaml/v3"
 )
 
 // istioDefaultRetries applies to a route with no retries, unless the mesh's
@@ -39,8 +41,8 @@ type route struct {
 	title string
 	// matches are alternatives, and a route with none takes every request.
 	matches []match
-	// doubtful is set if the proxy may try later routes first, or drop this one.
-	doubtful     bool
+	// mayBeSkipped is set if the proxy may try later routes first, or drop this one.
+	mayBeSkipped bool
 	destinations []string
 	rewrites     bool
 	retries      *retries
@@ -126,7 +128,7 @@ func (v router) reached(s *step, at place) []route {
 		if share != none || served && rt.rewrites && s.servedBy(rt.destinations...) {
 			reached = append(reached, rt)
 		}
-		if share == all && !rt.rewrites && !rt.doubtful { // the first route that matches wins
+		if share == all && !rt.rewrites && !rt.mayBeSkipped { // the first route that matches wins
 			break
 		}
 	}
@@ -140,7 +142,7 @@ func (rt route) share(c calls, gateways []string) (most share, served bool) {
 	}
 	for _, m := range rt.matches {
 		applies := func(name string) bool {
-			return len(m.gateways) == 0 || slices.ContainsFunc(m.gateways, func(g string) bool { return bare(g) == bare(name) })
+			return len(m.gateways) == 0 || slices.ContainsFunc(m.gateways, func(g string) bool { return withoutNamespace(g) == withoutNamespace(name) })
 		}
 		switch {
 		case !slices.ContainsFunc(gateways, applies):
@@ -155,8 +157,8 @@ func (rt route) share(c calls, gateways []string) (most share, served bool) {
 	return most, served
 }
 
-// bare drops the namespace from "namespace/name".
-func bare(name string) string { return name[strings.LastIndex(name, "/")+1:] }
+// withoutNamespace drops the namespace from "namespace/name".
+func withoutNamespace(name string) string { return name[strings.LastIndex(name, "/")+1:] }
 
 // addressed reports whether the router's hosts are the step's. An HTTP step
 // with a host is about requests to that host, wherever they are routed.
@@ -237,4 +239,12 @@ func namesService(host, service string) bool {
 func coversHost(pattern, host string) bool {
 	suffix, wild := strings.CutPrefix(strings.ToLower(pattern), "*")
 	return host == suffix || wild && strings.HasSuffix(host, suffix)
+}
+
+// title names a route by its name or its number, and by the object that it is in.
+func title(r *reader, node *yaml.Node, noun string, index int, kind, object string) string {
+	if name := r.text(pairs(node).get("name")); name != "" {
+		return fmt.Sprintf("%s %.80q of %s %.80q", noun, name, kind, object)
+	}
+	return fmt.Sprintf("%s %d of %s %.80q", noun, index+1, kind, object)
 }

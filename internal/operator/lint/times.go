@@ -15,7 +15,7 @@ import (
 // longest is more than any agreement can say. Sums stop there, and so never overflow.
 const longest = 20 * 365 * duration.Day
 
-func show(d time.Duration) string {
+func formatSpan(d time.Duration) string {
 	if d >= longest {
 		return "more than 20 years"
 	}
@@ -88,10 +88,10 @@ func checkTimes(s *step) []Finding {
 	var findings []Finding
 	budget := s.GetBudget().AsDuration()
 	if attempts, pauses := s.round(); !s.open() && attempts+pauses > budget {
-		need := show(min(attempts+pauses, longest))
+		need := formatSpan(min(attempts+pauses, longest))
 		findings = append(findings, s.finding("budget-too-short", []string{"budget", "max_attempts", "attempt_timeout", "backoff"},
 			fmt.Sprintf("%d attempts of %s with up to %s of backoff need %s, but the budget is %s, so later attempts would be cut short or never made",
-				s.GetMaxAttempts(), show(s.GetAttemptTimeout().AsDuration()), show(pauses), need, show(budget)),
+				s.GetMaxAttempts(), formatSpan(s.GetAttemptTimeout().AsDuration()), formatSpan(pauses), need, formatSpan(budget)),
 			fmt.Sprintf("raise budget to %s, or lower max_attempts, attempt_timeout or backoff", need)))
 	}
 
@@ -99,13 +99,13 @@ func checkTimes(s *step) []Finding {
 	if gap, _ := s.recovery(); kept < gap {
 		findings = append(findings, s.finding("retention-too-short", []string{field, "cooldown", "max_rounds", "run_timeout"},
 			fmt.Sprintf("%s is %s, but a caller that waits as agreed can be away for %s (the longest cooldown + budget + run_timeout), and would then find %s",
-				field, show(kept), show(gap), lost[field]),
-			fmt.Sprintf("raise %s to %s, or lower cooldown, max_rounds or run_timeout", field, show(gap))))
+				field, formatSpan(kept), formatSpan(gap), foundAfterExpiry[field]),
+			fmt.Sprintf("raise %s to %s, or lower cooldown, max_rounds or run_timeout", field, formatSpan(gap))))
 	}
 	return findings
 }
 
-var lost = map[string]string{"keep_result": "no result", "keep_log": "no record, so the work would run again"}
+var foundAfterExpiry = map[string]string{"keep_result": "no result", "keep_log": "no record, so the work would run again"}
 
 // checkChain checks a step against its parent.
 func (in *input) checkChain(child *step) []Finding {
@@ -150,8 +150,8 @@ func checkAgainstParent(child, parent *step) []Finding {
 	if budget, limit := child.GetBudget().AsDuration(), parent.GetRunTimeout().AsDuration(); !child.open() && budget > limit {
 		findings = append(findings, child.finding("child-budget", []string{"budget", "parent"},
 			fmt.Sprintf("the budget (%s) outlasts the run_timeout (%s) of the parent %s, whose handler would be cut off while it waits and end uncertain",
-				show(budget), show(limit), name),
-			fmt.Sprintf("lower budget to %s, or raise the parent's run_timeout to %s", show(limit), show(budget))))
+				formatSpan(budget), formatSpan(limit), name),
+			fmt.Sprintf("lower budget to %s, or raise the parent's run_timeout to %s", formatSpan(limit), formatSpan(budget))))
 	}
 
 	rounds := uint64(min(parent.GetMaxAttempts(), child.GetMaxRounds()))
@@ -162,8 +162,8 @@ func checkAgainstParent(child, parent *step) []Finding {
 		worst := rounds * uint64(child.GetMaxAttempts())
 		f := child.finding("child-cooldown", []string{"cooldown", "parent"},
 			fmt.Sprintf("the cooldown (%s) does not outlast the budget (%s) of the parent %s, whose reruns could open new rounds: at worst %d rounds x %d attempts = %d sends",
-				show(cooldown), show(budget), name, rounds, child.GetMaxAttempts(), worst),
-			fmt.Sprintf("raise cooldown above %s, or set max_rounds to 1", show(budget)))
+				formatSpan(cooldown), formatSpan(budget), name, rounds, child.GetMaxAttempts(), worst),
+			fmt.Sprintf("raise cooldown above %s, or set max_rounds to 1", formatSpan(budget)))
 		f.Multiplication, f.WorstCase = rounds, worst
 		findings = append(findings, f)
 	}
@@ -172,12 +172,12 @@ func checkAgainstParent(child, parent *step) []Finding {
 	if _, whole := parent.recovery(); kept < whole {
 		findings = append(findings, child.finding("child-retention", []string{field, "parent"},
 			fmt.Sprintf("%s is %s, but the rounds of the parent %s can span %s, and its last rerun would find %s",
-				field, show(kept), name, show(whole), lost[field]),
-			fmt.Sprintf("raise %s to %s, or lower the parent's cooldown or max_rounds", field, show(whole))))
+				field, formatSpan(kept), name, formatSpan(whole), foundAfterExpiry[field]),
+			fmt.Sprintf("raise %s to %s, or lower the parent's cooldown or max_rounds", field, formatSpan(whole))))
 	}
 
 	if setting, span := parent.rerunSpan(); span > length(child.GetKeepLog()) {
-		kept, need := show(length(child.GetKeepLog())), show(span)
+		kept, need := formatSpan(length(child.GetKeepLog())), formatSpan(span)
 		if span >= longest {
 			need = "forever"
 		}

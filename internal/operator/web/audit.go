@@ -3,7 +3,6 @@ package web
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"net/http"
 	"slices"
 	"time"
@@ -145,12 +144,4 @@ func (p auditPage) Entries(step string, found []*pb.AuditEntry) []entry {
 		}
 	}
 	return entries
-}
-
-// PerOperation is the mean number of deliveries.
-func (auditPage) PerOperation(c *pb.AuditCounts) string {
-	if c.GetOperations() == 0 {
-		return "–"
-	}
-	return fmt.Sprintf("%.3f", float64(c.GetDeliveries())/float64(c.GetOperations()))
 }

@@ -39,11 +39,11 @@ type chainReader struct {
 	*site
 	chain
 	queue filter
-	// line holds the page's operation, and then its ancestors.
-	line []*pb.Operation
-	here *chainLink
-	seen map[string]bool
-	room int
+	// lineage holds the page's operation, and then its ancestors.
+	lineage []*pb.Operation
+	here    *chainLink
+	seen    map[string]bool
+	room    int
 }
 
 // chain is nil for an operation with no relatives. Its own children have been read already.
@@ -51,12 +51,12 @@ func (s *site) chain(ctx context.Context, f filter, op *pb.Operation, children *
 	if op.GetParent() == nil && len(children.GetOperations()) == 0 {
 		return nil, nil
 	}
-	r := chainReader{site: s, queue: f, line: []*pb.Operation{op}, seen: map[string]bool{}, room: maxLinks}
+	r := chainReader{site: s, queue: f, lineage: []*pb.Operation{op}, seen: map[string]bool{}, room: maxLinks}
 	if err := r.climb(ctx); err != nil {
 		return nil, err
 	}
 	// From the page's operation outwards, so that what is left out is the most distant.
-	for _, ancestor := range r.line {
+	for _, ancestor := range r.lineage {
 		below := r.Root
 		r.Root = r.newLink(ancestor)
 		if below == nil {
@@ -78,9 +78,9 @@ func (s *site) chain(ctx context.Context, f filter, op *pb.Operation, children *
 
 // climb reads the ancestors. Clients name the parents, so they may form a circle.
 func (r *chainReader) climb(ctx context.Context) error {
-	r.seen[operationURL(r.line[0].GetKey())] = true
-	for parent := r.line[0].GetParent(); parent != nil && !r.seen[operationURL(parent)]; parent = r.line[len(r.line)-1].GetParent() {
-		if len(r.line) > maxAncestors {
+	r.seen[operationURL(r.lineage[0].GetKey())] = true
+	for parent := r.lineage[0].GetParent(); parent != nil && !r.seen[operationURL(parent)]; parent = r.lineage[len(r.lineage)-1].GetParent() {
+		if len(r.lineage) > maxAncestors {
 			r.Cut = true
 			break
 		}
@@ -91,7 +91,7 @@ func (r *chainReader) climb(ctx context.Context) error {
 		} else if err != nil {
 			return err
 		}
-		r.line, r.seen[operationURL(parent)] = append(r.line, status.GetOperation()), true
+		r.lineage, r.seen[operationURL(parent)] = append(r.lineage, status.GetOperation()), true
 	}
 	return nil
 }

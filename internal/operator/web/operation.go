@@ -2,7 +2,6 @@ package web
 
 import (
 	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -39,11 +38,6 @@ type operationPage struct {
 // pageWords fits the advice for a terminal to a page, which has a form for its flags.
 var pageWords = strings.NewReplacer(", with your evidence in --why.", ", with your evidence.", explain.WithForce, "and confirm it.")
 
-func keyIn(query url.Values) *pb.OperationKey {
-	// A scope may begin or end with a space.
-	return &pb.OperationKey{Step: strings.TrimSpace(query.Get("step")), Scope: query.Get("scope"), Id: strings.TrimSpace(query.Get("id"))}
-}
-
 func (v *visit) key() *pb.OperationKey { return keyIn(v.r.URL.Query()) }
 
 func (s *site) showOperation(v *visit) error {
@@ -52,12 +46,12 @@ func (s *site) showOperation(v *visit) error {
 		return err
 	}
 	if page.GetOperation() == nil {
-		page.Form.look = look{Version: noRecord}
+		page.Form.examined = examined{Version: noRecord}
 		return s.renderOperation(v, page)
 	}
-	page.Form.look = look{Version: v.query("version"), At: v.query("at")}
+	page.Form.examined = examined{Version: v.query("version"), At: v.query("at")}
 	if page.Form.Version == "" {
-		page.Form.look = lookAt(page.GetOperation())
+		page.Form.examined = examinedNow(page.GetOperation())
 		// After Back or a reload a browser asks for the page again, and may put what was typed into
 		// the new one. Only the address lasts, so that must hold the version. A script keeps its own.
 		if v.MayResolve && len(page.options) > 0 && strings.Contains(v.r.Header.Get("Accept"), "text/html") {

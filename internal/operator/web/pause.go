@@ -12,31 +12,32 @@ import (
 )
 
 func (s *site) pauseStep(v *visit) error {
-	if err := s.checkRevision(v); err != nil {
-		return err
-	}
-	resp, err := s.PauseStep(v.r.Context(), &pb.PauseStepRequest{Step: v.field("step"), Author: strings.TrimSpace(v.field("author"))})
-	switch {
-	case err != nil:
-		return err
-	case !resp.GetChanged():
-		return refuse(http.StatusConflict, "%s is already paused. Nothing changed.", v.field("step"))
-	}
-	return v.redirect(threadURL(registry.Workflow(v.field("step")), 1))
+	return s.changePause(v, "already paused", func(step, author string) (bool, error) {
+		resp, err := s.PauseStep(v.r.Context(), &pb.PauseStepRequest{Step: step, Author: author})
+		return resp.GetChanged(), err
+	})
 }
 
 func (s *site) resumeStep(v *visit) error {
+	return s.changePause(v, "not paused", func(step, author string) (bool, error) {
+		resp, err := s.ResumeStep(v.r.Context(), &pb.ResumeStepRequest{Step: step, Author: author})
+		return resp.GetChanged(), err
+	})
+}
+
+// changePause answers a pause or resume button. unchanged describes a step that needed no change.
+func (s *site) changePause(v *visit, unchanged string, change func(step, author string) (changed bool, err error)) error {
 	if err := s.checkRevision(v); err != nil {
 		return err
 	}
-	resp, err := s.ResumeStep(v.r.Context(), &pb.ResumeStepRequest{Step: v.field("step"), Author: strings.TrimSpace(v.field("author"))})
-	switch {
+	step := v.field("step")
+	switch changed, err := change(step, strings.TrimSpace(v.field("author"))); {
 	case err != nil:
 		return err
-	case !resp.GetChanged():
-		return refuse(http.StatusConflict, "%s is not paused. Nothing changed.", v.field("step"))
+	case !changed:
+		return refuse(http.StatusConflict, "%s is %s. Nothing changed.", step, unchanged)
 	}
-	return v.redirect(threadURL(registry.Workflow(v.field("step")), 1))
+	return v.redirect(threadURL(registry.Workflow(step), 1))
 }
 
 // checkRevision refuses a button from a page that showed an older revision, so that

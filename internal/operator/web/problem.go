@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"google.golang.org/grpc/codes"
 
@@ -78,4 +80,14 @@ func (v *visit) fail(err error) {
 	if err != nil {
 		http.Error(v.w, p.Text, p.Status)
 	}
+}
+
+func badAddress(err error) *problem {
+	return refuse(http.StatusBadRequest, "%s", sentence(err.Error()))
+}
+
+// sentence makes a sentence of an error's text.
+func sentence(text string) string {
+	first, size := utf8.DecodeRuneInString(text)
+	return string(unicode.ToUpper(first)) + strings.TrimSuffix(text[size:], ".") + "."
 }

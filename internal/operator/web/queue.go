@@ -2,7 +2,6 @@ package web
 
 import (
 	"context"
-	"net/http"
 	"strings"
 	"time"
 
@@ -114,8 +113,4 @@ func enumChoices[E enum.Enum](name func(E) string, chosen string) []choice {
 		choices = append(choices, choice{Value: strings.ToLower(label), Label: label, Chosen: enum.Normalize(label) == enum.Normalize(chosen)})
 	}
 	return choices
-}
-
-func badAddress(err error) *problem {
-	return refuse(http.StatusBadRequest, "%s", sentence(err.Error()))
 }

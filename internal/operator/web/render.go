@@ -3,15 +3,12 @@ package web
 import (
 	"bytes"
 	"cmp"
-	"crypto/sha256"
 	"fmt"
 	"html/template"
-	"io/fs"
 	"net/http"
 	"strings"
 	"sync"
 	"unicode"
-	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -24,17 +21,6 @@ import (
 	"github.com/retryledger/retryledger/internal/protocol/enum"
 	"github.com/retryledger/retryledger/registry"
 )
-
-// assets holds the URL of each asset, which changes with its content.
-var assets = map[string]string{"style.css": assetURL("style.css"), "icon.svg": assetURL("icon.svg")}
-
-func assetURL(name string) string {
-	data, err := fs.ReadFile(files, "assets/"+name)
-	if err != nil {
-		panic(err)
-	}
-	return fmt.Sprintf("/assets/%s?v=%.4x", name, sha256.Sum256(data))
-}
 
 // sections names each page's template, with its place in the navigation.
 var sections = map[string]string{
@@ -77,48 +63,43 @@ func visible(r rune) rune {
 }
 
 var functions = template.FuncMap{
-	"asset":         func(name string) string { return assets[name] },
-	"address":       address,
-	"operationURL":  operationURL,
-	"workflow":      registry.Workflow,
-	"postURL":       postURL,
-	"stepName":      stepName,
-	"service":       serviceName,
-	"binding":       binding,
-	"owner":         explain.Owner,
-	"open":          protocol.Open,
-	"contradicted":  protocol.Contradicted,
-	"observed":      protocol.Observed,
-	"state":         enum.Name[pb.State],
-	"successor":     protocol.SuccessorKey,
-	"lower":         strings.ToLower,
-	"attempts":      explain.Attempts,
-	"findings":      explain.Findings,
-	"references":    explain.References,
-	"body":          explain.Body,
-	"number":        explain.Number,
-	"comma":         humanize.Comma,
-	"tally":         explain.Tally,
-	"count":         explain.Count[int],
-	"result":        enum.Word[pb.AuditResult],
-	"auditKind":     enum.Word[pb.AuditKind],
-	"auditEntry":    explain.AuditEntry,
-	"auditChecks":   explain.AuditChecks,
-	"deliveries":    explain.AuditDeliveries,
-	"auditGaps":     explain.AuditGaps,
-	"auditSuspects": explain.AuditSuspects,
-	"auditSummary":  explain.AuditSummary,
-	"percent":       func(share float64) string { return fmt.Sprintf("%.3f%%", 100*share) },
-	"duration":      func(d *durationpb.Duration) string { return duration.Format(d.AsDuration()) },
-	"time":          func(t *timestamppb.Timestamp) string { return explain.Time(t.AsTime()) },
-	"timestamp":     timestamppb.New,
-	"age":           func(now, since *timestamppb.Timestamp) string { return explain.Age(now.AsTime(), since.AsTime()) },
-}
-
-// sentence makes a sentence of an error's text.
-func sentence(text string) string {
-	first, size := utf8.DecodeRuneInString(text)
-	return string(unicode.ToUpper(first)) + strings.TrimSuffix(text[size:], ".") + "."
+	"asset":          func(name string) string { return assets[name] },
+	"address":        address,
+	"operationURL":   operationURL,
+	"workflow":       registry.Workflow,
+	"postURL":        postURL,
+	"stepName":       stepName,
+	"service":        serviceName,
+	"binding":        binding,
+	"owner":          explain.Owner,
+	"open":           protocol.Open,
+	"contradicted":   protocol.Contradicted,
+	"observed":       protocol.Observed,
+	"state":          enum.Name[pb.State],
+	"successor":      protocol.SuccessorKey,
+	"lower":          strings.ToLower,
+	"attempts":       explain.Attempts,
+	"findings":       explain.Findings,
+	"references":     explain.References,
+	"body":           explain.Body,
+	"number":         explain.Number,
+	"comma":          humanize.Comma,
+	"tally":          explain.Tally,
+	"count":          explain.Count[int],
+	"result":         enum.Word[pb.AuditResult],
+	"auditKind":      enum.Word[pb.AuditKind],
+	"auditEntry":     explain.AuditEntry,
+	"auditChecks":    explain.AuditChecks,
+	"deliveries":     explain.AuditDeliveries,
+	"meanDeliveries": explain.AuditMeanDeliveries,
+	"auditGaps":      explain.AuditGaps,
+	"auditSuspects":  explain.AuditSuspects,
+	"auditSummary":   explain.AuditSummary,
+	"percent":        func(share float64) string { return fmt.Sprintf("%.3f%%", 100*share) },
+	"duration":       func(d *durationpb.Duration) string { return duration.Format(d.AsDuration()) },
+	"time":           func(t *timestamppb.Timestamp) string { return explain.Time(t.AsTime()) },
+	"timestamp":      timestamppb.New,
+	"age":            func(now, since *timestamppb.Timestamp) string { return explain.Age(now.AsTime(), since.AsTime()) },
 }
 
 func stepName(step string) string { return strings.TrimPrefix(step, registry.Workflow(step)+"/") }

@@ -7,14 +7,11 @@ import (
 	"fmt"
 	"math"
 	"net/http"
-	"slices"
 	"strconv"
 	"strings"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/operator/explain"
-	"github.com/retryledger/retryledger/internal/operator/threadexport"
-	"github.com/retryledger/retryledger/internal/protocol/ident"
 )
 
 const (
@@ -71,17 +68,6 @@ func newPost(p *pb.Post) post {
 }
 
 func pageOf(number uint64) uint64 { return (number + postsPerPage - 1) / postsPerPage }
-
-func threadURL(workflow string, page uint64, pairs ...string) string {
-	if page > 1 {
-		pairs = append(pairs, "page", fmt.Sprint(page))
-	}
-	return address("/workflows/"+workflow, pairs...)
-}
-
-func postURL(workflow string, number uint64, pairs ...string) string {
-	return fmt.Sprintf("%s#post-%d", threadURL(workflow, pageOf(number), pairs...), number)
-}
 
 // posts reads up to limit posts after a number.
 func (s *site) posts(ctx context.Context, workflow string, after uint64, limit int) ([]*pb.Post, *pb.ThreadHead, error) {
@@ -151,72 +137,4 @@ func (p *threadPage) mark(t *explain.Thread) {
 	for _, current := range t.InForce() {
 		p.InForce = append(p.InForce, newPost(current))
 	}
-}
-
-func (s *site) addPost(v *visit) error {
-	form := replyForm{Nonce: cmp.Or(v.field("nonce"), rand.Text()), Author: strings.TrimSpace(v.field("author")), Text: v.field("text"), ReplyTo: v.field("reply_to")}
-	if to := v.field("answer"); to != "" {
-		// A post's Reply button sends the form only so that the draft stays.
-		form.ReplyTo, form.Focused = to, true
-		return s.renderThread(v, form, nil)
-	}
-	replyTo, err := strconv.ParseUint(cmp.Or(strings.Trim(form.ReplyTo, " #"), "0"), 10, 64)
-	if err != nil {
-		return s.renderThread(v, form, refuse(http.StatusBadRequest, "Give the number of the post that you answer, or leave that empty."))
-	}
-	// The token is the same for a form that is sent twice, and another once the form is edited.
-	token := ident.Sum(form.Nonce, form.Text, form.ReplyTo)
-	req := &pb.AddPostRequest{Workflow: v.r.PathValue("workflow"), Author: cmp.Or(v.Name, form.Author), Text: form.Text, ReplyTo: replyTo, Token: token[:]}
-	if v.field("nonce") != "" {
-		if n, err := s.recentlyPosted(v.r.Context(), req); err != nil {
-			return s.renderThread(v, form, problemOf(err))
-		} else if n > 0 {
-			return v.redirect(postURL(req.Workflow, n, "repeated", fmt.Sprint(n)))
-		}
-	}
-	resp, err := s.AddPost(v.r.Context(), req)
-	if err != nil {
-		return s.renderThread(v, form, problemOf(err))
-	}
-	return v.redirect(postURL(req.Workflow, resp.GetPost().GetNumber()))
-}
-
-// recentlyPosted is the number of the same post among the thread's latest, or 0.
-// After Back, a browser puts the old text into a form with a new nonce.
-func (s *site) recentlyPosted(ctx context.Context, req *pb.AddPostRequest) (uint64, error) {
-	_, head, err := s.posts(ctx, req.GetWorkflow(), 0, 1)
-	if err != nil {
-		return 0, err
-	}
-	latest, _, err := s.posts(ctx, req.GetWorkflow(), max(head.GetNumber(), postsPerPage)-postsPerPage, postsPerPage)
-	for _, p := range slices.Backward(latest) {
-		if p.GetAuthor() == req.GetAuthor() && p.GetReplyTo() == req.GetReplyTo() && strings.TrimSpace(p.GetText()) == strings.TrimSpace(req.GetText()) {
-			return p.GetNumber(), nil
-		}
-	}
-	return 0, err
-}
-
-func (s *site) exportThread(v *visit) error {
-	format, err := threadexport.ParseFormat(cmp.Or(v.query("format"), string(threadexport.Markdown)))
-	if err != nil {
-		return refuse(http.StatusBadRequest, "%s", sentence(err.Error()))
-	}
-	if !s.exports.TryAcquire(1) {
-		return refuse(http.StatusTooManyRequests, "The server is busy with other exports. Try again shortly.")
-	}
-	defer s.exports.Release(1)
-	name := v.r.PathValue("workflow")
-	posts, _, err := s.posts(v.r.Context(), name, 0, math.MaxInt)
-	if err != nil {
-		return err
-	}
-	export, err := threadexport.Marshal(format, posts)
-	if err != nil {
-		return err
-	}
-	v.w.Header().Set("Content-Type", format.ContentType())
-	v.w.Header().Set("Content-Disposition", fmt.Sprintf(`attachment; filename="%s.%s"`, name, format))
-	_, _ = v.w.Write(export) // a visitor who has left needs no word
-	return nil
 }

@@ -19,26 +19,26 @@ import (
 // noRecord is the version of an operation that the ledger does not know.
 const noRecord = "0"
 
-// look is the version that a page showed first, and when that was written, in microseconds.
-type look struct{ Version, At string }
+// examined is the version that a page showed first, and when that was written, in microseconds.
+type examined struct{ Version, At string }
 
-func lookAt(op *pb.Operation) look {
-	return look{fmt.Sprint(op.GetVersion()), fmt.Sprint(op.GetUpdatedAt().AsTime().UnixMicro())}
+func examinedNow(op *pb.Operation) examined {
+	return examined{fmt.Sprint(op.GetVersion()), fmt.Sprint(op.GetUpdatedAt().AsTime().UnixMicro())}
 }
 
-func (l look) outdated(op *pb.Operation) bool {
-	version, _ := strconv.ParseInt(l.Version, 10, 64) // anything else is no version of this record
+func (ex examined) outdated(op *pb.Operation) bool {
+	version, _ := strconv.ParseInt(ex.Version, 10, 64) // anything else is no version of this record
 	return op != nil && (version < op.GetEvidenceVersion() || version > op.GetVersion())
 }
 
-// since returns the events that came after the look.
-func (l look) since(events []explain.Event) []explain.Event {
-	at, _ := strconv.ParseInt(l.At, 10, 64) // without a time, all are new
+// since returns the events that came after the examined version.
+func (ex examined) since(events []explain.Event) []explain.Event {
+	at, _ := strconv.ParseInt(ex.At, 10, 64) // without a time, all are new
 	return slices.DeleteFunc(slices.Clone(events), func(e explain.Event) bool { return e.Time.UnixMicro() <= at })
 }
 
 type verdictForm struct {
-	look
+	examined
 	Verdict, Why, By string
 	// Confirm is set while the form asks whether to force the verdict.
 	Confirm *confirmation
@@ -56,7 +56,7 @@ var verdictChoices = map[pb.VerdictKind]choice{
 
 func (s *site) resolve(v *visit) error {
 	form := verdictForm{
-		look: look{Version: v.field("version"), At: v.field("at")}, Verdict: v.field("verdict"),
+		examined: examined{Version: v.field("version"), At: v.field("at")}, Verdict: v.field("verdict"),
 		Why: strings.TrimSpace(v.field("why")), By: strings.TrimSpace(v.field("by")),
 	}
 	var (
@@ -115,7 +115,7 @@ func (p *operationPage) refused(kind pb.VerdictKind, resp *pb.ResolveResponse) {
 	}
 	if p.Stale() {
 		// The page now shows the newer version. A verdict on that must be chosen anew.
-		p.Changes, p.Form.look, p.Form.Verdict = p.Form.since(p.Events), lookAt(p.GetOperation()), ""
+		p.Changes, p.Form.examined, p.Form.Verdict = p.Form.since(p.Events), examinedNow(p.GetOperation()), ""
 	}
 }
 
@@ -128,7 +128,7 @@ func (form verdictForm) request(v *visit) (*pb.ResolveRequest, error) {
 	if err != nil || version == 0 && kind != pb.VerdictKind_VERDICT_KIND_COMPLETED {
 		return nil, refuse(http.StatusBadRequest, "The form does not say which version you examined. Open the operation again.")
 	}
-	// The token has nothing of the page in it, so that the same verdict is one even after Back.
+	// The token depends only on what was filled in, so a verdict that is sent again after Back counts once.
 	token := ident.Sum("verdict", form.Version, form.Verdict, form.Why, form.By, v.Name)
 	return &pb.ResolveRequest{Key: v.key(), Kind: kind, ExaminedVersion: int64(version), By: form.By, Why: form.Why, Token: token[:]}, nil
 }

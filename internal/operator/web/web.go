@@ -10,7 +10,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"net/url"
 	"strings"
 
 	"golang.org/x/sync/semaphore"
@@ -169,33 +168,5 @@ func (v *visit) field(name string) string {
 
 func (v *visit) redirect(to string) error {
 	http.Redirect(v.w, v.r, to, http.StatusSeeOther)
-	return nil
-}
-
-// address makes a URL from a path and pairs of names and values, without the empty ones.
-func address(path string, pairs ...string) string {
-	query := url.Values{}
-	for i := 0; i < len(pairs); i += 2 {
-		if pairs[i+1] != "" {
-			query.Set(pairs[i], pairs[i+1])
-		}
-	}
-	return (&url.URL{Path: path, RawQuery: query.Encode()}).String()
-}
-
-func keyPairs(key *pb.OperationKey) []string {
-	return []string{"step", key.GetStep(), "scope", key.GetScope(), "id", key.GetId()}
-}
-
-func operationURL(key *pb.OperationKey) string { return address("/operation", keyPairs(key)...) }
-
-func serveAsset(v *visit) error {
-	name := v.r.PathValue("file")
-	if _, known := assets[name]; !known {
-		return errNoPage
-	}
-	// Pages name an asset with its hash.
-	v.w.Header().Set("Cache-Control", "max-age=86400")
-	http.ServeFileFS(v.w, v.r, files, "assets/"+name)
 	return nil
 }

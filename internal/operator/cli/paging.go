@@ -43,7 +43,7 @@ func collect[T any](items iter.Seq2[*T, error]) ([]*T, error) {
 }
 
 // operations yields every operation that matches, holding one page at a time.
-func (c *client) operations(ctx context.Context, filter *pb.ListOperationsRequest) iter.Seq2[*pb.Operation, error] {
+func (c *client) operations(ctx context.Context, filter *pb.ListOperationsRequest) operationSeq {
 	return paged(func(token string) ([]*pb.Operation, string, error) {
 		req := proto.CloneOf(filter)
 		req.PageToken = token
@@ -71,3 +71,5 @@ func (c *client) now(ctx context.Context, step string) (time.Time, error) {
 	resp, err := c.ledger.ListOperations(ctx, &pb.ListOperationsRequest{Step: step, PageSize: 1})
 	return resp.GetNow().AsTime(), err
 }
+
+type operationSeq = iter.Seq2[*pb.Operation, error]
