@@ -86,17 +86,17 @@ func (r receipts) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.Ch
 	})
 }
 
-// halves runs the recipe's first statement, or its second if the request has a result as its customer.
-type halves struct {
+// recipeStatements runs the recipe's first statement, or its second if the request has a result as its customer.
+type recipeStatements struct {
 	shop.UnimplementedPaymentsServer
 	pool *pgxpool.Pool
 }
 
-func (h halves) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+func (s recipeStatements) Charge(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
 	if req.GetCustomer() == "" {
-		return &shop.ChargeResponse{}, recipeInsert(ctx, h.pool, req.GetRequestId())
+		return &shop.ChargeResponse{}, recipeInsert(ctx, s.pool, req.GetRequestId())
 	}
-	return &shop.ChargeResponse{}, recipeUpdate(ctx, h.pool, req.GetRequestId(), []byte(req.GetCustomer()))
+	return &shop.ChargeResponse{}, recipeUpdate(ctx, s.pool, req.GetRequestId(), []byte(req.GetCustomer()))
 }
 
 // serveCharge keeps its operations at target: a ledger, or a database with a pool of that size.
@@ -128,7 +128,7 @@ func serveCharge(ctx context.Context, role, target, poolSize string, ownDB []str
 			return err
 		}
 		if role == halvesRole {
-			return serve(ctx, halves{pool: pool})
+			return serve(ctx, recipeStatements{pool: pool})
 		}
 		service.charge = func(ctx context.Context, id string) (string, error) {
 			return chargeID, runRecipe(ctx, pool, id, []byte(chargeID))

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"net"
 	"net/url"
@@ -94,7 +95,7 @@ func delay(to, from net.Conn) {
 		defer close(packets)
 		buf := make([]byte, 32<<10)
 		for n, err := from.Read(buf); err == nil; n, err = from.Read(buf) {
-			packets <- packet{append([]byte(nil), buf[:n]...), time.Now().Add(linkDelay)}
+			packets <- packet{bytes.Clone(buf[:n]), time.Now().Add(linkDelay)}
 		}
 	}()
 	defer to.Close()

@@ -7,8 +7,6 @@ import (
 	"log"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/client/link"
 )
@@ -66,14 +64,4 @@ func (l *lab) holding(ctx context.Context, operations int) *contestant {
 			l.exec(ctx, server.db, "VACUUM")
 		},
 	}
-}
-
-// each calls f with 0 to n-1, on so many goroutines at once.
-func each(ctx context.Context, goroutines, n int, f func(context.Context, int) error) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(goroutines)
-	for i := 0; i < n && ctx.Err() == nil; i++ {
-		group.Go(func() error { return f(ctx, i) })
-	}
-	return group.Wait()
 }

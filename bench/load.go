@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -98,11 +99,7 @@ func (l *lab) measure(ctx context.Context, c *contestant, duration time.Duration
 			})
 		})
 	} else {
-		callers := l.callers
-		if c.callers > 0 {
-			callers = c.callers
-		}
-		for range callers {
+		for range cmp.Or(c.callers, l.callers) {
 			group.Go(func() error {
 				var took []time.Duration
 				defer func() { note(took...) }()
@@ -120,7 +117,7 @@ func (l *lab) measure(ctx context.Context, c *contestant, duration time.Duration
 		return sample{}, err
 	}
 	n, elapsed := len(latencies), time.Since(start)
-	s := sample{operations: n, perSecond: float64(n) / elapsed.Seconds(), cpu: l.usage().each(used, n)}
+	s := sample{operations: n, perSecond: float64(n) / elapsed.Seconds(), cpu: l.usage().perOperation(used, n)}
 	s.p50, s.p99 = percentile(latencies, 50), percentile(latencies, 99)
 	c.done += int64(n)
 	if c.settle != nil {
@@ -148,4 +145,14 @@ func percentile(list []time.Duration, p int) time.Duration {
 	}
 	slices.Sort(list)
 	return list[(len(list)-1)*p/100]
+}
+
+// each calls f with 0 to n-1, on so many goroutines at once.
+func each(ctx context.Context, goroutines, n int, f func(context.Context, int) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(goroutines)
+	for i := 0; i < n && ctx.Err() == nil; i++ {
+		group.Go(func() error { return f(ctx, i) })
+	}
+	return group.Wait()
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime/pprof"
 	"strconv"
 	"strings"
 )
@@ -24,7 +23,8 @@ var parts = [...]string{inCallers: "callers", inService: "service", inLedger: "l
 // usage is the processor time of each part, in microseconds.
 type usage [len(parts)]float64
 
-func (u usage) each(before usage, operations int) usage {
+// perOperation is what was used since before, for each of so many operations.
+func (u usage) perOperation(before usage, operations int) usage {
 	for part := range u {
 		u[part] = (u[part] - before[part]) / float64(max(operations, 1))
 	}
@@ -77,19 +77,4 @@ func peakMemory(pid int) float64 {
 	var kB float64
 	_, _ = fmt.Sscan(rest, &kB)
 	return kB * 1024 / 1e6
-}
-
-func profile(path string) (stop func(), err error) {
-	file, err := os.Create(path)
-	if err != nil {
-		return nil, err
-	}
-	return func() {
-		pprof.StopCPUProfile()
-		_ = file.Close()
-		if allocs, err := os.Create(strings.TrimSuffix(path, ".pprof") + ".allocs.pprof"); err == nil {
-			_ = pprof.Lookup("allocs").WriteTo(allocs, 0)
-			_ = allocs.Close()
-		}
-	}, pprof.StartCPUProfile(file)
 }
