@@ -49,11 +49,11 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	}
 
 	// A request that has had its permit is a repeat after a lost reply, not a retry.
-	granted := grantedTo(d.op, req.Service, req.Token)
+	issued := issuedTo(d.op, req.Service, req.Token)
 	opening := sending && req.Service == d.agreement.GetSender() && d.op.SenderFingerprint == nil
 	// Even a passive sender must send again after a pause, as an owning receiver no longer has the request.
 	resuming := req.Service == d.agreement.GetSender() && cutShort(last(d.op.Rounds))
-	passive := sending && granted == nil && !opening && !resuming && req.Service != protocol.Owner(d.agreement)
+	passive := sending && issued == nil && !opening && !resuming && req.Service != protocol.Owner(d.agreement)
 	conflict := protocol.Differs(known, req.Fingerprint)
 	if passive && !d.asksForReplay(req.Service) {
 		d.logFinding(pb.FindingKind_FINDING_KIND_PASSIVE_RETRY, req.Service, lastAttempt(d.op).GetNumber(), req.Token)
@@ -64,7 +64,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 
 	switch {
 	case protocol.Observed(d.agreement):
-		return d.observeAttempt(req, granted), nil
+		return d.observeAttempt(req, issued), nil
 	case conflict:
 		return d.deny(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
 	case settled(d.op):
@@ -75,12 +75,12 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 		return d.withClaim(req, d.openRound(req))
 	case passive:
 		return d.refuse(pb.Reason_REASON_PASSIVE_RETRY), nil
-	case sending && granted != nil && granted.Arrivals == 0 && !void(d.op, granted) && d.attemptOpen():
-		return d.send(granted), nil
-	case sending && d.claimedWithPermit(granted):
-		return d.sendClaimed(granted), nil
+	case sending && issued != nil && issued.Arrivals == 0 && !void(d.op, issued) && d.attemptOpen():
+		return d.send(issued), nil
+	case sending && d.claimedWithPermit(issued):
+		return d.sendClaimed(issued), nil
 	}
-	return d.withClaim(req, d.proceed(req, sending && granted == nil))
+	return d.withClaim(req, d.proceed(req, sending && issued == nil))
 }
 
 // asksForReplay reports a sender that repeats a call whose outcome is known, which is
@@ -176,12 +176,12 @@ func (d *decision) wait(req *pb.RecordAttemptRequest, until time.Time) *pb.Answe
 		d.touch()
 		d.op.Escalated = true
 	}
-	return d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
+	return d.uncertain()
 }
 
 // stopped answers when no attempt follows in this round.
 func (d *decision) stopped() *pb.Answer {
-	answer := d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
+	answer := d.uncertain()
 	if d.op.State == pb.State_STATE_NOT_APPLIED {
 		answer.Decision, answer.Reason = pb.Decision_DECISION_NOT_APPLIED, pb.Reason_REASON_STOPPED
 	}
@@ -227,17 +227,21 @@ func (d *decision) issue(req *pb.RecordAttemptRequest) *pb.Answer {
 func (d *decision) send(attempt *pb.Attempt) *pb.Answer {
 	answer := d.answer(pb.Decision_DECISION_SEND)
 	answer.Attempt, answer.Duration = attempt.Number, d.until(attempt.GetDeadline().AsTime())
-	answer.Permit = permit.Permit{Key: d.op.Key, Revision: d.op.Revision, Attempt: attempt.Number, Nonce: attempt.Nonce}.String()
+	answer.Permit = d.permitOf(attempt).String()
 	return answer
 }
 
+func (d *decision) permitOf(attempt *pb.Attempt) permit.Permit {
+	return permit.Permit{Key: d.op.Key, Revision: d.op.Revision, Attempt: attempt.Number, Nonce: attempt.Nonce}
+}
+
 // observeAttempt logs every send, and refuses none.
-func (d *decision) observeAttempt(req *pb.RecordAttemptRequest, granted *pb.Attempt) *pb.Answer {
+func (d *decision) observeAttempt(req *pb.RecordAttemptRequest, issued *pb.Attempt) *pb.Answer {
 	switch {
 	case req.Intent != pb.Intent_INTENT_SEND:
 		return d.answer(pb.Decision_DECISION_RECORDED)
-	case granted != nil:
-		return d.send(granted)
+	case issued != nil:
+		return d.send(issued)
 	}
 	d.makeRoom()
 	return d.issue(req)

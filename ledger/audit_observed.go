@@ -35,7 +35,7 @@ func (s *stepTally) forecast(r *review) {
 	}
 	f, refused := s.observed, false
 	for _, kind := range refusedKinds {
-		if !slices.ContainsFunc(r.events, func(e event) bool { return e.kind == kind }) {
+		if !r.found(kind) {
 			continue
 		}
 		i, found := slices.BinarySearchFunc(f.Refusals, kind, func(e *pb.AuditEntry, k pb.AuditKind) int { return int(e.Kind - k) })
@@ -68,7 +68,7 @@ func observedEnd(c *pb.Claim) time.Time {
 	if r.Elapsed == nil {
 		return r.GetTime().AsTime().Add(-observedEndDelay)
 	}
-	return earliest(r.GetTime().AsTime(), c.GetGrantedAt().AsTime().Add(min(r.Elapsed.AsDuration(), maxDuration)))
+	return earliest(r.GetTime().AsTime(), c.GetGrantedAt().AsTime().Add(capped(r.Elapsed)))
 }
 
 // endedBefore reports whether work that matches was over when an attempt started.

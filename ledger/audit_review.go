@@ -32,6 +32,7 @@ func auditKind(f *pb.Finding) pb.AuditKind {
 	return cmp.Or(enum.Named[pb.AuditKind](enum.Name(f.Kind)), pb.AuditKind_AUDIT_KIND_BROKEN_LOG)
 }
 
+// event is one thing that a review found, and the layer that it blames.
 type event struct {
 	kind  pb.AuditKind
 	layer string
@@ -56,6 +57,10 @@ type review struct {
 func AuditFinds(kind pb.AuditKind, op *pb.Operation, a *pb.Agreement, now time.Time) bool {
 	r := review{op: op, agreement: a, now: now}
 	r.run()
+	return r.found(kind)
+}
+
+func (r *review) found(kind pb.AuditKind) bool {
 	return slices.ContainsFunc(r.events, func(e event) bool { return e.kind == kind })
 }
 
@@ -90,8 +95,8 @@ func (r *review) note(kind pb.AuditKind, layer string) {
 	}
 }
 
-// noteUnlessFound notes a kind unless the record has a finding of it, which names the layer more exactly.
-func (r *review) noteUnlessFound(kind pb.AuditKind, layer string) {
+// noteUnlessLogged notes a kind unless the record has a finding of it, which names the layer more exactly.
+func (r *review) noteUnlessLogged(kind pb.AuditKind, layer string) {
 	if !slices.ContainsFunc(r.op.Findings, func(f *pb.Finding) bool { return auditKind(f) == kind }) {
 		r.note(kind, layer)
 	}
@@ -195,7 +200,7 @@ func (r *review) checkOwner() {
 			r.note(pb.AuditKind_AUDIT_KIND_PASSIVE_RETRY, attempt.Layer)
 		}
 		if attempt.Arrivals > 1 {
-			r.noteUnlessFound(pb.AuditKind_AUDIT_KIND_UNDECLARED_RETRY, protocol.Anyone)
+			r.noteUnlessLogged(pb.AuditKind_AUDIT_KIND_UNDECLARED_RETRY, protocol.Anyone)
 		}
 	}
 }
@@ -244,7 +249,7 @@ func (r *review) checkPayload(attempt *pb.Attempt) {
 	case first.KeyId != f.KeyId:
 		r.note(pb.AuditKind_AUDIT_KIND_OTHER_KEY, attempt.Layer)
 	case protocol.Differs(first, f):
-		r.noteUnlessFound(pb.AuditKind_AUDIT_KIND_PAYLOAD_CHANGED, attempt.Layer)
+		r.noteUnlessLogged(pb.AuditKind_AUDIT_KIND_PAYLOAD_CHANGED, attempt.Layer)
 	case !bytes.Equal(first.WholeDigest, f.WholeDigest):
 		r.note(pb.AuditKind_AUDIT_KIND_IGNORED_FIELDS_CHANGED, attempt.Layer)
 	}
@@ -290,7 +295,7 @@ func (r *review) counts(state pb.State) *pb.AuditCounts {
 		c.TimedOut = 1
 	}
 	// A retry that applied the work again did harm, and is no recovery.
-	twice := slices.ContainsFunc(r.events, func(e event) bool { return e.kind == pb.AuditKind_AUDIT_KIND_APPLIED_TWICE })
+	twice := r.found(pb.AuditKind_AUDIT_KIND_APPLIED_TWICE)
 	if settled(r.op) && !twice && (r.timedOut || r.troubled || r.op.Escalated || c.Attempts > 1) {
 		c.Recovered = 1
 	}

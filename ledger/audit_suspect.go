@@ -25,7 +25,7 @@ const (
 
 // start is an operation as it starts one of its spans.
 type start struct {
-	trace
+	footprint
 	at   int64
 	step *stepTally
 	// hashes are shortened. Later twins find it by the first.
@@ -38,7 +38,7 @@ type start struct {
 
 // suspectSearch is the state of the search over all steps.
 type suspectSearch struct {
-	unanswered traces
+	unanswered footprints
 	// later holds the starts that come after the operations read so far.
 	later   startHeap
 	unnamed []unnamedSuspect
@@ -48,7 +48,7 @@ type unnamedSuspect struct {
 	suspect        *pb.AuditSuspect
 	step           string
 	hash           uint64
-	later, earlier trace
+	later, earlier footprint
 }
 
 // Lookback is the time from which operations should be added, so that the period's
@@ -58,7 +58,7 @@ func (au *Audit) Lookback() time.Time {
 	for _, step := range au.steps {
 		for _, revision := range step.revisions {
 			a := revision.agreement
-			longest = max(longest, min(a.GetKeepResult().AsDuration(), maxDuration)+a.GetBudget().AsDuration()+a.GetRunTimeout().AsDuration())
+			longest = max(longest, capped(a.GetKeepResult())+a.GetBudget().AsDuration()+a.GetRunTimeout().AsDuration())
 		}
 	}
 	return au.from.Add(-longest).Truncate(tick)
@@ -116,7 +116,7 @@ func (search *suspectSearch) check(s start) {
 	for _, hash := range s.hashes {
 		if earlier := search.unanswered.get(hash); earlier.until > s.at {
 			if suspect := new(pb.AuditSuspect); s.step.countSuspect(suspect) {
-				search.unnamed = append(search.unnamed, unnamedSuspect{suspect, s.step.revisions[0].agreement.GetStep(), hash, s.trace, earlier})
+				search.unnamed = append(search.unnamed, unnamedSuspect{suspect, s.step.revisions[0].agreement.GetStep(), hash, s.footprint, earlier})
 			}
 			return
 		}
@@ -131,7 +131,7 @@ func (search *suspectSearch) check(s start) {
 
 func (search *suspectSearch) remember(s start) {
 	if len(s.hashes) > 0 {
-		search.unanswered.put(s.hashes[0], s.trace, s.at)
+		search.unanswered.put(s.hashes[0], s.footprint, s.at)
 	}
 	bases, basis := s.step.unansweredBases, "" // No start has the empty basis.
 	if len(s.bases) > 0 && (len(bases) < maxBases || bases[s.bases[0]] > 0) {
@@ -154,7 +154,7 @@ func (s *stepTally) countSuspect(suspect *pb.AuditSuspect) bool {
 func (au *Audit) NameSuspects(read func(step string, began time.Time) ([]*pb.Operation, error)) error {
 	au.searchBefore(stillUnanswered)
 	for _, u := range au.search.unnamed {
-		find := func(t trace, other *pb.OperationKey) (key *pb.OperationKey, err error) {
+		find := func(t footprint, other *pb.OperationKey) (key *pb.OperationKey, err error) {
 			ops, err := read(u.step, time.UnixMicro(t.began))
 			for _, op := range ops {
 				revision := au.revision(u.step, op.GetRevision())
@@ -163,7 +163,7 @@ func (au *Audit) NameSuspects(read func(step string, began time.Time) ([]*pb.Ope
 				}
 				// Twins may have begun together. The span tells them apart, unless the record has changed since.
 				for _, s := range startsOf(op, revision.agreement) {
-					if slices.Contains(s.hashes, u.hash) && (key == nil || s.trace == t && !au.search.names(op.Key, other)) {
+					if slices.Contains(s.hashes, u.hash) && (key == nil || s.footprint == t && !au.search.names(op.Key, other)) {
 						key = op.Key
 					}
 				}

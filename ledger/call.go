@@ -100,7 +100,7 @@ func (d *decision) noteKept(call *pb.Call, keepLog *durationpb.Duration) {
 	if keepLog == nil {
 		return
 	}
-	until := cmp.Or(call.CreatedAt, d.stamp).AsTime().Add(min(keepLog.AsDuration(), maxDuration))
+	until := cmp.Or(call.CreatedAt, d.stamp).AsTime().Add(capped(keepLog))
 	if d.op.CallsKeptUntil == nil || until.Before(d.op.CallsKeptUntil.AsTime()) {
 		d.touch()
 		d.op.CallsKeptUntil = timestamppb.New(until)

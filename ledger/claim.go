@@ -94,7 +94,7 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 		answer.Duration = d.until(findClaim(d.op, running).GetLeaseUntil().AsTime())
 		return answer, nil
 	case doubtful:
-		return d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN), nil
+		return d.uncertain(), nil
 	case d.op.Cancelled:
 		return d.refuse(pb.Reason_REASON_CANCELLED), nil
 	}
@@ -172,7 +172,7 @@ func (d *decision) granted(attempt *pb.Attempt) *pb.Answer {
 	return answer
 }
 
-// dateFirstClaim gives a grant all of the record that a receipt needs, where that is so little.
+// dateFirstClaim adds to the grant of an operation's only claim the two times that its receipt needs, which saves the claimant a read.
 func (d *decision) dateFirstClaim(req *pb.ClaimRequest, answer *pb.Answer) {
 	if !req.Verifier || answer.GetDecision() != pb.Decision_DECISION_GRANTED || d.op.Erasure != nil {
 		return
@@ -193,13 +193,13 @@ func (d *decision) withClaim(req *pb.RecordAttemptRequest, issued *pb.Answer) (*
 		Service: req.Service, Revision: req.Revision, Token: req.Token,
 		Fingerprint: req.Fingerprint, TraceId: req.TraceId, Understands: req.Understands,
 		Instance: req.Claim.Instance, Verifier: req.Claim.Verifier, AnnouncesCalls: req.Claim.AnnouncesCalls, SendKey: req.Claim.SendKey,
-	}, &permit.Permit{Key: d.op.Key, Revision: d.op.Revision, Attempt: attempt.Number, Nonce: attempt.Nonce}, d.agreement)
+	}, new(d.permitOf(attempt)), d.agreement)
 	answer := d.send(attempt)
 	answer.Claim = claimed
 	return answer, err
 }
 
-// claimedWithPermit reports an attempt that was claimed so, and whose sender may not know it.
+// claimedWithPermit reports an attempt that withClaim claimed, and whose sender may have missed that answer.
 func (d *decision) claimedWithPermit(attempt *pb.Attempt) bool {
 	return d.agreement.GetExternal() && attempt.GetClaim() != nil && bytes.Equal(attempt.Claim.Token, attempt.Token) && attempt.End == nil
 }

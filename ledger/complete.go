@@ -16,7 +16,7 @@ func (d *decision) complete(req *pb.CompleteRequest, children []*pb.Operation) *
 	stated, outcome := req.Outcome, req.Outcome
 	switch {
 	case req.UnlessCalled != pb.Outcome_OUTCOME_UNSPECIFIED && protocol.GuardedEffects(d.agreement):
-		stated, outcome = req.UnlessCalled, d.weigh(c, req.UnlessCalled, children)
+		stated, outcome = req.UnlessCalled, d.weighAgainstCalls(c, req.UnlessCalled, children)
 	case !req.Explicit && protocol.Overstated(d.agreement, outcome, req.Status):
 		outcome = pb.Outcome_OUTCOME_UNCERTAIN
 	case outcome == pb.Outcome_OUTCOME_COMPLETED && d.cannotHaveApplied(c):
@@ -56,11 +56,11 @@ func (d *decision) complete(req *pb.CompleteRequest, children []*pb.Operation) *
 		answer = d.stored()
 	case outcome != stated:
 		// The report claimed more than the evidence proves. Told RECORDED, the claimant would tell its caller the same.
-		answer = d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
+		answer = d.uncertain()
 	case outcome == pb.Outcome_OUTCOME_UNCERTAIN, outcome == pb.Outcome_OUTCOME_NOT_APPLIED && nothingApplied:
 		answer = d.answer(pb.Decision_DECISION_RECORDED)
 	default:
-		answer = d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
+		answer = d.uncertain()
 	}
 	answer.Attempt = attempt.Number
 	return answer

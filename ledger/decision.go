@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"time"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -65,6 +64,16 @@ func begin(r Record, a *pb.Agreement, key *pb.OperationKey, at Moment) (*decisio
 		StateSince: d.stamp,
 	}
 	return d, nil
+}
+
+// amend is for a change that no command asks for. It applies the record's deadlines, and then change.
+func amend(r Record, a *pb.Agreement, now time.Time, change func(*decision)) (Record, error) {
+	d, err := begin(r, a, r.Operation.GetKey(), Moment{Now: now})
+	if err != nil {
+		return r, err
+	}
+	change(d)
+	return d.record(r), nil
 }
 
 // clock keeps a record's log in order when two servers read the time slightly apart.
@@ -166,60 +175,6 @@ func (d *decision) admit() error {
 		return errorf(pb.Reason_REASON_RETIRED, "step %s is retired and takes no new operations", d.agreement.GetStep())
 	}
 	return nil
-}
-
-// stale answers STALE to an asker who used another revision of the agreement, or another
-// fingerprint key, than the operation's. Otherwise it returns nil.
-func (d *decision) stale(revision uint32, known, given *pb.Fingerprint) *pb.Answer {
-	otherKey := known != nil && given != nil && known.GetKeyId() != given.GetKeyId()
-	if revision == d.op.Revision && !otherKey {
-		return nil
-	}
-	answer := d.answer(pb.Decision_DECISION_STALE)
-	answer.Agreement = d.agreement
-	if otherKey {
-		answer.KeyId = proto.String(known.GetKeyId())
-	}
-	return answer
-}
-
-// answer describes the operation as it now stands, so it comes after every change.
-func (d *decision) answer(decision pb.Decision) *pb.Answer {
-	answer := &pb.Answer{Decision: decision}
-	if d.unseen && !d.changed {
-		return answer
-	}
-	answer.State, answer.Version = d.op.State, d.op.Version
-	answer.Attempt = lastAttempt(d.op).GetNumber()
-	if round := last(d.op.Rounds); round != nil {
-		answer.Round, answer.StopReason = uint32(len(d.op.Rounds)), round.GetStopReason()
-		if round.GetEndedAt() == nil {
-			answer.RemainingBudget = d.until(roundDeadline(round, d.agreement))
-		}
-	}
-	return answer
-}
-
-func (d *decision) deny(decision pb.Decision, reason pb.Reason) *pb.Answer {
-	answer := d.answer(decision)
-	answer.Reason = reason
-	return answer
-}
-
-func (d *decision) refuse(reason pb.Reason) *pb.Answer {
-	return d.deny(pb.Decision_DECISION_REFUSED, reason)
-}
-
-func (d *decision) stored() *pb.Answer {
-	answer := d.answer(pb.Decision_DECISION_STORED)
-	answer.Result, answer.Body = d.result, d.op.Body
-	return answer
-}
-
-func (d *decision) waitUntil(t time.Time) *pb.Answer {
-	answer := d.answer(pb.Decision_DECISION_WAIT)
-	answer.Duration = d.until(t)
-	return answer
 }
 
 func (d *decision) until(t time.Time) *durationpb.Duration {

@@ -159,12 +159,7 @@ func (c Command) StandingOf(other *pb.Operation, a *pb.Agreement, own *pb.Operat
 
 // Withdraw ends a record's screening, so that it cannot start without another.
 func Withdraw(r Record, a *pb.Agreement, now time.Time) (Record, error) {
-	d, err := begin(r, a, r.Operation.GetKey(), Moment{Now: now})
-	if err != nil {
-		return r, err
-	}
-	d.withdraw()
-	return d.record(r), nil
+	return amend(r, a, now, (*decision).withdraw)
 }
 
 // Screened gives a command what was found after the screening own was committed: the ID of a twin that is

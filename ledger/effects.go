@@ -13,9 +13,9 @@ import (
 // stands for. So the ledger can tell by itself that nothing applied. And as the calls
 // and the receipt each happen once, the handler can run again when something did.
 
-// weigh is the outcome of a report that holds unless a call has applied, or still may.
+// weighAgainstCalls is the outcome of a report that holds unless a call has applied, or still may.
 // If none has, it also ends the doubt over each earlier claim that is fenced.
-func (d *decision) weigh(c *pb.Claim, proposed pb.Outcome, children []*pb.Operation) pb.Outcome {
+func (d *decision) weighAgainstCalls(c *pb.Claim, proposed pb.Outcome, children []*pb.Operation) pb.Outcome {
 	if first := firstReport(c); first != nil {
 		return first.Outcome
 	}
@@ -33,7 +33,7 @@ func (d *decision) weigh(c *pb.Claim, proposed pb.Outcome, children []*pb.Operat
 
 func (d *decision) fenced(c *pb.Claim) bool { return protocol.Fenced(d.agreement, c) }
 
-// noteFenced takes the word of whoever wrote markers for those attempts, and then found no receipt.
+// noteFenced records that those attempts can commit no receipt: the asker wrote a marker for each, and then found none.
 func (d *decision) noteFenced(attempts []uint32) {
 	for attempt, c := range claims(d.op) {
 		if c.MayCommit && !running(c) && slices.Contains(attempts, attempt.Number) {
@@ -75,7 +75,7 @@ func (d *decision) canResume() bool {
 	}
 	end := d.now.Add(d.agreement.GetRunTimeout().AsDuration())
 	return !slices.ContainsFunc(d.op.Calls, func(call *pb.Call) bool {
-		kept := call.GetResultSince().AsTime().Add(min(call.GetKeepResult().AsDuration(), maxDuration))
+		kept := call.GetResultSince().AsTime().Add(capped(call.GetKeepResult()))
 		return !call.Failed && (call.Repeats || end.After(kept))
 	})
 }

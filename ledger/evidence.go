@@ -52,8 +52,8 @@ func claimedWith(op *pb.Operation, token []byte) *pb.Attempt {
 	return findClaimed(op, func(c *pb.Claim) bool { return bytes.Equal(c.Token, token) })
 }
 
-// grantedTo returns the attempt whose permit went to this request, or nil.
-func grantedTo(op *pb.Operation, service string, token []byte) *pb.Attempt {
+// issuedTo returns the attempt whose permit went to this request, or nil.
+func issuedTo(op *pb.Operation, service string, token []byte) *pb.Attempt {
 	for _, attempt := range op.GetAttempts() {
 		if attempt.Layer == service && bytes.Equal(attempt.Token, token) {
 			return attempt

@@ -30,7 +30,7 @@ func checkHandover(h *pb.Handover) error {
 	return checkToken("handover.token", h.GetToken())
 }
 
-// noteHandover keeps the first word that the caller was answered. Only the same call can take that back.
+// noteHandover keeps the first report that the caller was answered. Only the same call can take that back.
 func (d *decision) noteHandover(service string, h *pb.Handover) *pb.Answer {
 	if service != protocol.Opener(d.agreement) {
 		return d.refuse(pb.Reason_REASON_NOT_A_PARTY)
@@ -48,7 +48,7 @@ func (d *decision) noteHandover(service string, h *pb.Handover) *pb.Answer {
 	return d.answer(pb.Decision_DECISION_RECORDED)
 }
 
-// noteReplay takes the stored outcome for the answer of a sender that missed the reply, and will not say that it has it now.
+// noteReplay counts a replay as the answer to a sender that missed the reply. Without refuse_duplicates, no guard reports that handover.
 func (d *decision) noteReplay(c Command, result *pb.BatchResult) {
 	replayed := result.GetRecordAttempt().GetAnswer()
 	if replayed.GetDecision() != pb.Decision_DECISION_STORED || d.op.State != pb.State_STATE_COMPLETED ||

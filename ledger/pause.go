@@ -44,6 +44,7 @@ func (c Command) pausedStep(op *pb.Operation) string {
 	return ""
 }
 
+// cutShort reports a round that a pause ended.
 func cutShort(round *pb.Round) bool { return round.GetStopReason() == pb.StopReason_STOP_REASON_PAUSED }
 
 // roundCutShort takes a round's number, which op need not have.
@@ -104,7 +105,7 @@ func (d *decision) held(answer *pb.Answer, step string) *pb.Answer {
 }
 
 // awaitCalledStep ends the round of a handler that could not finish because a step that it calls is paused.
-// Only the ledger's own word on that step counts, or a claimant could have rounds without end.
+// The ledger checks that pause itself, or a claimant could have rounds without end.
 func (d *decision) awaitCalledStep(c Command, req *pb.CompleteRequest) {
 	attempt := claimedWith(d.op, req.ClaimToken)
 	if !c.paused(req.PausedStep) || !protocol.GuardedEffects(d.agreement) || settled(d.op) || attempt != lastAttempt(d.op) {

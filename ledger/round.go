@@ -3,6 +3,8 @@ package ledger
 import (
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/backoff"
@@ -10,6 +12,9 @@ import (
 
 // maxDuration caps every computed duration, so that no sum of them overflows.
 const maxDuration = 10 * 365 * 24 * time.Hour
+
+// capped is a duration that a client or an agreement gave, up to maxDuration.
+func capped(d *durationpb.Duration) time.Duration { return min(d.AsDuration(), maxDuration) }
 
 func roundDeadline(round *pb.Round, a *pb.Agreement) time.Time {
 	return round.GetStartedAt().AsTime().Add(a.GetBudget().AsDuration())
@@ -58,8 +63,8 @@ func closedAt(attempt *pb.Attempt) time.Time {
 func retryAfter(attempt *pb.Attempt) time.Time {
 	end, report := attempt.GetEnd(), firstReport(attempt.GetClaim())
 	return latest(
-		end.GetTime().AsTime().Add(min(end.GetRetryAfter().AsDuration(), maxDuration)),
-		report.GetTime().AsTime().Add(min(report.GetRetryAfter().AsDuration(), maxDuration)))
+		end.GetTime().AsTime().Add(capped(end.GetRetryAfter())),
+		report.GetTime().AsTime().Add(capped(report.GetRetryAfter())))
 }
 
 func (d *decision) attemptsInRound() uint32 {

@@ -77,12 +77,7 @@ func (d *decision) nameSuccessor(answer *pb.Answer) {
 // Keep puts off the purge of a record whose successor still has one. Once purged, its ID
 // could run again. Call it in place of an [Advance] that would purge such a record.
 func Keep(r Record, a *pb.Agreement, now time.Time) (Record, error) {
-	d, err := begin(r, a, r.Operation.GetKey(), Moment{Now: now})
-	if err != nil {
-		return r, err
-	}
-	d.touch()
-	return d.record(r), nil
+	return amend(r, a, now, (*decision).touch)
 }
 
 // keptForSuccessor is how long op stays for its successor's sake. It is zero if there is none.

@@ -69,35 +69,3 @@ func yamlText(text string) string {
 	}
 	return strconv.Quote(text)
 }
-
-// Change is one field that differs between two revisions. The field and its
-// values are spelt as in a file; a value that is not set is empty.
-type Change struct{ Field, From, To string }
-
-// Diff lists what differs between two normalized revisions of a step, in the
-// order of a file, with "retired", "unguarded" and "paused" last. It ignores revision, author and
-// created_at. If previous is nil, it lists every field that next sets.
-func Diff(previous, next *pb.Agreement) []Change {
-	var changes []Change
-	compare := func(f field) {
-		c := Change{Field: f.name}
-		switch {
-		case previous != nil && next != nil:
-			c.From, c.To = f.show(previous), f.show(next)
-		case next != nil:
-			c.To = f.stated(next)
-		case previous != nil:
-			c.From = f.stated(previous)
-		}
-		if c.From != c.To {
-			changes = append(changes, c)
-		}
-	}
-	for _, f := range fields {
-		compare(f)
-	}
-	compare(field{name: "retired", rare: true, show: func(a *pb.Agreement) string { return strconv.FormatBool(a.GetRetired()) }})
-	compare(field{name: "unguarded", rare: true, show: func(a *pb.Agreement) string { return strconv.FormatBool(a.GetUnguarded()) }})
-	compare(field{name: "paused", rare: true, show: func(a *pb.Agreement) string { return strconv.FormatBool(a.GetPaused()) }})
-	return changes
-}

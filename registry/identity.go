@@ -68,18 +68,6 @@ func (c *candidate) normalizeIdentity() {
 		"match_headers has %s, which holds the key and is no part of the request", protocol.IDHeader(a))
 }
 
-// canonicalText converts a value that may be left out.
-func (c *candidate) canonicalText(field, text string, canonical func(string) (string, error)) string {
-	if text = strings.TrimSpace(text); text == "" {
-		return ""
-	}
-	value, err := canonical(text)
-	if err != nil {
-		c.refuse(field, "%s: %v", field, err)
-	}
-	return value
-}
-
 func canonicalHeader(text string) (string, error) {
 	name := strings.ToLower(text)
 	switch {

@@ -134,6 +134,18 @@ func (c *candidate) checkService(field, name, meaning string) {
 	}
 }
 
+// canonicalText converts a value that may be left out.
+func (c *candidate) canonicalText(field, text string, canonical func(string) (string, error)) string {
+	if text = strings.TrimSpace(text); text == "" {
+		return ""
+	}
+	value, err := canonical(text)
+	if err != nil {
+		c.refuse(field, "%s: %v", field, err)
+	}
+	return value
+}
+
 // canonicalList converts each item and drops repeats.
 func (c *candidate) canonicalList(field string, items []string, canonical func(string) (string, error)) []string {
 	if len(items) > maxList {

@@ -112,7 +112,8 @@ func (n *node) callers() map[string]string {
 
 // targets are the routes, the RPCs that the protos declare, and those of gRPC's own that are served.
 func (n *node) targets() []string {
-	targets := slices.Collect(maps.Keys(n.s.routes()))
+	pages, probes := n.s.routes()
+	targets := slices.AppendSeq(slices.Collect(maps.Keys(pages)), maps.Keys(probes))
 	protoregistry.GlobalFiles.RangeFilesByPackage("retryledger.v1", func(file protoreflect.FileDescriptor) bool {
 		for i := range file.Services().Len() {
 			service := file.Services().Get(i)

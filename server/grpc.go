@@ -36,7 +36,7 @@ func (s *Server) newGRPCServer(exposed bool) *grpc.Server {
 		grpc.NumStreamWorkers(streamWorkers),
 		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.ConnectionTimeout(10*time.Second),
-		// Half of the 10 s that clients use, so that a ping that is early is no offence.
+		// Half of the 10 s that grpc-go allows a client at the least, so that an early ping does not end the connection.
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute, Timeout: 20 * time.Second}),
 	)

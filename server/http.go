@@ -16,35 +16,38 @@ import (
 )
 
 // routes are the HTTP port's handlers, by pattern. Each needs a rule in package auth.
-func (s *Server) routes() map[string]http.Handler {
-	routes := s.pages() // these apply their rules themselves, to show a refusal as a page
+func (s *Server) routes() (pages, probes map[string]http.Handler) {
+	pages = s.pages() // these apply their rules themselves, to show a refusal as a page
 	process := prometheus.NewRegistry()
 	process.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	metrics := prometheus.Gatherers{process, s.parts.Telemetry.Registry}
 	building := semaphore.NewWeighted(maxPages)
-	for pattern, page := range routes {
+	for pattern, page := range pages {
 		if strings.HasPrefix(pattern, "GET ") {
-			routes[pattern] = inTurn(building, page)
+			pages[pattern] = limitPages(building, page)
 		}
 	}
-	for pattern, handler := range map[string]http.Handler{
+	probes = map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(serveLiveness),
 		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
 		"GET /metrics": limitScrapes(promhttp.HandlerFor(metrics, promhttp.HandlerOpts{})),
-	} {
-		routes[pattern] = s.api.Route(pattern, handler)
 	}
-	return routes
+	for pattern, handler := range probes {
+		probes[pattern] = s.api.Route(pattern, handler)
+	}
+	return pages, probes
 }
 
 // newHTTPServers returns the servers of the HTTP port, and of Config.Metrics.
 func (s *Server) newHTTPServers() (web, metrics *http.Server) {
 	all, open := http.NewServeMux(), http.NewServeMux()
-	for pattern, handler := range s.routes() {
+	pages, probes := s.routes()
+	for pattern, handler := range pages {
 		all.Handle(pattern, handler)
-		if pattern == "GET /healthz" || pattern == "GET /readyz" || pattern == "GET /metrics" {
-			open.Handle(pattern, handler)
-		}
+	}
+	for pattern, handler := range probes {
+		all.Handle(pattern, handler)
+		open.Handle(pattern, handler)
 	}
 	web = s.newHTTPServer(all)
 	if s.certificates != nil {

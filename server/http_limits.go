@@ -20,7 +20,7 @@ const (
 	pageWait = 10 * time.Second
 )
 
-func inTurn(turns *semaphore.Weighted, page http.Handler) http.Handler {
+func limitPages(turns *semaphore.Weighted, page http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		ctx, cancel := context.WithTimeout(r.Context(), pageWait)
 		defer cancel()

@@ -45,18 +45,18 @@ func (s *Server) Serve(ctx context.Context, grpcListener, httpListener net.Liste
 	}
 	defer s.startBackground()()
 
-	rpc := s.newGRPCServer(!local(grpcListener.Addr()))
+	rpc := s.newGRPCServer(!isLocal(grpcListener.Addr()))
 	web, metrics := s.newHTTPServers()
 	addresses := []any{"grpc", grpcListener.Addr().String()}
 	group, listening := errgroup.WithContext(context.WithoutCancel(ctx))
-	group.Go(func() error { return unless(rpc.Serve(grpcListener), grpc.ErrServerStopped) })
+	group.Go(func() error { return ignoring(rpc.Serve(grpcListener), grpc.ErrServerStopped) })
 	if httpListener != nil {
 		addresses = append(addresses, "http", httpListener.Addr().String())
-		group.Go(func() error { return unless(serveHTTP(web, httpListener), http.ErrServerClosed) })
+		group.Go(func() error { return ignoring(serveHTTP(web, httpListener), http.ErrServerClosed) })
 	}
 	if s.metrics != nil {
 		addresses = append(addresses, "metrics", s.metrics.Addr().String())
-		group.Go(func() error { return unless(serveHTTP(metrics, s.metrics), http.ErrServerClosed) })
+		group.Go(func() error { return ignoring(serveHTTP(metrics, s.metrics), http.ErrServerClosed) })
 	}
 	s.log.Info("serving", addresses...)
 	select {
@@ -82,14 +82,14 @@ func (s *Server) drain(ctx context.Context) {
 	}
 }
 
-func unless(err, expected error) error {
+func ignoring(err, expected error) error {
 	if errors.Is(err, expected) {
 		return nil
 	}
 	return err
 }
 
-func local(addr net.Addr) bool {
+func isLocal(addr net.Addr) bool {
 	tcp, ok := addr.(*net.TCPAddr)
 	return !ok || tcp.IP.IsLoopback()
 }
@@ -103,7 +103,7 @@ func (s *Server) checkExposure(addr net.Addr) error {
 		missing = append(missing, "TLS (--tls-cert and --tls-key)")
 	}
 	switch needs := strings.Join(missing, " and "); {
-	case local(addr) || needs == "":
+	case isLocal(addr) || needs == "":
 	case s.insecure:
 		s.log.Warn("listening beyond loopback, unprotected", "address", addr.String(), "missing", needs)
 	default:

@@ -19,8 +19,8 @@ import (
 const (
 	// dialTimeout bounds a Dial whose context has no deadline.
 	dialTimeout = 10 * time.Second
-	// fileAfter is how long Dial waits for the ledger when it has a file to start from.
-	fileAfter = 2 * time.Second
+	// waitBeforeFile is how long Dial waits for the ledger when it has a file to start from.
+	waitBeforeFile = 2 * time.Second
 )
 
 // Steps is what the link knows of the agreements now.
@@ -148,11 +148,13 @@ var (
 	errOvertaken = errors.New("another reader has changed the agreements")
 )
 
-// read takes no refusal of a token that has since been replaced, as a stream outlives the token that opened it.
+// read follows the agreements, with once only until it has caught up. A stream outlives the
+// token that opened it, so it is opened again if that is refused and has since been replaced.
 func (l *Link) read(ctx context.Context, once bool) error {
 	return l.tokenFile.whileReplaced(func() error { return l.readOn(ctx, once) })
 }
 
+// readOn starts again from position 0 if the ledger lacks our history, and from the newest steps if another reader got ahead.
 func (l *Link) readOn(ctx context.Context, once bool) error {
 	for {
 		known := l.Steps()

@@ -63,7 +63,7 @@ func withoutResult(item *pb.BatchItem) *pb.BatchItem {
 func (l *Link) fetchLarge(ctx context.Context, deadline time.Time, item *pb.BatchItem) (*pb.BatchResult, error) {
 	if item.GetClaim() == nil {
 		var cancel context.CancelFunc
-		ctx, cancel = until(ctx, deadline)
+		ctx, cancel = withDeadline(ctx, deadline)
 		defer cancel()
 	}
 	l.answeredLarge.Store(new(time.Now()))

@@ -86,7 +86,7 @@ func (l *Link) repeat(ctx context.Context, deadline time.Time, try func() error)
 	if !Transient(cause) {
 		return cause
 	}
-	ctx, cancel := until(ctx, deadline)
+	ctx, cancel := withDeadline(ctx, deadline)
 	defer cancel()
 	for n := uint32(0); BackOff(ctx, n, cause) && l.life.Err() == nil; n++ {
 		err := try()
@@ -122,10 +122,8 @@ func (l *Link) Wait(ctx context.Context, key *pb.OperationKey, service string, v
 
 // Sleep pauses for d, and reports false if ctx ends first.
 func Sleep(ctx context.Context, d time.Duration) bool {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
 	select {
-	case <-timer.C:
+	case <-time.After(d):
 		return true
 	case <-ctx.Done():
 		return false

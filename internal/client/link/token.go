@@ -44,8 +44,8 @@ func (Bearer) RequireTransportSecurity() bool { return false }
 type TokenFile struct {
 	file File
 	log  *slog.Logger
-	// once is for a pipe, on which a second read would wait or take another's input.
-	once bool
+	// readOnce is for a pipe, on which a second read would wait or take another's input.
+	readOnce bool
 	// reading is held during a read, so that an older one never replaces a newer.
 	reading sync.Mutex
 	last    atomic.Pointer[tokenRead]
@@ -65,7 +65,7 @@ func OpenTokenFile(f File, log *slog.Logger) (*TokenFile, error) {
 		return nil, err
 	}
 	info, err := os.Stat(f.Path)
-	t := &TokenFile{file: f, log: log, once: err == nil && !info.Mode().IsRegular()}
+	t := &TokenFile{file: f, log: log, readOnce: err == nil && !info.Mode().IsRegular()}
 	t.last.Store(&tokenRead{token: token, at: time.Now()})
 	return t, nil
 }
@@ -109,7 +109,7 @@ func (t *TokenFile) current() Bearer {
 
 // reread keeps the last token while the file is missing, empty or garbled, as it may be while it is replaced.
 func (t *TokenFile) reread() {
-	if t.once {
+	if t.readOnce {
 		return
 	}
 	last := t.last.Load()

@@ -61,7 +61,7 @@ func (l *Link) submit(ctx context.Context, deadline time.Time, item *pb.BatchIte
 	}
 	size := proto.Size(item)
 	if size > largeBytes {
-		ctx, cancel := until(ctx, deadline)
+		ctx, cancel := withDeadline(ctx, deadline)
 		defer cancel()
 		return l.sendLarge(ctx, item, size)
 	}
@@ -124,8 +124,8 @@ func timeLeft(deadline time.Time) time.Duration {
 	return time.Until(deadline)
 }
 
-// until is ctx with the deadline, unless that is zero.
-func until(ctx context.Context, deadline time.Time) (context.Context, context.CancelFunc) {
+// withDeadline is ctx with the deadline, unless that is zero.
+func withDeadline(ctx context.Context, deadline time.Time) (context.Context, context.CancelFunc) {
 	if deadline.IsZero() {
 		return context.WithCancel(ctx)
 	}

@@ -100,7 +100,7 @@ func (s *Auditor) Report(ctx context.Context, req *pb.AuditRequest, onProgress f
 	return audit.Report(s.db.Now()), nil
 }
 
-// begunAt reads a step's operations that began at t. Those of one commit do.
+// begunAt reads a step's operations that began at exactly t, as all those of one commit do.
 func (s *Auditor) begunAt(ctx context.Context, step string, t time.Time) ([]*pb.Operation, error) {
 	rows, err := s.listPage(ctx, store.Query{Step: step, From: t, Before: t.Add(time.Microsecond), Limit: maxAuditPage, MaxBytes: 2 * maxAuditPageBytes})
 	var ops []*pb.Operation
@@ -114,7 +114,7 @@ func (s *Auditor) begunAt(ctx context.Context, step string, t time.Time) ([]*pb.
 }
 
 func auditPeriod(req *pb.AuditRequest, now time.Time) (from, to time.Time, err error) {
-	if to, err = bound("to", req.GetTo()); err != nil {
+	if to, err = timeBound("to", req.GetTo()); err != nil {
 		return from, to, err
 	}
 	if req.GetTo() == nil || to.After(now) {
@@ -122,7 +122,7 @@ func auditPeriod(req *pb.AuditRequest, now time.Time) (from, to time.Time, err e
 	}
 	switch since := req.GetSince(); {
 	case req.GetFrom() != nil:
-		from, err = bound("from", req.GetFrom())
+		from, err = timeBound("from", req.GetFrom())
 	case since == nil:
 		from = to.Add(-defaultAuditPeriod)
 	case !since.IsValid() || since.AsDuration() <= 0:

@@ -2,6 +2,8 @@ package api
 
 import (
 	"bytes"
+	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc/peer"
 
@@ -11,8 +13,8 @@ import (
 	"github.com/retryledger/retryledger/internal/server/limits"
 )
 
-// firstMadeUp is beyond every true position.
-const firstMadeUp = 1 << 32
+// firstMadeUpPosition is beyond every true position.
+const firstMadeUpPosition = 1 << 32
 
 func (s *registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Registry_FollowStepsServer) error {
 	ctx := stream.Context()
@@ -32,20 +34,17 @@ func (s *registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Regi
 	}
 	// offset is added to the positions that are sent.
 	var offset uint64
-	if _, lost := s.lost.Load(follower{addr, position}); len(history) == 0 && (position >= firstMadeUp || lost) {
+	if len(history) == 0 && (position >= firstMadeUpPosition || s.lost.has(follower{addr, position})) {
 		// A release 1 client will not follow from 0 when told to, and ignores positions up to
 		// its own. So send it every revision under higher, made-up positions. It skips those
 		// that it has, and stays wrong only about numbers that were used again after the restore.
 		s.log.Warn("a client of an earlier release holds agreements from before a restore; restart it", "client", addr)
-		position, offset = 0, max(position, firstMadeUp)
+		position, offset = 0, max(position, firstMadeUpPosition)
 	}
 	for known := uint64(len(c.Log)); ; c = s.catalog.Now() {
 		if position > uint64(len(c.Log)) || len(history) > 0 && !bytes.Equal(history, c.Histories[position][:]) {
 			if len(req.GetHistory()) == 0 {
-				if s.losses.Add(1)%maxLost == 0 {
-					s.lost.Clear()
-				}
-				s.lost.Store(follower{addr, position + offset}, true)
+				s.lost.add(follower{addr, position + offset})
 			}
 			return rpcerr.New(pb.Reason_REASON_OUTDATED, "position %d is from another database, or from before a restore: follow from 0", position+offset)
 		}
@@ -72,4 +71,25 @@ func (s *registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Regi
 type follower struct {
 	addr     string
 	position uint64
+}
+
+const maxLostFollowers = 4096
+
+// lostFollowers are those that sent no history, as release 1 does not, and were told
+// to follow from 0. To stay bounded, the set is emptied after every maxLostFollowers.
+type lostFollowers struct {
+	set   sync.Map
+	added atomic.Uint64
+}
+
+func (l *lostFollowers) add(f follower) {
+	if l.added.Add(1)%maxLostFollowers == 0 {
+		l.set.Clear()
+	}
+	l.set.Store(f, true)
+}
+
+func (l *lostFollowers) has(f follower) bool {
+	_, ok := l.set.Load(f)
+	return ok
 }

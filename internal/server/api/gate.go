@@ -53,6 +53,7 @@ func (g Gate) Unary(ctx context.Context, req any, info *grpc.UnaryServerInfo, ha
 		return nil, err
 	}
 	ctx = context.WithValue(ctx, callerKey{}, id)
+	// Only a long call, which is a wait or the audit of a page, ends with its token.
 	r, waits := req.(interface{ GetWait() *durationpb.Duration })
 	if _, audit := req.(*pb.AuditRequest); !audit && (!waits || r.GetWait() == nil) {
 		return handler(ctx, req)
@@ -76,18 +77,18 @@ func (g Gate) Stream(srv any, stream grpc.ServerStream, info *grpc.StreamServerI
 	if err != nil {
 		return err
 	}
-	return fault.While(ctx, cmp.Or(id.Valid, ctx), func(ctx context.Context) error { return handler(srv, signedStream{stream, ctx, id}) })
+	return fault.While(ctx, cmp.Or(id.Valid, ctx), func(ctx context.Context) error { return handler(srv, admittedStream{stream, ctx, id}) })
 }
 
-type signedStream struct {
+type admittedStream struct {
 	grpc.ServerStream
 	ctx context.Context
 	id  auth.Identity
 }
 
-func (s signedStream) Context() context.Context { return s.ctx }
+func (s admittedStream) Context() context.Context { return s.ctx }
 
-func (s signedStream) RecvMsg(req any) error {
+func (s admittedStream) RecvMsg(req any) error {
 	if err := s.ServerStream.RecvMsg(req); err != nil {
 		return err
 	}

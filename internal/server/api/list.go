@@ -1,16 +1,11 @@
 package api
 
 import (
-	"cmp"
 	"context"
-	"encoding/base64"
-	"encoding/binary"
 	"math"
 	"slices"
-	"strconv"
 	"time"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -26,24 +21,6 @@ import (
 
 // urgentFor is the least time for which a turn that nobody takes stays urgent.
 const urgentFor = time.Minute
-
-var errBadPageToken = fault.BadRequest("page_token is not one that this listing returned")
-
-func pageSize(asked uint32, limit int) int {
-	return int(min(cmp.Or(asked, limits.DefaultPage), uint32(limit)))
-}
-
-// pageOf is a page of a list that only grows at its end, and the next page's token.
-func pageOf[M proto.Message](all []M, token string, size int) (page []M, next string, err error) {
-	from, err := strconv.Atoi(cmp.Or(token, "0"))
-	if err != nil || from < 0 || from > len(all) {
-		return nil, "", errBadPageToken
-	}
-	if page = limits.FitPage(all[from:], size); from+len(page) < len(all) {
-		next = strconv.Itoa(from + len(page))
-	}
-	return page, next, nil
-}
 
 func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperationsRequest) (*pb.ListOperationsResponse, error) {
 	now := s.db.Now()
@@ -170,10 +147,10 @@ func listQuery(req *pb.ListOperationsRequest, now time.Time) (q store.Query, err
 	if req.GetInspectable() {
 		q.InspectBy = now
 	}
-	if q.From, err = bound("created_from", req.GetCreatedFrom()); err != nil {
+	if q.From, err = timeBound("created_from", req.GetCreatedFrom()); err != nil {
 		return q, err
 	}
-	q.Before, err = bound("created_before", req.GetCreatedBefore())
+	q.Before, err = timeBound("created_before", req.GetCreatedBefore())
 	return q, err
 }
 
@@ -202,8 +179,8 @@ func selectTurns(q *store.Query, req *pb.ListOperationsRequest, a *pb.Agreement,
 	return nil
 }
 
-// bound rounds up to the microsecond, which selects the same rows.
-func bound(field string, t *timestamppb.Timestamp) (time.Time, error) {
+// timeBound rounds up to the microsecond, which selects the same rows.
+func timeBound(field string, t *timestamppb.Timestamp) (time.Time, error) {
 	if t == nil {
 		return time.Time{}, nil
 	}
@@ -225,47 +202,4 @@ func matches(req *pb.ListOperationsRequest, op *pb.Operation) bool {
 		(!req.GetErased() || op.GetErasure() != nil) &&
 		(req.GetParent() == nil || ident.SameKey(op.GetParent(), req.GetParent())) &&
 		(ref == nil || slices.ContainsFunc(op.GetReferences(), wanted))
-}
-
-// cursor is what a page token holds.
-type cursor struct {
-	Descending bool
-	Micros     int64
-	Key        store.Key
-}
-
-// pageToken leads to the rows after last. For a listing of turns it also holds the time of
-// the first page: every turn taken makes a later one, so the listing might otherwise never end.
-func pageToken(q store.Query, last store.Row) string {
-	data, _ := binary.Append(nil, binary.BigEndian, cursor{q.Descending, q.CursorAt(last).Time.UnixMicro(), last.Key}) // a fixed size cannot fail
-	if len(q.Urgencies) > 0 {
-		data = binary.BigEndian.AppendUint64(data, uint64(q.InspectBy.UnixMicro()))
-	}
-	return base64.RawURLEncoding.EncodeToString(data)
-}
-
-// resume moves a query to the place that a page token holds.
-func resume(q *store.Query, token string) error {
-	if token == "" {
-		return nil
-	}
-	var c cursor
-	data, err := base64.RawURLEncoding.DecodeString(token)
-	if err != nil {
-		return errBadPageToken
-	}
-	n, err := binary.Decode(data, binary.BigEndian, &c)
-	q.After = &store.Cursor{Time: time.UnixMicro(c.Micros).UTC(), Key: c.Key}
-	if err != nil || c.Descending != q.Descending || !timestamppb.New(q.After.Time).IsValid() {
-		return errBadPageToken
-	}
-	switch rest := data[n:]; {
-	case len(q.Urgencies) == 0 && len(rest) == 0:
-		return nil
-	case len(q.Urgencies) > 0 && len(rest) == 8:
-		began := int64(binary.BigEndian.Uint64(rest))
-		q.InspectBy = time.UnixMicro(min(max(began, c.Micros), q.InspectBy.UnixMicro())).UTC()
-		return nil
-	}
-	return errBadPageToken
 }

@@ -5,8 +5,6 @@ import (
 	"encoding/base64"
 	"log/slog"
 	"slices"
-	"sync"
-	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
@@ -28,9 +26,7 @@ type registryService struct {
 	log       *slog.Logger
 	overloads prometheus.Counter
 	followers *semaphore.Weighted
-	// lost holds the followers that sent no history and were told to follow from 0. It is emptied after every maxLost.
-	lost   sync.Map
-	losses atomic.Uint64
+	lost      lostFollowers
 }
 
 func (s *registryService) RegisterSteps(ctx context.Context, req *pb.RegisterStepsRequest) (*pb.RegisterStepsResponse, error) {
@@ -137,5 +133,3 @@ func (s *registryService) ListRevisions(ctx context.Context, req *pb.ListRevisio
 	resp.Agreements, resp.NextPageToken, err = pageOf(revisions, req.GetPageToken(), pageSize(req.GetPageSize(), limits.AgreementsPage))
 	return resp, err
 }
-
-const maxLost = 4096

@@ -11,8 +11,8 @@ import (
 	"github.com/retryledger/retryledger/internal/server/memory"
 )
 
-// BatchInProcess is [inprocess.Server.Batch]. A request that merely came alone does not
-// wait for its result there, as its caller would take the wait for an outage.
+// BatchInProcess is [inprocess.Server.Batch]. It waits for a large result only if the client
+// is fetching one in its turn. Any other caller would take the wait for an outage.
 func (a *API) BatchInProcess(ctx context.Context, req *pb.BatchRequest) (*pb.BatchResponse, error) {
 	return a.ledger.batch(ctx, req, len(req.GetItems()) == 1 && inprocess.IsInTurn(ctx))
 }

@@ -33,7 +33,7 @@ func decodeToken(entry store.Entry) (*pb.Token, error) {
 	return flipIfExpiring(token), nil
 }
 
-// flipIfExpiring turns a token into its stored form, and back. A server of the first release would honour
+// flipIfExpiring turns a token into its stored form, and back. A server of release 1 would honour
 // an expiring token for ever, so the stored hash of one is a hash that no secret has.
 func flipIfExpiring(token *pb.Token) *pb.Token {
 	if token.GetExpiresAt() == nil {
@@ -75,7 +75,7 @@ func (g Grant) token(hash secretHash, now time.Time, by string) *pb.Token {
 	return token
 }
 
-// Create makes a token on somebody's word: the zero Identity is whoever holds the
+// Create makes a token for the caller by, whose zero value is whoever holds the
 // database. A trusted caller, who bears no token, may make only the first.
 func Create(ctx context.Context, db store.Store, g Grant, by Identity) (*pb.CreateTokenResponse, error) {
 	if err := g.check(); err != nil {

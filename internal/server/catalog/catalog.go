@@ -15,7 +15,6 @@ import (
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/internal/protocol/rpcerr"
 	"github.com/retryledger/retryledger/internal/server/database"
 	"github.com/retryledger/retryledger/internal/server/fault"
 	"github.com/retryledger/retryledger/internal/server/journal"
@@ -26,46 +25,6 @@ import (
 )
 
 const agreementsJournal = "agreements"
-
-// Snapshot is every revision of every step, at one position of the journal. It never changes.
-type Snapshot struct {
-	// Log is in the journal's order, so its length is the position.
-	Log []*pb.Agreement
-	// Histories holds a digest of the log up to each position, from 0.
-	Histories [][sha256.Size]byte
-	// Steps holds each step's revisions, oldest first.
-	Steps map[string][]*pb.Agreement
-	// Outdated is closed once there is a later snapshot.
-	Outdated chan struct{}
-	// read is when this server read it, which is after its last revision was stored.
-	read time.Time
-}
-
-func newSnapshot() *Snapshot {
-	return &Snapshot{Histories: make([][sha256.Size]byte, 1), Steps: map[string][]*pb.Agreement{}, Outdated: make(chan struct{})}
-}
-
-// Current is a step's latest revision, or nil.
-func (s *Snapshot) Current(step string) *pb.Agreement {
-	return s.Revision(step, uint32(len(s.Steps[step])))
-}
-
-// Revision is one of a step's revisions, or nil.
-func (s *Snapshot) Revision(step string, revision uint32) *pb.Agreement {
-	if revisions := s.Steps[step]; revision > 0 && revision <= uint32(len(revisions)) {
-		return revisions[revision-1]
-	}
-	return nil
-}
-
-// All is the current revision of every step, by name.
-func (s *Snapshot) All() []*pb.Agreement {
-	all := make([]*pb.Agreement, 0, len(s.Steps))
-	for _, step := range slices.Sorted(maps.Keys(s.Steps)) {
-		all = append(all, s.Current(step))
-	}
-	return all
-}
 
 // Catalog is a server's copy of the agreements, and the way to change them and their threads.
 type Catalog struct {
@@ -108,7 +67,7 @@ func (c *Catalog) extend(entries []store.Entry, anew bool) error {
 			return fmt.Errorf("an entry before position %d is missing", entry.Position)
 		}
 	}
-	next.read = time.Now()
+	next.readAt = time.Now()
 	c.latest.Store(next)
 	close(old.Outdated)
 	return nil
@@ -158,12 +117,4 @@ func (c *Catalog) Revisions(ctx context.Context, step string) ([]*pb.Agreement, 
 		return nil, err
 	}
 	return s.Steps[step], s.Require(step)
-}
-
-// Require refuses a step that is not registered.
-func (s *Snapshot) Require(step string) error {
-	if len(s.Steps[step]) > 0 {
-		return nil
-	}
-	return rpcerr.New(pb.Reason_REASON_UNKNOWN_STEP, "step %s is not registered: `retryledger steps` lists those that are, and `retryledger apply` adds one", step)
 }

@@ -124,7 +124,7 @@ func (c *Catalog) Publish(ctx context.Context, opts Options, propose func(*Snaps
 		return nil, err
 	}
 	// With nothing to change, somebody else may have stored the same a moment ago.
-	stored := c.Now().read
+	stored := c.Now().readAt
 	if slices.ContainsFunc(registrations, (*pb.Registration).GetChanged) {
 		if opts.DryRun {
 			return registrations, nil

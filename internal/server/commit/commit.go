@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/protocol/ident"
 	"github.com/retryledger/retryledger/internal/server/catalog"
 	"github.com/retryledger/retryledger/internal/server/database"
@@ -126,7 +127,7 @@ func (g *group) recycle() {
 func (c *Committer) commitReady() {
 	ctx, cancel := context.WithTimeout(c.life, limits.StoreTimeout)
 	defer cancel()
-	behind := c.db.Faults.Contain(func() error { return c.catchUp(ctx) })
+	catchUpErr := c.db.Faults.Contain(func() error { return c.catchUp(ctx) })
 	g := groups.Get().(*group)
 	defer g.recycle()
 	updates, another := c.take(g.updates)
@@ -140,8 +141,8 @@ func (c *Committer) commitReady() {
 	var unread, finished []*update
 	for i := range updates {
 		u := &updates[i]
-		if behind != nil {
-			u.fail(behind)
+		if catchUpErr != nil {
+			u.fail(catchUpErr)
 			finished = append(finished, u)
 			continue
 		}
@@ -156,11 +157,11 @@ func (c *Committer) commitReady() {
 		unread = append(unread, u)
 	}
 	c.loadAndDecide(ctx, unread)
-	rewritten := 0
+	copiedBytes := 0
 	for _, u := range unread {
 		// SQLite copies a result whenever it changes the row.
 		if u.writes() && u.write.KeepResult && u.unread > 0 {
-			u.again, rewritten = rewritten >= limits.CommitBytes, rewritten+u.unread
+			u.again, copiedBytes = copiedBytes >= limits.CommitBytes, copiedBytes+u.unread
 		}
 		if u.writes() && !u.again {
 			writing = append(writing, u)
@@ -231,7 +232,7 @@ func (c *Committer) loadAndDecide(ctx context.Context, updates []*update) {
 	}
 }
 
-// decide applies an update's jobs to its record. due is that of its row, if it was read.
+// decide applies an update's jobs to its record. due is the row's DueAt, or zero if the row was not read.
 func (c *Committer) decide(ctx context.Context, u *update, now, due time.Time) {
 	if err := c.db.Faults.Contain(func() error { return c.apply(ctx, u, now, due) }); err != nil {
 		u.fail(err)
@@ -260,7 +261,7 @@ func (c *Committer) apply(ctx context.Context, u *update, now, due time.Time) (e
 	}
 	for _, j := range u.jobs {
 		j.Result, j.Err = nil, nil
-		if j.item == nil {
+		if j.sweeps() {
 			continue
 		}
 		if !j.outlivesCaller && j.call.ctx.Err() != nil {
@@ -291,7 +292,7 @@ func (c *Committer) apply(ctx context.Context, u *update, now, due time.Time) (e
 		}
 	}
 	// Deadlines come last, so that no write both purges an operation and opens it anew.
-	if i := slices.IndexFunc(u.jobs, func(j *Job) bool { return j.item == nil }); i >= 0 {
+	if i := slices.IndexFunc(u.jobs, (*Job).sweeps); i >= 0 {
 		next, err := c.advance(ctx, u.after, u.agreement, at.Now)
 		if err == nil && next == u.before && !due.IsZero() && !due.After(at.Now) {
 			err = errors.New("the row is due, but its record is not")
@@ -307,6 +308,22 @@ func (c *Committer) apply(ctx context.Context, u *update, now, due time.Time) (e
 		u.write.Settlements, u.cacheSize = settlements, len(u.write.Record)
 	}
 	return err
+}
+
+// advance applies a record's deadlines, but purges none before its successor.
+func (c *Committer) advance(ctx context.Context, r ledger.Record, a *pb.Agreement, now time.Time) (ledger.Record, error) {
+	next, err := ledger.Advance(r, a, now)
+	successor := protocol.SuccessorKey(r.Operation)
+	if err != nil || next.Operation != nil || successor == nil {
+		return next, err
+	}
+	switch found, err := c.db.Operations(ctx, []store.Key{ident.Hash(successor)}); {
+	case err != nil:
+		return r, err
+	case len(found) > 0:
+		return ledger.Keep(r, a, now)
+	}
+	return next, nil
 }
 
 // commit makes the updates' writes. Nobody has been answered yet.

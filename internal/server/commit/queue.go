@@ -57,6 +57,9 @@ type Job struct {
 	agreement *pb.Agreement
 }
 
+// sweeps reports a job that has no request, and only applies its operation's deadlines.
+func (j *Job) sweeps() bool { return j.item == nil }
+
 // call is the jobs that one caller waits for.
 type call struct {
 	ctx     context.Context

@@ -65,7 +65,7 @@ func (c *Committer) runScreened(ctx context.Context, jobs []Job) error {
 
 // screenObserved only looks, so that a duplicate is logged. If the search fails, the job goes on without.
 func (c *Committer) screenObserved(ctx context.Context, j *Job) {
-	if j.Err != nil || j.item == nil || !j.Command.Opens() {
+	if j.Err != nil || j.sweeps() || !j.Command.Opens() {
 		return
 	}
 	if a := c.catalog.Now().Current(j.Command.Key().GetStep()); a.GetRefuseDuplicates() && protocol.Observed(a) {
@@ -97,7 +97,8 @@ func (c *Committer) screen(ctx context.Context, j *Job) bool {
 type twins struct {
 	// refusing is the ID of the twin that it repeats.
 	refusing string
-	ahead    bool
+	// ahead means that the screening of a twin must be waited for.
+	ahead bool
 	// behind has the write that withdraws each screening.
 	behind map[store.Key]store.Write
 }
@@ -110,7 +111,7 @@ func (c *Committer) formerTwin(ctx context.Context, op *pb.Operation) (twins, er
 	ctx, cancel := context.WithTimeout(ctx, limits.StoreTimeout)
 	defer cancel()
 	key := &pb.OperationKey{Step: op.GetKey().GetStep(), Scope: op.GetKey().GetScope(), Id: op.GetDuplicateOf()}
-	read, err := c.readAll(ctx, []store.Key{ident.Hash(key)})
+	read, err := c.db.Operations(ctx, []store.Key{ident.Hash(key)})
 	// A record that is gone proves nothing.
 	if err != nil || len(read) > 0 && !protocol.MayHaveEffect(read[0]) {
 		return twins{}, err
@@ -118,6 +119,7 @@ func (c *Committer) formerTwin(ctx context.Context, op *pb.Operation) (twins, er
 	return twins{refusing: key.Id}, nil
 }
 
+// twins searches by each of the command's request hashes, and stops at a twin that refuses it.
 func (c *Committer) twins(ctx context.Context, command ledger.Command, own *pb.Operation) (twins, error) {
 	ctx, cancel := context.WithTimeout(ctx, limits.StoreTimeout)
 	defer cancel()
@@ -130,7 +132,7 @@ func (c *Committer) twins(ctx context.Context, command ledger.Command, own *pb.O
 				return found, err
 			}
 			for _, row := range rows {
-				if err := c.judge(ctx, &found, row, command, own); err != nil || found.refusing != "" {
+				if err := c.noteTwin(ctx, &found, row, command, own); err != nil || found.refusing != "" {
 					return found, err
 				}
 			}
@@ -140,12 +142,9 @@ func (c *Committer) twins(ctx context.Context, command ledger.Command, own *pb.O
 	return found, nil
 }
 
-func (c *Committer) judge(ctx context.Context, found *twins, row store.Row, command ledger.Command, own *pb.Operation) error {
-	r, err := database.Decode(row)
-	if err != nil {
-		return err
-	}
-	a, err := c.catalog.Of(ctx, r.Operation)
+// noteTwin adds to found what a row means for the command.
+func (c *Committer) noteTwin(ctx context.Context, found *twins, row store.Row, command ledger.Command, own *pb.Operation) error {
+	r, a, err := c.catalog.Decode(ctx, row)
 	if err != nil {
 		return err
 	}

@@ -48,7 +48,7 @@ func (c *Committer) completeSuccessor(ctx context.Context, op *pb.Operation, res
 		verdict.Result = result
 	}
 	for {
-		found, err := c.readAll(ctx, []store.Key{ident.Hash(verdict.Key)})
+		found, err := c.db.Operations(ctx, []store.Key{ident.Hash(verdict.Key)})
 		if err != nil {
 			return err
 		}

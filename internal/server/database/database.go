@@ -118,3 +118,19 @@ func (db *DB) Records(ctx context.Context, keys []store.Key) []Loaded {
 	}
 	return loaded
 }
+
+// Operations reads all the keys, and returns the operations that exist.
+func (db *DB) Operations(ctx context.Context, keys []store.Key) ([]*pb.Operation, error) {
+	var operations []*pb.Operation
+	for len(keys) > 0 {
+		for _, loaded := range db.Records(ctx, keys) {
+			if loaded.Err != nil {
+				return nil, loaded.Err
+			}
+			if keys = keys[1:]; loaded.Operation != nil {
+				operations = append(operations, loaded.Operation)
+			}
+		}
+	}
+	return operations, nil
+}

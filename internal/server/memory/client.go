@@ -90,7 +90,7 @@ func (c *Client) Admit(bytes int, p Priority) (*Hold, error) {
 // Hold returns a Hold that has nothing yet.
 func (c *Client) Hold() *Hold { return &Hold{client: c} }
 
-func (c *Client) transfersSince(t time.Time) bool {
+func (c *Client) hasTransferFromBefore(t time.Time) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, began := range c.transfers {

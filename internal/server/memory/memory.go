@@ -142,7 +142,7 @@ func (m *Memory) evict() {
 	overdue := time.Now().Add(-m.limits.TransferFor)
 	m.mu.Lock()
 	for c := range m.clients {
-		if c.transfersSince(overdue) {
+		if c.hasTransferFromBefore(overdue) {
 			c.hangUp()
 		}
 	}

@@ -160,7 +160,7 @@ func layerLabel(a *pb.Agreement, layer string) string {
 }
 
 func statusLabel(status string) string {
-	if _, ok := code.Code_value[status]; ok || status == "TIMEOUT" || status == "DISCONNECTED" {
+	if _, ok := code.Code_value[status]; ok || status == protocol.Timeout || status == protocol.Disconnected {
 		return status
 	}
 	if status == "" {

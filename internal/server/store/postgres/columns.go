@@ -100,6 +100,10 @@ func keyOf(w *store.Write) store.Key { return w.Key }
 
 func expectedOf(w *store.Write) int64 { return w.Expected }
 
+func rareStateOf(w *store.Write) pgtype.Int4 {
+	return pgtype.Int4{Int32: w.State, Valid: statement.Rare(w.State)}
+}
+
 func resultOf(w *store.Write) []byte {
 	if w.KeepResult {
 		return nil
@@ -107,7 +111,7 @@ func resultOf(w *store.Write) []byte {
 	return w.Result
 }
 
-// stamp is no term's text.
+// stamp starts the terms of a row that [statement.Stamped] picks. It is no term's text.
 const stamp, termBase = "+", 36
 
 // termsOf is empty for an ordinary row. That is sent as NULL, which makes needs_stamp NULL too.

@@ -36,10 +36,6 @@ var dialect = statement.Dialect{
 	Key:        func(key store.Key) any { return uuid(key) },
 }
 
-func query[T any](ctx context.Context, s *Store, first prelude, sql string, args []any, scan pgx.RowToFunc[T]) ([]T, error) {
-	return read[T]{first: first, sql: sql, args: args, scan: scan}.hint(ctx, s)
-}
-
 func readOperations(first prelude, sql string, args []any, scan pgx.RowToFunc[store.Row]) read[store.Row] {
 	return read[store.Row]{first: first, sql: sql, args: args, scan: scan, key: func(row store.Row) store.Key { return row.Key }}
 }

@@ -51,7 +51,3 @@ func (s *Store) commitOne(ctx context.Context, w *store.Write) ([]bool, error) {
 	}
 	return []bool{applied}, nil
 }
-
-func rareStateOf(w *store.Write) pgtype.Int4 {
-	return pgtype.Int4{Int32: w.State, Valid: statement.Rare(w.State)}
-}

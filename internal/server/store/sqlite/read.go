@@ -3,7 +3,6 @@ package sqlite
 import (
 	"context"
 	"database/sql"
-	"encoding/hex"
 	"fmt"
 	"math"
 	"time"
@@ -80,18 +79,6 @@ func (s *Store) entries(ctx context.Context, text, journal string, rest ...any) 
 		entry.Journal = journal
 		return []any{&entry.Position, &entry.Data}
 	})
-}
-
-// keyList is a JSON array of keys in hex, so that any number fit one argument.
-func keyList(keys []store.Key) string {
-	list := []byte{'['}
-	for i, key := range keys {
-		if i > 0 {
-			list = append(list, ',')
-		}
-		list = append(hex.AppendEncode(append(list, '"'), key[:]), '"')
-	}
-	return string(append(list, ']'))
 }
 
 // rowFields are the destinations of statement.RowColumns.

@@ -3,7 +3,6 @@ package sqlite
 import (
 	"context"
 	"database/sql"
-	"strconv"
 	"time"
 
 	sqlite3 "modernc.org/sqlite/lib"
@@ -74,20 +73,8 @@ func (s *Store) apply(ctx context.Context, tx *sql.Tx, w *store.Write) (bool, er
 	return true, nil
 }
 
-// stamp means nothing to a reader of JSON.
+// stamp starts the terms of a row that [statement.Stamped] picks. A reader of JSON skips it.
 const stamp = " "
-
-// termList is a JSON array.
-func termList(terms []int64) string {
-	list := []byte{'['}
-	for i, term := range terms {
-		if i > 0 {
-			list = append(list, ',')
-		}
-		list = strconv.AppendInt(list, term, 10)
-	}
-	return string(append(list, ']'))
-}
 
 func changingColumns(w *store.Write) []any {
 	var terms sql.NullString
