@@ -29,7 +29,7 @@ type Health struct {
 func (t *Telemetry) NewHealth(running context.Context) *Health {
 	h := &Health{Server: health.NewServer(), running: running}
 	h.SetAnswers(true)
-	t.Gauge("ready", "1 while gRPC's health check passes: the database can be written, and the server is not stopping, though it may be draining.", func() int {
+	t.Gauge("ready", "1 while /readyz passes: the database can be written, and the server is neither draining nor stopping.", func() int {
 		if h.Err() == nil {
 			return 1
 		}
