@@ -25,18 +25,18 @@ func (d *decision) answer(decision pb.Decision) *pb.Answer {
 	return answer
 }
 
-func (d *decision) deny(decision pb.Decision, reason pb.Reason) *pb.Answer {
+func (d *decision) answerBecause(decision pb.Decision, reason pb.Reason) *pb.Answer {
 	answer := d.answer(decision)
 	answer.Reason = reason
 	return answer
 }
 
 func (d *decision) refuse(reason pb.Reason) *pb.Answer {
-	return d.deny(pb.Decision_DECISION_REFUSED, reason)
+	return d.answerBecause(pb.Decision_DECISION_REFUSED, reason)
 }
 
 func (d *decision) uncertain() *pb.Answer {
-	return d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
+	return d.answerBecause(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNCERTAIN)
 }
 
 func (d *decision) stored() *pb.Answer {

@@ -11,7 +11,7 @@ func (d *decision) attach(req *pb.AttachRequest) (*pb.Answer, error) {
 	case req.WouldRefuse != pb.FindingKind_FINDING_KIND_UNSPECIFIED:
 		return d.wouldRefuse(req)
 	case d.unseen:
-		return nil, unknown(d.op.Key)
+		return nil, unknownOperation(d.op.Key)
 	case req.Call != nil:
 		return d.attachCall(req.Call, req.KeepLog), nil
 	case req.Handover != nil:

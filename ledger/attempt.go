@@ -21,7 +21,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	}
 	sending := req.Intent == pb.Intent_INTENT_SEND
 	if d.unseen && !sending {
-		return d.deny(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNKNOWN_OPERATION), nil
+		return d.answerBecause(pb.Decision_DECISION_UNCERTAIN, pb.Reason_REASON_UNKNOWN_OPERATION), nil
 	}
 	if err := d.admit(); err != nil {
 		return nil, err
@@ -66,7 +66,7 @@ func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.P
 	case protocol.Observed(d.agreement):
 		return d.observeAttempt(req, issued), nil
 	case conflict:
-		return d.deny(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
+		return d.answerBecause(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
 	case settled(d.op):
 		return d.stored(), nil
 	case opening && !d.op.Cancelled && d.pausedStep != "":

@@ -91,8 +91,7 @@ func basis(a *pb.Agreement, l *pb.Likeness) string {
 func (au *Audit) addStarts(step *stepTally, op *pb.Operation, a *pb.Agreement) {
 	began := op.GetCreatedAt().AsTime()
 	if op.DuplicateOf != "" && !protocol.Observed(a) && !began.Before(au.from) {
-		earlier := &pb.OperationKey{Step: op.Key.Step, Scope: op.Key.Scope, Id: op.DuplicateOf}
-		step.countSuspect(&pb.AuditSuspect{Key: op.Key, Earlier: earlier, Refused: findClaim(op, protocol.InDoubt) == nil})
+		step.countSuspect(&pb.AuditSuspect{Key: op.Key, Earlier: protocol.TwinKey(op), Refused: findClaim(op, protocol.InDoubt) == nil})
 	}
 	for _, s := range startsOf(op, a) {
 		s.step = step

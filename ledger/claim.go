@@ -50,7 +50,7 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 	if protocol.Differs(known, req.Fingerprint) && (own == nil || enforced) {
 		d.logFinding(pb.FindingKind_FINDING_KIND_PAYLOAD_CHANGED, attempt.GetLayer(), attempt.GetNumber(), req.Token)
 		if enforced {
-			return d.deny(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
+			return d.answerBecause(pb.Decision_DECISION_CONFLICT, pb.Reason_REASON_PAYLOAD_CHANGED), nil
 		}
 	}
 	switch {
@@ -90,7 +90,7 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 	case settled(d.op):
 		return d.stored(), nil
 	case d.op.State == pb.State_STATE_PROCESSING:
-		answer := d.deny(pb.Decision_DECISION_IN_PROGRESS, pb.Reason_REASON_IN_PROGRESS)
+		answer := d.answerBecause(pb.Decision_DECISION_IN_PROGRESS, pb.Reason_REASON_IN_PROGRESS)
 		answer.Duration = d.until(findClaim(d.op, running).GetLeaseUntil().AsTime())
 		return answer, nil
 	case doubtful:

@@ -48,7 +48,6 @@ func (d *decision) complete(req *pb.CompleteRequest, children []*pb.Operation) *
 	}
 
 	var answer *pb.Answer
-	nothingApplied := d.op.State == pb.State_STATE_PENDING || d.op.State == pb.State_STATE_NOT_APPLIED
 	switch {
 	case r.Decisive || protocol.Observed(d.agreement):
 		answer = d.answer(pb.Decision_DECISION_RECORDED)
@@ -57,7 +56,7 @@ func (d *decision) complete(req *pb.CompleteRequest, children []*pb.Operation) *
 	case outcome != stated:
 		// The report claimed more than the evidence proves. Told RECORDED, the claimant would tell its caller the same.
 		answer = d.uncertain()
-	case outcome == pb.Outcome_OUTCOME_UNCERTAIN, outcome == pb.Outcome_OUTCOME_NOT_APPLIED && nothingApplied:
+	case outcome == pb.Outcome_OUTCOME_UNCERTAIN, outcome == pb.Outcome_OUTCOME_NOT_APPLIED && nothingApplied(d.op):
 		answer = d.answer(pb.Decision_DECISION_RECORDED)
 	default:
 		answer = d.uncertain()

@@ -1,7 +1,6 @@
 package ledger
 
 import (
-	"bytes"
 	"slices"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -53,9 +52,9 @@ func (d *decision) noteRerun() {
 	}
 }
 
-// loggedAsContradiction reports whether the request with this token was.
+// loggedAsContradiction reports whether the request with this token is counted in a finding of that kind.
 func loggedAsContradiction(op *pb.Operation, token []byte) bool {
 	return slices.ContainsFunc(op.Findings, func(f *pb.Finding) bool {
-		return f.Kind == pb.FindingKind_FINDING_KIND_CONTRADICTION && slices.ContainsFunc(f.Tokens, func(t []byte) bool { return bytes.Equal(t, token) })
+		return f.Kind == pb.FindingKind_FINDING_KIND_CONTRADICTION && hasToken(f.Tokens, token)
 	})
 }

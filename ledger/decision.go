@@ -183,7 +183,7 @@ func (d *decision) until(t time.Time) *durationpb.Duration {
 
 func (d *decision) passed(t time.Time) bool { return !d.now.Before(t) }
 
-func unknown(key *pb.OperationKey) error {
+func unknownOperation(key *pb.OperationKey) error {
 	return errorf(pb.Reason_REASON_UNKNOWN_OPERATION,
 		"step %s has no operation with this ID and scope; that does not prove that nothing applied", key.GetStep())
 }

@@ -7,7 +7,7 @@ import (
 // erase removes the body and the references, and keeps later ones out.
 func (d *decision) erase(req *pb.EraseRequest) (*pb.Answer, error) {
 	if d.unseen {
-		return nil, unknown(d.op.Key)
+		return nil, unknownOperation(d.op.Key)
 	}
 	if d.op.Erasure == nil {
 		d.touch()

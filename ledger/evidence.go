@@ -17,6 +17,11 @@ import (
 
 func settled(op *pb.Operation) bool { return protocol.Settled(op.GetState()) }
 
+// nothingApplied goes by the state alone.
+func nothingApplied(op *pb.Operation) bool {
+	return op.State == pb.State_STATE_PENDING || op.State == pb.State_STATE_NOT_APPLIED
+}
+
 func lastAttempt(op *pb.Operation) *pb.Attempt { return last(op.GetAttempts()) }
 
 // claims yields each claim with its attempt, oldest first.

@@ -21,10 +21,14 @@ const (
 	keptTokens = 8
 )
 
+func hasToken(tokens [][]byte, token []byte) bool {
+	return slices.ContainsFunc(tokens, func(t []byte) bool { return bytes.Equal(t, token) })
+}
+
 // remember adds token to a counter's tokens, and reports whether it is new.
 // The first token always stays.
 func remember(tokens *[][]byte, token []byte) bool {
-	if slices.ContainsFunc(*tokens, func(t []byte) bool { return bytes.Equal(t, token) }) {
+	if hasToken(*tokens, token) {
 		return false
 	}
 	if len(*tokens) == keptTokens {

@@ -4,27 +4,17 @@ import (
 	"bytes"
 	"cmp"
 	"slices"
-	"time"
-
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 	"github.com/retryledger/retryledger/internal/protocol"
-	"github.com/retryledger/retryledger/internal/protocol/backoff"
-)
-
-// The pause between verifiers' turns doubles from the first to the last.
-const (
-	firstInspectionPause = 2 * time.Second
-	lastInspectionPause  = 5 * time.Minute
 )
 
 // resolve answers a verdict, and says whose stands if this one is not logged.
 func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*pb.ResolveResponse, error) {
 	if d.unseen && req.Kind != pb.VerdictKind_VERDICT_KIND_CANCELLED && !recovers(req) {
-		return nil, unknown(d.op.Key)
+		return nil, unknownOperation(d.op.Key)
 	}
-	resp := &pb.ResolveResponse{Answer: d.rule(req, children)}
+	resp := &pb.ResolveResponse{Answer: d.applyVerdict(req, children)}
 	d.nameSuccessor(resp.Answer)
 	if hasVerdict(d.op, req.Token) {
 		// Its author must hear of another under which the work goes on.
@@ -39,8 +29,8 @@ func hasVerdict(op *pb.Operation, token []byte) bool {
 	return slices.ContainsFunc(op.Verdicts, func(v *pb.Verdict) bool { return bytes.Equal(v.Token, token) })
 }
 
-// rule records a verdict that the record allows.
-func (d *decision) rule(req *pb.ResolveRequest, children []*pb.Operation) *pb.Answer {
+// applyVerdict records a verdict that the record allows.
+func (d *decision) applyVerdict(req *pb.ResolveRequest, children []*pb.Operation) *pb.Answer {
 	cancel := req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED
 	if cancel && protocol.Superseded(d.op) {
 		// It is the successor that must be cancelled.
@@ -118,11 +108,10 @@ func recovers(req *pb.ResolveRequest) bool {
 
 // checkVerdict returns the refusal of a verdict that the state or the claims rule out, or nil.
 func (d *decision) checkVerdict(req *pb.ResolveRequest) *pb.Answer {
-	nothingApplied := d.op.State == pb.State_STATE_PENDING || d.op.State == pb.State_STATE_NOT_APPLIED
-	allowed := d.op.State == pb.State_STATE_UNCERTAIN || recovers(req) && nothingApplied
+	allowed := d.op.State == pb.State_STATE_UNCERTAIN || recovers(req) && nothingApplied(d.op)
 	if req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED {
 		// Observe mode refuses no arrival, so it could not keep a cancelled operation from running.
-		allowed = nothingApplied && !protocol.Observed(d.agreement)
+		allowed = nothingApplied(d.op) && !protocol.Observed(d.agreement)
 	}
 	examined := req.ExaminedVersion
 	switch {
@@ -156,44 +145,6 @@ func (d *decision) mayAct(attempt *pb.Attempt, req *pb.ResolveRequest) bool {
 		return false
 	}
 	return !workEnded(c) || req.ExaminedVersion < c.OverdueVersion
-}
-
-// inspect gives one verifier at a time a turn.
-func (d *decision) inspect(req *pb.InspectRequest) (*pb.InspectResponse, error) {
-	switch {
-	case d.unseen:
-		return nil, unknown(d.op.Key)
-	case d.op.State != pb.State_STATE_UNCERTAIN:
-		return &pb.InspectResponse{Answer: d.refuse(pb.Reason_REASON_WRONG_STATE)}, nil
-	}
-	if previous := d.op.Inspection; !bytes.Equal(previous.GetToken(), req.Token) {
-		if next := InspectAt(d.op); !d.passed(next) {
-			return &pb.InspectResponse{Answer: d.waitUntil(next)}, nil
-		}
-		d.touch()
-		pause := backoff.JitterFrom(d.random[:], backoff.Doubled(firstInspectionPause, previous.GetCount(), lastInspectionPause))
-		d.op.Inspection = &pb.Inspection{Count: previous.GetCount() + 1, NextAt: timestamppb.New(roundUp(d.now.Add(pause))), Token: req.Token}
-	}
-	return &pb.InspectResponse{Answer: d.answer(pb.Decision_DECISION_GRANTED), Operation: View(d.op, d.agreement, d.now)}, nil
-}
-
-// InspectAt is when a verifier may next take a turn at op. It is zero unless op is UNCERTAIN.
-func InspectAt(op *pb.Operation) time.Time {
-	if op.GetState() != pb.State_STATE_UNCERTAIN {
-		return time.Time{}
-	}
-	return cmp.Or(op.GetInspection().GetNextAt(), op.GetStateSince()).AsTime()
-}
-
-// Settlement is what a decision adds to its step's feed, or nil. Its position is not set.
-func Settlement(before, after Record) *pb.Settlement {
-	old, op := before.Operation, after.Operation
-	reached := op.GetState() != old.GetState() || op.GetCancelled() != old.GetCancelled()
-	final := settled(op) || op.GetState() == pb.State_STATE_NOT_APPLIED
-	if !reached || !final || !op.Escalated && !op.Cancelled {
-		return nil
-	}
-	return &pb.Settlement{Key: op.Key, State: op.State, Time: op.UpdatedAt, Successor: op.Successor, Verdict: standingVerdict(op)}
 }
 
 // standingVerdict is the latest verdict, without its token, if op's state agrees with it.

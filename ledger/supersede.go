@@ -28,7 +28,7 @@ func (d *decision) supersede(req *pb.RecordAttemptRequest, children []*pb.Operat
 	case req.Service != d.agreement.GetSender():
 		return nil, errorf(pb.Reason_REASON_NOT_A_PARTY, "only the sender of step %s may supersede its operations", d.agreement.GetStep())
 	case d.unseen:
-		return nil, unknown(d.op.Key)
+		return nil, unknownOperation(d.op.Key)
 	case protocol.Superseded(d.op):
 		return d.answer(pb.Decision_DECISION_RECORDED), nil
 	case d.op.State != pb.State_STATE_NOT_APPLIED || roundLeft:

@@ -78,7 +78,7 @@ func redact(op *pb.Operation) {
 
 func status(r Record, a *pb.Agreement, req *pb.StatusRequest, now time.Time) (*pb.BatchResult, error) {
 	if r.Operation == nil {
-		return nil, unknown(req.Key)
+		return nil, unknownOperation(req.Key)
 	}
 	resp := &pb.StatusResponse{Operation: View(r.Operation, a, now), Now: timestamppb.New(now)}
 	if protocol.Superseded(r.Operation) && protocol.MissesSuccessor(req) {

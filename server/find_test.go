@@ -326,7 +326,7 @@ func TestSearchSaysOnlyWhatTheRecordProves(t *testing.T) {
 
 		record := must(database.Decode(must(n.db.Load(t.Context(), []store.Key{ident.Hash(own("failed"))}))(t)[0]))(t)
 		record.Operation.MinReader = 1000
-		newer := must(database.Encode(ident.Hash(own("failed")), record, record, n.s.parts.Catalog.Now().Current(hook)))(t)
+		newer := must(database.Encode(ident.Hash(own("failed")), record, record, n.s.parts.Catalog.Latest().Current(hook)))(t)
 		must(n.db.Commit(t.Context(), []store.Write{newer}))(t)
 		n.answers("failed", "Not known", "a newer release")
 	})
@@ -398,7 +398,7 @@ func TestSearchSaysSoUntilItHasSeenAllThatRelease1Wrote(t *testing.T) {
 		var fill []store.Write
 		for i := range 2000 {
 			template.Operation.Key.Id = fmt.Sprint("fill-", i)
-			w := must(database.Encode(ident.Hash(template.Operation.Key), template, template, n.s.parts.Catalog.Now().Current(hook)))(t)
+			w := must(database.Encode(ident.Hash(template.Operation.Key), template, template, n.s.parts.Catalog.Latest().Current(hook)))(t)
 			w.Expected, w.CreatedAt = 0, w.CreatedAt.Add(time.Second)
 			fill = append(fill, w)
 		}

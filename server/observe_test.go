@@ -57,7 +57,7 @@ func TestObservedDoubtThatRelease1StoredAgesOutToo(t *testing.T) {
 		n.after(time.Hour)
 		row := must(n.db.Load(t.Context(), []store.Key{ident.Hash(key)}))(t)[0]
 		record := must(database.Decode(row))(t)
-		old := must(database.Encode(row.Key, record, record, n.s.parts.Catalog.Now().Current(hook)))(t)
+		old := must(database.Encode(row.Key, record, record, n.s.parts.Catalog.Latest().Current(hook)))(t)
 		old.DueAt, old.Findings = time.Time{}, 0
 		must(n.db.Commit(t.Context(), []store.Write{old}))(t)
 		metrics, _ := n.signals()

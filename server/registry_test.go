@@ -115,7 +115,7 @@ func TestRegistrationIsAllOrNothingAndNamesEveryProblem(t *testing.T) {
 	outdated := propose(good, noted(charge, "changed"))
 	outdated.Proposals[1].ExpectedRevision = new(uint32(0))
 	refused(t, errOf(n.RegisterSteps(t.Context(), outdated)), pb.Reason_REASON_OUTDATED)
-	equal(t, "revisions", len(n.s.parts.Catalog.Now().Log), 3)
+	equal(t, "revisions", len(n.s.parts.Catalog.Latest().Log), 3)
 
 	flood := errOf(n.RegisterSteps(t.Context(), propose(make([]*pb.Agreement, limits.Proposals)...)))
 	if st := status.Convert(flood); proto.Size(st.Proto()) > 5000 || !strings.HasSuffix(st.Message(), " more") {

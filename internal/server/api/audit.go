@@ -69,7 +69,7 @@ func (s *Auditor) Report(ctx context.Context, req *pb.AuditRequest, onProgress f
 	if step := req.GetStep(); step != "" {
 		revisions, err = s.catalog.Revisions(ctx, step)
 	} else if _, err = s.catalog.Fresh(ctx); err == nil {
-		revisions = s.catalog.Now().Log
+		revisions = s.catalog.Latest().Log
 	}
 	if err != nil {
 		return nil, err

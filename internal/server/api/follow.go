@@ -41,7 +41,7 @@ func (s *registryService) FollowSteps(req *pb.FollowStepsRequest, stream pb.Regi
 		s.log.Warn("a client of an earlier release holds agreements from before a restore; restart it", "client", addr)
 		position, offset = 0, max(position, firstMadeUpPosition)
 	}
-	for known := uint64(len(c.Log)); ; c = s.catalog.Now() {
+	for known := uint64(len(c.Log)); ; c = s.catalog.Latest() {
 		if position > uint64(len(c.Log)) || len(history) > 0 && !bytes.Equal(history, c.Histories[position][:]) {
 			if len(req.GetHistory()) == 0 {
 				s.lost.add(follower{addr, position + offset})

@@ -145,7 +145,7 @@ func (s *ledgerService) answer(ctx context.Context, j *commit.Job, item *pb.Batc
 
 // mayRead takes the empty service for an operator.
 func (s *ledgerService) mayRead(a *pb.Agreement, service string) bool {
-	return service == "" || ledger.Party(a, service) || ledger.Party(s.catalog.Now().Current(a.GetStep()), service)
+	return service == "" || ledger.Party(a, service) || ledger.Party(s.catalog.Latest().Current(a.GetStep()), service)
 }
 
 // checkReader refuses a service that may read under none of the step's latest n revisions.
@@ -153,7 +153,7 @@ func (s *ledgerService) checkReader(ctx context.Context, step, service string, n
 	allowed := func(revisions []*pb.Agreement) bool {
 		return slices.ContainsFunc(revisions[max(len(revisions)-n, 0):], func(a *pb.Agreement) bool { return s.mayRead(a, service) })
 	}
-	if allowed(s.catalog.Now().Steps[step]) {
+	if allowed(s.catalog.Latest().Steps[step]) {
 		return nil
 	}
 	revisions, err := s.catalog.Revisions(ctx, step)

@@ -34,7 +34,7 @@ func (s *ledgerService) ListOperations(ctx context.Context, req *pb.ListOperatio
 			return nil, err
 		}
 	}
-	if err := selectTurns(&query, req, s.catalog.Now().Current(req.GetStep()), now); err != nil {
+	if err := selectTurns(&query, req, s.catalog.Latest().Current(req.GetStep()), now); err != nil {
 		return nil, err
 	}
 	if err := resume(&query, req.GetPageToken()); err != nil {

@@ -24,7 +24,7 @@ func (s *ledgerService) awaitStatus(ctx context.Context, item *pb.BatchItem) (*p
 	}
 	req := item.GetStatus()
 	err := s.watches.Operation(ctx, j.Key, req.GetWait().AsDuration(), func(r database.Loaded, over bool) (_ bool, err error) {
-		agreement := s.catalog.Now().Current(req.GetKey().GetStep())
+		agreement := s.catalog.Latest().Current(req.GetKey().GetStep())
 		if r.Operation != nil {
 			if !ident.SameKey(r.Operation.GetKey(), req.GetKey()) {
 				return false, database.ErrCollision
@@ -37,7 +37,7 @@ func (s *ledgerService) awaitStatus(ctx context.Context, item *pb.BatchItem) (*p
 		if unchanged && !over && s.mayRead(agreement, req.GetService()) {
 			return false, nil
 		}
-		command := j.Command.WithCurrent(s.catalog.Now().Current(req.GetKey().GetStep()))
+		command := j.Command.WithCurrent(s.catalog.Latest().Current(req.GetKey().GetStep()))
 		_, result, err := ledger.Decide(r.Record, agreement, command, ledger.Moment{Now: s.db.Now()})
 		j.Answer(result, r.Operation, r.Unread)
 		return true, err

@@ -43,11 +43,11 @@ func New(db *database.DB, log *slog.Logger, set limits.Set) *Catalog {
 	return c
 }
 
-// Now is the latest snapshot that this server has read.
-func (c *Catalog) Now() *Snapshot { return c.latest.Load() }
+// Latest is the newest snapshot that this server has read.
+func (c *Catalog) Latest() *Snapshot { return c.latest.Load() }
 
 func (c *Catalog) extend(entries []store.Entry, anew bool) error {
-	old, next := c.Now(), newSnapshot()
+	old, next := c.Latest(), newSnapshot()
 	if !anew {
 		next.Log, next.Histories, next.Steps = old.Log, old.Histories, maps.Clone(old.Steps)
 	}
@@ -76,13 +76,13 @@ func (c *Catalog) extend(entries []store.Entry, anew bool) error {
 // Of is the revision that an operation began under.
 func (c *Catalog) Of(ctx context.Context, op *pb.Operation) (*pb.Agreement, error) {
 	step, revision := op.GetKey().GetStep(), op.GetRevision()
-	if found := c.Now().Revision(step, revision); found != nil {
+	if found := c.Latest().Revision(step, revision); found != nil {
 		return found, nil
 	}
 	if err := c.Refresh(ctx); err != nil {
 		return nil, err
 	}
-	if found := c.Now().Revision(step, revision); found != nil {
+	if found := c.Latest().Revision(step, revision); found != nil {
 		return found, nil
 	}
 	return nil, fmt.Errorf("%w: an operation names revision %d of step %q, which is not registered", fault.ErrDamaged, revision, step)
@@ -104,7 +104,7 @@ func (c *Catalog) Fresh(ctx context.Context) (*Snapshot, error) {
 		return nil, err
 	}
 	err := c.Refresh(ctx)
-	return c.Now(), err
+	return c.Latest(), err
 }
 
 // Revisions reads a step's revisions afresh. The step must be registered.

@@ -47,7 +47,7 @@ func (c *Catalog) Seed(ctx context.Context, given []*pb.Agreement) error {
 		}
 	}
 	for _, a := range given {
-		current := c.Now().Current(a.GetStep())
+		current := c.Latest().Current(a.GetStep())
 		if a.Paused = current.GetPaused(); len(registry.Diff(current, a)) > 0 {
 			c.log.Warn("the step is registered with other rules, which stand until `retryledger apply` changes them",
 				"step", a.GetStep(), "revision", current.GetRevision())
@@ -97,7 +97,7 @@ func (c *Catalog) register(ctx context.Context, opts Options, propose func(*Snap
 		if err := c.Refresh(ctx); err != nil {
 			return nil, err
 		}
-		s := c.Now()
+		s := c.Latest()
 		proposed, err := propose(s)
 		if err != nil {
 			return nil, err
@@ -124,7 +124,7 @@ func (c *Catalog) Publish(ctx context.Context, opts Options, propose func(*Snaps
 		return nil, err
 	}
 	// With nothing to change, somebody else may have stored the same a moment ago.
-	stored := c.Now().readAt
+	stored := c.Latest().readAt
 	if slices.ContainsFunc(registrations, (*pb.Registration).GetChanged) {
 		if opts.DryRun {
 			return registrations, nil

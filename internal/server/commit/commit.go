@@ -268,7 +268,7 @@ func (c *Committer) apply(ctx context.Context, u *update, now, due time.Time) (e
 			j.Err = j.call.ctx.Err()
 			continue
 		}
-		steps := c.catalog.Now()
+		steps := c.catalog.Latest()
 		current := steps.Current(j.Command.Key().GetStep())
 		if op := u.after.Operation; op == nil {
 			u.agreement = current

@@ -46,7 +46,7 @@ func (c *Committer) runWithinRatios(ctx context.Context, jobs []Job) error {
 
 // runRetries decides a step's retries again, knowing which of them the ratio allows.
 func (c *Committer) runRetries(ctx context.Context, step string, retries []*Job) error {
-	granted, err := c.Ratios.Take(ctx, step, c.catalog.Now().Current(step).GetRetryRatioPercent(), len(retries))
+	granted, err := c.Ratios.Take(ctx, step, c.catalog.Latest().Current(step).GetRetryRatioPercent(), len(retries))
 	again := make([]Job, len(retries))
 	for i, j := range retries {
 		again[i] = *j
@@ -71,7 +71,7 @@ func (c *Committer) countFirst(u *update) {
 	if len(u.before.Operation.GetAttempts()) > 0 || len(op.GetAttempts()) == 0 {
 		return
 	}
-	if step := op.GetKey().GetStep(); hasRatio(c.catalog.Now().Current(step)) {
+	if step := op.GetKey().GetStep(); hasRatio(c.catalog.Latest().Current(step)) {
 		c.Ratios.CountFirst(step, op.GetUpdatedAt().AsTime())
 	}
 }

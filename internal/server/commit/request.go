@@ -39,13 +39,13 @@ func (c *Committer) Prepare(ctx context.Context, vet func(*pb.BatchItem) error, 
 			continue
 		}
 		step := command.Key().GetStep()
-		if current := c.catalog.Now().Current(step); current == nil || current.GetRevision() < command.Revision() || expired {
+		if current := c.catalog.Latest().Current(step); current == nil || current.GetRevision() < command.Revision() || expired {
 			// Another server may have registered it a moment ago.
 			if !refreshed {
 				_, refreshErr = c.catalog.Fresh(ctx)
 				refreshed = true
 			}
-			j.Err = cmp.Or(refreshErr, c.catalog.Now().Require(step))
+			j.Err = cmp.Or(refreshErr, c.catalog.Latest().Require(step))
 		}
 		j.Key, j.item, j.Command, j.size = ident.Hash(command.Key()), item, command, measured.Size(item)
 		j.outlivesCaller = item.GetComplete() != nil
@@ -77,7 +77,7 @@ func (c *Committer) Run(ctx context.Context, jobs []Job) error {
 	}
 	// Asking first spares the child a round that a later claim of its parent may need.
 	err := c.askParents(ctx, calls, func(j *Job) *pb.Call {
-		if !j.Command.Opens() || protocol.Observed(c.catalog.Now().Current(j.Command.Key().GetStep())) {
+		if !j.Command.Opens() || protocol.Observed(c.catalog.Latest().Current(j.Command.Key().GetStep())) {
 			return nil
 		}
 		return &pb.Call{}

@@ -68,7 +68,7 @@ func (c *Committer) screenObserved(ctx context.Context, j *Job) {
 	if j.Err != nil || j.sweeps() || !j.Command.Opens() {
 		return
 	}
-	if a := c.catalog.Now().Current(j.Command.Key().GetStep()); a.GetRefuseDuplicates() && protocol.Observed(a) {
+	if a := c.catalog.Latest().Current(j.Command.Key().GetStep()); a.GetRefuseDuplicates() && protocol.Observed(a) {
 		if found, err := c.twins(ctx, j.Command, nil); err == nil {
 			j.Command = j.Command.Screened(nil, found.refusing)
 		}
@@ -110,7 +110,7 @@ func (c *Committer) formerTwin(ctx context.Context, op *pb.Operation) (twins, er
 	}
 	ctx, cancel := context.WithTimeout(ctx, limits.StoreTimeout)
 	defer cancel()
-	key := &pb.OperationKey{Step: op.GetKey().GetStep(), Scope: op.GetKey().GetScope(), Id: op.GetDuplicateOf()}
+	key := protocol.TwinKey(op)
 	read, err := c.db.Operations(ctx, []store.Key{ident.Hash(key)})
 	// A record that is gone proves nothing.
 	if err != nil || len(read) > 0 && !protocol.MayHaveEffect(read[0]) {

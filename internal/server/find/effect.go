@@ -138,7 +138,7 @@ func (j *judge) twins(ctx context.Context, r record) (conclusion, error) {
 		}
 	}
 	if op.GetDuplicateOf() != "" {
-		twin := &pb.OperationKey{Step: op.GetKey().GetStep(), Scope: op.GetKey().GetScope(), Id: op.GetDuplicateOf()}
+		twin := protocol.TwinKey(op)
 		if effect, err := j.effectOf(ctx, twin); err != nil || effect != notApplied {
 			return conclusion{notKnown, pb.Basis_BASIS_TWIN, twin}, err
 		}

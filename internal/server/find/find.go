@@ -65,26 +65,23 @@ func (r reader) list(ctx context.Context, q store.Query) (all []record, more boo
 
 // load returns the operations that exist.
 func (r reader) load(ctx context.Context, keys ...*pb.OperationKey) (all []record, err error) {
-	// Records takes any error for a failure of the database, which a caller who leaves is not.
+	// The read takes any error for a failure of the database, which a caller who leaves is not.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limits.StoreTimeout)
 	defer cancel()
 	hashes := make([]store.Key, len(keys))
 	for i, key := range keys {
 		hashes[i] = ident.Hash(key)
 	}
-	for len(hashes) > 0 {
-		for _, loaded := range r.db.Records(ctx, hashes) {
-			if hashes = hashes[1:]; loaded.Err != nil {
-				return nil, loaded.Err
-			} else if loaded.Operation == nil {
-				continue
-			}
-			a, err := r.catalog.Of(ctx, loaded.Operation)
-			if err != nil {
-				return nil, err
-			}
-			all = append(all, record{loaded.Operation, a})
+	operations, err := r.db.Operations(ctx, hashes)
+	if err != nil {
+		return nil, err
+	}
+	for _, op := range operations {
+		a, err := r.catalog.Of(ctx, op)
+		if err != nil {
+			return nil, err
 		}
+		all = append(all, record{op, a})
 	}
 	return all, nil
 }

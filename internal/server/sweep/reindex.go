@@ -34,7 +34,7 @@ func (s *Sweeper) Reindex(ctx context.Context) error {
 // reindexObserved does not leave uncertain observed operations to Reindex's pace.
 // Release 1 stored them with no deadline, and as waiting for a person.
 func (s *Sweeper) reindexObserved(ctx context.Context) error {
-	if !slices.ContainsFunc(s.catalog.Now().Log, protocol.Observed) {
+	if !slices.ContainsFunc(s.catalog.Latest().Log, protocol.Observed) {
 		return nil
 	}
 	query := store.Query{States: []int32{int32(pb.State_STATE_UNCERTAIN)}, Attended: true}

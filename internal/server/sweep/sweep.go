@@ -65,7 +65,7 @@ func (s *Sweeper) Sweep(ctx context.Context) error {
 			return err
 		}
 		var cause error
-		passed := len(s.stuck)
+		stuckBefore := len(s.stuck)
 		for i := range jobs {
 			switch j := &jobs[i]; {
 			case errors.Is(j.Err, fault.ErrUnavailable), errors.Is(j.Err, commit.ErrQueueFull):
@@ -75,7 +75,7 @@ func (s *Sweeper) Sweep(ctx context.Context) error {
 			}
 		}
 		if cause != nil {
-			s.log.Warn("cannot sweep some operations", "count", len(s.stuck)-passed, "error", cause)
+			s.log.Warn("cannot sweep some operations", "count", len(s.stuck)-stuckBefore, "error", cause)
 		}
 	}
 	return fmt.Errorf("%d operations cannot be swept, and hide any behind them", len(s.stuck))

@@ -41,7 +41,7 @@ func (*Backlog) Describe(descs chan<- *prometheus.Desc) {
 
 // Collect implements prometheus.Collector.
 func (b *Backlog) Collect(samples chan<- prometheus.Metric) {
-	for _, a := range b.Catalog.Now().All() {
+	for _, a := range b.Catalog.Latest().All() {
 		var paused float64
 		if a.GetPaused() {
 			paused = 1
@@ -61,7 +61,7 @@ func (b *Backlog) Collect(samples chan<- prometheus.Metric) {
 	}
 	all := map[string]store.Backlog{}
 	now := b.DB.Now()
-	for step := range b.Catalog.Now().Steps {
+	for step := range b.Catalog.Latest().Steps {
 		all[step] = store.Backlog{Oldest: now}
 	}
 	for _, backlog := range b.steps {
