@@ -22,8 +22,14 @@ const (
 	pipeBytes      = 64 << 10
 )
 
-// OpenInProcess opens and starts the server behind package sdk/embedded, which is the way to use it.
-func OpenInProcess(ctx context.Context, config Config, host inprocess.Host) (inprocess.Server, error) {
+func init() {
+	inprocess.Open = func(ctx context.Context, config any, host inprocess.Host) (inprocess.Server, error) {
+		return openInProcess(ctx, config.(Config), host)
+	}
+}
+
+// openInProcess opens and starts the server behind package sdk/embedded.
+func openInProcess(ctx context.Context, config Config, host inprocess.Host) (inprocess.Server, error) {
 	s, err := openServer(ctx, config, hostedPoolSize)
 	if err != nil {
 		return nil, err

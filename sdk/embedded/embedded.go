@@ -34,7 +34,7 @@ func Open(ctx context.Context, config server.Config, opts ...sdk.Option) (*sdk.C
 			config.Logger = slog.New(warnings{client.Logger.Handler()})
 		}
 		open := func(ctx context.Context) (inprocess.Server, error) {
-			return server.OpenInProcess(ctx, config, inprocess.Host{Service: client.Service, Metrics: client.Metrics})
+			return inprocess.Open(ctx, config, inprocess.Host{Service: client.Service, Metrics: client.Metrics})
 		}
 		s, err := open(ctx)
 		if client.Agreements != nil && err != nil && (postgres.Unreachable(err) || errors.Is(ctx.Err(), context.DeadlineExceeded)) {

@@ -18,6 +18,9 @@ type Host struct {
 	Metrics prometheus.Registerer
 }
 
+// Open starts a server from a server.Config. Package server sets it, so that its API need not have it.
+var Open func(ctx context.Context, config any, host Host) (Server, error)
+
 // Server is a running server with no listener.
 type Server interface {
 	// Dial opens a pipe in memory, on which it speaks gRPC.
