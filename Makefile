@@ -79,13 +79,13 @@ check-generated: $(GENERATORS)
 		diff -ru $$dir "$$fresh/$$dir" || { echo "$$dir does not match its protos: run make generate" >&2; exit 1; }; \
 	done
 
-# Fails if the protos or the exported Go API break what compat/api records.
+# Fails if the protos or the exported Go API break what compat/api records of any release.
 check-compat: .bin/buf .bin/apidiff
 	tools/api check
 
-# Records today's protos and Go API in compat/api. Do it at each release.
+# Records today's protos and Go API beside those of earlier releases. For example: make baseline RELEASE=v3
 baseline: .bin/buf .bin/apidiff
-	tools/api record
+	tools/api record '$(RELEASE)'
 
 # Builds an archive for each platform in dist/, an image of those for Linux, and checksums.
 dist:
