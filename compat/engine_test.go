@@ -78,12 +78,20 @@ func (e postgresEngine) at(start time.Time) server.Config {
 var dumpNoise = regexp.MustCompile(`(?m)^(--|\\(un)?restrict |SET transaction_timeout ).*\n|^\n`)
 
 func (e postgresEngine) save(folder string) {
-	dump := e.run("", "pg_dump", "--no-owner", "--no-privileges", "--schema", e.schema(e.ledger))
-	write(e.t, filepath.Join(folder, "ledger.sql"), strings.ReplaceAll(dumpNoise.ReplaceAllString(dump, ""), e.schema(e.ledger), dumpedSchema))
+	write(e.t, filepath.Join(folder, "ledger.sql"), e.dump())
 }
 
 func (e postgresEngine) load(folder string) {
-	script := "DROP SCHEMA " + dumpedSchema + ";\n" + read(e.t, filepath.Join(folder, "ledger.sql"))
+	e.restore(read(e.t, filepath.Join(folder, "ledger.sql")))
+}
+
+func (e postgresEngine) dump() string {
+	dump := e.run("", "pg_dump", "--no-owner", "--no-privileges", "--schema", e.schema(e.ledger))
+	return strings.ReplaceAll(dumpNoise.ReplaceAllString(dump, ""), e.schema(e.ledger), dumpedSchema)
+}
+
+func (e postgresEngine) restore(dump string) {
+	script := "DROP SCHEMA " + dumpedSchema + ";\n" + dump
 	e.run(strings.ReplaceAll(script, dumpedSchema, e.schema(e.ledger)), "psql", "--no-psqlrc", "--single-transaction", "--set=ON_ERROR_STOP=1", "--file=-")
 }
 

@@ -13,13 +13,12 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
 
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
 )
 
-var recordAs = flag.String("record", "", "keep the ledgers that TestRecordingHoldsEveryKindOfData makes, as testdata/`NAME`")
+var recordAs = flag.String("record", "", "keep the recordings that the tests make, as testdata/`NAME`")
 
 // A recording is made so long ago that any real clock would have aged it. A
 // test that passes today therefore does not depend on the date.
@@ -64,40 +63,49 @@ func TestRecordingHoldsEveryKindOfData(t *testing.T) {
 	eachEngine(t, func(t *testing.T, name string, db engine) {
 		folder := t.TempDir()
 		if *recordAs != "" {
-			folder = filepath.Join("testdata", *recordAs, name)
-			check(t, os.MkdirAll(filepath.Dir(folder), 0o777))
-			// This fails on a recording that exists, which must never change.
-			check(t, os.Mkdir(folder, 0o777))
+			folder = newRecording(t, name)
 		}
-		record(t, db, folder)
-
-		expected := read(t, filepath.Join(folder, "expected.json"))
-		for _, enum := range []protoreflect.Enum{pb.State(0), pb.FindingKind(0), pb.VerdictKind(0), pb.Body(0), pb.Role(0), pb.PostKind(0)} {
-			for values, i := enum.Descriptor().Values(), 1; i < values.Len(); i++ {
-				if name := string(values.Get(i).Name()); !strings.Contains(expected, `"`+name+`"`) {
-					t.Errorf("the recording lacks %s", name)
-				}
-			}
-		}
+		held := record(t, db, folder)
+		held.addRows(t, db.at(openedAt).DB)
+		held.wantAll(t, &pb.Operation{}, &pb.Result{}, &pb.Reply{}, &pb.Settlement{}, &pb.Agreement{}, &pb.Post{}, &pb.Token{})
+		wantRatioCounted(t, db.at(openedAt).DB)
 	})
 }
 
-func record(t *testing.T, db engine, folder string) {
-	s := serve(t, db.at(recordedAt), &handles{Tokens: map[string]string{}})
+// newRecording makes the folder of one part of a recording, and removes it if the test fails.
+func newRecording(t *testing.T, part string) string {
+	folder := filepath.Join("testdata", *recordAs, part)
+	check(t, os.MkdirAll(filepath.Dir(folder), 0o777))
+	// This fails on a recording that exists, which must never change.
+	check(t, os.Mkdir(folder, 0o777))
+	t.Cleanup(func() {
+		if t.Failed() {
+			check(t, os.RemoveAll(folder))
+		}
+	})
+	return folder
+}
+
+// record returns what the API shows of the journals and feeds.
+func record(t *testing.T, db engine, folder string) coverage {
+	s := serve(t, db.at(recordedAt), &handles{Release: 2, Tokens: map[string]string{}})
 	s.recordRegistry()
 	s.recordCalls()
 	s.recordFindings()
 	s.recordObserved()
 	s.recordVerdicts()
+	s.recordRelease2()
 	s.recordDeadlines()
 	s.stop()
 
 	s = serve(t, db.at(sweptAt), s.handles)
 	must(s.ledger.Inspect(s.as("payments"), &pb.InspectRequest{Key: briefKey("lapsed"), Token: newToken()}))(t)
+	s.recordLater()
 	s.stop()
 
 	s = serve(t, db.at(openedAt), s.handles)
-	write(t, filepath.Join(folder, "expected.json"), string(must(json.MarshalIndent(s.snapshot(), "", " "))(t))+"\n")
+	snapshot, held := s.snapshot()
+	write(t, filepath.Join(folder, "expected.json"), string(must(json.MarshalIndent(snapshot, "", " "))(t))+"\n")
 	write(t, filepath.Join(folder, "handles.json"), string(must(json.MarshalIndent(s.handles, "", " "))(t))+"\n")
 	write(t, filepath.Join(folder, "agreements.yaml"), s.command("oncall", "", "steps", chargeStep))
 	for _, file := range exportFiles {
@@ -105,6 +113,7 @@ func record(t *testing.T, db engine, folder string) {
 	}
 	s.stop()
 	db.save(folder)
+	return held
 }
 
 func (s *session) recordRegistry() {
@@ -157,11 +166,14 @@ func fingerprintOf(request string) *pb.Fingerprint {
 }
 
 func (s *session) result() *pb.Result {
-	return &pb.Result{Data: must(proto.Marshal(&pb.Reply{Kind: &pb.Reply_Http{Http: &pb.HttpReply{Status: 201, Body: []byte("done")}}}))(s.t)}
+	return &pb.Result{Data: must(proto.Marshal(&pb.Reply{Kind: &pb.Reply_Http{Http: &pb.HttpReply{
+		Status: 201, Body: []byte("done"), Trailers: []*pb.HttpHeader{{Name: "Grpc-Status", Values: [][]byte{[]byte("0")}}},
+	}}}))(s.t)}
 }
 
 // ask returns the permit, if there is one. Unless req says otherwise, it asks to send the usual request.
 func (s *session) ask(service string, req *pb.RecordAttemptRequest) string {
+	s.t.Helper()
 	full := &pb.RecordAttemptRequest{Revision: 1, Token: newToken(), Intent: pb.Intent_INTENT_SEND, Fingerprint: fingerprintOf("usual")}
 	proto.Merge(full, req)
 	return must(s.ledger.RecordAttempt(s.as(service), full))(s.t).GetAnswer().GetPermit()

@@ -28,12 +28,16 @@ const (
 	workflow   = "shop"
 	chargeStep = "shop/charge"
 	briefStep  = "shop/brief"
+	// pageSize has room for all that is recorded.
+	pageSize = 1000
 )
 
 var keyRing = "k1=" + base64.StdEncoding.EncodeToString([]byte("a key for these tests, no secret"))
 
 // handles is what the clients of a recorded ledger held. It opens nothing else.
 type handles struct {
+	// Release is the recorder's. Release 1 left it out.
+	Release int `json:"release"`
 	// Tokens is by name.
 	Tokens map[string]string `json:"tokens"`
 	// Permit is the unused one of the operation "pending".
@@ -76,6 +80,9 @@ func (s *session) dial(addr string, opts ...grpc.DialOption) *grpc.ClientConn {
 }
 
 func (s *session) as(name string) context.Context {
+	if s.Tokens == nil {
+		return s.t.Context()
+	}
 	return metadata.AppendToOutgoingContext(s.t.Context(), "authorization", "Bearer "+s.Tokens[name])
 }
 
@@ -92,34 +99,47 @@ func (s *session) command(name, stdin string, args ...string) string {
 
 type payments struct {
 	shopv1.UnimplementedPaymentsServer
-	handle func(id string) (*shopv1.ChargeResponse, error)
+	handle func(ctx context.Context, id string) (*shopv1.ChargeResponse, error)
 }
 
-func (p payments) Charge(_ context.Context, req *shopv1.ChargeRequest) (*shopv1.ChargeResponse, error) {
-	return p.handle(req.GetRequestId())
+func (p payments) Charge(ctx context.Context, req *shopv1.ChargeRequest) (*shopv1.ChargeResponse, error) {
+	return p.handle(ctx, req.GetRequestId())
 }
 
-// charge makes one call through the SDK on both sides. The ID "encrypted" uses the key ring.
+func (s *session) client(service string, ring *sdk.KeyRing) *sdk.Client {
+	return must(sdk.Dial(s.t.Context(), s.addr, sdk.AsService(service), sdk.WithInstance(service+"-1"),
+		sdk.WithToken(s.Tokens[service]), sdk.WithKeyRing(ring)))(s.t)
+}
+
+// shop connects orders to payments, with the SDK on both sides.
+func (s *session) shop(ring *sdk.KeyRing, handle func(ctx context.Context, id string) (*shopv1.ChargeResponse, error)) (conn *grpc.ClientConn, stop func()) {
+	sender, receiver := s.client("orders", ring), s.client("payments", ring)
+	srv := grpc.NewServer(grpc.WaitForHandlers(true), grpc.UnaryInterceptor(receiver.UnaryServerInterceptor()))
+	shopv1.RegisterPaymentsServer(srv, payments{handle: handle})
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))(s.t)
+	go srv.Serve(listener) //nolint:errcheck // the call notices if it fails
+	conn = s.dial(listener.Addr().String(), sender.DialOptions()...)
+	return conn, func() {
+		conn.Close()
+		srv.Stop()
+		receiver.Close()
+		sender.Close()
+	}
+}
+
+func chargeOf(id string) *shopv1.ChargeRequest {
+	return &shopv1.ChargeRequest{RequestId: id, Customer: "Zoë", Amount: 4200}
+}
+
+// charge makes one call. The ID "encrypted" uses the key ring.
 func (s *session) charge(id string, handle func(id string) (*shopv1.ChargeResponse, error)) (*shopv1.ChargeResponse, error) {
 	var ring *sdk.KeyRing
 	if id == "encrypted" {
 		ring = must(sdk.ParseKeyRing([]byte(keyRing)))(s.t)
 	}
-	client := func(service string) *sdk.Client {
-		return must(sdk.Dial(s.t.Context(), s.addr, sdk.AsService(service), sdk.WithInstance(service+"-1"),
-			sdk.WithToken(s.Tokens[service]), sdk.WithKeyRing(ring)))(s.t)
-	}
-	sender, receiver := client("orders"), client("payments")
-	defer sender.Close()
-	defer receiver.Close()
-	srv := grpc.NewServer(grpc.WaitForHandlers(true), grpc.UnaryInterceptor(receiver.UnaryServerInterceptor()))
-	shopv1.RegisterPaymentsServer(srv, payments{handle: handle})
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))(s.t)
-	go srv.Serve(listener) //nolint:errcheck // the call notices if it fails
-	defer srv.Stop()
-	conn := s.dial(listener.Addr().String(), sender.DialOptions()...)
-	defer conn.Close()
-	return shopv1.NewPaymentsClient(conn).Charge(s.t.Context(), &shopv1.ChargeRequest{RequestId: id, Customer: "Zoë", Amount: 4200})
+	conn, stop := s.shop(ring, func(_ context.Context, id string) (*shopv1.ChargeResponse, error) { return handle(id) })
+	defer stop()
+	return shopv1.NewPaymentsClient(conn).Charge(s.t.Context(), chargeOf(id))
 }
 
 func (s *session) status(key *pb.OperationKey) *pb.StatusResponse {
@@ -129,6 +149,8 @@ func (s *session) status(key *pb.OperationKey) *pb.StatusResponse {
 
 func (s *session) list(req *pb.ListOperationsRequest) []*pb.Operation {
 	s.t.Helper()
+	req = proto.CloneOf(req)
+	req.PageSize = pageSize
 	return must(s.ledger.ListOperations(s.as("oncall"), req))(s.t).GetOperations()
 }
 
@@ -145,14 +167,18 @@ var listings = map[string]*pb.ListOperationsRequest{
 	"inspectable": {Inspectable: true},
 }
 
-// snapshot is all that the API shows of the ledger, as JSON by subject.
-func (s *session) snapshot() map[string]json.RawMessage {
+// snapshot is all that the API shows of the ledger, as JSON by subject. The coverage leaves out the operations.
+func (s *session) snapshot() (map[string]json.RawMessage, coverage) {
 	t, ctx, all := s.t, s.as("oncall"), map[string]json.RawMessage{}
-	note := func(subject string, m proto.Message) { all[subject] = must(protojson.Marshal(m))(t) }
+	held := coverage{}
+	note := func(subject string, m proto.Message) {
+		all[subject] = must(protojson.Marshal(m))(t)
+		held.add(m)
+	}
 	for _, op := range s.list(&pb.ListOperationsRequest{}) {
 		stored := s.status(op.GetKey())
 		stored.Now = nil
-		note("operation "+op.GetKey().GetId(), stored)
+		all["operation "+op.GetKey().GetId()] = must(protojson.Marshal(stored))(t)
 	}
 	for _, name := range slices.Sorted(maps.Keys(listings)) {
 		var ids []string
@@ -167,11 +193,11 @@ func (s *session) snapshot() map[string]json.RawMessage {
 	registry := pb.NewRegistryClient(s.conn)
 	for _, a := range must(registry.ListSteps(ctx, &pb.ListStepsRequest{}))(t).GetAgreements() {
 		note("revisions "+a.GetStep(), must(registry.ListRevisions(ctx, &pb.ListRevisionsRequest{Step: a.GetStep()}))(t))
-		feed := must(s.ledger.ListSettlements(ctx, &pb.ListSettlementsRequest{Step: a.GetStep()}))(t)
+		feed := must(s.ledger.ListSettlements(ctx, &pb.ListSettlementsRequest{Step: a.GetStep(), ReadsSuccessor: true}))(t)
 		feed.LastDigest = nil // It is worked out from the settlements, and release 1 had none.
 		note("settlements "+a.GetStep(), feed)
 	}
 	note("posts", must(pb.NewThreadsClient(s.conn).ListPosts(ctx, &pb.ListPostsRequest{Workflow: workflow}))(t))
 	note("tokens", must(pb.NewAccessClient(s.conn).ListTokens(ctx, &pb.ListTokensRequest{}))(t))
-	return all
+	return all, held
 }

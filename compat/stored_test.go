@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -41,7 +42,8 @@ func eachRecording(t *testing.T, test func(t *testing.T, folder string, db engin
 func TestRecordedLedgerOpensWholeAndGoesOn(t *testing.T) {
 	t.Parallel()
 	eachRecording(t, func(t *testing.T, folder string, db engine, h *handles) {
-		s := serve(t, db.at(openedAt), h)
+		config := db.at(openedAt)
+		s := serve(t, config, h)
 		if now := s.status(chargeKey("uncertain")).GetNow().AsTime(); now.Year() != openedAt.Year() {
 			t.Fatalf("the store's clock says %s: the engine's `at` no longer sets it", now)
 		}
@@ -56,6 +58,10 @@ func TestRecordedLedgerOpensWholeAndGoesOn(t *testing.T) {
 			t.Errorf("the revoked token got %v", err)
 		}
 		s.wantReplays()
+		if h.Release >= 2 {
+			s.wantRelease2()
+			wantRatioCounted(t, config.DB)
+		}
 
 		if answer := s.claim(chargeKey("pending"), s.Permit, newToken()); answer.GetDecision() != pb.Decision_DECISION_GRANTED {
 			t.Errorf("the recorded permit was answered %v", answer)
@@ -85,7 +91,7 @@ var oldDefault = regexp.MustCompile(`("401",\s*"403",)\s*"408",`)
 func (s *session) wantSnapshot(expected string) {
 	var recorded map[string]json.RawMessage
 	check(s.t, json.Unmarshal([]byte(expected), &recorded))
-	current := s.snapshot()
+	current, _ := s.snapshot()
 	if len(current) != len(recorded) {
 		s.t.Errorf("the ledger shows %d subjects, and %d were recorded", len(current), len(recorded))
 	}
@@ -125,9 +131,12 @@ func (s *session) wantReplays() {
 	}
 }
 
-// wantResolved settles the uncertain operations, and checks that their feeds go on where they ended.
+// wantResolved settles the uncertain operations of charge and brief, and checks that their feeds go on where they ended.
 func (s *session) wantResolved(ids ...string) {
 	uncertain := s.list(&pb.ListOperationsRequest{States: []pb.State{pb.State_STATE_UNCERTAIN}})
+	uncertain = slices.DeleteFunc(uncertain, func(op *pb.Operation) bool {
+		return op.GetKey().GetStep() != chargeStep && op.GetKey().GetStep() != briefStep
+	})
 	if len(uncertain) != len(ids) {
 		s.t.Fatalf("the uncertain operations are %v, want %q", uncertain, ids)
 	}
