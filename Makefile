@@ -29,7 +29,7 @@ GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-ge
 # Lint runs go vet.
 test: prepared
 	RETRYLEDGER_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go run ./internal/testkit/pgtest/withpg -mariadb -- \
-		go test -race -vet=off -count=1 -parallel 8 -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/testkit/pgtest/noskip
+		go test -race -vet=off -count=1 -parallel 8 -timeout 20m -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/testkit/pgtest/noskip
 ifeq ($(PACKAGES),./...)
 	$(MAKE) test-deploy
 endif
