@@ -26,6 +26,8 @@ type Command struct {
 	steps Steps
 	// ratioSpent means that the step's retry_ratio leaves no room for a retry.
 	ratioSpent bool
+	// inherited means that the verdict is passed on from the operation that this one succeeds.
+	inherited bool
 	// screened is the version of the screening that has ended, and duplicateOf what it found.
 	screened    int64
 	duplicateOf string

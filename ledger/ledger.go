@@ -127,7 +127,7 @@ func (d *decision) apply(c Command) (*pb.BatchResult, error) {
 		result.Response = &pb.BatchResult_Complete{Complete: resp}
 	case *pb.BatchItem_Resolve:
 		var resp *pb.ResolveResponse
-		resp, err = d.resolve(req.Resolve, c.children)
+		resp, err = d.resolve(req.Resolve, c)
 		result.Response = &pb.BatchResult_Resolve{Resolve: resp}
 	case *pb.BatchItem_Inspect:
 		var resp *pb.InspectResponse

@@ -10,11 +10,11 @@ import (
 )
 
 // resolve answers a verdict, and says whose stands if this one is not logged.
-func (d *decision) resolve(req *pb.ResolveRequest, children []*pb.Operation) (*pb.ResolveResponse, error) {
+func (d *decision) resolve(req *pb.ResolveRequest, c Command) (*pb.ResolveResponse, error) {
 	if d.unseen && req.Kind != pb.VerdictKind_VERDICT_KIND_CANCELLED && !recovers(req) {
 		return nil, unknownOperation(d.op.Key)
 	}
-	resp := &pb.ResolveResponse{Answer: d.applyVerdict(req, children)}
+	resp := &pb.ResolveResponse{Answer: d.applyVerdict(req, c)}
 	d.nameSuccessor(resp.Answer)
 	if hasVerdict(d.op, req.Token) {
 		// Its author must hear of another under which the work goes on.
@@ -30,7 +30,7 @@ func hasVerdict(op *pb.Operation, token []byte) bool {
 }
 
 // applyVerdict records a verdict that the record allows.
-func (d *decision) applyVerdict(req *pb.ResolveRequest, children []*pb.Operation) *pb.Answer {
+func (d *decision) applyVerdict(req *pb.ResolveRequest, c Command) *pb.Answer {
 	cancel := req.Kind == pb.VerdictKind_VERDICT_KIND_CANCELLED
 	if cancel && protocol.Superseded(d.op) {
 		// It is the successor that must be cancelled.
@@ -41,17 +41,19 @@ func (d *decision) applyVerdict(req *pb.ResolveRequest, children []*pb.Operation
 	}
 	var forced bool
 	switch refusal := d.checkVerdict(req); {
-	case d.contradicts(req):
+	case c.inherited && nothingApplied(d.op):
+		forced, d.op.Escalated = true, true
+	case c.inherited && !settled(d.op), d.contradicts(req):
 		d.logFinding(pb.FindingKind_FINDING_KIND_CONTRADICTION, d.agreement.GetReceiver(), lastAttempt(d.op).GetNumber(), req.Token)
 		// Its sender may have heard otherwise, so the feed must tell it.
-		forced, d.op.Escalated = !d.op.Escalated, true
+		forced, d.op.Escalated = c.inherited || !d.op.Escalated, true
 	case refusal != nil:
 		return refusal
 	case recovers(req) && d.op.State != pb.State_STATE_UNCERTAIN:
 		forced, d.op.Escalated = true, true
 	case denies(req):
-		d.noteResults(children)
-		refusal := d.checkCalls(children)
+		d.noteResults(c.children)
+		refusal := d.checkCalls(c.children)
 		if forced = refusal != nil; forced && !req.Force {
 			return refusal
 		}

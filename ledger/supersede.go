@@ -57,6 +57,13 @@ func (d *decision) supersede(req *pb.RecordAttemptRequest, children []*pb.Operat
 	return d.answer(pb.Decision_DECISION_RECORDED), nil
 }
 
+// Inherited marks a forced verdict of completed as passed on from the operation that this one
+// succeeds, whose work proved to have applied. It settles the successor even under a running claim.
+func (c Command) Inherited() Command {
+	c.inherited = recovers(c.item.GetResolve())
+	return c
+}
+
 // nameSuccessor has an answer about a superseded operation say where the work went.
 func (d *decision) nameSuccessor(answer *pb.Answer) {
 	if answer == nil || !protocol.Superseded(d.op) {

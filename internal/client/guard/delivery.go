@@ -124,7 +124,10 @@ func (d *Delivery) resume(ctx context.Context, g *Guard, call *Call) {
 	key := name.Key
 	for _, s := range d.History.Successors {
 		if s.Step == key.Step && s.Scope == key.Scope && s.ID == key.Id {
-			key.Id, call.ID, call.Scope = s.Successor, &s.Successor, &s.Scope
+			// An original that has proved to have applied holds the reply, and a server may have died before it told the successor.
+			if original, _ := g.status(ctx, &pb.StatusRequest{Key: key}); original.GetOperation().GetState() != pb.State_STATE_COMPLETED {
+				key.Id, call.ID, call.Scope = s.Successor, &s.Successor, &s.Scope
+			}
 			break
 		}
 	}

@@ -7,14 +7,20 @@ import (
 	"io"
 	"net/http"
 
+	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/client/guard"
+	"github.com/retryledger/retryledger/internal/client/httpwire"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/httpguard"
 )
 
 // HTTP is the route that POSTs each payload to url. It makes its own client, so that the guard cannot be left out.
-func HTTP(rl *sdk.Client, base http.RoundTripper, url, contentType string) Route {
+func HTTP(rl *sdk.Client, base http.RoundTripper, url, contentType string, opts ...httpguard.Option) Route {
+	g := (*guard.Guard)(rl)
+	routes := httpwire.Sending(g)
 	client := &http.Client{
-		Transport: httpguard.Transport(rl, base),
+		Transport: httpguard.Transport(rl, base, opts...),
 		// A redirect is the reply that the guard has judged.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}
@@ -25,6 +31,12 @@ func HTTP(rl *sdk.Client, base http.RoundTripper, url, contentType string) Route
 			return err
 		}
 		req.Header.Set("Content-Type", contentType)
+		// Such a step may have only the path in common with a provider, which would then get every repeat.
+		bound, _ := routes.Match(req, nil)
+		if a := g.SenderStep(bound, ""); protocol.Open(a) {
+			return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
+				`only step %s fits the request, and its sender is "*": register one whose sender is %s`, a.GetStep(), g.Service()).Err()
+		}
 		resp, err := client.Do(req)
 		if err != nil {
 			return err

@@ -11,8 +11,12 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/anypb"
+
 	shopv1 "github.com/retryledger/retryledger/examples/checkout/shop/v1"
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
+	"github.com/retryledger/retryledger/internal/protocol"
 	"github.com/retryledger/retryledger/internal/testkit/stack"
 	"github.com/retryledger/retryledger/sdk"
 	"github.com/retryledger/retryledger/sdk/httpguard"
@@ -223,12 +227,52 @@ func TestEffectFoundAfterADenialStopsEverySuccessor(t *testing.T) {
 		s.await(1, func(m outbox.Message) bool { return m.Successor != first })
 		stop()
 
-		s.rule(chargeStep, "a", pb.VerdictKind_VERDICT_KIND_COMPLETED)
+		found, err := anypb.New(&shopv1.ChargeResponse{ChargeId: "found"})
+		s.must(err)
+		reply, err := proto.Marshal(&pb.Reply{Kind: &pb.Reply_Message{Message: found}})
+		s.must(err)
+		s.ruleWith(chargeStep, "a", pb.VerdictKind_VERDICT_KIND_COMPLETED, &pb.Result{Data: reply})
+		for id := first; id != ""; {
+			op := s.status(id).Record
+			if id = op.GetSuccessor(); op.GetState() != pb.State_STATE_COMPLETED || protocol.Contradicted(op) || op.GetBody() == pb.Body_BODY_STORED {
+				t.Errorf("a successor that applied nothing should be completed, with no finding and no copy of the reply: %v", op)
+			}
+		}
 		s.answer(nil)
 		s.run(relayFor(s, note[*shopv1.ChargeResponse]))
-		s.wantResults("a completed")
+		s.wantResults("a completed: found")
 		s.wantEffects("a")
 	})
+}
+
+func TestEffectFoundAfterADenialStopsASuccessorThatIsRunning(t *testing.T) {
+	s := newShop(t, stack.Postgres, brief)
+	s.answer(errInternal)
+	s.order("a")
+	s.run(relayFor(s, note[*shopv1.ChargeResponse]))
+	s.await(1, waited(1))
+	var held atomic.Bool
+	running, release := make(chan string), make(chan struct{})
+	s.handleWith(func(ctx context.Context) error {
+		switch op, _ := sdk.OperationFrom(ctx); {
+		case op.ID == "a":
+		case held.CompareAndSwap(false, true):
+			running <- op.ID
+			<-release
+		default:
+			return nil
+		}
+		return errDown
+	})
+	s.rule(chargeStep, "a", pb.VerdictKind_VERDICT_KIND_NOT_APPLIED)
+	successor := <-running
+	s.rule(chargeStep, "a", pb.VerdictKind_VERDICT_KIND_COMPLETED)
+	close(release)
+	s.wantResults("a completed")
+	s.wantEffects("a")
+	if op := s.status(successor).Record; !protocol.Contradicted(op) {
+		t.Errorf("the successor might have applied too, but has only the findings %v", op.GetFindings())
+	}
 }
 
 func TestOriginalIsKeptAsLongAsItsSuccessor(t *testing.T) {

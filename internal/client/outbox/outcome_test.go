@@ -158,7 +158,8 @@ func TestOwnHTTPRouteHasOutcomesAndSuccessors(t *testing.T) {
 func TestHTTPRouteKeepsEveryMessageThatDidNotComplete(t *testing.T) {
 	stack.Each(t, func(t *testing.T, on stack.Kind) {
 		s := newShop(t, on, "", "pay: {sender: orders, receiver: bank, external: true, http: POST /pay}",
-			"watch: {sender: orders, receiver: bank, external: true, http: POST /watched, mode: observe}")
+			"watch: {sender: orders, receiver: bank, external: true, http: POST /watched, mode: observe}",
+			`hook: {sender: "*", receiver: hooks, http: POST /anothers}`)
 		bank := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			body, _ := io.ReadAll(r.Body)
 			s.effect(r.URL.Path + " " + string(body) + " " + r.Header.Get("Content-Type"))
@@ -167,9 +168,12 @@ func TestHTTPRouteKeepsEveryMessageThatDidNotComplete(t *testing.T) {
 			w.WriteHeader(code)
 		}))
 		defer bank.Close()
+		declineInA202 := httpguard.WithVerdict(func(resp *http.Response, _ []byte) (sdk.Outcome, bool) {
+			return sdk.Failed, resp.StatusCode == http.StatusAccepted
+		})
 		routes := map[string]outbox.Route{}
-		for _, path := range []string{"/pay", "/watched", "/no-step"} {
-			routes[path] = outbox.HTTP(s.orders, nil, bank.URL+path, "text/plain")
+		for _, path := range []string{"/pay", "/watched", "/no-step", "/anothers"} {
+			routes[path] = outbox.HTTP(s.orders, nil, bank.URL+path, "text/plain", declineInA202)
 		}
 		s.run(outbox.Relay{MaxTries: 2, Routes: routes})
 		publish := func(path, code string) {
@@ -177,13 +181,13 @@ func TestHTTPRouteKeepsEveryMessageThatDidNotComplete(t *testing.T) {
 		}
 		publish("/pay", "303")
 		s.drain()
-		for i, m := range [][2]string{{"/pay", "402"}, {"/watched", "503"}, {"/no-step", "200"}} {
+		for i, m := range [][2]string{{"/pay", "402"}, {"/watched", "503"}, {"/no-step", "200"}, {"/anothers", "504"}, {"/pay", "202"}} {
 			publish(m[0], m[1])
 			s.await(i+1, parked)
 		}
 		publish("/pay", "503")
-		s.await(4, func(m outbox.Message) bool { return parked(m) || m.Waits > 1 })
-		s.wantEffects("/pay 303 text/plain", "/pay 402 text/plain", "/watched 503 text/plain", "/pay 503 text/plain")
+		s.await(6, func(m outbox.Message) bool { return parked(m) || m.Waits > 1 })
+		s.wantEffects("/pay 303 text/plain", "/pay 402 text/plain", "/watched 503 text/plain", "/pay 202 text/plain", "/pay 503 text/plain")
 	})
 }
 

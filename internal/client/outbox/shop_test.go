@@ -183,11 +183,17 @@ func (s *shop) status(id string) sdk.Operation {
 // rule gives a person's verdict.
 func (s *shop) rule(step, id string, kind pb.VerdictKind) {
 	s.Helper()
+	s.ruleWith(step, id, kind, nil)
+}
+
+func (s *shop) ruleWith(step, id string, kind pb.VerdictKind, result *pb.Result) {
+	s.Helper()
 	ledger, key := pb.NewLedgerClient(s.dial(s.ledger.Addr())), &pb.OperationKey{Step: step, Id: id}
 	read, err := ledger.Status(s.Context(), &pb.StatusRequest{Key: key})
 	s.must(err)
 	resp, err := ledger.Resolve(s.Context(), &pb.ResolveRequest{
 		Key: key, Token: fmt.Append(nil, time.Now()), Kind: kind, ExaminedVersion: read.GetOperation().GetVersion(), By: "on-call", Why: "asked the bank",
+		Result: result,
 	})
 	if s.must(err); resp.GetAnswer().GetDecision() != pb.Decision_DECISION_RECORDED {
 		s.Fatalf("the verdict was refused: %v", resp)

@@ -203,6 +203,9 @@ func (r *resolver) resolveOne(cmd *cobra.Command, c *client, args []string, give
 	if accessDenied(err) {
 		return fmt.Errorf("nothing was recorded: %w", err)
 	}
+	if err != nil && before.GetOperation().GetSuccessor() != "" && row.Kind == pb.VerdictKind_VERDICT_KIND_COMPLETED {
+		return fmt.Errorf("%w\nRun this command again: even if the verdict was recorded, the operation's successor may not have been stopped", err)
+	}
 	if err != nil {
 		return fmt.Errorf("%w\nTo see whether the verdict was recorded:\n  %s", err, show)
 	}

@@ -34,7 +34,7 @@ func Contradiction(successor string) string {
 }
 
 func wentOn(successor string) string {
-	return fmt.Sprintf("The work also went on as %s, which may have applied it again. Unless that was running, it is now settled too.", successor)
+	return fmt.Sprintf("The work also went on as %s, which may have applied it again. Check that it is settled too.", successor)
 }
 
 // WithForce ends each sentence that advises to force a verdict.

@@ -140,8 +140,8 @@ var mutations = []mutation{
 	{
 		name:    "G8: an effect that is found after a denial is dropped",
 		file:    "ledger/resolve.go",
-		old:     "case d.contradicts(req):",
-		new:     "case false:",
+		old:     ", d.contradicts(req):",
+		new:     ":",
 		killers: ledgerTest("TestEffectFoundAfterADenialIsAContradiction"),
 	},
 	{

@@ -26,6 +26,7 @@ import (
 	"github.com/retryledger/retryledger/internal/client/appdb/pgxdb"
 	core "github.com/retryledger/retryledger/internal/client/outbox"
 	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
 )
 
 // Message is a message that has not been delivered yet.
@@ -110,9 +111,9 @@ func GRPC(conn grpc.ClientConnInterface) Route {
 }
 
 // HTTP is a route that POSTs each payload to url, through the guard of rl and then base, which may be nil.
-// A step of rl's service must name the request. The outcome function of [Then] takes a *[sdk.Reply].
-func HTTP(rl *sdk.Client, base http.RoundTripper, url, contentType string) Route {
-	return public(core.HTTP(rl, base, url, contentType))
+// The request needs a step whose sender is rl's service, and not "*". The outcome function of [Then] takes a *[sdk.Reply].
+func HTTP(rl *sdk.Client, base http.RoundTripper, url, contentType string, opts ...httpguard.Option) Route {
+	return public(core.HTTP(rl, base, url, contentType, opts...))
 }
 
 // Then gives a route an outcome function. Once a message has its final outcome, the relay
