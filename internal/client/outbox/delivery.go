@@ -120,8 +120,10 @@ func (r *relay) report(ctx context.Context, m *row, next plan) {
 	switch next.fate {
 	case parked:
 		log.ErrorContext(ctx, "the relay parked a message")
-	case retried, waiting:
+	case retried:
 		log.WarnContext(ctx, "the relay will try a message again")
+	case waiting:
+		log.WarnContext(ctx, "a message waits, which uses up none of its tries")
 	case finished:
 	}
 }
