@@ -21,6 +21,9 @@ MODULES := . tools/image integration/deploy $(patsubst %/go.mod,%,$(wildcard ben
 NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules integration/testdata/nestjs/node_modules
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-connect-go .bin/protoc-gen-grpc-gateway
 
+# SQLite is C that was turned into Go. The detector cannot see its memory, and would only make it many times slower.
+RACE := -race -gcflags='modernc.org/...=-race=false -dwarf=false'
+
 .PHONY: test test-deploy prepared compiled programs lint generate check-generated tools
 .PHONY: check-compat baseline dist image check-dist sim soak soak-sim soak-faults soak-memory bench
 
@@ -29,7 +32,7 @@ GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-ge
 # Lint runs go vet.
 test: prepared
 	RETRYLEDGER_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go run ./internal/testkit/pgtest/withpg -mariadb -- \
-		go test -race -vet=off -count=1 -parallel 8 -timeout 20m -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/testkit/pgtest/noskip
+		go test $(RACE) -vet=off -count=1 -parallel 8 -timeout 20m -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/testkit/pgtest/noskip
 ifeq ($(PACKAGES),./...)
 	$(MAKE) test-deploy
 endif
@@ -49,7 +52,7 @@ programs:
 # Compiles outside any test's time, with a lazier collector than the tests should have.
 compiled:
 	GOGC=400 go build ./...
-	GOGC=400 go build -race ./...
+	GOGC=400 go build $(RACE) ./...
 	GOGC=400 go -C examples/gorm build -buildvcs=false -o /dev/null .
 	GOGC=400 go -C examples/stripe build -buildvcs=false -o /dev/null .
 	GOGC=400 go -C integration/testdata/stripe-go build -buildvcs=false ./...
