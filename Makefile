@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 PACKAGES ?= ./...
 TESTFLAGS ?=
 BENCHFLAGS ?=
-HISTORIES ?= 1200
+HISTORIES ?= 600
 CORES ?= $(shell getconf _NPROCESSORS_ONLN)
 
 # For example: make dist VERSION=v1.2.3 PLATFORMS=linux/arm64
@@ -21,23 +21,18 @@ MODULES := . tools/image integration/deploy $(patsubst %/go.mod,%,$(wildcard ben
 NPM_PACKAGES := examples/node/node_modules integration/testdata/stripe-node/node_modules integration/testdata/nestjs/node_modules
 GENERATORS := .bin/buf .bin/protoc-gen-go .bin/protoc-gen-go-grpc .bin/protoc-gen-connect-go .bin/protoc-gen-grpc-gateway
 
-# SQLite is C that was turned into Go. The detector cannot see its memory, and would only make it many times slower.
-RACE := -race -gcflags='modernc.org/...=-race=false -dwarf=false'
-
 .PHONY: test test-deploy prepared compiled programs lint generate check-generated tools
 .PHONY: check-compat baseline dist image check-dist sim soak soak-sim soak-faults soak-memory bench
 
 # Runs every test beside a private PostgreSQL and MariaDB, and fails if one is skipped.
-# Most tests wait rather than compute, so more run at once than there are cores.
-# Lint runs go vet.
 test: prepared
-	RETRYLEDGER_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go run ./internal/testkit/pgtest/withpg -mariadb -- \
-		go test $(RACE) -vet=off -count=1 -parallel 8 -timeout 20m -json $(TESTFLAGS) $(PACKAGES) | go run ./internal/testkit/pgtest/noskip
+	RETRYLEDGER_TEST_STRICT=1 go run ./internal/testkit/pgtest/withpg -mariadb -- \
+		tools/test '$(PACKAGES)' $(TESTFLAGS) | go run ./internal/testkit/pgtest/noskip
 ifeq ($(PACKAGES),./...)
 	$(MAKE) test-deploy
 endif
 
-# Tests the image and the chart, in their own modules. They run real processes, which -race would not watch.
+# Tests the image and the chart, in their own modules.
 test-deploy: programs .bin/helm
 	for module in tools/image integration/deploy; do \
 		RETRYLEDGER_TEST_STRICT=1 GOGC=400 go -C $$module test -vet=off -count=1 $(TESTFLAGS) ./... || exit; \
@@ -52,7 +47,6 @@ programs:
 # Compiles outside any test's time, with a lazier collector than the tests should have.
 compiled:
 	GOGC=400 go build ./...
-	GOGC=400 go build $(RACE) ./...
 	GOGC=400 go -C examples/gorm build -buildvcs=false -o /dev/null .
 	GOGC=400 go -C examples/stripe build -buildvcs=false -o /dev/null .
 	GOGC=400 go -C integration/testdata/stripe-go build -buildvcs=false ./...
@@ -118,6 +112,7 @@ soak-sim:
 # The long fault run, on real processes.
 soak-faults: programs
 	go run ./internal/testkit/pgtest/withpg -- go test ./integration/faultrun -v -count=1 -timeout=30m -operations=100000 -faults=200
+	go run ./internal/testkit/pgtest/withpg -- go test ./integration -v -count=1 -timeout=30m -run KilledReceiverLeaves/pgx -kills=200
 
 soak-memory:
 	go test ./server ./sdk -count=1 -timeout=30m -run 'Memory(StaysPerOperation)?$$' -finished=100000

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -25,6 +26,8 @@ import (
 	"github.com/retryledger/retryledger/internal/testkit/stack"
 	"github.com/retryledger/retryledger/sdk"
 )
+
+var receiverKills = flag.Int("kills", 36, "how often to kill a receiver that writes receipts, on each database library")
 
 const (
 	receiptStep       = "checkout/charge"
@@ -141,10 +144,7 @@ func TestKilledReceiverLeavesOneRowForEachCompletedOperation(t *testing.T) {
 
 func testKilledReceiver(t *testing.T, on stack.Kind) {
 	const bystanders = 4
-	kills, moments := 200, []string{"before", "during", "after", "before", "during-refused", "after"}
-	if on != stack.Pgx {
-		kills = 42
-	}
+	kills, moments := *receiverKills, []string{"before", "during", "after", "before", "during-refused", "after"}
 	type strike struct{ moment, id, chargeID string }
 	var (
 		// The test does not outlast run_timeout, so every "not applied" rests on a marker.

@@ -123,8 +123,8 @@ func (u *restarting) load(target string) map[string]string {
 	return outcomes
 }
 
+// Not parallel: beside other tests on a small machine, the load would make the ledger too slow to answer.
 func TestGracefulRestartsLeaveInDoubtOnlyWhatWasWritten(t *testing.T) {
-	t.Parallel()
 	certified := httptest.NewTLSServer(nil)
 	certified.Close()
 	for _, c := range []struct{ scheme, path string }{

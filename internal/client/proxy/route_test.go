@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"strings"
+	"sync"
 	"testing"
 
 	"google.golang.org/grpc"
@@ -77,11 +78,11 @@ func TestPermitDroppedBeforeTheProxyReachesNoUpstream(t *testing.T) {
 	r.saw(0)
 }
 
-// signal is closed by the first line of a log.
-type signal chan struct{}
+// signal is a log that calls a function for each line.
+type signal func()
 
 func (s signal) Write(p []byte) (int, error) {
-	close(s)
+	s()
 	return len(p), nil
 }
 
@@ -95,8 +96,9 @@ func TestProxyWhoseTokenIsRevokedIsUnreadyAndObservesNoMore(t *testing.T) {
 	asRoot := metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer "+root.GetSecret())
 	token, err := access.CreateToken(asRoot, &pb.CreateTokenRequest{Name: "payments", Role: pb.Role_ROLE_SERVICE})
 	r.must(err)
-	logged := make(signal)
-	client := r.ledger.Client("payments", sdk.WithScope(Scope), sdk.WithToken(token.GetSecret()), sdk.WithLogger(slog.New(slog.NewTextHandler(logged, nil))))
+	logged := make(chan struct{})
+	log := signal(sync.OnceFunc(func() { close(logged) }))
+	client := r.ledger.Client("payments", sdk.WithScope(Scope), sdk.WithToken(token.GetSecret()), sdk.WithLogger(slog.New(slog.NewTextHandler(log, nil))))
 	p := New(client, r.proxy.config)
 	server := httptest.NewServer(p)
 	defer server.Close()

@@ -32,7 +32,7 @@ func (w *Watches) Settlements(ctx context.Context, req *pb.ListSettlementsReques
 	}
 	defer end()
 	var read *pb.ListSettlementsResponse
-	see := func(latest *pb.ListSettlementsResponse) (bool, error) {
+	see := func(latest *pb.ListSettlementsResponse, _ bool) (bool, error) {
 		read = latest
 		return len(read.GetSettlements()) > 0 || read.GetRestarted(), nil
 	}

@@ -83,7 +83,7 @@ func (w *Watches) Operation(ctx context.Context, key store.Key, wait time.Durati
 		return err
 	}
 	defer end()
-	return w.operations.await(ctx, enough, key, func(r database.Loaded) (bool, error) { return see(r, enough.Err() != nil) })
+	return w.operations.await(ctx, enough, key, see)
 }
 
 func (w *Watches) readOperations(ctx context.Context, keys []store.Key) (sightings []sighting[database.Loaded]) {

@@ -59,7 +59,7 @@ func newWatcher[K comparable, V any](maxKeys int, read func(context.Context, []K
 
 // await calls see with what the key holds, now and after each change, until see
 // returns true. When the context enough ends, it reads and calls see one last time.
-func (w *watcher[K, V]) await(ctx, enough context.Context, key K, see func(V) (bool, error)) error {
+func (w *watcher[K, V]) await(ctx, enough context.Context, key K, see func(value V, last bool) (bool, error)) error {
 	if !w.join(key) {
 		return errWaitersFull
 	}
@@ -71,7 +71,7 @@ func (w *watcher[K, V]) await(ctx, enough context.Context, key K, see func(V) (b
 			if r.err != nil {
 				return r.err
 			}
-			if satisfied, err := see(r.value); satisfied || err != nil || over == nil {
+			if satisfied, err := see(r.value, over == nil); satisfied || err != nil || over == nil {
 				return err
 			}
 			r = r.next
