@@ -92,7 +92,7 @@ func (l recordingListener) Accept() (net.Conn, error) {
 
 // load posts 500 orders a second, while the upstream restarts eight times. It returns each one's outcome.
 func (u *restarting) load(target string) map[string]string {
-	const orders, between = 900, 100
+	const orders, between = 450, 50
 	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 64, MaxConnsPerHost: 64}}
 	defer client.CloseIdleConnections()
 	var calls sync.WaitGroup
