@@ -173,7 +173,7 @@ func TestHTTPRouteKeepsEveryMessageThatDidNotComplete(t *testing.T) {
 		})
 		routes := map[string]outbox.Route{}
 		for _, path := range []string{"/pay", "/watched", "/no-step", "/anothers"} {
-			routes[path] = outbox.HTTP(s.orders, nil, bank.URL+path, "text/plain", declineInA202)
+			routes[path] = s.app.HTTP(s.orders, bank.URL+path, "text/plain", declineInA202)
 		}
 		s.run(outbox.Relay{MaxTries: 2, Routes: routes})
 		publish := func(path, code string) {

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/retryledger/retryledger/sdk"
+	"github.com/retryledger/retryledger/sdk/httpguard"
 	pgxoutbox "github.com/retryledger/retryledger/sdk/pgtx/outbox"
 	"github.com/retryledger/retryledger/sdk/sqltx/outbox"
 )
@@ -68,10 +69,21 @@ func Then[R proto.Message](a *App, route outbox.Route, outcome func(context.Cont
 			return outcome(ctx, Tx{app: a, sql: tx}, r)
 		})
 	}
-	then := pgxoutbox.Then(pgxRoute(route), func(ctx context.Context, tx pgx.Tx, r pgxoutbox.Result[R]) error {
+	return sqlRoute(pgxoutbox.Then(pgxRoute(route), func(ctx context.Context, tx pgx.Tx, r pgxoutbox.Result[R]) error {
 		return outcome(ctx, Tx{app: a, pgx: tx}, outbox.Result[R]{Message: outbox.Message(r.Message), Outcome: r.Outcome, Reply: r.Reply, Err: r.Err})
-	})
-	return func(ctx context.Context, m outbox.Message) error { return then(ctx, pgxoutbox.Message(m)) }
+	}))
+}
+
+// HTTP is the outbox's.
+func (a *App) HTTP(rl *sdk.Client, url, contentType string, opts ...httpguard.Option) outbox.Route {
+	if a.Kind != Pgx {
+		return outbox.HTTP(rl, nil, url, contentType, opts...)
+	}
+	return sqlRoute(pgxoutbox.HTTP(rl, nil, url, contentType, opts...))
+}
+
+func sqlRoute(route pgxoutbox.Route) outbox.Route {
+	return func(ctx context.Context, m outbox.Message) error { return route(ctx, pgxoutbox.Message(m)) }
 }
 
 func pgxRoute(route outbox.Route) pgxoutbox.Route {
