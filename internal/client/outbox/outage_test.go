@@ -76,6 +76,22 @@ func TestVerdictWakesAMessageLongBeforeItsPauseEnds(t *testing.T) {
 	})
 }
 
+// MariaDB also locks the first index entry after a range, which is another destination's message.
+func TestRelayThatStartsWakesAMessageThatAnotherDestinationsReadHasLocked(t *testing.T) {
+	s := newShop(t, stack.MariaDB, "")
+	s.order("a")
+	s.exec(`UPDATE retryledger_outbox SET tries = 1, due_at = now() + interval '1' hour, progress = '{"ended": 1, "waits": 1, "uncertain": true}'`)
+	s.must(s.app.Transact(t.Context(), func(tx stack.Tx) error {
+		_, err := tx.Int(t.Context(), `SELECT count(payload) FROM retryledger_outbox FORCE INDEX (due)
+			WHERE destination = '/another' AND due_at <= now() FOR UPDATE SKIP LOCKED`)
+		s.run(s.relay())
+		// On a slow machine the lock may be gone before the relay meets it, and the test then shows less.
+		time.Sleep(300 * time.Millisecond)
+		return err
+	}))
+	s.wantResults("a completed: charge of a")
+}
+
 func TestUncertainMessageIsCalledAgainWhenARoundMayOpen(t *testing.T) {
 	stack.Each(t, func(t *testing.T, on stack.Kind) {
 		s := newShop(t, on, "repeatable: forever, max_attempts: 1, cooldown: 1m")

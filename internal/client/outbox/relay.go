@@ -138,7 +138,7 @@ func (r *relay) take(ctx context.Context, destination string, limit int, migrate
 		ready, err := isMigrated(ctx, r.DB.Engine(), r.DB.Commit)
 		if ready {
 			// The relay that was waiting for their verdicts may be the one that this one replaces.
-			err = r.commit(ctx, func(b *appdb.Batch) { queueWakeUncertain(b, r.DB.Engine(), destination) })
+			err = wakeUncertain(ctx, r.DB, destination)
 		}
 		if err != nil {
 			return nil, err

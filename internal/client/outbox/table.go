@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"time"
 
@@ -224,21 +225,34 @@ func requeueSQL(e appdb.Engine) string {
 // wakeSQL begins a statement that makes messages due.
 func wakeSQL(e appdb.Engine) string { return `UPDATE retryledger_outbox SET due_at = ` + e.Now() }
 
-// queueWakeUncertain makes a destination's messages due if they wait for a verdict.
-func queueWakeUncertain(b *appdb.Batch, e appdb.Engine, destination string) {
-	waiting := `SELECT serial FROM retryledger_outbox WHERE destination = $1 AND due_at > ` + e.Now() + ` AND ` + e.Pick(
-		`progress->'uncertain' = 'true' AND progress->'ended' = to_jsonb(tries)`,
-		`JSON_CONTAINS(CONVERT(progress USING utf8mb4), JSON_OBJECT('uncertain', true, 'ended', tries))`) + ` FOR UPDATE SKIP LOCKED`
+// wakeUncertain makes a destination's messages due if they wait for a verdict.
+func wakeUncertain(ctx context.Context, db appdb.DB, destination string) error {
+	e := db.Engine()
+	uncertain := e.Pick(`progress->'uncertain' = 'true' AND progress->'ended' = to_jsonb(tries)`,
+		`JSON_CONTAINS(CONVERT(progress USING utf8mb4), JSON_OBJECT('uncertain', true, 'ended', tries))`)
+	waiting := `SELECT serial FROM retryledger_outbox WHERE destination = $1 AND due_at > ` + e.Now() + ` AND ` + uncertain
 	if e == appdb.Postgres {
-		b.Exec(wakeSQL(e)+` WHERE serial IN (`+waiting+`)`, destination)
-		return
+		return db.Commit(ctx, func(b *appdb.Batch) {
+			b.Exec(wakeSQL(e)+` WHERE serial IN (`+waiting+` FOR UPDATE SKIP LOCKED)`, destination)
+		})
 	}
-	b.Query(func(scan appdb.Scan) error {
-		var serial int64
-		err := scan(&serial)
-		b.Exec(wakeSQL(e)+` WHERE serial = $1`, serial)
+	// MariaDB also locks the row after a range, so a locked message may only be next to another
+	// destination's read. A take finds it the next time, but this runs once, and must skip nothing.
+	var serials []string
+	err := db.Commit(ctx, func(b *appdb.Batch) {
+		b.Query(func(scan appdb.Scan) error {
+			var serial int64
+			err := scan(&serial)
+			serials = append(serials, strconv.FormatInt(serial, 10))
+			return err
+		}, waiting, destination)
+	})
+	if err != nil || len(serials) == 0 {
 		return err
-	}, waiting, destination)
+	}
+	return db.Commit(ctx, func(b *appdb.Batch) {
+		b.Exec(wakeSQL(e) + ` WHERE serial IN (` + strings.Join(serials, ",") + `) AND ` + uncertain)
+	})
 }
 
 // storable is text as a text column takes it.
