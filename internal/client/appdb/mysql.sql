@@ -44,7 +44,7 @@ CREATE TABLE IF NOT EXISTS retryledger_outbox (
     KEY ordered (ordering_key, serial)
 ) ENGINE = InnoDB;
 
--- Always empty. A transaction locks an ordering key by inserting and deleting its row.
+-- A transaction locks an ordering key by the row for its hash. Rows stay, as those who wait for one deadlock if it vanishes.
 CREATE TABLE IF NOT EXISTS retryledger_outbox_locks (
-    ordering_key VARBINARY(255) NOT NULL PRIMARY KEY
+    slot INT NOT NULL PRIMARY KEY
 ) ENGINE = InnoDB;

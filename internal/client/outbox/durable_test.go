@@ -74,3 +74,22 @@ func TestMessageIsNotSentUntilTheStandbyHasIt(t *testing.T) {
 		}
 	})
 }
+
+func TestMessageIsNotSentUntilMariaDBHasAReplica(t *testing.T) {
+	t.Parallel()
+	server := pgtest.StartMariaDB(t)
+	pgtest.ExecMySQL(t, server.DSN(), `CREATE DATABASE shop`)
+	dsn := server.DSN() + "shop?parseTime=false"
+	b := box{t, stack.MariaDB.Connect(t, dsn), stack.MariaDB.Admin(t, dsn), dsn}
+	b.must(b.app.Migrate(t.Context()))
+	b.publish("events", "a")
+	// With no replica, semi-synchronous replication gives up waiting, and tells no client.
+	b.exec(`SET GLOBAL rpl_semi_sync_master_enabled = ON, GLOBAL rpl_semi_sync_master_timeout = 50`)
+	c := &consumer{}
+	b.run(c.relay())
+	b.await(1, func(m outbox.Message) bool {
+		b.makeDue()
+		return m.Tries >= 2
+	})
+	c.want(b)
+}

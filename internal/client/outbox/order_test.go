@@ -1,6 +1,7 @@
 package outbox_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -151,6 +152,31 @@ func TestWritersOfOneKeyTakeTurns(t *testing.T) {
 		writers.Wait()
 		b.drain()
 		c.want(b, written...)
+	})
+}
+
+// InnoDB has the writers that wait for a row deadlock if it vanishes, as with a rollback or a purge.
+func TestWritersOfOneKeyDoNotDeadlockWhenSomeRollBack(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		b := newBox(t, on)
+		write := func(key string, end error) error {
+			return b.admin.Transact(t.Context(), func(tx stack.Tx) error { return cmp.Or(b.publishIn(tx, "events", key, "a"), end) })
+		}
+		for order := range 20 {
+			key := fmt.Sprint("order-", order)
+			b.must(write(key, nil))
+			var writers sync.WaitGroup
+			for range 8 {
+				writers.Go(func() {
+					for range 5 {
+						if err := write(key, errDown); !errors.Is(err, errDown) {
+							t.Error(err)
+						}
+					}
+				})
+			}
+			writers.Wait()
+		}
 	})
 }
 

@@ -86,9 +86,7 @@ func (r *row) insert(ctx context.Context, tx appdb.Runner) (err error) {
 		}
 		if r.OrderingKey != "" {
 			// Without the lock, a message could commit after a later one with its key had been sent.
-			for _, sql := range lockKey(e, `$1`) {
-				b.Exec(sql, r.OrderingKey)
-			}
+			b.Exec(lockKeySQL(e), r.OrderingKey)
 		}
 		b.Exec(`INSERT INTO retryledger_outbox (destination, scope, id, payload, ordering_key, origin, written_at, due_at)
 			VALUES ($1, $2, $3, $4, `+e.Pick(`NULLIF($5, '')`, `NULLIF($5, x'')`)+`, `+jsonParam(e, `$6`)+`, `+e.Now()+`, `+e.Now()+`)`,
@@ -96,15 +94,10 @@ func (r *row) insert(ctx context.Context, tx appdb.Runner) (err error) {
 	})
 }
 
-// lockKey holds a key until the transaction ends.
-func lockKey(e appdb.Engine, key string) []string {
-	if e == appdb.Postgres {
-		return []string{`SELECT pg_advisory_xact_lock(hashtextextended(` + key + `, 'retryledger_outbox'::regclass::oid::bigint))`}
-	}
-	return []string{
-		`INSERT INTO retryledger_outbox_locks VALUES (` + key + `) ON DUPLICATE KEY UPDATE ordering_key = ordering_key`,
-		`DELETE FROM retryledger_outbox_locks WHERE ordering_key = ` + key,
-	}
+// lockKeySQL holds the key in $1 until the transaction ends. The slots are few enough to keep, and seldom shared.
+func lockKeySQL(e appdb.Engine) string {
+	return e.Pick(`SELECT pg_advisory_xact_lock(hashtextextended($1, 'retryledger_outbox'::regclass::oid::bigint))`,
+		`INSERT INTO retryledger_outbox_locks VALUES (CRC32($1) % 1048576) ON DUPLICATE KEY UPDATE slot = slot`)
 }
 
 func jsonParam(e appdb.Engine, param string) string { return e.Pick(param+`::text::jsonb`, param) }
@@ -180,7 +173,7 @@ func take(ctx context.Context, db appdb.DB, migrated bool, destination string, l
 		case len(taken) == 0:
 			return nil
 		case e == appdb.MySQL:
-			return lockKey(e, `CONCAT(x'00', CONNECTION_ID())`) // No message has such a key.
+			return appdb.Witness{`DO 0`} // There the commit that waits is this one, which has written to each message.
 		}
 		// The division fails if the message is gone, and nothing was written.
 		return appdb.Witness{fmt.Sprintf(`WITH touched AS (UPDATE retryledger_outbox SET tries = tries WHERE serial = %d RETURNING 1)

@@ -25,8 +25,7 @@ const (
 	selectOtherEngines = `SELECT table_name, engine FROM information_schema.tables
 		WHERE table_schema = DATABASE() AND engine <> 'InnoDB' AND table_type NOT IN ('SEQUENCE', 'TEMPORARY') ORDER BY 1`
 	selectCollations = `SELECT table_name, column_name, collation_name FROM information_schema.columns
-		WHERE table_schema = DATABASE() AND table_name IN ('retryledger_receipts', 'retryledger_outbox', 'retryledger_outbox_locks')
-			AND collation_name IS NOT NULL ORDER BY 1, 2`
+		WHERE table_schema = DATABASE() AND table_name IN ('retryledger_receipts', 'retryledger_outbox') AND collation_name IS NOT NULL ORDER BY 1, 2`
 )
 
 // show reads the answer to a SHOW statement, with its names in lower case.
