@@ -77,8 +77,7 @@ func (a application) relayCharges(conn *grpc.ClientConn, count int, condition st
 	a.relay(chargeMethod, route, count, condition)
 }
 
-// relay looks for messages once, so that each is tried once. It serves one destination
-// alone, as on MariaDB the read of another could hide a message until the next look.
+// relay looks for a destination's messages once, so that each is tried once.
 func (a application) relay(destination string, route outbox.Route, count int, condition string) {
 	ctx, stop := context.WithTimeout(a.t.Context(), 2*time.Minute)
 	stopped := make(chan error, 1)

@@ -180,6 +180,26 @@ func TestWritersOfOneKeyDoNotDeadlockWhenSomeRollBack(t *testing.T) {
 	})
 }
 
+// The end of each message has every destination look at once, and no read may hide another's message.
+func TestMessagesWithOneKeyWaitForNoIntervalBesideIdleRoutes(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		b, c := newBox(t, on), &consumer{}
+		var written []string
+		b.must(b.app.Transact(t.Context(), func(tx stack.Tx) (err error) {
+			for i := range 100 {
+				written = append(written, fmt.Sprint(i))
+				err = errors.Join(err, b.publishIn(tx, "mail", "order-1", written[i]))
+			}
+			return err
+		}))
+		r := c.relay()
+		r.Interval = time.Hour
+		b.run(r)
+		b.drain()
+		c.want(b, written...)
+	})
+}
+
 func TestNamesThatACollationWouldConfuseStayApart(t *testing.T) {
 	stack.Each(t, func(t *testing.T, on stack.Kind) {
 		b, c := newBox(t, on), &consumer{}

@@ -76,14 +76,12 @@ func TestVerdictWakesAMessageLongBeforeItsPauseEnds(t *testing.T) {
 	})
 }
 
-// MariaDB also locks the first index entry after a range, which is another destination's message.
-func TestRelayThatStartsWakesAMessageThatAnotherDestinationsReadHasLocked(t *testing.T) {
+func TestRelayThatStartsOnMariaDBWakesAMessageThatWasLockedForAMoment(t *testing.T) {
 	s := newShop(t, stack.MariaDB, "")
 	s.order("a")
 	s.exec(`UPDATE retryledger_outbox SET tries = 1, due_at = now() + interval '1' hour, progress = '{"ended": 1, "waits": 1, "uncertain": true}'`)
 	s.must(s.app.Transact(t.Context(), func(tx stack.Tx) error {
-		_, err := tx.Int(t.Context(), `SELECT count(payload) FROM retryledger_outbox FORCE INDEX (due)
-			WHERE destination = '/another' AND due_at <= now() FOR UPDATE SKIP LOCKED`)
+		_, err := tx.Int(t.Context(), `SELECT serial FROM retryledger_outbox FOR UPDATE`)
 		s.run(s.relay())
 		// On a slow machine the lock may be gone before the relay meets it, and the test then shows less.
 		time.Sleep(300 * time.Millisecond)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"strconv"
 	"strings"
 	"time"
@@ -25,7 +24,6 @@ const (
 	insertPlain    = `INSERT INTO retryledger_outbox (destination, scope, id, payload) VALUES ($1, $2, $3, $4)`
 	deleteMessage  = `DELETE FROM retryledger_outbox WHERE serial = $1`
 
-	firstOfItsKey = ` AND (ordering_key IS NULL OR serial = (SELECT min(serial) FROM retryledger_outbox WHERE ordering_key = m.ordering_key))`
 	// The due time is the relay's token: one that outstayed it cannot disturb the next.
 	stillHeld = ` WHERE serial = $1 AND due_at = $2`
 )
@@ -145,46 +143,6 @@ func readPage(ctx context.Context, db appdb.DB, after int64) (page []*row, err e
 	return page, err
 }
 
-// take holds up to limit of a destination's messages for a while. That only moves their due time, so a relay
-// that dies holds nothing. It returns only those that no crash or failover can lose: its own commit comes
-// after theirs in the log, so it vouches for them however they were written, and for their progress.
-func take(ctx context.Context, db appdb.DB, migrated bool, destination string, limit int, hold time.Duration) (taken []*row, err error) {
-	e := db.Engine()
-	due := ` FROM retryledger_outbox m WHERE destination = $1 AND due_at <= ` + e.Now()
-	if migrated {
-		due += firstOfItsKey
-	}
-	due += ` ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED`
-	until := e.Now() + ` + ` + e.Micros(`$3`)
-	sql := e.Pick(`WITH due AS MATERIALIZED (SELECT serial AS taken`+due+`)
-		UPDATE retryledger_outbox SET tries = tries + 1, due_at = `+until+` FROM due WHERE serial = taken RETURNING `+columns(e, migrated, `tries`, `due_at`),
-		`SELECT `+columns(e, migrated, `tries + 1`, until)+due)
-
-	err = db.CommitDurably(ctx, func(b *appdb.Batch) {
-		b.Query(func(scan appdb.Scan) error {
-			r, err := scanRow(scan, migrated)
-			if taken = append(taken, r); e == appdb.MySQL {
-				b.Exec(`UPDATE retryledger_outbox SET tries = $2, due_at = $3 WHERE serial = $1`, r.Serial, r.Tries, r.DueAt)
-			}
-			return err
-		}, sql, destination, limit, hold.Microseconds())
-	}, func() appdb.Witness {
-		switch {
-		case len(taken) == 0:
-			return nil
-		case e == appdb.MySQL:
-			return appdb.Witness{`DO 0`} // There the commit that waits is this one, which has written to each message.
-		}
-		// The division fails if the message is gone, and nothing was written.
-		return appdb.Witness{fmt.Sprintf(`WITH touched AS (UPDATE retryledger_outbox SET tries = tries WHERE serial = %d RETURNING 1)
-			SELECT 1 / count(*) FROM touched`, taken[0].Serial)}
-	})
-	if err != nil {
-		return nil, err
-	}
-	return taken, nil
-}
-
 // queueReturn puts a message back with its progress: due after the pause, or parked
 // if that is nil. It sets due, unless the message is parked or no longer this relay's.
 func (r *row) queueReturn(b *appdb.Batch, e appdb.Engine, pause *time.Duration, cause error, due *time.Time) {
@@ -229,8 +187,7 @@ func wakeUncertain(ctx context.Context, db appdb.DB, destination string) error {
 			b.Exec(wakeSQL(e)+` WHERE serial IN (`+waiting+` FOR UPDATE SKIP LOCKED)`, destination)
 		})
 	}
-	// MariaDB also locks the row after a range, so a locked message may only be next to another
-	// destination's read. A take finds it the next time, but this runs once, and must skip nothing.
+	// As in [takeSQL], the search locks nothing. This runs only once, so the update skips nothing.
 	var serials []string
 	err := db.Commit(ctx, func(b *appdb.Batch) {
 		b.Query(func(scan appdb.Scan) error {
