@@ -4,6 +4,8 @@ SHELL := bash
 
 BIN := $(CURDIR)/.bin
 export PATH := $(BIN):$(PATH)
+# A shared cache would replay findings with the paths of another checkout, where no exclusion applies.
+export GOLANGCI_LINT_CACHE := $(BIN)/lint-cache
 
 # For example: make test PACKAGES=./internal/server/store/... TESTFLAGS='-run Feed'
 PACKAGES ?= ./...
