@@ -71,20 +71,19 @@ func (a application) dump() string {
 	return dump
 }
 
-// relayCharges delivers charges until that many messages match the condition.
-func (a application) relayCharges(conn *grpc.ClientConn, count int, condition string, outcome func(outbox.Result[*shopv1.ChargeResponse]) error) {
+// relayUntil delivers charges until that many messages match the condition.
+func (a application) relayUntil(conn *grpc.ClientConn, count int, condition string, outcome func(outbox.Result[*shopv1.ChargeResponse]) error) {
 	route := stack.Then(a.App, outbox.GRPC(conn), func(_ context.Context, _ stack.Tx, r outbox.Result[*shopv1.ChargeResponse]) error { return outcome(r) })
-	a.relay(chargeMethod, route, count, condition)
-}
-
-// relay looks for a destination's messages once, so that each is tried once.
-func (a application) relay(destination string, route outbox.Route, count int, condition string) {
 	ctx, stop := context.WithTimeout(a.t.Context(), 2*time.Minute)
-	stopped := make(chan error, 1)
+	stopped, logger := make(chan error, 1), slog.New(slog.NewTextHandler(a.t.Output(), nil))
 	go func() {
-		stopped <- a.Relay(ctx, outbox.Relay{
-			Interval: time.Hour, Timeout: 10 * time.Minute, Logger: slog.New(slog.NewTextHandler(a.t.Output(), nil)), Routes: map[string]outbox.Route{destination: route},
-		})
+		// With that interval, each message is tried once.
+		stopped <- a.Relay(ctx, outbox.Relay{Interval: time.Hour, Timeout: 10 * time.Minute, Logger: logger, Routes: map[string]outbox.Route{
+			chargeMethod: route,
+			"mail": func(context.Context, outbox.Message) error {
+				return sdk.WithOutcome(errors.New("no such address"), sdk.Failed)
+			},
+		}})
 	}()
 	for ctx.Err() == nil && a.admin.Count("retryledger_outbox WHERE "+condition) != count {
 		time.Sleep(20 * time.Millisecond)
@@ -134,10 +133,7 @@ func TestApplicationRecordingHoldsEveryKindOfRow(t *testing.T) {
 		check(t, a.Transact(t.Context(), func(tx stack.Tx) error {
 			return tx.Publish(t.Context(), "mail", []byte("\x00\xff"), sdk.OperationID("parked"))
 		}))
-		a.relay("mail", func(context.Context, outbox.Message) error {
-			return sdk.WithOutcome(errors.New("no such address"), sdk.Failed)
-		}, 1, "due_at IS NULL")
-		a.relayCharges(conn, 6, "last_error <> ''", func(outbox.Result[*shopv1.ChargeResponse]) error { return errors.New("not now") })
+		a.relayUntil(conn, 6, "last_error <> ''", func(outbox.Result[*shopv1.ChargeResponse]) error { return errors.New("not now") })
 		traced := trace.ContextWithSpanContext(t.Context(), trace.NewSpanContext(trace.SpanContextConfig{
 			TraceID: must(trace.TraceIDFromHex(traceID))(t), SpanID: trace.SpanID{1},
 		}))
@@ -271,7 +267,7 @@ func (a application) wantMessages() {
 	a.admin.Exec(`UPDATE retryledger_outbox SET due_at = now(), last_error = '' WHERE due_at IS NOT NULL`)
 	var mu sync.Mutex
 	got := map[string]string{}
-	a.relayCharges(conn, 0, "last_error = ''", func(r outbox.Result[*shopv1.ChargeResponse]) error {
+	a.relayUntil(conn, 0, "last_error = ''", func(r outbox.Result[*shopv1.ChargeResponse]) error {
 		mu.Lock()
 		defer mu.Unlock()
 		got[r.ID] = r.Reply.GetChargeId()
