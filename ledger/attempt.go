@@ -16,7 +16,7 @@ import (
 
 // recordAttempt logs what the asker saw, then lets the recorded state answer.
 func (d *decision) recordAttempt(req *pb.RecordAttemptRequest, forward *permit.Permit) (*pb.Answer, error) {
-	if protocol.Open(d.agreement) {
+	if protocol.FromAnyone(d.agreement) {
 		return d.stale(req.Revision, nil, nil), nil
 	}
 	sending := req.Intent == pb.Intent_INTENT_SEND

@@ -78,7 +78,7 @@ func (r *review) run() {
 	if protocol.Observed(r.agreement) {
 		r.checkReruns()
 	}
-	if !protocol.Open(r.agreement) {
+	if !protocol.FromAnyone(r.agreement) {
 		r.checkOwner()
 		r.checkLimits()
 	}

@@ -48,7 +48,7 @@ func namesOwner(text string, a *pb.Agreement) bool {
 	switch {
 	case a.GetRetired():
 		return true // nobody sends under it
-	case protocol.Open(a):
+	case protocol.FromAnyone(a):
 		return strings.Contains(text, "\nWho retries: The callers")
 	}
 	return strings.Contains(text, "\nWho retries: Only "+protocol.Owner(a)+",")

@@ -16,13 +16,13 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 	if err := d.admit(); err != nil {
 		return nil, err
 	}
-	if protocol.Open(d.agreement) && p != nil {
+	if protocol.FromAnyone(d.agreement) && p != nil {
 		// Anyone can call such a step, and a made-up permit could name another's scope.
 		return d.refuse(pb.Reason_REASON_NO_PERMIT), nil
 	}
 	enforced := !protocol.Observed(d.agreement)
 	// The sender has become "*" since the operation began. A caller may learn the outcome, but only a permit could run the work.
-	waived := p == nil && enforced && !protocol.Open(d.agreement) && protocol.Open(current)
+	waived := p == nil && enforced && !protocol.FromAnyone(d.agreement) && protocol.FromAnyone(current)
 	own := claimedWith(d.op, req.Token)
 	attempt := issuedAttempt(d.op, p)
 	refusal := pb.Reason_REASON_CLAIM_LOST
@@ -80,7 +80,7 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 		refusal = pb.Reason_REASON_STOPPED
 	}
 
-	if protocol.Open(d.agreement) {
+	if protocol.FromAnyone(d.agreement) {
 		attempt = lastAttempt(d.op)
 	}
 	if own == nil {
@@ -106,7 +106,7 @@ func (d *decision) claim(req *pb.ClaimRequest, p *permit.Permit, current *pb.Agr
 // become it, or the genuine one would be refused as a conflict.
 func (d *decision) claimedFingerprint() *pb.Fingerprint {
 	admitted := func(c *pb.Claim) bool { return !turnedAway(c, d.agreement) }
-	if protocol.Open(d.agreement) && d.op.State == pb.State_STATE_PENDING && len(d.op.Calls) == 0 && findClaim(d.op, admitted) == nil {
+	if protocol.FromAnyone(d.agreement) && d.op.State == pb.State_STATE_PENDING && len(d.op.Calls) == 0 && findClaim(d.op, admitted) == nil {
 		return nil
 	}
 	return d.op.ReceiverFingerprint
@@ -115,7 +115,7 @@ func (d *decision) claimedFingerprint() *pb.Fingerprint {
 // checkPermit logs a permit that cannot claim, and says why it cannot.
 func (d *decision) checkPermit(req *pb.ClaimRequest, attempt *pb.Attempt) pb.Reason {
 	switch {
-	case protocol.Open(d.agreement):
+	case protocol.FromAnyone(d.agreement):
 	case attempt == nil:
 		d.logFinding(pb.FindingKind_FINDING_KIND_NO_PERMIT, req.ResentBy, 0, req.Token)
 		return pb.Reason_REASON_NO_PERMIT

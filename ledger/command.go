@@ -111,7 +111,7 @@ func (c Command) checkParty(a *pb.Agreement) error {
 	switch req := c.item.GetRequest().(type) {
 	case *pb.BatchItem_RecordAttempt:
 		// A party that used another revision is told this one, and then sends without a permit.
-		if protocol.Open(a) && (c.revision == a.GetRevision() || !protocol.Party(a, c.service)) {
+		if protocol.FromAnyone(a) && (c.revision == a.GetRevision() || !protocol.Party(a, c.service)) {
 			return errorf(pb.Reason_REASON_NOT_A_PARTY, `step %s has sender "*", so it issues no permits`, a.GetStep())
 		}
 		allowed = protocol.Party(a, c.service)

@@ -113,7 +113,7 @@ func report(c *pb.Claim, outcome pb.Outcome) *pb.Report {
 // turnedAway reports a claim on a step with sender "*" that was released because
 // its request was not genuine, as a webhook is for a bad signature.
 func turnedAway(c *pb.Claim, a *pb.Agreement) bool {
-	return protocol.Open(a) && protocol.Released(c) && slices.Contains(notGenuine, firstReport(c).GetStatus())
+	return protocol.FromAnyone(a) && protocol.Released(c) && slices.Contains(notGenuine, firstReport(c).GetStatus())
 }
 
 var notGenuine = []string{"400", "401", "403", "INVALID_ARGUMENT", "UNAUTHENTICATED", "PERMISSION_DENIED"}

@@ -93,7 +93,7 @@ func learntAt(op *pb.Operation, a *pb.Agreement) time.Time {
 	case a.GetRefuseDuplicates():
 	case !replyMissed(op, a):
 		return endedAt(op, a)
-	case protocol.Open(a) && arrived.After(op.GetStateSince().AsTime()):
+	case protocol.FromAnyone(a) && arrived.After(op.GetStateSince().AsTime()):
 		return arrived // That was a replay.
 	}
 	return stillUnanswered
@@ -103,7 +103,7 @@ func learntAt(op *pb.Operation, a *pb.Agreement) time.Time {
 func replyMissed(op *pb.Operation, a *pb.Agreement) bool {
 	var sent *pb.Attempt
 	for _, attempt := range slices.Backward(op.Attempts) {
-		if protocol.Open(a) || attempt.Layer == a.GetSender() {
+		if protocol.FromAnyone(a) || attempt.Layer == a.GetSender() {
 			sent = attempt
 			break
 		}
@@ -113,7 +113,7 @@ func replyMissed(op *pb.Operation, a *pb.Agreement) bool {
 		return true
 	case protocol.Observed(a):
 		return !protocol.Applied(lastClaim(op)) && lastClaim(op) != nil || sent.End != nil && !protocol.Evidence{Status: sent.End.Status}.Success()
-	case protocol.Open(a), a.GetExternal():
+	case protocol.FromAnyone(a), a.GetExternal():
 		// Whoever reported the success had the reply in hand.
 		r := report(sent.Claim, pb.Outcome_OUTCOME_COMPLETED)
 		return !r.GetDecisive() || sent.Claim.Denied
@@ -138,7 +138,7 @@ func unansweredSpans(op *pb.Operation, a *pb.Agreement) []span {
 		started := attempt.GetStartedAt().AsTime()
 		if previous == nil {
 			spans = append(spans, span{from: started})
-		} else if protocol.Open(a) || attempt.Round != previous.Round {
+		} else if protocol.FromAnyone(a) || attempt.Round != previous.Round {
 			spans[len(spans)-1].until = releasedAt(op, previous, started)
 			spans = append(spans, span{from: started})
 		}

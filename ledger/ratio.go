@@ -14,7 +14,7 @@ import (
 // retry left, drop that decision and decide again with [Command.WithoutRetry].
 func Retried(before, after Record, a *pb.Agreement) bool {
 	latest := lastAttempt(before.Operation).GetNumber()
-	return latest > 0 && lastAttempt(after.Operation).GetNumber() > latest && !protocol.Observed(a) && !protocol.Open(a)
+	return latest > 0 && lastAttempt(after.Operation).GetNumber() > latest && !protocol.Observed(a) && !protocol.FromAnyone(a)
 }
 
 // WithoutRetry tells a command that the step's retry_ratio is used up.

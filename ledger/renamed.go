@@ -25,7 +25,7 @@ func (c Command) asPartyOf(a *pb.Agreement) (Command, *pb.Agreement) {
 	case c.service == "" || protocol.Party(a, c.service) || !protocol.Party(c.current, c.service):
 	case c.service == c.current.GetReceiver():
 		c = c.from(a.GetReceiver())
-	case sends && !protocol.Open(a):
+	case sends && !protocol.FromAnyone(a):
 		c = c.from(a.GetSender())
 	case sends && c.current.GetExternal():
 		// It would be told to send without a permit, to a receiver that no longer asks the ledger.

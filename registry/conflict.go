@@ -28,7 +28,7 @@ func conflicts(current []*pb.Agreement) Problems {
 			continue
 		}
 		party := "sender " + a.GetSender()
-		if protocol.Open(a) {
+		if protocol.FromAnyone(a) {
 			party = `sender "*" and receiver ` + a.GetReceiver()
 		}
 		if groups[party] == nil {

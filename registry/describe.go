@@ -102,7 +102,7 @@ func whatChanged(previous, next *pb.Agreement) string {
 
 func theCall(a *pb.Agreement) string {
 	sender := a.GetSender()
-	if protocol.Open(a) {
+	if protocol.FromAnyone(a) {
 		sender = "Any caller"
 	}
 	var text string
@@ -125,7 +125,7 @@ func theCall(a *pb.Agreement) string {
 
 func whoRetries(a *pb.Agreement) string {
 	switch {
-	case protocol.Open(a):
+	case protocol.FromAnyone(a):
 		return "The callers do. They hold no permits, so the ledger logs each arrival but cannot limit how often they come."
 	case protocol.ReceiverOwns(a):
 		return fmt.Sprintf("Only %s, the receiver, which runs its handler again. %s sends once and then waits.", a.GetReceiver(), a.GetSender())
@@ -151,9 +151,9 @@ func whichID(a *pb.Agreement) string {
 	switch {
 	case a.GetFunction():
 		sources = []string{fmt.Sprintf("the one that %s gives with the work, such as a message's ID", a.GetReceiver())}
-	case protocol.Open(a) && a.GetIdField() != "" && a.GetHttp() != "":
+	case protocol.FromAnyone(a) && a.GetIdField() != "" && a.GetHttp() != "":
 		sources = []string{field}
-	case protocol.Open(a):
+	case protocol.FromAnyone(a):
 		sources = []string{"the one in the caller's " + header}
 		if a.GetIdField() != "" {
 			sources = append(sources, field)
@@ -198,7 +198,7 @@ func whichID(a *pb.Agreement) string {
 func statusCheck(a *pb.Agreement) string {
 	var check string
 	switch {
-	case protocol.Open(a):
+	case protocol.FromAnyone(a):
 		check = a.GetReceiver() + " asks the ledger before it runs any arrival"
 	case protocol.ReceiverOwns(a):
 		check = a.GetReceiver() + " asks the ledger before every rerun"
@@ -210,7 +210,7 @@ func statusCheck(a *pb.Agreement) string {
 }
 
 func whenToStop(a *pb.Agreement) string {
-	if protocol.Open(a) {
+	if protocol.FromAnyone(a) {
 		return "Once the outcome is completed or failed; after that a repeat only gets the recorded outcome."
 	}
 	text := fmt.Sprintf("At a completed or failed outcome, after %s of up to %s, or when the budget of %s is spent.",

@@ -107,7 +107,7 @@ func (c *candidate) normalize() {
 
 func (c *candidate) normalizeParties() {
 	a := c.a
-	if a.Sender = strings.TrimSpace(a.GetSender()); !protocol.Open(a) {
+	if a.Sender = strings.TrimSpace(a.GetSender()); !protocol.FromAnyone(a) {
 		c.checkService("sender", a.GetSender(), `the service that calls, or "*" for callers with no SDK`)
 	}
 	a.Receiver = strings.TrimSpace(a.GetReceiver())

@@ -29,7 +29,7 @@ func (c *candidate) show(name string) string {
 
 func (c *candidate) checkRoles() {
 	a := c.a
-	anyone, receiverOwns := protocol.Open(a), protocol.ReceiverOwns(a)
+	anyone, receiverOwns := protocol.FromAnyone(a), protocol.ReceiverOwns(a)
 
 	c.clash(a.GetSender() == a.GetReceiver(), "receiver sender",
 		"sender and receiver are both %s, so the ledger could not tell the owner from the passive side", a.GetSender())

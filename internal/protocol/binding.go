@@ -105,7 +105,7 @@ func (b Binding) rank() int {
 	if Observed(b.Agreement) {
 		rank += 2
 	}
-	if !Open(b.Agreement) {
+	if !FromAnyone(b.Agreement) {
 		rank++
 	}
 	return rank

@@ -25,7 +25,7 @@ var laterFields = []struct {
 	// Release 1 had these three, but not on such steps.
 	{"id_field", func(a *pb.Agreement) bool { return a.GetHttp() != "" && a.GetIdField() != "" }},
 	{"ignore_fields", func(a *pb.Agreement) bool { return a.GetHttp() != "" && len(a.GetIgnoreFields()) > 0 }},
-	{"generate_id", func(a *pb.Agreement) bool { return Open(a) && a.GetGenerateId() }},
+	{"generate_id", func(a *pb.Agreement) bool { return FromAnyone(a) && a.GetGenerateId() }},
 }
 
 // Needs names the fields that a client must understand to act on step a. A

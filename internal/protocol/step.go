@@ -20,8 +20,8 @@ const (
 	RetriesAlwaysAllowed = 10
 )
 
-// Open reports a step whose sender is [Anyone].
-func Open(a *pb.Agreement) bool { return a.GetSender() == Anyone }
+// FromAnyone reports a step whose sender is [Anyone].
+func FromAnyone(a *pb.Agreement) bool { return a.GetSender() == Anyone }
 
 // Observed reports a step on which breaches are logged, and nothing is refused.
 func Observed(a *pb.Agreement) bool { return a.GetMode() == pb.Mode_MODE_OBSERVE }
@@ -60,7 +60,7 @@ func Claimant(a *pb.Agreement) string {
 
 // Opener is the service that brings a new operation to the ledger, and so is the nearest to its caller.
 func Opener(a *pb.Agreement) string {
-	if Open(a) {
+	if FromAnyone(a) {
 		return a.GetReceiver()
 	}
 	return a.GetSender()

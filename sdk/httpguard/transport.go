@@ -147,7 +147,7 @@ func routeOf(req *http.Request) string {
 // scope to bring. It may well be for another host; if not, the receiver decides.
 func (t *transport) lacksName(req *http.Request, call guard.Call) bool {
 	a := call.Agreement
-	if !protocol.Open(a) || call.Name != "" {
+	if !protocol.FromAnyone(a) || call.Name != "" {
 		return false
 	}
 	if _, err := call.Clues(req.Context()).Name(a); !errors.Is(err, protocol.ErrNoID) {

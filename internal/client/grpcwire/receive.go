@@ -58,7 +58,7 @@ func Receive(ctx context.Context, g *guard.Guard, arrival Arrival) Answer {
 			// As when the ledger is out of reach, this arrival did not run, and the next one may.
 			conclusion.Outcome = pb.Outcome_OUTCOME_NOT_APPLIED
 		}
-		if protocol.Open(in.Agreement) {
+		if protocol.FromAnyone(in.Agreement) {
 			refusal = refusedOn(in.Agreement, conclusion.Outcome, refusal)
 		}
 		return Answer{Response: Response{Err: refusal}}

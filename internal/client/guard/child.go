@@ -52,9 +52,9 @@ func (c *child) identify(ctx context.Context, g *Guard, a *pb.Agreement, name pr
 	// These are the calls that release 1 would name otherwise, or anew on each run.
 	_, carried, _ := protocol.Clues{Keys: r.Keys}.Key(protocol.IDHeader(a))
 	c.call.NeedsMatching = name.Source == pb.IdSource_ID_SOURCE_CARRIED || carried && r.Name != "" && r.ID == nil ||
-		name.Inherited && (!protocol.Open(a) || a.GetFunction())
+		name.Inherited && (!protocol.FromAnyone(a) || a.GetFunction())
 	c.keepLog, c.call.KeepResult = a.GetKeepLog().GetDuration(), a.GetKeepResult()
-	if protocol.Open(a) && name.Source != pb.IdSource_ID_SOURCE_GIVEN {
+	if protocol.FromAnyone(a) && name.Source != pb.IdSource_ID_SOURCE_GIVEN {
 		// The sender has no record of its own on such a step, so the parent's keeps the request.
 		c.call.Revision = a.GetRevision()
 		c.call.Fingerprint, err = g.config.Keys.Fingerprint(g.config.Keys.Primary(), key, r.Digest(a))
@@ -249,7 +249,7 @@ func (g *Guard) ListsCalls(op *pb.Operation, c *pb.Claim) bool {
 	for _, current := range steps.All() {
 		for revision := range current.GetRevision() {
 			a := steps.Revision(current.GetStep(), revision+1)
-			if g.callsObserved(op.GetKey().GetStep(), a) || protocol.Open(a) && protocol.Observed(a) && a.GetStep() != op.GetKey().GetStep() {
+			if g.callsObserved(op.GetKey().GetStep(), a) || protocol.FromAnyone(a) && protocol.Observed(a) && a.GetStep() != op.GetKey().GetStep() {
 				return false
 			}
 		}

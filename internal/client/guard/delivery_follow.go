@@ -27,7 +27,7 @@ func (c *Delivered) Pause() time.Duration {
 
 // Supersede sets the call's Successor, if its operation is not applied and has no round left.
 func (c *Delivered) Supersede(ctx context.Context) error {
-	if c.Outcome != pb.Outcome_OUTCOME_NOT_APPLIED || c.RetryAfter > 0 || protocol.Open(c.agreement) || c.generated() {
+	if c.Outcome != pb.Outcome_OUTCOME_NOT_APPLIED || c.RetryAfter > 0 || protocol.FromAnyone(c.agreement) || c.generated() {
 		return nil
 	}
 	g := c.guard
@@ -61,7 +61,7 @@ func (c *Delivered) TwinIsFinal(ctx context.Context) (bool, error) {
 
 // AwaitsVerdict reports whether the call is in a doubt whose end the ledger can tell this service of.
 func (c *Delivered) AwaitsVerdict() bool {
-	party := !protocol.Open(c.agreement) || c.agreement.GetFunction()
+	party := !protocol.FromAnyone(c.agreement) || c.agreement.GetFunction()
 	doubt := cmp.Or(c.Reason, pb.Reason_REASON_UNCERTAIN) == pb.Reason_REASON_UNCERTAIN || c.Reason == pb.Reason_REASON_IN_PROGRESS
 	return party && doubt && c.Key != nil && c.Outcome == pb.Outcome_OUTCOME_UNCERTAIN && !c.observed
 }

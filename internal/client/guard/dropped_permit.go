@@ -54,7 +54,7 @@ func (s *subject) reclaimDropped(ctx context.Context, in Arrival) error {
 }
 
 func needsPermit(a *pb.Agreement) bool {
-	return !protocol.Open(a) && !protocol.Observed(a)
+	return !protocol.FromAnyone(a) && !protocol.Observed(a)
 }
 
 // awaitsPermit reports whether op has issued a permit that never arrived.

@@ -112,7 +112,7 @@ func (g *Guard) bind(ctx context.Context, call *Call, bound []protocol.Binding) 
 		return err
 	}
 	call.Agreement = a
-	call.sharesRoute = !protocol.Open(a) && slices.ContainsFunc(bound, openAt(a.GetReceiver()))
+	call.sharesRoute = !protocol.FromAnyone(a) && slices.ContainsFunc(bound, openAt(a.GetReceiver()))
 	if refusal, barred := g.barred(a); barred {
 		return refusal.Err()
 	}
@@ -122,7 +122,7 @@ func (g *Guard) bind(ctx context.Context, call *Call, bound []protocol.Binding) 
 // openAt tests for a binding that anyone may call at the receiver.
 func openAt(receiver string) func(protocol.Binding) bool {
 	return func(b protocol.Binding) bool {
-		return protocol.Open(b.Agreement) && b.Receiver == receiver
+		return protocol.FromAnyone(b.Agreement) && b.Receiver == receiver
 	}
 }
 
@@ -143,7 +143,7 @@ func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreem
 	for _, fits := range []func(protocol.Binding) bool{
 		func(b protocol.Binding) bool { return hop(b) && b.Agreement.GetStep() == forwarded },
 		own,
-		func(b protocol.Binding) bool { return protocol.Open(b.Agreement) },
+		func(b protocol.Binding) bool { return protocol.FromAnyone(b.Agreement) },
 		hop,
 	} {
 		if i := slices.IndexFunc(bound, fits); i >= 0 {
@@ -155,5 +155,5 @@ func (g *Guard) SenderStep(bound []protocol.Binding, incoming string) *pb.Agreem
 
 // Forwards reports whether this service is a passive hop that passes a's permits on.
 func (g *Guard) Forwards(a *pb.Agreement) bool {
-	return !protocol.Open(a) && g.isHop(a)
+	return !protocol.FromAnyone(a) && g.isHop(a)
 }

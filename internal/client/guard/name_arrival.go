@@ -54,14 +54,14 @@ func (g *Guard) nameArrival(ctx context.Context, in Arrival, child *child) (*pb.
 				return p.Key, in.Permits[0], nil
 			}
 			return p.Key, in.Permits[0], checkPermitsID(a, clues, p.Key.GetId())
-		case a == nil || protocol.Open(a):
+		case a == nil || protocol.FromAnyone(a):
 			return nil, "", Refusal(pb.Reason_REASON_NO_PERMIT, "the permit is malformed").Err()
 		}
 	}
 	name, err := g.nameOn(a, clues, in.References)
 	switch {
 	case err == nil:
-	case len(in.Permits) == 0 && !protocol.Open(a):
+	case len(in.Permits) == 0 && !protocol.FromAnyone(a):
 		// An ID alone would only earn this caller the next refusal.
 		return nil, "", adviseOnID(err, "the request has no permit and no valid ID; on step %s its sender must run the interceptor, which sends both", a.GetStep())
 	case a.GetIdField() != "":
@@ -97,12 +97,14 @@ func checkPermitsID(a *pb.Agreement, clues protocol.Clues, permitted string) err
 // over gRPC from either the key or id_field. Nothing says whose it was, so it is not replayed.
 func (g *Guard) checkFormerName(ctx context.Context, a *pb.Agreement, key *pb.OperationKey, r Request) error {
 	step := key.GetStep()
-	otherKind := func(old *pb.Agreement) bool { return !protocol.Observed(old) && protocol.Open(old) != protocol.Open(a) }
+	otherKind := func(old *pb.Agreement) bool {
+		return !protocol.Observed(old) && protocol.FromAnyone(old) != protocol.FromAnyone(a)
+	}
 	if protocol.Observed(a) || !slices.ContainsFunc(g.Steps().Revisions(step), otherKind) {
 		return nil
 	}
 	ids := []string{key.GetId()}
-	name, err := protocol.Clues{ID: r.ID, Field: r.Field, Keys: r.Keys, Arrived: !protocol.Open(a)}.Name(a)
+	name, err := protocol.Clues{ID: r.ID, Field: r.Field, Keys: r.Keys, Arrived: !protocol.FromAnyone(a)}.Name(a)
 	if err == nil && a.GetIdField() != "" && name.Source != pb.IdSource_ID_SOURCE_GENERATED {
 		ids = append(ids, name.Key.GetId())
 	}

@@ -37,7 +37,7 @@ func (g *Guard) nameCall(ctx context.Context, call Call) (protocol.Name, error) 
 
 // checkOption refuses an ID that an HTTP receiver would pass over for the one in its id_field.
 func (call Call) checkOption(a *pb.Agreement) error {
-	if call.ID == nil || !protocol.Open(a) || a.GetHttp() == "" || a.GetIdField() == "" {
+	if call.ID == nil || !protocol.FromAnyone(a) || a.GetHttp() == "" || a.GetIdField() == "" {
 		return nil
 	}
 	if id, err := call.Field(a.GetIdField()); err != nil || id == "" || id == *call.ID {

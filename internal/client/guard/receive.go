@@ -38,7 +38,7 @@ func (g *Guard) Receive(ctx context.Context, in Arrival) (c Conclusion) {
 	defer g.noteConclusion(in.Agreement, "receiver", &c)
 	child := RunFrom(ctx).beginChild(in.Agreement.GetStep())
 	defer child.end(&c)
-	if protocol.Open(in.Agreement) {
+	if protocol.FromAnyone(in.Agreement) {
 		// With no guard on the sender's side, this reply goes straight to the application.
 		defer applyUncertainAs(in.Agreement, &c)
 	}

@@ -100,7 +100,7 @@ func nameAsRelease1(a *pb.Agreement, clues protocol.Clues, name protocol.Name) p
 		if old, err := clues.Name(a); err == nil && old.Source == pb.IdSource_ID_SOURCE_CARRIED {
 			return old
 		}
-	case a.GetGrpc() != "" && protocol.Open(a) && name.Source == pb.IdSource_ID_SOURCE_CARRIED:
+	case a.GetGrpc() != "" && protocol.FromAnyone(a) && name.Source == pb.IdSource_ID_SOURCE_CARRIED:
 		// A call's own key was replaced.
 		clues.Keys = nil
 		if old, err := clues.Name(a); err == nil {
@@ -159,7 +159,7 @@ func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*hist
 	}
 	parent := status.GetOperation()
 	h := &history{reached: map[[16]byte]*pb.OperationKey{}, release1: ranUnderRelease1(parent)}
-	if !protocol.Open(a) {
+	if !protocol.FromAnyone(a) {
 		if h.children, err = g.recordedChildren(ctx, parent, a.GetStep()); err != nil {
 			return nil, err
 		}
@@ -182,7 +182,7 @@ func (r *Run) readHistory(ctx context.Context, g *Guard, a *pb.Agreement) (*hist
 	if h.release1 && g.mayBePurged(a, parent.GetCreatedAt().AsTime(), status.GetNow().AsTime()) {
 		return nil, Refusal(pb.Reason_REASON_CHILD_PURGED, "step %s: an earlier run may have made this call, and its record is past keep_log", a.GetStep()).Err()
 	}
-	if parent.GetUnlistedCalls() && protocol.Open(a) {
+	if parent.GetUnlistedCalls() && protocol.FromAnyone(a) {
 		// Calls that found no room on the list have no other record that leads here.
 		h.children = append(h.children, &earlierChild{Call: &pb.Call{Key: &pb.OperationKey{}}, mayHaveApplied: true})
 	}

@@ -70,7 +70,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	}
 	s := sender{call: call, name: name, child: child}
 	s.retrier = retrier{subject: g.subject(name.Key, a, call.Request), intent: pb.Intent_INTENT_SEND}
-	if protocol.Open(a) {
+	if protocol.FromAnyone(a) {
 		return s.sendWithoutPermit(ctx)
 	}
 	if err := s.joinParent(ctx); err != nil {
@@ -89,7 +89,7 @@ func (g *Guard) Send(ctx context.Context, call Call) (c Conclusion) {
 	switch answer, err := s.askFirst(ctx); {
 	case s.observed() && call.inDoubt:
 		return call.delivered.holdBack()
-	case protocol.Open(s.agreement):
+	case protocol.FromAnyone(s.agreement):
 		return s.sendWithoutPermit(ctx)
 	case s.observed():
 		return s.observe(ctx, answer)

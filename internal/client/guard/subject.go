@@ -59,7 +59,7 @@ func (g *Guard) subject(key *pb.OperationKey, a *pb.Agreement, r Request) *subje
 func (s *subject) observed() bool { return protocol.Observed(s.agreement) }
 
 // opens reports whether this side is the step's [protocol.Opener].
-func (s *subject) opens() bool { return s.sends != protocol.Open(s.agreement) }
+func (s *subject) opens() bool { return s.sends != protocol.FromAnyone(s.agreement) }
 
 // ask sends the request that build makes, again after each STALE, until the deadline.
 func (s *subject) ask(ctx context.Context, deadline time.Time, build func() *pb.BatchItem) (*pb.Answer, error) {

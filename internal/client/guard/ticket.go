@@ -41,7 +41,7 @@ func (call Call) ticket(a *pb.Agreement, name protocol.Name, permit, firstKey st
 		t.Key = firstKey
 	case t.External:
 		t.Key = ident.DerivedKey(name.Key)
-	case !protocol.Open(a):
+	case !protocol.FromAnyone(a):
 		if t.Key, t.Permit = name.Key.GetId(), permit; headers[0] != IDHeader {
 			headers = append(headers, IDHeader)
 		}

@@ -33,7 +33,7 @@ func HTTP(rl *sdk.Client, base http.RoundTripper, url, contentType string, opts 
 		req.Header.Set("Content-Type", contentType)
 		// Such a step may have only the path in common with a provider, which would then get every repeat.
 		bound, _ := routes.Match(req, nil)
-		if a := g.SenderStep(bound, ""); protocol.Open(a) {
+		if a := g.SenderStep(bound, ""); protocol.FromAnyone(a) {
 			return guard.Refusal(pb.Reason_REASON_UNKNOWN_STEP,
 				`only step %s fits the request, and its sender is "*": register one whose sender is %s`, a.GetStep(), g.Service()).Err()
 		}

@@ -186,7 +186,7 @@ func (ad *adviser) pending() {
 		return
 	}
 	next := Owner(ad.agreement) + " may try again while the round lasts. Unless a claim comes first, it then becomes NOT_APPLIED"
-	if protocol.Open(ad.agreement) {
+	if protocol.FromAnyone(ad.agreement) {
 		next = "the next request with this ID will run"
 	}
 	ad.say("Nothing has applied so far, but that is not final: %s.", next)

@@ -120,7 +120,7 @@ func Body(b pb.Body) string {
 
 // Sender names the step's sender within a sentence.
 func Sender(a *pb.Agreement) string {
-	if protocol.Open(a) {
+	if protocol.FromAnyone(a) {
 		return "the caller"
 	}
 	return a.GetSender()
@@ -128,7 +128,7 @@ func Sender(a *pb.Agreement) string {
 
 // Owner names the side that may retry the step.
 func Owner(a *pb.Agreement) string {
-	if protocol.Open(a) {
+	if protocol.FromAnyone(a) {
 		return Sender(a)
 	}
 	return protocol.Owner(a)

@@ -113,4 +113,4 @@ func (s *step) line(fields ...string) int {
 }
 
 // open reports whether the step's callers hold no permits, so that nothing bounds their attempts.
-func (s *step) open() bool { return protocol.Open(s.Agreement) }
+func (s *step) open() bool { return protocol.FromAnyone(s.Agreement) }

@@ -72,7 +72,7 @@ var functions = template.FuncMap{
 	"service":        serviceName,
 	"binding":        binding,
 	"owner":          explain.Owner,
-	"open":           protocol.Open,
+	"fromAnyone":     protocol.FromAnyone,
 	"contradicted":   protocol.Contradicted,
 	"observed":       protocol.Observed,
 	"state":          enum.Name[pb.State],

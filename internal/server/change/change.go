@@ -120,7 +120,7 @@ func idField(a *pb.Agreement) string {
 }
 
 func senderKind(a *pb.Agreement) string {
-	if protocol.Open(a) {
+	if protocol.FromAnyone(a) {
 		return `"*"`
 	}
 	return "a name"

@@ -133,7 +133,7 @@ func (s *search) run(ctx context.Context, steps *catalog.Snapshot) error {
 		for _, id := range names {
 			keys = append(keys, &pb.OperationKey{Step: step, Id: id})
 		}
-		if slices.ContainsFunc(revisions, protocol.Open) {
+		if slices.ContainsFunc(revisions, protocol.FromAnyone) {
 			openSteps = append(openSteps, step)
 		}
 	}

@@ -182,8 +182,8 @@ var mutations = []mutation{
 	{
 		name:    "G9: a sender sends without the ledger",
 		file:    "internal/client/guard/send.go",
-		old:     "	case protocol.Open(s.agreement):\n",
-		new:     "	case protocol.Open(s.agreement) || err != nil:\n",
+		old:     "	case protocol.FromAnyone(s.agreement):\n",
+		new:     "	case protocol.FromAnyone(s.agreement) || err != nil:\n",
 		killers: []test{{pkg: "sdk", name: "TestSenderWithoutTheLedgerSendsNothing"}},
 	},
 	{
