@@ -1,10 +1,14 @@
 package cli
 
 import (
+	"context"
 	"strings"
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/retryledger/retryledger/gen/retryledger/v1"
@@ -159,4 +163,30 @@ func TestSecondCancellationIsToldWhoseStands(t *testing.T) {
 	f.resolve(key, "cancelled", "--by", "ann").want(exitOK, "Recorded cancelled")
 	f.resolve(key, "cancelled", "--by", "bob").want(exitOK, "Nothing was recorded", "stands is cancelled, by ann").without("Recorded cancelled")
 	f.resolveFrom(s, "--as", "cancelled", "--why", "unwanted").want(exitOK, "Recorded 0 verdicts; 1 already recorded")
+}
+
+// failingVerdicts is a ledger that can be read, and fails when it is given a verdict.
+type failingVerdicts struct {
+	pb.UnimplementedLedgerServer
+	ledger pb.LedgerClient
+}
+
+func (s failingVerdicts) Status(ctx context.Context, req *pb.StatusRequest) (*pb.StatusResponse, error) {
+	return s.ledger.Status(ctx, req)
+}
+
+func (failingVerdicts) Resolve(context.Context, *pb.ResolveRequest) (*pb.ResolveResponse, error) {
+	return nil, status.Error(codes.Internal, "the store went away")
+}
+
+func TestAnUnansweredVerdictMustBeRepeatedIfASuccessorMayRun(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	superseded, plain := chargeKey("order-1"), chargeKey("order-2")
+	f.supersede(superseded, f.spendRounds(superseded))
+	f.report(plain, f.begin(plain), pb.Outcome_OUTCOME_UNCERTAIN)
+	failing := "--server=" + serveStub(t, func(s *grpc.Server) { pb.RegisterLedgerServer(s, failingVerdicts{ledger: f.ledger}) })
+
+	f.resolve(superseded, "completed", "--force", failing).want(exitFailure, "Run this command again").without("To see whether")
+	f.resolve(plain, "completed", failing).want(exitFailure, "To see whether the verdict was recorded").without("successor")
 }

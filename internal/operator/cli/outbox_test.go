@@ -46,24 +46,35 @@ func testOutboxCommands(t *testing.T, on stack.Kind) {
 	runLine(t.Context(), t, "", "outbox", "list", "--db", on.Pick("postgres", "mysql")+"://app:hunter2@127.0.0.1:port/shop").want(exitWrongCall, "not a valid").without("hunter2")
 }
 
-func TestNoCommandShowsNotAppliedWithoutTheSuccessor(t *testing.T) {
-	t.Parallel()
-	f := newFixture(t)
-	key := chargeKey("order-1")
-	var round uint32
+// spendRounds lets every round of an operation pass with nothing applied, and returns the last.
+func (f *fixture) spendRounds(key *pb.OperationKey) (round uint32) {
 	for range 10 {
 		round = f.ask(&pb.RecordAttemptRequest{Key: key}).GetRound()
 		f.pass(6 * time.Hour)
 	}
-	f.run("ops", "show", "shop/charge", "order-1").want(exitOK, "Cancel it first if it may be in an outbox", "--as cancelled")
-	resp, err := f.ledger.RecordAttempt(t.Context(), &pb.RecordAttemptRequest{
+	return round
+}
+
+// supersede returns the ID of the operation's successor.
+func (f *fixture) supersede(key *pb.OperationKey, round uint32) string {
+	f.t.Helper()
+	resp, err := f.ledger.RecordAttempt(f.t.Context(), &pb.RecordAttemptRequest{
 		Key: key, Service: "orders", Revision: 1, Token: newToken(), Intent: pb.Intent_INTENT_SUPERSEDE, Round: round,
 	})
 	f.must(err)
-	successor := resp.GetAnswer().GetSuccessor()
-	if successor == "" {
-		t.Fatalf("got %v", resp)
+	if resp.GetAnswer().GetSuccessor() == "" {
+		f.t.Fatalf("got %v", resp)
 	}
+	return resp.GetAnswer().GetSuccessor()
+}
+
+func TestNoCommandShowsNotAppliedWithoutTheSuccessor(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	key := chargeKey("order-1")
+	round := f.spendRounds(key)
+	f.run("ops", "show", "shop/charge", "order-1").want(exitOK, "Cancel it first if it may be in an outbox", "--as cancelled")
+	successor := f.supersede(key, round)
 	for line, want := range map[string]string{
 		"ops show shop/charge order-1":        "NOT_APPLIED, continued as " + successor,
 		"ops list":                            "NOT_APPLIED, continued as " + successor,
