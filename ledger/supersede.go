@@ -45,6 +45,12 @@ func (d *decision) supersede(req *pb.RecordAttemptRequest, children []*pb.Operat
 	if refusal := d.checkCalls(children); refusal != nil {
 		return refusal, nil
 	}
+	// And so would one that was declined, or that somebody has ruled must never run.
+	if child := d.finalChild(children); child != nil {
+		refusal := d.refuse(pb.Reason_REASON_CHILD_STANDS)
+		refusal.Child = child
+		return refusal, nil
+	}
 
 	d.outdate()
 	d.op.Successor, d.op.Cancelled = ident.SuccessorID(d.op.Key), true
@@ -55,6 +61,21 @@ func (d *decision) supersede(req *pb.RecordAttemptRequest, children []*pb.Operat
 		Why: "no round was left, so the work goes on as " + d.op.Successor,
 	})
 	return d.answer(pb.Decision_DECISION_RECORDED), nil
+}
+
+// finalChild names a call of the handler that has failed or was cancelled, or is nil.
+func (d *decision) finalChild(children []*pb.Operation) *pb.OperationKey {
+	for _, child := range children {
+		if child.State == pb.State_STATE_FAILED || child.Cancelled {
+			return child.Key
+		}
+	}
+	for _, call := range d.op.Calls {
+		if call.Failed && !call.Released {
+			return call.Key
+		}
+	}
+	return nil
 }
 
 // Inherited marks a forced verdict of completed as passed on from the operation that this one

@@ -37,7 +37,7 @@ func TestOnlyAnOperationThatCanNeverApplyGetsASuccessor(t *testing.T) {
 	begin(t, anyone).supersede().is("error NOT_A_PARTY")
 }
 
-func TestChildThatMayHaveAppliedRulesOutASuccessor(t *testing.T) {
+func TestOnlyAChildThatMayStillBeSentAllowsASuccessor(t *testing.T) {
 	for name, row := range map[string]struct {
 		child *pb.Operation
 		want  string
@@ -46,7 +46,8 @@ func TestChildThatMayHaveAppliedRulesOutASuccessor(t *testing.T) {
 		"uncertain":   {&pb.Operation{State: pb.State_STATE_UNCERTAIN}, "REFUSED CHILD_STANDS"},
 		"superseded":  {&pb.Operation{State: pb.State_STATE_NOT_APPLIED, Successor: "next"}, "REFUSED CHILD_STANDS"},
 		"not applied": {&pb.Operation{State: pb.State_STATE_NOT_APPLIED}, "RECORDED"},
-		"failed":      {&pb.Operation{State: pb.State_STATE_FAILED}, "RECORDED"},
+		"failed":      {&pb.Operation{State: pb.State_STATE_FAILED}, "REFUSED CHILD_STANDS"},
+		"cancelled":   {&pb.Operation{State: pb.State_STATE_NOT_APPLIED, Cancelled: true}, "REFUSED CHILD_STANDS"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := begin(t, oneRound)

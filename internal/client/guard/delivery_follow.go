@@ -43,7 +43,7 @@ func (c *Delivered) Supersede(ctx context.Context) error {
 	result, err := g.link.DoBy(ctx, time.Now().Add(claimWait), attemptItem(req))
 	switch answer := answerOf(result); answer.GetReason() {
 	case pb.Reason_REASON_CHILD_STANDS:
-		return fmt.Errorf("%w, because a call that its handler made may have applied", ErrNoSuccessor)
+		return fmt.Errorf("%w, because a call that its handler made may have applied, or has failed or was cancelled", ErrNoSuccessor)
 	case pb.Reason_REASON_EFFECT_REPORTED:
 		return fmt.Errorf("%w, because an effect was reported after it had been denied", ErrNoSuccessor)
 	default:

@@ -338,6 +338,26 @@ func TestMessageWhoseHandlerMadeACallThatAppliedGetsNoSuccessor(t *testing.T) {
 	})
 }
 
+func TestMessageWhoseHandlerMadeACallThatFailedGetsNoSuccessor(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		s := newShop(t, on, brief, `reserve: {sender: "*", receiver: payments, function: true}`)
+		s.handleWith(func(ctx context.Context) error {
+			op, _ := sdk.OperationFrom(ctx)
+			_, _ = s.payments.Do(ctx, "shop/reserve", op.ID, nil, func(context.Context) ([]byte, error) {
+				s.effect("asked")
+				return nil, sdk.WithOutcome(errors.New("sold out"), sdk.Failed)
+			})
+			return errDown
+		})
+		s.order("a")
+		s.run(s.relay())
+		if m := s.await(1, parked)[0]; m.Successor != "" || !strings.Contains(m.LastError, "has failed") {
+			t.Errorf("got %+v", m)
+		}
+		s.wantEffects("asked")
+	})
+}
+
 func TestSuccessorOfOneCallDoesNotRepeatAnotherOfTheSameRoute(t *testing.T) {
 	stack.Each(t, func(t *testing.T, on stack.Kind) {
 		s := newShop(t, on, brief, `reserve: {sender: "*", receiver: orders, function: true}`)
