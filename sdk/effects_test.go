@@ -66,6 +66,25 @@ func TestGuardedEffectsMakeAnErrorCertainOnlyIfNothingApplied(t *testing.T) {
 	}
 }
 
+func TestGuardedEffectsFailOverAFailedChildThatHasNoReply(t *testing.T) {
+	w := newWorld(t, guardedEffects)
+	client := w.chain(func(next shop.PaymentsClient) handler {
+		return func(ctx context.Context, req *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+			_, _ = next.Charge(ctx, req)
+			if _, err := next.Charge(ctx, req); sdk.Reason(err) != pb.Reason_REASON_NO_RESULT {
+				t.Errorf("the repeat got %v, want a failure with no reply", err)
+			}
+			return nil, status.Error(codes.FailedPrecondition, "declined")
+		}
+	}, func(context.Context, *shop.ChargeRequest) (*shop.ChargeResponse, error) {
+		return nil, status.Error(codes.InvalidArgument, "no")
+	}, "store_result: false")
+	if _, err := w.call(client, "a"); sdk.OutcomeOf(err) != sdk.Failed {
+		t.Errorf("got %v (%v), want failed", sdk.OutcomeOf(err), err)
+	}
+	w.wantCounts(1, 1)
+}
+
 // failOnce is a parent whose first run fails after its call.
 func failOnce(runs *atomic.Int32) func(shop.PaymentsClient) handler {
 	return func(next shop.PaymentsClient) handler {

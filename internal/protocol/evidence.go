@@ -17,6 +17,10 @@ const (
 	Panic        = "PANIC"
 )
 
+// Unfinished is the status of a handler that committed its receipt, then began a
+// call that did not complete, and returned no success. That receipt is not the whole work.
+const Unfinished = "UNFINISHED"
+
 // Source is who gave a reply.
 type Source int
 

@@ -24,6 +24,8 @@ type child struct {
 	call *pb.Call
 	// keepLog is how long the child's record is kept, if that is known and has an end.
 	keepLog *durationpb.Duration
+	// late means that the call began after the handler's receipt was committed.
+	late bool
 }
 
 // beginChild counts a call from its start, since the handler may return while it is under way.
@@ -35,7 +37,10 @@ func (r *Run) beginChild(step string) *child {
 	defer r.mu.Unlock()
 	r.children++
 	r.underWay++
-	return &child{run: r, call: &pb.Call{Key: &pb.OperationKey{Step: step}, Attempt: r.Attempt}}
+	if r.committed {
+		r.unfinished++
+	}
+	return &child{run: r, call: &pb.Call{Key: &pb.OperationKey{Step: step}, Attempt: r.Attempt}, late: r.committed}
 }
 
 // identify settles which operation the call is, now that a request has been named on step a.
@@ -79,8 +84,13 @@ func (c *child) end(conclusion *Conclusion) {
 	defer c.run.mu.Unlock()
 	if c.run.underWay--; failed {
 		c.run.children--
+	} else {
+		// A failure is the call's outcome and no refusal, even if it comes with NO_RESULT.
+		c.run.refusal = cmp.Or(conclusion.Reason, c.run.refusal)
 	}
-	c.run.refusal = cmp.Or(conclusion.Reason, c.run.refusal)
+	if c.late && conclusion.Outcome == pb.Outcome_OUTCOME_COMPLETED {
+		c.run.unfinished--
+	}
 	c.run.calledDuplicate = c.run.calledDuplicate || conclusion.Reason == pb.Reason_REASON_DUPLICATE
 	if conclusion.Reason == pb.Reason_REASON_PAUSED {
 		c.run.pausedStep = cmp.Or(conclusion.pausedStep, c.call.Key.GetStep())
@@ -113,9 +123,12 @@ func (c *child) noteReleased(ctx context.Context) {
 
 // admit refuses a call whose handler is known here to have lost or released its
 // claim. The ledger checks again, but cannot know of a report that is on its way.
-func (c *child) admit() error {
+func (c *child) admit(ctx context.Context) error {
 	if c == nil || !c.run.enforced() {
 		return nil
+	}
+	if err := c.run.lookForReceipt(ctx); err != nil {
+		return Refusal(pb.Reason_REASON_UNCERTAIN, "the call on %s was not made: %s", c.call.Key.GetStep(), StatusOf(err).Message()).Err()
 	}
 	c.run.mu.Lock()
 	defer c.run.mu.Unlock()
@@ -125,6 +138,9 @@ func (c *child) admit() error {
 		// A verifier takes the receipt for the whole work, so nobody would notice if this call failed or was never made.
 		return Refusal(pb.Reason_REASON_BAD_REQUEST, "the call on %s was not made: its handler has committed its receipt, which ends its work; "+
 			"make it before pgtx.Run, or through the outbox", c.call.Key.GetStep()).Err()
+	case running && c.run.receiptFound:
+		return Refusal(pb.Reason_REASON_UNCERTAIN, "the call on %s was not made: an earlier run has committed its receipt, "+
+			"and may have made it", c.call.Key.GetStep()).Err()
 	case running, c.run.outcome == pb.Outcome_OUTCOME_COMPLETED:
 		return nil
 	}
@@ -156,7 +172,7 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 		}
 		return nil
 	}
-	if err := c.admit(); err != nil {
+	if err := c.admit(ctx); err != nil {
 		return err
 	}
 	deadline := ledgerDeadline(ctx)

@@ -46,6 +46,8 @@ type Guard struct {
 
 	// verifiers maps a step to its *verifier.
 	verifiers sync.Map
+	// receipts maps a step to its FindReceipt.
+	receipts sync.Map
 	// skipUntil is when observe mode next tries a ledger that failed it, in Unix nanoseconds.
 	skipUntil atomic.Int64
 	// unboundLog paces the warnings of keyed requests that fit no step.

@@ -55,6 +55,10 @@ type Run struct {
 	transaction    protocol.Transaction
 	// committed means that the handler has been told that its receipt, or an earlier run's, is committed.
 	committed bool
+	// unfinished counts the calls that began after that, and have not completed.
+	unfinished int
+	// lookedForReceipt is set once that is done, and receiptFound if an earlier run's must stop the handler's calls.
+	lookedForReceipt, receiptFound bool
 	// fenced are the earlier attempts that the run has kept from committing one.
 	fenced []uint32
 	// outcome is set once the handler has returned.
@@ -76,6 +80,9 @@ func (r *Run) end(a *pb.Agreement, e protocol.Evidence, report *pb.CompleteReque
 	report.Outcome, report.AnnouncedCalls, report.FencedAttempts = r.outcome, r.announcesCalls, r.fenced
 	report.Explicit = e.Declared != pb.Outcome_OUTCOME_UNSPECIFIED || e.Unsent
 	report.PausedStep = r.pausedStep
+	if r.unfinished > 0 && r.outcome != pb.Outcome_OUTCOME_COMPLETED && r.enforced() {
+		report.Status = protocol.Unfinished
+	}
 	if protocol.GuardedEffects(a) && !report.Explicit && denies(r.outcome) {
 		// Only the ledger knows what became of the calls, of this run and of earlier ones.
 		report.Outcome, report.UnlessCalled = pb.Outcome_OUTCOME_UNCERTAIN, r.outcome
@@ -95,7 +102,9 @@ func (r *Run) Proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
 }
 
 func (r *Run) proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
-	e.Transaction = r.transaction
+	if e.Transaction = r.transaction; r.receiptFound {
+		e.Transaction = protocol.MayHaveCommitted
+	}
 	if !protocol.GuardedEffects(a) {
 		e.Child = e.Child || r.children > 0
 		return e.Proves(a)

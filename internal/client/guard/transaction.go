@@ -10,6 +10,38 @@ import (
 
 // This file is what a handler's transaction, and its verifier, need of the guard.
 
+// FindReceipt reports whether the run's operation has the receipt of an earlier run, whose calls the ledger may not know.
+type FindReceipt func(context.Context, *Run) (bool, error)
+
+// KeepsReceipts tells the Guard where the step's receipts are.
+func (g *Guard) KeepsReceipts(step string, find FindReceipt) { g.receipts.Store(step, find) }
+
+// lookForReceipt comes before a handler's first call. A restored ledger may have
+// forgotten that an earlier run made that call, and then only the receipt knows.
+func (r *Run) lookForReceipt(ctx context.Context) error {
+	find, keeps := r.guard.receipts.Load(r.Key.GetStep())
+	r.mu.Lock()
+	// A transaction has looked by itself, and may hold the pool's last connection.
+	looked := r.lookedForReceipt || r.transaction == protocol.MayHaveCommitted
+	r.mu.Unlock()
+	if !keeps || looked {
+		return nil
+	}
+	found, err := find.(FindReceipt)(ctx, r)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.lookedForReceipt = r.lookedForReceipt || err == nil
+	r.receiptFound = r.receiptFound || found && !r.committed
+	return err
+}
+
+// Forgotten notes a receipt whose claim the ledger has forgotten, and with it any call.
+func (r *Run) Forgotten() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.receiptFound = true
+}
+
 // Begin notes that the run's one transaction may commit from now on, so that no
 // error of the handler's is certain. It reports false if one may already have,
 // or if the handler has returned with an outcome that a commit would make false.

@@ -39,9 +39,14 @@ type callee struct {
 	shopv1.UnimplementedCardsServer
 	call    func(ctx context.Context, name string, opts ...grpc.CallOption) error
 	effects atomic.Int32
+	// refusal, if set, is the answer in place of an effect.
+	refusal error
 }
 
 func (c *callee) Authorize(context.Context, *shopv1.AuthorizeRequest) (*shopv1.AuthorizeResponse, error) {
+	if c.refusal != nil {
+		return nil, c.refusal
+	}
 	c.effects.Add(1)
 	return &shopv1.AuthorizeResponse{}, nil
 }
@@ -50,6 +55,12 @@ func (c *callee) Authorize(context.Context, *shopv1.AuthorizeRequest) (*shopv1.A
 func newCaller(t *testing.T, on stack.Kind, fields string, opts ...sdk.Option) (*world, *callee) {
 	w, c := newWorld(t, on, fields, opts...), &callee{}
 	w.verifyByHand()
+	c.connect(w, fields)
+	return w, c
+}
+
+// connect has the callee's calls go through w's client.
+func (c *callee) connect(w *world, fields string) {
 	if strings.HasSuffix(fields, functionStep) {
 		c.call = func(ctx context.Context, name string, _ ...grpc.CallOption) error {
 			_, err := w.rl.Do(ctx, "shop/notify", name, nil, func(context.Context) ([]byte, error) {
@@ -58,20 +69,19 @@ func newCaller(t *testing.T, on stack.Kind, fields string, opts ...sdk.Option) (
 			})
 			return err
 		}
-		return w, c
+		return
 	}
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	w.must(err)
 	srv := grpc.NewServer()
 	shopv1.RegisterCardsServer(srv, c)
 	go func() { _ = srv.Serve(listener) }()
-	t.Cleanup(srv.Stop)
+	w.Cleanup(srv.Stop)
 	cards := shopv1.NewCardsClient(w.dial(listener.Addr().String()))
 	c.call = func(ctx context.Context, name string, opts ...grpc.CallOption) error {
 		_, err := cards.Authorize(ctx, &shopv1.AuthorizeRequest{}, append(opts, sdk.ChildName(name))...)
 		return err
 	}
-	return w, c
 }
 
 func (w *world) dial(addr string) *grpc.ClientConn {
@@ -342,6 +352,72 @@ func TestCallMayOutliveAHandlerThatCompleted(t *testing.T) {
 		w.must(err)
 		w.must(later())
 		w.wantEffects(c, 1)
+	})
+}
+
+func TestReceiptDoesNotCompleteAHandlerWhoseLaterCallDidNot(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		for name, row := range map[string]struct {
+			fields  string
+			refusal error
+			want    sdk.Outcome
+		}{
+			"declined":       {tracedStep, status.Error(codes.FailedPrecondition, "declined"), sdk.Uncertain},
+			"lost":           {tracedStep, status.Error(codes.Internal, "lost"), sdk.Uncertain},
+			"with no permit": {openStep, status.Error(codes.Unavailable, "down"), sdk.Uncertain},
+			"never made":     {guardedEffects + tracedStep, nil, sdk.Uncertain},
+			"completed":      {tracedStep, nil, sdk.Completed},
+		} {
+			t.Run(name, func(t *testing.T) {
+				w, c := newCaller(t, on, row.fields)
+				c.refusal = row.refusal
+				_, err := w.do("a", func(ctx context.Context) ([]byte, error) {
+					_, err := w.book(ctx)
+					return nil, errors.Join(err, c.call(ctx, "x"), errors.New("no success"))
+				})
+				w.wantOutcome(err, sdk.Uncertain, "")
+				verdict, err := w.look("a")
+				if verdict.Outcome != row.want || (row.want == sdk.Uncertain) != strings.Contains(fmt.Sprint(err), "afterwards did not complete") {
+					t.Errorf("got %+v, %v; want %s", verdict, err, row.want)
+				}
+			})
+		}
+	})
+}
+
+func TestRerunFinishesTheCallsOfAHandlerThatCommitted(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		w, c := newWorld(t, on, "repeatable: 20h"+tracedStep), &callee{}
+		c.connect(w, tracedStep)
+		w.must(w.app.Setup(t.Context(), w.rl, step))
+		run := func(last func(context.Context) context.Context) error {
+			_, err := w.do("a", func(ctx context.Context) ([]byte, error) {
+				w.must(c.call(ctx, "before"))
+				reply, err := w.book(ctx)
+				return reply, errors.Join(err, c.call(last(ctx), "after"))
+			})
+			return err
+		}
+		w.wantOutcome(run(func(ctx context.Context) context.Context {
+			ctx, cancel := context.WithCancel(ctx)
+			cancel()
+			return ctx
+		}), sdk.Uncertain, "")
+		w.must(run(func(ctx context.Context) context.Context { return ctx }))
+		w.wantEffects(c, 2)
+		w.wantCount("bookings", 1)
+	})
+}
+
+func TestNoCallLeavesWhileTheReceiptsCannotBeRead(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		w, c := newWorld(t, on, guardedEffects+tracedStep), &callee{}
+		c.connect(w, tracedStep)
+		w.must(w.app.Setup(t.Context(), w.rl, step))
+		w.exec(`DROP TABLE retryledger_receipts`)
+		_, err := w.do("a", func(ctx context.Context) ([]byte, error) { return nil, c.call(ctx, "x") })
+		w.wantOutcome(err, sdk.NotApplied, "cannot look for a receipt")
+		w.wantEffects(c, 0)
 	})
 }
 

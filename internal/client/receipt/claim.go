@@ -51,6 +51,22 @@ func (c *claim) readRecord(ctx context.Context) (*pb.Operation, error) {
 	return record, nil
 }
 
+// finder looks in db for a receipt whose run the ledger has not seen end. If it has, it knows that run's calls.
+func finder(db appdb.DB) guard.FindReceipt {
+	return func(ctx context.Context, run *guard.Run) (bool, error) {
+		c, err := claimOf(ctx, db, run)
+		if c == nil {
+			return false, err
+		}
+		_, r, err := c.lookUp(ctx)
+		if r == nil {
+			return false, err
+		}
+		reported := attempts(c.record, func(c *pb.Claim) bool { return len(c.GetReports()) > 0 })
+		return !r.listedIn(c.record) || !slices.Contains(reported, uint32(r.attempt)), nil
+	}
+}
+
 // takeOver does what effects: guarded needs before a transaction. The ledger must know that this
 // claim may commit. And an earlier claim that still may is fenced, or no error of this one could be certain.
 func (c *claim) takeOver(ctx context.Context) error {
@@ -124,6 +140,9 @@ func (c *claim) replay(ctx context.Context) (*pb.Reply, error) {
 	case r.GetPartial():
 		return nil, c.run.Conclude(pb.Outcome_OUTCOME_UNCERTAIN, pb.Reason_REASON_UNCERTAIN, partialWork)
 	default:
+		if !c.remembered(ctx, r) {
+			c.run.Forgotten()
+		}
 		reply, err := c.reply(r)
 		if reply == nil && err == nil {
 			err = c.run.Conclude(pb.Outcome_OUTCOME_COMPLETED, pb.Reason_REASON_NO_RESULT, "an earlier attempt committed, and its reply is not kept")

@@ -33,8 +33,9 @@ const (
 
 // Why a receipt may settle nothing.
 const (
-	otherRequest = "the ID has committed with a different payload, in work that the ledger has forgotten"
-	partialWork  = "the handler's transaction did not end as a whole, so a part of its writes may have committed: a person must look"
+	otherRequest   = "the ID has committed with a different payload, in work that the ledger has forgotten"
+	partialWork    = "the handler's transaction did not end as a whole, so a part of its writes may have committed: a person must look"
+	unfinishedWork = "the handler committed its receipt, but a call that it made afterwards did not complete: a person must look"
 )
 
 // rowKey names the rows of the claims in a record.
@@ -245,4 +246,9 @@ func mayCommit(c *pb.Claim) bool {
 		}
 	}
 	return true
+}
+
+// unfinished reports whether a claim has said that its receipt is not the whole work.
+func unfinished(c *pb.Claim) bool {
+	return slices.ContainsFunc(c.GetReports(), func(r *pb.Report) bool { return r.GetStatus() == protocol.Unfinished })
 }

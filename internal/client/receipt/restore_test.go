@@ -29,21 +29,21 @@ import (
 // restorable is a world whose ledger is a file, so that an older copy can replace it.
 type restorable struct {
 	*world
-	path, addr string
-	server     *server.Server
-	ahead      atomic.Int64
+	fields, path, addr string
+	server             *server.Server
+	ahead              atomic.Int64
 }
 
-func newRestorable(t *testing.T, on stack.Kind) *restorable {
+func newRestorable(t *testing.T, on stack.Kind, fields ...string) *restorable {
 	t.Parallel()
-	w := &restorable{world: openDatabase(t, on, on.DSN(t))}
+	w := &restorable{world: openDatabase(t, on, on.DSN(t)), fields: strings.Join(fields, "")}
 	w.serve(filepath.Join(t.TempDir(), "ledger.db"))
 	return w
 }
 
 // serve starts a ledger and a client of it.
 func (w *restorable) serve(path string) {
-	steps, err := registry.Parse("agreements", []byte(agreements("")))
+	steps, err := registry.Parse("agreements", []byte(agreements(w.fields)))
 	w.must(err)
 	now := func() time.Time { return time.Now().Add(time.Duration(w.ahead.Load())) }
 	s, err := server.Open(w.Context(), server.Config{DB: path, Agreements: steps, Now: now})
@@ -176,6 +176,60 @@ func TestRestoredLedgerRunsNothingTwice(t *testing.T) {
 					w.wantCount("bookings", 1)
 				})
 			}
+		}
+	})
+}
+
+func TestRestoredLedgerRepeatsNoCallOfAHandlerThatCommitted(t *testing.T) {
+	stack.Each(t, func(t *testing.T, on stack.Kind) {
+		for name, row := range map[string]struct {
+			rule, callee string
+			// during takes the backup once the handler has its claim, and late has it call after its transaction.
+			during, late bool
+		}{
+			"forgotten whole":        {rule: guardedEffects, callee: tracedStep},
+			"forgotten in part":      {rule: guardedEffects, callee: tracedStep, during: true},
+			"a call with no permit":  {rule: guardedEffects, callee: functionStep},
+			"effects of its own":     {callee: tracedStep},
+			"a call after a receipt": {callee: tracedStep, late: true},
+		} {
+			t.Run(name, func(t *testing.T) {
+				w, c := newRestorable(t, on, row.rule, row.callee), &callee{}
+				restore := w.backUp()
+				run := func(first func()) error {
+					c.connect(w.world, row.callee)
+					_, err := w.do("a", func(ctx context.Context) ([]byte, error) {
+						if first(); row.late {
+							reply, err := w.book(ctx)
+							return reply, errors.Join(err, c.call(ctx, "x"))
+						}
+						if err := c.call(ctx, "x"); err != nil {
+							return nil, status.Error(codes.InvalidArgument, "declined")
+						}
+						return w.book(ctx)
+					})
+					return err
+				}
+				w.must(w.app.Setup(t.Context(), w.rl, step))
+				w.must(run(func() {
+					if row.during {
+						restore = w.backUp()
+					}
+				}))
+
+				restore()
+				w.must(w.app.Setup(t.Context(), w.rl, step))
+				w.advance(lease)
+				if err := run(func() {}); err != nil {
+					w.wantOutcome(err, sdk.Uncertain, "")
+				}
+				if !row.late {
+					w.await("a", pb.State_STATE_COMPLETED)
+					w.wantReplayed("a", "booked by 1")
+				}
+				w.wantEffects(c, 1)
+				w.wantCount("bookings", 1)
+			})
 		}
 	})
 }

@@ -58,6 +58,9 @@ func (o operation) completed(r *receipt) (sdk.Verdict, error) {
 	if r.GetPartial() {
 		return sdk.Verdict{}, o.errorf(partialWork)
 	}
+	if len(attempts(o.record, unfinished)) > 0 {
+		return sdk.Verdict{}, o.errorf(unfinishedWork)
+	}
 	reply, err := o.reply(r)
 	if err != nil {
 		return sdk.Verdict{}, err
