@@ -96,6 +96,7 @@ func (c checkout) play(stop, start func()) {
 		c.place(want[i], "acme")
 	}
 	c.place("refused", "declined")
+	c.place("rejected", "unknown")
 	c.provider.Await(`took`)
 	began := time.Now()
 	stop()
@@ -126,8 +127,8 @@ func (c checkout) play(stop, start func()) {
 			c.Errorf("%s: %v, want each of %d orders once", what, got, checkoutOrders)
 		}
 	}
-	if declined := column(c.orders, `SELECT id FROM orders WHERE state = 'declined'`); !slices.Equal(declined, []string{"refused"}) {
-		c.Errorf("declined: %v, want the one order with a bad card", declined)
+	if declined := column(c.orders, `SELECT id FROM orders WHERE state = 'declined' ORDER BY 1`); !slices.Equal(declined, []string{"refused", "rejected"}) {
+		c.Errorf("declined: %v, want the orders with a bad card and an unknown customer", declined)
 	}
 	if left := column(c.orders, `SELECT id FROM retryledger_outbox`); len(left) > 0 {
 		c.Errorf("the outbox still holds %v", left)

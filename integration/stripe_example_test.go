@@ -42,7 +42,7 @@ func (m *stripeMock) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case card == "throttled":
 		reply = stripeError(http.StatusTooManyRequests, "invalid_request_error")
 	case known:
-	case card == "declined":
+	case strings.HasPrefix(card, "declined"):
 		reply = stripeError(http.StatusPaymentRequired, "card_error")
 		m.replies[key] = reply
 	default:
@@ -52,7 +52,7 @@ func (m *stripeMock) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		}
 		m.replies[key] = reply
 	}
-	if card == "silent" || card == "lossy" && !known {
+	if card == "silent" || strings.HasSuffix(card, "lossy") && !known {
 		panic(http.ErrAbortHandler)
 	}
 	w.Header().Set("Content-Type", "application/json")
@@ -78,12 +78,13 @@ func TestStripeExampleChargesOnceAndKnowsTheOutcome(t *testing.T) {
 		printed           string
 		requests, charges int
 	}{
-		"good":      {paid, 1, 1},
-		"lossy":     {paid, 2, 1},
-		"declined":  {declined, 1, 0},
-		"throttled": {notCharged, 3, 0},
-		"broken":    {uncertain, 1, 1},
-		"silent":    {uncertain, 3, 1},
+		"good":           {paid, 1, 1},
+		"lossy":          {paid, 2, 1},
+		"declined":       {declined, 1, 0},
+		"declined-lossy": {declined, 2, 0},
+		"throttled":      {notCharged, 3, 0},
+		"broken":         {uncertain, 1, 1},
+		"silent":         {uncertain, 3, 1},
 	} {
 		t.Run(card, func(t *testing.T) {
 			mock := &stripeMock{replies: map[string]stripeReply{}}

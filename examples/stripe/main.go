@@ -42,7 +42,7 @@ func main() {
 
 	client := stripe.NewClient(key, stripe.WithBackends(stripe.NewBackendsWithConfig(&stripe.BackendConfig{
 		URL:               stripeURL,
-		HTTPClient:        &http.Client{Transport: httpguard.Transport(rl, nil)},
+		HTTPClient:        &http.Client{Transport: httpguard.Transport(rl, nil, httpguard.WithVerdict(declined))},
 		MaxNetworkRetries: stripe.Int64(0),
 	})))
 	intent, err := pay(ctx, client, *order)
@@ -60,6 +60,11 @@ func main() {
 	case sdk.Uncertain:
 		fmt.Println("may have been charged, so keep this ID:", err)
 	}
+}
+
+// declined takes a 402 as final for every send under its key, as Stripe gives a repeat the first answer.
+func declined(resp *http.Response, _ []byte) (sdk.Outcome, bool) {
+	return sdk.Failed, resp.StatusCode == http.StatusPaymentRequired
 }
 
 func pay(ctx context.Context, client *stripe.Client, orderID string) (*stripe.PaymentIntent, error) {

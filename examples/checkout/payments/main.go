@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"io"
 	"log"
@@ -51,6 +52,8 @@ func main() {
 	check(srv.Serve(listener))
 }
 
+var errDeclined = errors.New("the capture was declined")
+
 type payments struct {
 	shopv1.UnimplementedPaymentsServer
 	pool     *pgxpool.Pool
@@ -61,8 +64,8 @@ type payments struct {
 func (p *payments) Charge(ctx context.Context, req *shopv1.ChargeRequest) (*shopv1.ChargeResponse, error) {
 	form := url.Values{"order": {req.GetRequestId()}, "customer": {req.GetCustomer()}, "amount": {strconv.FormatInt(req.GetAmount(), 10)}}
 	switch code, capture, err := p.ask(ctx, http.MethodPost, "/captures", form); {
-	case code == http.StatusPaymentRequired:
-		return nil, status.Error(codes.FailedPrecondition, "the card was declined")
+	case errors.Is(err, errDeclined):
+		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	case code != http.StatusOK || err != nil:
 		return nil, status.Errorf(codes.Unavailable, "the provider did not confirm the capture: status %d, error %v", code, err)
 	default:
@@ -94,10 +97,15 @@ func (p *payments) ask(ctx context.Context, method, path string, form url.Values
 	}
 	req.Header.Set("Content-Type", "application/x-www-form-urlencoded")
 	resp, err := p.provider.Do(req)
-	if err != nil {
+	if err == nil {
+		defer resp.Body.Close()
+	}
+	switch {
+	case method == http.MethodPost && httpguard.OutcomeOf(resp, err) == sdk.Failed: // rl
+		return 0, "", errDeclined
+	case err != nil:
 		return 0, "", err
 	}
-	defer resp.Body.Close()
 	body, err := io.ReadAll(resp.Body)
 	return resp.StatusCode, string(body), err
 }

@@ -40,6 +40,9 @@ func (p *provider) capture(w http.ResponseWriter, r *http.Request) {
 	case down && p.requests.Add(1)%3 != 0:
 		http.Error(w, "try later", http.StatusServiceUnavailable)
 		return
+	case r.FormValue("customer") == "unknown":
+		http.Error(w, "there is no such customer", http.StatusBadRequest)
+		return
 	case r.FormValue("customer") == "declined":
 		http.Error(w, "the card was declined", http.StatusPaymentRequired)
 		return
