@@ -13,9 +13,9 @@ func Party(a *pb.Agreement, service string) bool { return protocol.Party(a, serv
 func repeatable(a *pb.Agreement) bool { return a.GetRepeatable() != nil }
 
 // retryable reports whether the owner tries again after a status. An attempt
-// that ended without one, or without any reply, always counts.
+// that ended without one, without any reply, or with its work unfinished, always counts.
 func retryable(a *pb.Agreement, status string) bool {
-	return status == "" || status == protocol.Timeout || status == protocol.Disconnected ||
+	return status == "" || status == protocol.Timeout || status == protocol.Disconnected || status == protocol.Unfinished ||
 		slices.Contains(a.GetRetryOn().GetNames(), status)
 }
 

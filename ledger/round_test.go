@@ -47,6 +47,15 @@ func TestHandlersOwnStatusDecidesRetryOn(t *testing.T) {
 	s.end(sent, "INTERNAL").is("WAIT")
 }
 
+func TestUnfinishedWorkIsRetriedOnlyIfItMayRunAgain(t *testing.T) {
+	for rule, want := range map[string]string{"repeatable: 1h": "WAIT", "max_attempts: 3": "UNCERTAIN"} {
+		s := begin(t, rule)
+		sent, claim := s.run()
+		s.complete(claim, "UNCERTAIN", status("UNFINISHED"))
+		s.end(sent, "UNAVAILABLE").is(want)
+	}
+}
+
 func TestAttemptNeverOutlastsTheBudget(t *testing.T) {
 	s := begin(t)
 	s.ask()

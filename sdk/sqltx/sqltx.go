@@ -62,8 +62,8 @@ func Run[R proto.Message](ctx context.Context, db *DB, fn func(*sql.Tx) (R, erro
 }
 
 // Setup is all that a replica must do before it serves. It calls [Migrate], gives each of
-// the steps the [Verifier], and calls [Clean] every few minutes until rl is closed. A handler of those
-// steps also looks for a receipt before its first guarded call, so that a restored ledger repeats none.
+// the steps the [Verifier], and calls [Clean] every few minutes until rl is closed. Each run on those
+// steps begins by looking for a receipt, so that a restored ledger repeats none of its guarded calls.
 //
 // Name only the steps whose handlers do all their writes in [Run]: the verifier takes
 // a missing receipt for "not applied". A service that only has an outbox names none.

@@ -122,13 +122,10 @@ func (c *child) noteReleased(ctx context.Context) {
 }
 
 // admit refuses a call whose handler is known here to have lost or released its
-// claim. The ledger checks again, but cannot know of a report that is on its way.
-func (c *child) admit(ctx context.Context) error {
+// claim. The ledger checks again, but cannot know of a report that is on its way, or of a receipt.
+func (c *child) admit() error {
 	if c == nil || !c.run.enforced() {
 		return nil
-	}
-	if err := c.run.lookForReceipt(ctx); err != nil {
-		return Refusal(pb.Reason_REASON_UNCERTAIN, "the call on %s was not made: %s", c.call.Key.GetStep(), StatusOf(err).Message()).Err()
 	}
 	c.run.mu.Lock()
 	defer c.run.mu.Unlock()
@@ -138,7 +135,9 @@ func (c *child) admit(ctx context.Context) error {
 		// A verifier takes the receipt for the whole work, so nobody would notice if this call failed or was never made.
 		return Refusal(pb.Reason_REASON_BAD_REQUEST, "the call on %s was not made: its handler has committed its receipt, which ends its work; "+
 			"make it before pgtx.Run, or through the outbox", c.call.Key.GetStep()).Err()
-	case running && c.run.receiptFound:
+	case c.run.Lookup.Err != nil:
+		return Refusal(pb.Reason_REASON_UNCERTAIN, "the call on %s was not made: %s", c.call.Key.GetStep(), StatusOf(c.run.Lookup.Err).Message()).Err()
+	case c.run.Lookup.Unreported:
 		return Refusal(pb.Reason_REASON_UNCERTAIN, "the call on %s was not made: an earlier run has committed its receipt, "+
 			"and may have made it", c.call.Key.GetStep()).Err()
 	case running, c.run.outcome == pb.Outcome_OUTCOME_COMPLETED:
@@ -172,7 +171,7 @@ func (c *child) announce(ctx context.Context, observed bool) error {
 		}
 		return nil
 	}
-	if err := c.admit(ctx); err != nil {
+	if err := c.admit(); err != nil {
 		return err
 	}
 	deadline := ledgerDeadline(ctx)

@@ -157,6 +157,7 @@ func (c *claim) perform(ctx context.Context, do work, elapsed func() *durationpb
 			c.complete(context.WithoutCancel(ctx), time.Now().Add(grace), req)
 		}
 	}()
+	c.run.lookUp(ctx)
 	ret := do(ctx)
 	c.returned, panicked = ret, false
 

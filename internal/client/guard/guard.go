@@ -46,7 +46,7 @@ type Guard struct {
 
 	// verifiers maps a step to its *verifier.
 	verifiers sync.Map
-	// receipts maps a step to its FindReceipt.
+	// receipts maps a step to its Receipts.
 	receipts sync.Map
 	// skipUntil is when observe mode next tries a ledger that failed it, in Unix nanoseconds.
 	skipUntil atomic.Int64

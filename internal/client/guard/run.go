@@ -25,6 +25,8 @@ type Run struct {
 	Agreement *pb.Agreement
 	// Record is as much of the operation as a receipt needs, if the grant brought that.
 	Record *pb.Operation
+	// Lookup is zero unless the step keeps receipts.
+	Lookup Lookup
 	// concluded is set by Conclude.
 	concluded atomic.Pointer[Conclusion]
 
@@ -57,8 +59,6 @@ type Run struct {
 	committed bool
 	// unfinished counts the calls that began after that, and have not completed.
 	unfinished int
-	// lookedForReceipt is set once that is done, and receiptFound if an earlier run's must stop the handler's calls.
-	lookedForReceipt, receiptFound bool
 	// fenced are the earlier attempts that the run has kept from committing one.
 	fenced []uint32
 	// outcome is set once the handler has returned.
@@ -102,7 +102,7 @@ func (r *Run) Proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
 }
 
 func (r *Run) proves(a *pb.Agreement, e protocol.Evidence) pb.Outcome {
-	if e.Transaction = r.transaction; r.receiptFound {
+	if e.Transaction = r.transaction; r.Lookup.Unreported {
 		e.Transaction = protocol.MayHaveCommitted
 	}
 	if !protocol.GuardedEffects(a) {

@@ -118,7 +118,7 @@ func (s *sender) joinParent(ctx context.Context) error {
 		// The parent may be on another ledger, which the permit would not reach.
 		return s.child.announce(ctx, false)
 	}
-	return s.child.admit(ctx)
+	return s.child.admit()
 }
 
 // transmit sends once under a permit.

@@ -10,36 +10,28 @@ import (
 
 // This file is what a handler's transaction, and its verifier, need of the guard.
 
-// FindReceipt reports whether the run's operation has the receipt of an earlier run, whose calls the ledger may not know.
-type FindReceipt func(context.Context, *Run) (bool, error)
-
-// KeepsReceipts tells the Guard where the step's receipts are.
-func (g *Guard) KeepsReceipts(step string, find FindReceipt) { g.receipts.Store(step, find) }
-
-// lookForReceipt comes before a handler's first call. A restored ledger may have
-// forgotten that an earlier run made that call, and then only the receipt knows.
-func (r *Run) lookForReceipt(ctx context.Context) error {
-	find, keeps := r.guard.receipts.Load(r.Key.GetStep())
-	r.mu.Lock()
-	// A transaction has looked by itself, and may hold the pool's last connection.
-	looked := r.lookedForReceipt || r.transaction == protocol.MayHaveCommitted
-	r.mu.Unlock()
-	if !keeps || looked {
-		return nil
-	}
-	found, err := find.(FindReceipt)(ctx, r)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.lookedForReceipt = r.lookedForReceipt || err == nil
-	r.receiptFound = r.receiptFound || found && !r.committed
-	return err
+// Lookup is what the receipts said of an operation before its handler started.
+type Lookup struct {
+	// Empty means that its ID had no rows at all.
+	Empty bool
+	// Unreported means a receipt of a run that the ledger has not seen end.
+	// A restored ledger may have forgotten that run's calls, so none is made.
+	Unreported bool
+	// Err means that nobody knows, so no call is made either.
+	Err error
 }
 
-// Forgotten notes a receipt whose claim the ledger has forgotten, and with it any call.
-func (r *Run) Forgotten() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.receiptFound = true
+// Receipts looks up a run's operation.
+type Receipts func(context.Context, *Run) Lookup
+
+// KeepsReceipts has each enforced run of the step look its operation up first.
+func (g *Guard) KeepsReceipts(step string, receipts Receipts) { g.receipts.Store(step, receipts) }
+
+// lookUp does not wait for the handler's first call, by when the handler may hold the pool's last connection.
+func (r *Run) lookUp(ctx context.Context) {
+	if receipts, keeps := r.guard.receipts.Load(r.Key.GetStep()); keeps && r.enforced() {
+		r.Lookup = receipts.(Receipts)(ctx, r)
+	}
 }
 
 // Begin notes that the run's one transaction may commit from now on, so that no

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
@@ -407,6 +408,22 @@ func TestRerunFinishesTheCallsOfAHandlerThatCommitted(t *testing.T) {
 		w.wantEffects(c, 2)
 		w.wantCount("bookings", 1)
 	})
+}
+
+func TestCallNeedsNoConnectionOfThePool(t *testing.T) {
+	t.Parallel()
+	w, c := openWorld(t, stack.Pgx, stack.Pgx.DSN(t), guardedEffects+tracedStep), &callee{}
+	w.app = w.connect("pool_max_conns=1")
+	c.connect(w, tracedStep)
+	w.must(w.app.Setup(t.Context(), w.rl, step))
+	_, err := w.do("a", func(ctx context.Context) ([]byte, error) {
+		ctx, cancel := context.WithTimeout(ctx, time.Minute)
+		defer cancel()
+		w.must(w.app.Pool.AcquireFunc(ctx, func(*pgxpool.Conn) error { return c.call(ctx, "x") }))
+		return w.book(ctx)
+	})
+	w.must(err)
+	w.wantEffects(c, 1)
 }
 
 func TestNoCallLeavesWhileTheReceiptsCannotBeRead(t *testing.T) {

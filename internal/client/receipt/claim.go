@@ -51,19 +51,19 @@ func (c *claim) readRecord(ctx context.Context) (*pb.Operation, error) {
 	return record, nil
 }
 
-// finder looks in db for a receipt whose run the ledger has not seen end. If it has, it knows that run's calls.
-func finder(db appdb.DB) guard.FindReceipt {
-	return func(ctx context.Context, run *guard.Run) (bool, error) {
+// receiptsIn looks operations up in db.
+func receiptsIn(db appdb.DB) guard.Receipts {
+	return func(ctx context.Context, run *guard.Run) guard.Lookup {
 		c, err := claimOf(ctx, db, run)
 		if c == nil {
-			return false, err
+			return guard.Lookup{Err: err}
 		}
-		_, r, err := c.lookUp(ctx)
+		rows, r, err := c.lookUp(ctx)
 		if r == nil {
-			return false, err
+			return guard.Lookup{Empty: err == nil && len(rows) == 0, Err: err}
 		}
 		reported := attempts(c.record, func(c *pb.Claim) bool { return len(c.GetReports()) > 0 })
-		return !r.listedIn(c.record) || !slices.Contains(reported, uint32(r.attempt)), nil
+		return guard.Lookup{Unreported: !r.listedIn(c.record) || !slices.Contains(reported, uint32(r.attempt))}
 	}
 }
 
@@ -90,6 +90,10 @@ func (c *claim) takeOver(ctx context.Context) error {
 // earlierReceipt is the receipt of a claim before this one, or nil. A later
 // claim's is an error: this one was superseded, and must report no effect.
 func (c *claim) earlierReceipt(ctx context.Context) (*receipt, error) {
+	if c.attempt == 1 && c.run.Lookup.Empty {
+		// A receipt that has come since makes this claim's fail, as would one that came after a second look.
+		return nil, nil
+	}
 	rows, r, err := c.lookUp(ctx)
 	switch {
 	case err != nil:
@@ -140,9 +144,6 @@ func (c *claim) replay(ctx context.Context) (*pb.Reply, error) {
 	case r.GetPartial():
 		return nil, c.run.Conclude(pb.Outcome_OUTCOME_UNCERTAIN, pb.Reason_REASON_UNCERTAIN, partialWork)
 	default:
-		if !c.remembered(ctx, r) {
-			c.run.Forgotten()
-		}
 		reply, err := c.reply(r)
 		if reply == nil && err == nil {
 			err = c.run.Conclude(pb.Outcome_OUTCOME_COMPLETED, pb.Reason_REASON_NO_RESULT, "an earlier attempt committed, and its reply is not kept")

@@ -180,50 +180,81 @@ func TestRestoredLedgerRunsNothingTwice(t *testing.T) {
 	})
 }
 
+// handlerShape is a handler that makes one call and has one transaction. It may leave the call for the background.
+type handlerShape func(call func() error, book func() ([]byte, error)) (reply []byte, background func() error, err error)
+
+func callFirst(call func() error, book func() ([]byte, error)) ([]byte, func() error, error) {
+	if call() != nil {
+		return nil, nil, status.Error(codes.InvalidArgument, "declined")
+	}
+	reply, err := book()
+	return reply, nil, err
+}
+
+func callLast(call func() error, book func() ([]byte, error)) ([]byte, func() error, error) {
+	reply, err := book()
+	return reply, nil, errors.Join(err, call())
+}
+
+func callMeanwhile(call func() error, book func() ([]byte, error)) ([]byte, func() error, error) {
+	called := make(chan error)
+	go func() { called <- call() }()
+	reply, err := book()
+	return reply, nil, errors.Join(err, <-called)
+}
+
+func callInBackground(call func() error, book func() ([]byte, error)) ([]byte, func() error, error) {
+	reply, err := book()
+	return reply, call, err
+}
+
 func TestRestoredLedgerRepeatsNoCallOfAHandlerThatCommitted(t *testing.T) {
 	stack.Each(t, func(t *testing.T, on stack.Kind) {
 		for name, row := range map[string]struct {
 			rule, callee string
-			// during takes the backup once the handler has its claim, and late has it call after its transaction.
-			during, late bool
+			handler      handlerShape
+			// midRun takes the backup once the handler has its claim.
+			midRun, completes bool
 		}{
-			"forgotten whole":        {rule: guardedEffects, callee: tracedStep},
-			"forgotten in part":      {rule: guardedEffects, callee: tracedStep, during: true},
-			"a call with no permit":  {rule: guardedEffects, callee: functionStep},
-			"effects of its own":     {callee: tracedStep},
-			"a call after a receipt": {callee: tracedStep, late: true},
+			"forgotten whole":           {guardedEffects, tracedStep, callFirst, false, true},
+			"forgotten in part":         {guardedEffects, tracedStep, callFirst, true, true},
+			"a call with no permit":     {guardedEffects, functionStep, callFirst, false, true},
+			"effects of its own":        {"", tracedStep, callFirst, false, true},
+			"a later call":              {"", tracedStep, callLast, false, false},
+			"a later call, in part":     {"repeatable: 20h", tracedStep, callLast, true, false},
+			"a call beside the receipt": {"", tracedStep, callMeanwhile, false, false},
+			"a call in the background":  {"", tracedStep, callInBackground, false, true},
 		} {
 			t.Run(name, func(t *testing.T) {
 				w, c := newRestorable(t, on, row.rule, row.callee), &callee{}
 				restore := w.backUp()
-				run := func(first func()) error {
+				run := func(backUp bool) error {
 					c.connect(w.world, row.callee)
-					_, err := w.do("a", func(ctx context.Context) ([]byte, error) {
-						if first(); row.late {
-							reply, err := w.book(ctx)
-							return reply, errors.Join(err, c.call(ctx, "x"))
+					var background func() error
+					_, err := w.do("a", func(ctx context.Context) (reply []byte, err error) {
+						if backUp {
+							restore = w.backUp()
 						}
-						if err := c.call(ctx, "x"); err != nil {
-							return nil, status.Error(codes.InvalidArgument, "declined")
-						}
-						return w.book(ctx)
+						reply, background, err = row.handler(
+							func() error { return c.call(context.WithoutCancel(ctx), "x") },
+							func() ([]byte, error) { return w.book(ctx) })
+						return reply, err
 					})
+					if background != nil {
+						return errors.Join(err, background())
+					}
 					return err
 				}
 				w.must(w.app.Setup(t.Context(), w.rl, step))
-				w.must(run(func() {
-					if row.during {
-						restore = w.backUp()
-					}
-				}))
+				w.must(run(row.midRun))
 
 				restore()
 				w.must(w.app.Setup(t.Context(), w.rl, step))
 				w.advance(lease)
-				if err := run(func() {}); err != nil {
+				if err := run(false); err != nil {
 					w.wantOutcome(err, sdk.Uncertain, "")
 				}
-				if !row.late {
+				if row.completes {
 					w.await("a", pb.State_STATE_COMPLETED)
 					w.wantReplayed("a", "booked by 1")
 				}

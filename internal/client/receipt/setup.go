@@ -11,8 +11,8 @@ import (
 
 const cleanEvery = 5 * time.Minute
 
-// Setup migrates db, gives each of the steps the [Verifier], has their handlers' calls
-// look for a receipt first, and calls [Clean] until rl is closed.
+// Setup migrates db, gives each of the steps the [Verifier], has each of their runs
+// begin by looking for a receipt, and calls [Clean] until rl is closed.
 func Setup(ctx context.Context, rl *sdk.Client, db appdb.DB, steps ...string) error {
 	g := (*guard.Guard)(rl)
 	for _, step := range steps {
@@ -33,7 +33,7 @@ func Setup(ctx context.Context, rl *sdk.Client, db appdb.DB, steps ...string) er
 		if err := rl.Verify(step, Verifier(rl, db)); err != nil {
 			return appdb.Errorf(db, "%w", err)
 		}
-		g.KeepsReceipts(step, finder(db))
+		g.KeepsReceipts(step, receiptsIn(db))
 	}
 	g.Every(cleanEvery, "cleaning up the receipts", func(ctx context.Context) error {
 		_, err := Clean(ctx, rl, db)
