@@ -318,43 +318,33 @@ func TestOriginalIsKeptAsLongAsItsSuccessor(t *testing.T) {
 	})
 }
 
-func TestMessageWhoseHandlerMadeACallThatAppliedGetsNoSuccessor(t *testing.T) {
+func TestMessageWhoseHandlerMadeACallThatAppliedOrFailedGetsNoSuccessor(t *testing.T) {
 	stack.Each(t, func(t *testing.T, on stack.Kind) {
-		s := newShop(t, on, brief, `reserve: {sender: "*", receiver: payments, function: true}`)
-		s.handleWith(func(ctx context.Context) error {
-			op, _ := sdk.OperationFrom(ctx)
-			_, err := s.payments.Do(ctx, "shop/reserve", op.ID, nil, func(context.Context) ([]byte, error) {
-				s.effect("reserved")
-				return []byte{}, nil
+		for name, row := range map[string]struct {
+			call error
+			why  string
+		}{
+			"applied": {nil, "a call that its handler made may have applied"},
+			"failed":  {sdk.WithOutcome(errors.New("sold out"), sdk.Failed), "has failed"},
+		} {
+			t.Run(name, func(t *testing.T) {
+				s := newShop(t, on, brief, `reserve: {sender: "*", receiver: payments, function: true}`)
+				s.handleWith(func(ctx context.Context) error {
+					op, _ := sdk.OperationFrom(ctx)
+					_, _ = s.payments.Do(ctx, "shop/reserve", op.ID, nil, func(context.Context) ([]byte, error) {
+						s.effect("asked")
+						return []byte{}, row.call
+					})
+					return errDown
+				})
+				s.order("a")
+				s.run(s.relay())
+				if m := s.await(1, parked)[0]; m.Successor != "" || !strings.Contains(m.LastError, row.why) {
+					t.Errorf("got %+v", m)
+				}
+				s.wantEffects("asked")
 			})
-			return cmp.Or(err, errDown)
-		})
-		s.order("a")
-		s.run(s.relay())
-		if m := s.await(1, parked)[0]; m.Successor != "" || !strings.Contains(m.LastError, "a call that its handler made may have applied") {
-			t.Errorf("got %+v", m)
 		}
-		s.wantEffects("reserved")
-	})
-}
-
-func TestMessageWhoseHandlerMadeACallThatFailedGetsNoSuccessor(t *testing.T) {
-	stack.Each(t, func(t *testing.T, on stack.Kind) {
-		s := newShop(t, on, brief, `reserve: {sender: "*", receiver: payments, function: true}`)
-		s.handleWith(func(ctx context.Context) error {
-			op, _ := sdk.OperationFrom(ctx)
-			_, _ = s.payments.Do(ctx, "shop/reserve", op.ID, nil, func(context.Context) ([]byte, error) {
-				s.effect("asked")
-				return nil, sdk.WithOutcome(errors.New("sold out"), sdk.Failed)
-			})
-			return errDown
-		})
-		s.order("a")
-		s.run(s.relay())
-		if m := s.await(1, parked)[0]; m.Successor != "" || !strings.Contains(m.LastError, "has failed") {
-			t.Errorf("got %+v", m)
-		}
-		s.wantEffects("asked")
 	})
 }
 
